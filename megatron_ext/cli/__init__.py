@@ -1,0 +1,1 @@
+"""The `dirgeo` command: one small module a subcommand."""

@@ -1,0 +1,50 @@
+"""Parse the command line, run one subcommand, and turn a user's mistake into a short message.
+
+A subcommand is a module with a docstring, `add_arguments(parser)` and `run(args)`. It imports torch and
+the other heavy libraries inside `run`, so that `dirgeo --help` answers at once.
+"""
+
+import argparse
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from ..geometry.errors import DirgeoError
+
+# Command name -> module in this package.
+COMMANDS: dict[str, str] = {}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="dirgeo", description="Tools around pretraining with parallel removal."
+    )
+    parser.add_argument("--version", action="version", version=f"dirgeo {version('dirgeo')}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module_name in COMMANDS.items():
+        module = importlib.import_module(f".{module_name}", __package__)
+        description = module.__doc__ or ""
+        command = subparsers.add_parser(name, help=description.partition("\n")[0], description=description)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print the result as JSON, not as a table")
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    # Unwinding on a scheduler's SIGTERM removes half-written output and stops child processes.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        args.run(args)
+    except (DirgeoError, OSError) as error:
+        print(f"dirgeo {args.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(f"dirgeo {args.command}: interrupted", file=sys.stderr)
+        return 130
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0

@@ -1,0 +1,1 @@
+"""Text to the indexed datasets that Megatron trains on."""

@@ -1,0 +1,1 @@
+"""Pretraining on Megatron's own loop."""

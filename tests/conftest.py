@@ -1,0 +1,19 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ["WANDB_MODE"] = "offline"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder of real text and expected results, which is not part of the repository."""
+    if not (folder := os.environ.get("DIRGEO_TEST_DATA")):
+        pytest.skip("DIRGEO_TEST_DATA is not set")
+    return Path(folder)
