@@ -1,0 +1,39 @@
+"""The flags that describe an `Edit`, for the launch script (`--dirgeo-site`) and for commands (`--site`)."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from .geometry.edit import SCOPES
+
+# `Edit` field -> flag, without its prefix.
+FLAGS = {
+    "sites": "site",
+    "parallel_scale": "parallel-scale",
+    "perp_scale": "perp-scale",
+    "scope": "scope",
+    "layers": "layers",
+}
+
+
+def add_edit_flags(parser: argparse.ArgumentParser, sites: Sequence[str], prefix: str = "") -> None:
+    """Every flag defaults to None, so that one left out can be told from one that repeats the default."""
+    # Before Python 3.14 argparse takes "-4:" and "-1e-3" for unknown flags. This is its later rule.
+    parser._negative_number_matcher = re.compile(r"-\.?\d")
+    group = parser.add_argument_group("dirgeo edit")
+    options: dict[str, dict[str, Any]] = {
+        "sites": {"nargs": "+", "choices": sites, "help": "where to edit; one value site at most"},
+        "parallel_scale": {"type": float, "help": "factor on the parallel part (default 0: remove it)"},
+        "perp_scale": {"type": float, "help": "factor on the perpendicular part (default 1)"},
+        "scope": {"choices": SCOPES, "help": "value sites: project each head (default) or all heads jointly"},
+        "layers": {"help": '0-based indices and Python slices: "1:", "-4:", "0,2,8:12" (default all)'},
+    }
+    for field, flag in FLAGS.items():
+        group.add_argument(f"--{prefix}{flag}", **options[field])
+
+
+def given_edit_flags(args: argparse.Namespace, prefix: str = "") -> dict[str, Any]:
+    """The flags that the user gave, as keyword arguments of `Edit`."""
+    values = {field: getattr(args, f"{prefix}{flag}".replace("-", "_")) for field, flag in FLAGS.items()}
+    return {field: value for field, value in values.items() if value is not None}

@@ -1,0 +1,70 @@
+"""The differentiable edits that need nothing from inside attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .dispatch import passes_for
+from .projection import Passes, Projection
+
+
+def edit_value(output: Tensor, value: Tensor, projection: Projection, passes: Passes | None = None) -> Tensor:
+    """`edit(o, v)`, for `output` `[..., heads, dim]` and each token's own `value` `[..., groups, dim]`."""
+    return _EditValue.apply(output, value, projection, passes or passes_for(output))
+
+
+def edit_residual(
+    update: Tensor,
+    stream: Tensor,
+    projection: Projection,
+    bias: Tensor | None = None,
+    add: bool = True,
+    passes: Passes | None = None,
+) -> Tensor:
+    """`stream + edit(update + bias, stream)` along the last dimension; without `add`, the edit alone."""
+    return _EditResidual.apply(update, bias, stream, projection, add, passes or passes_for(update))
+
+
+class _EditValue(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, value: Tensor, projection: Projection, passes: Passes) -> Tensor:
+        edited, saved = passes.value_forward(output, value, projection, None)
+        ctx.save_for_backward(output, value, *saved)
+        ctx.projection, ctx.passes = projection, passes
+        return edited
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        output, value, *saved = ctx.saved_tensors
+        grads = ctx.passes.value_backward(grad, output, value, tuple(saved), ctx.projection, False)
+        return grads.output, grads.value, None, None
+
+
+class _EditResidual(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        update: Tensor,
+        bias: Tensor | None,
+        stream: Tensor,
+        projection: Projection,
+        add: bool,
+        passes: Passes,
+    ) -> Tensor:
+        result, saved = passes.residual_forward(update, bias, stream, projection, add)
+        ctx.save_for_backward(update, bias, stream, *saved)
+        ctx.projection, ctx.add, ctx.passes = projection, add, passes
+        return result
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        update, bias, stream, *saved = ctx.saved_tensors
+        d_update, d_stream = ctx.passes.residual_backward(
+            grad, update, bias, stream, tuple(saved), ctx.projection, ctx.add
+        )
+        d_bias = d_update.sum_to_size(bias.shape) if ctx.needs_input_grad[1] else None
+        return d_update, d_bias, d_stream, None, None, None

@@ -1,0 +1,202 @@
+"""torch's own fused attention kernels, behind `AttentionKernel`.
+
+`scaled_dot_product_attention` runs the same operators but discards their log-sum-exp.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .attention import AttentionKernel
+
+aten = torch.ops.aten
+
+Forward = tuple[Tensor, Tensor, tuple[Tensor, ...]]
+Grads = tuple[Tensor, Tensor, Tensor]
+
+
+def torch_kernel(query: Tensor, key: Tensor, scale: float, visible: Tensor | None = None) -> AttentionKernel:
+    """The kernel for these tensors: causal, with the queries as the last tokens, unless given a mask.
+
+    `visible` is boolean and broadcasts to `[batch, 1, queries, keys]`.
+    """
+    queries, keys = query.size(0), key.size(0)
+    if visible is None and 1 < queries < keys:
+        # The kernels' own causal mask would align the queries with the first keys.
+        visible = causal_mask(queries, keys, query.device)
+    causal = visible is None and queries > 1
+    bias = None if visible is None else _bias(visible, query.dtype)
+    if query.device.type == "cpu":
+        return CpuFlash(scale, causal, bias)
+    sixteen_bits = query.dtype in (torch.float16, torch.bfloat16)
+    if sixteen_bits and bias is None and query.size(-1) <= 256 and _has_flash(query.device):
+        return CudaFlash(scale, causal)
+    return CudaEfficient(scale, causal, bias)
+
+
+def causal_mask(queries: int, keys: int, device: torch.device, window: int | None = None) -> Tensor:
+    """True where a query sees a key: itself, and the `window` tokens before it or all of them."""
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(keys - queries)
+    return visible if window is None else visible.triu_(keys - queries - window)
+
+
+@dataclass(frozen=True)
+class CpuFlash:
+    scale: float
+    causal: bool = True
+    bias: Tensor | None = None
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Forward:
+        output, lse = aten._scaled_dot_product_flash_attention_for_cpu(
+            *_to_aten(query, key, value), 0.0, self.causal, attn_mask=self.bias, scale=self.scale
+        )
+        return _from_aten(output, value), _own_lse(lse, self.bias), (lse,)
+
+    def backward(
+        self,
+        grad: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        output: Tensor,
+        state: tuple[Tensor, ...],
+    ) -> Grads:
+        dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *_to_aten(grad, query, key, value, output),
+            *state,
+            0.0,
+            self.causal,
+            attn_mask=self.bias,
+            scale=self.scale,
+        )
+        return _from_aten(dq, query), _from_aten(dk, key), _from_aten(dv, value)
+
+
+@dataclass(frozen=True)
+class CudaFlash:
+    scale: float
+    causal: bool = True
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Forward:
+        output, lse, _, _, _, _, seed, offset, _ = aten._scaled_dot_product_flash_attention(
+            *_to_aten(query, key, value), 0.0, self.causal, scale=self.scale
+        )
+        return _from_aten(output, value), _own_lse(lse, None), (lse, seed, offset)
+
+    def backward(
+        self,
+        grad: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        output: Tensor,
+        state: tuple[Tensor, ...],
+    ) -> Grads:
+        lse, seed, offset = state
+        dq, dk, dv = aten._scaled_dot_product_flash_attention_backward(
+            *_to_aten(grad, query, key, value, output),
+            lse,
+            None,
+            None,
+            query.size(0),
+            key.size(0),
+            0.0,
+            self.causal,
+            seed,
+            offset,
+            scale=self.scale,
+        )
+        return _from_aten(dq, query), _from_aten(dk, key), _from_aten(dv, value)
+
+
+@dataclass(frozen=True)
+class CudaEfficient:
+    """For fp32, masks and GPUs before Ampere. It has no grouped heads, so it alone repeats K and V."""
+
+    scale: float
+    causal: bool = True
+    bias: Tensor | None = None
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Forward:
+        output, lse, seed, offset = aten._scaled_dot_product_efficient_attention(
+            *_to_aten(query, _repeat(key, query), _repeat(value, query)),
+            self._expanded_bias(query),
+            True,
+            0.0,
+            self.causal,
+            scale=self.scale,
+        )
+        unpadded = lse[..., : query.size(0)]
+        return _from_aten(output, value), _own_lse(unpadded, self.bias), (lse, seed, offset)
+
+    def backward(
+        self,
+        grad: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        output: Tensor,
+        state: tuple[Tensor, ...],
+    ) -> Grads:
+        # This backward takes the row stride of `output` to be that of a contiguous [batch, sequence, ...].
+        output = output.transpose(0, 1).contiguous().transpose(0, 1)
+        *inputs, output = _to_aten(grad, query, _repeat(key, query), _repeat(value, query), output)
+        dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
+            *inputs,
+            self._expanded_bias(query),
+            output,
+            *state,
+            0.0,
+            [True, True, True, False],
+            self.causal,
+            scale=self.scale,
+        )
+        dk, dv = (d.unflatten(1, (key.size(2), -1)).sum(2) for d in (dk, dv))
+        return _from_aten(dq, query), _from_aten(dk, key), _from_aten(dv, value)
+
+    def _expanded_bias(self, query: Tensor) -> Tensor | None:
+        return None if self.bias is None else self.bias.expand(query.size(1), query.size(2), -1, -1)
+
+
+def _has_flash(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """The additive form of a mask, with rows aligned as the CUDA kernel needs them."""
+    visible = visible[(None,) * (4 - visible.dim())]
+    keys = visible.size(-1)
+    bias = visible.new_zeros(*visible.shape[:-1], keys + -keys % 16, dtype=dtype)[..., :keys]
+    return bias.masked_fill_(~visible, float("-inf"))
+
+
+def _own_lse(lse: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is not None:
+        own_bias = bias.diagonal(bias.size(-1) - lse.size(-1), -2, -1)
+        lse = torch.where(own_bias == 0, lse, float("inf"))
+    return lse.permute(2, 0, 1)
+
+
+def _to_aten(*tensors: Tensor) -> list[Tensor]:
+    """`[batch, heads, sequence, dim]` views. The kernels want one `dim`, a multiple of 8 on a GPU.
+
+    Zeros appended to it change no dot product.
+    """
+    width = max(x.size(-1) for x in tensors)
+    if tensors[0].device.type != "cpu":
+        width += -width % 8
+    padded = (
+        x if x.size(-1) == width else torch.nn.functional.pad(x, (0, width - x.size(-1))) for x in tensors
+    )
+    return [(x if x.stride(-1) == 1 else x.contiguous()).permute(1, 2, 0, 3) for x in padded]
+
+
+def _from_aten(x: Tensor, like: Tensor) -> Tensor:
+    x = x.permute(2, 0, 1, 3)
+    return x if x.size(-1) == like.size(-1) else x[..., : like.size(-1)]
+
+
+def _repeat(x: Tensor, query: Tensor) -> Tensor:
+    repeats = query.size(2) // x.size(2)
+    return x if repeats == 1 else x.repeat_interleave(repeats, dim=2)

@@ -1,0 +1,35 @@
+"""Compare a fast function with a plain one, outputs and gradients alike."""
+
+import torch
+
+# Of the largest element in a token's row, or of 1 if that is smaller.
+TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-5, torch.float16: 1.5e-2, torch.bfloat16: 8e-2}
+
+
+def random_qkv(length, heads=4, groups=2, dim=8, batch=2, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [
+        torch.randn(length, batch, count, dim, dtype=torch.float64, generator=generator)
+        for count in (heads, groups, groups)
+    ]
+
+
+def with_grads(function, inputs):
+    """The output, then the gradient of each input under a fixed incoming gradient that every dtype holds."""
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    output = function(*inputs)
+    incoming = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
+    return output.detach(), *torch.autograd.grad(output, inputs, incoming.to(output))
+
+
+def assert_matches(fast, plain, inputs, dtype, device="cpu"):
+    """`fast` in `dtype` agrees with `plain` in fp64 on the same rounded inputs."""
+    rounded = [x.to(dtype) for x in inputs]
+    results = with_grads(fast, [x.to(device) for x in rounded])
+    expected = with_grads(plain, [x.double() for x in rounded])
+    for index, (got, wanted) in enumerate(zip(results, expected, strict=True)):
+        assert got.shape == wanted.shape
+        size = wanted.abs().reshape(len(wanted), -1).amax(1).clamp_min(1)
+        error = ((got.cpu().double() - wanted).abs().reshape(len(wanted), -1).amax(1) / size).max()
+        name = f"gradient {index - 1}" if index else "output"
+        assert error <= TOLERANCE[dtype], f"{name} is off by {error:.2e} in {dtype}"
