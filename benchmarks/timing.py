@@ -1,0 +1,188 @@
+"""Time variants of the same work against each other, and report them as a table, JSON and a plot."""
+
+import argparse
+import json
+import math
+import platform
+import random
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+
+from megatron_ext.cli import console
+from megatron_ext.files import staged
+
+FORMAT_VERSION = 1
+SAMPLE_SECONDS = 0.02
+"""A sample repeats a call until it lasts this long, so that the timer and the final wait do not count."""
+
+Call = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A median between its quartiles."""
+
+    low: float
+    median: float
+    high: float
+
+    @classmethod
+    def of(cls, samples: list[float]) -> "Spread":
+        return cls(*statistics.quantiles(samples, n=4, method="inclusive"))
+
+    def __format__(self, spec: str) -> str:
+        return f"{self.median:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
+
+
+@dataclass(frozen=True)
+class Timing:
+    milliseconds: Spread
+    ratio: Spread
+    """To the first variant, taken within each round, so that a machine's drift cancels."""
+    peak_bytes: int | None
+    """The most GPU memory that a call allocates beyond what was held before it."""
+
+
+def argument_parser(description: str | None, rounds: int = 30) -> argparse.ArgumentParser:
+    """The options that every benchmark takes."""
+    parser = argparse.ArgumentParser(description=description)
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default, help=f"default: {default}")
+    parser.add_argument("--rounds", type=_rounds, default=rounds, help="samples of each variant")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=Path(__file__).parent / "results",
+        help="the folder for the JSON and the plot, which replace the last run's",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    return parser
+
+
+def compare(title: str, variants: Mapping[str, Call], options: argparse.Namespace) -> dict[str, Timing]:
+    """Time each variant once a round, in shuffled order. The first one is the baseline."""
+    on_gpu = options.device == "cuda"
+    samples: dict[str, list[float]] = {name: [] for name in variants}
+    with console.progress() as progress:
+        task = progress.add_task(title, total=options.rounds)
+        repeats = {name: _warm_up(call, on_gpu) for name, call in variants.items()}
+        shuffler = random.Random(0)
+        for _ in range(options.rounds):
+            for name in shuffler.sample(list(variants), len(variants)):
+                samples[name].append(1e3 * _seconds(variants[name], repeats[name], on_gpu))
+            progress.advance(task)
+    baseline = next(iter(samples.values()))
+    return {
+        name: Timing(
+            Spread.of(own),
+            Spread.of([a / b for a, b in zip(own, baseline, strict=True)]),
+            _peak_bytes(variants[name]) if on_gpu else None,
+        )
+        for name, own in samples.items()
+    }
+
+
+def report(
+    name: str,
+    cases: Mapping[str, Mapping[str, Timing]],
+    settings: Mapping[str, object],
+    options: argparse.Namespace,
+) -> None:
+    """Print the results of `compare`, by case, and write `name`.json and `name`.png."""
+    machine = _machine(options.device)
+    result = {
+        "version": FORMAT_VERSION,
+        "machine": machine,
+        "torch": torch.__version__,
+        "settings": {**settings, "rounds": options.rounds},
+        "cases": {case: {k: asdict(t) for k, t in timings.items()} for case, timings in cases.items()},
+    }
+    stem = options.output / name
+    with staged(Path(f"{stem}.json"), overwrite=True) as draft:
+        draft.write_text(json.dumps(result, indent=2, default=str) + "\n")
+    with staged(Path(f"{stem}.png"), overwrite=True) as draft:
+        _plot(cases, f"{name} on {machine}").savefig(draft, dpi=130)
+    if options.json:
+        console.print_json(result)
+    else:
+        console.print_table(
+            ["case", "variant", "ms: median (quartiles)", "ratio to the first", "peak MiB"],
+            (
+                [case, variant, f"{t.milliseconds:.3f}", f"{t.ratio:.3f}", _mebibytes(t.peak_bytes)]
+                for case, timings in cases.items()
+                for variant, t in timings.items()
+            ),
+        )
+    console.note(f"Measured on {machine}. Wrote {stem}.json and {stem}.png")
+
+
+def _rounds(text: str) -> int:
+    if not text.isdecimal() or int(text) < 2:
+        raise argparse.ArgumentTypeError(f"a spread needs 2 rounds or more, not {text!r}")
+    return int(text)
+
+
+def _warm_up(call: Call, on_gpu: bool) -> int:
+    """Get compilation and first allocations done; return how many calls make a sample."""
+    _seconds(call, 2, on_gpu)
+    return math.ceil(SAMPLE_SECONDS / _seconds(call, 1, on_gpu))
+
+
+def _seconds(call: Call, repeats: int, on_gpu: bool) -> float:
+    # With one thread, CPU time is the wall-clock time less what other processes took.
+    clock = time.process_time if not on_gpu and torch.get_num_threads() == 1 else time.perf_counter
+    wait = torch.cuda.synchronize if on_gpu else torch.cpu.synchronize
+    wait()
+    start = clock()
+    for _ in range(repeats):
+        call()
+    wait()
+    return (clock() - start) / repeats
+
+
+def _peak_bytes(call: Call) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - held
+
+
+def _mebibytes(count: int | None) -> str:
+    return "-" if count is None else f"{count / 2**20:.0f}"
+
+
+def _machine(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{torch.get_num_threads()} thread(s) of {model[1] if model else platform.machine()}"
+
+
+def _plot(cases: Mapping[str, Mapping[str, Timing]], title: str) -> Figure:
+    heights = [len(timings) + 2 for timings in cases.values()]
+    figure = Figure(figsize=(8, 0.8 + 0.28 * sum(heights)), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    panels = figure.subplots(len(cases), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, (case, timings) in zip(panels, cases.items(), strict=True):
+        times = [t.milliseconds for t in timings.values()]
+        bars = axes.barh(
+            list(timings),
+            [t.median for t in times],
+            xerr=[[t.median - t.low for t in times], [t.high - t.median for t in times]],
+            color=["0.6"] + ["C0"] * (len(times) - 1),
+        )
+        axes.bar_label(bars, [f"{t.ratio.median:.3f}×" for t in timings.values()], padding=4)
+        axes.set_title(case, loc="left", fontsize="medium", parse_math=False)
+        axes.set_xlim(0, 1.15 * max(t.high for t in times))
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[-1].set_xlabel("milliseconds: median and quartiles; labels give the ratio to the first bar")
+    return figure
