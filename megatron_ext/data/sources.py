@@ -1,0 +1,143 @@
+"""Where documents come from, and the options that say how to read them."""
+
+import glob
+import io
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..geometry.errors import DirgeoError
+
+FORMATS = {
+    "jsonl": (".jsonl", ".json", ".ndjson"),
+    "parquet": (".parquet",),
+    "text": (".txt", ".text", ".md", ".rst", ".raw", ".tokens"),
+}
+COMPRESSION_SUFFIXES = (".gz", ".zst", ".zstd")
+TEXT_UNITS = ("paragraph", "line", "file")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """`key` is the JSON key or column that holds the text; `text_unit` is one document of a text file."""
+
+    key: str = "text"
+    format: str | None = None
+    text_unit: str = "paragraph"
+    encoding: str = "utf-8"
+    split: str | None = None
+    max_document_chars: int = 10_000_000
+    skip_bad: bool = False
+
+    def __post_init__(self) -> None:
+        if self.format not in (None, *FORMATS):
+            raise DirgeoError(f"Unknown format {self.format!r}. Choose from {', '.join(FORMATS)}.")
+        if self.text_unit not in TEXT_UNITS:
+            raise DirgeoError(f"Unknown text unit {self.text_unit!r}. Choose from {', '.join(TEXT_UNITS)}.")
+        if self.max_document_chars < 1:
+            raise DirgeoError(f"--max-document-chars must be at least 1, not {self.max_document_chars}.")
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding)
+        except LookupError:
+            raise DirgeoError(
+                f"Unknown encoding {self.encoding!r}. Give a Python codec, such as cp1252 or utf-16-le."
+            ) from None
+
+
+@dataclass(frozen=True)
+class HubDataset:
+    """What `datasets.load_dataset(name, config)` names. It is streamed, not downloaded."""
+
+    name: str
+    config: str | None = None
+
+    def __str__(self) -> str:
+        return self.name if self.config is None else f"{self.name} ({self.config})"
+
+
+@dataclass(frozen=True)
+class LocalInput:
+    """A file in one of `FORMATS`, or a `save_to_disk` folder. A pipe or a folder has no size."""
+
+    path: Path
+    format: str
+    size: int | None
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+@dataclass(frozen=True)
+class BadRecord:
+    """Stands for a line or a row that holds no usable text."""
+
+    reason: str
+
+
+type Source = str | os.PathLike[str] | HubDataset
+# The number of a line or row, from 1, and what stands there.
+type Record = tuple[int, object]
+
+
+def too_long(options: ReadOptions, remedy: str = "split it") -> BadRecord:
+    limit = options.max_document_chars
+    return BadRecord(f"the document is over {limit:,} characters ({remedy}, or raise --max-document-chars)")
+
+
+def missing_key(key: str, present: Iterable[str]) -> str:
+    names = ", ".join(repr(name[:40]) for name in list(present)[:12]) or "none"
+    return f"there is no key {key!r} (found {names}; choose with --json-keys)"
+
+
+def find_inputs(sources: Iterable[Source], options: ReadOptions) -> list[LocalInput | HubDataset]:
+    """Expand patterns and check every path, so that a slip in the last one stops the work at its start."""
+    inputs: list[LocalInput | HubDataset] = []
+    for source in sources:
+        if isinstance(source, HubDataset):
+            # load_dataset would read such a folder's bookkeeping as its rows, or refuse it.
+            saved = _is_saved_dataset(Path(source.name))
+            inputs.append(_describe(Path(source.name), options) if saved else source)
+        else:
+            inputs.extend(_describe(path, options) for path in _expand(Path(source).expanduser()))
+    if not inputs:
+        raise DirgeoError("There is nothing to read. Name at least one file or dataset.")
+    return inputs
+
+
+def _expand(path: Path) -> list[Path]:
+    if path.exists():
+        return [path]
+    if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207 (the pattern may be absolute)
+        return [Path(match) for match in matches]
+    raise DirgeoError(f"{path} does not exist. Check the path; a dataset on the Hub goes after --dataset.")
+
+
+def _describe(path: Path, options: ReadOptions) -> LocalInput:
+    if not os.access(path, os.R_OK):
+        raise DirgeoError(f"{path} cannot be read. Check its permissions, or its target if it is a link.")
+    if path.is_dir():
+        if _is_saved_dataset(path):
+            return LocalInput(path, "saved", None)
+        raise DirgeoError(
+            f"{path} is a folder that save_to_disk did not write. Name its files, as in '{path}/**/*.jsonl'."
+        )
+    size = path.stat().st_size if path.is_file() else None
+    return LocalInput(path, options.format or _format_from_name(path), size)
+
+
+def _is_saved_dataset(path: Path) -> bool:
+    return (path / "state.json").exists() or (path / "dataset_dict.json").exists()
+
+
+def _format_from_name(path: Path) -> str:
+    name = Path(path.name.lower())
+    if name.suffix in COMPRESSION_SUFFIXES:
+        name = Path(name.stem)
+    for format_name, suffixes in FORMATS.items():
+        if name.suffix in suffixes:
+            return format_name
+    # Taking it for text would train on the syntax of a CSV or an HTML file without a word of warning.
+    raise DirgeoError(
+        f"The name of {path} does not tell its format. End it in .jsonl, .parquet or .txt, or pass --format."
+    )
