@@ -1,0 +1,7 @@
+"""Edits on Hugging Face models: for the length of a block, or saved as a model that carries its edit."""
+
+from .apply import apply_edit
+from .folder import attach_edit, save_edited
+from .loading import load_model, load_tokenizer, read_config
+
+__all__ = ["apply_edit", "attach_edit", "load_model", "load_tokenizer", "read_config", "save_edited"]

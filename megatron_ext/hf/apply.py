@@ -1,0 +1,50 @@
+"""Edit a model that is already in memory."""
+
+from contextlib import ExitStack
+from typing import NoReturn
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..geometry.edit import Edit
+from ..geometry.errors import DirgeoError
+from .hooks import install, set_until
+
+
+def apply_edit(model: nn.Module, edit: Edit) -> "AppliedEdit":
+    """Edit a stock transformers model, without touching its weights.
+
+    Use it in a `with` block, which restores the model on exit. The edit starts with this call, so without
+    a block it stays until the result's `remove()`.
+    """
+    return AppliedEdit(model, edit)
+
+
+class AppliedEdit:
+    def __init__(self, model: nn.Module, edit: Edit) -> None:
+        self._model, self._edit = model, edit
+        self._undo: ExitStack | None = None
+        self.__enter__()
+
+    def __enter__(self) -> nn.Module:
+        if self._undo is None:
+            self._undo = install(self._model, self._edit)
+            for part in () if self._edit.is_none else self._model.modules():
+                if isinstance(part, PreTrainedModel):
+                    set_until(self._undo, part, "save_pretrained", _refuse_to_save)
+        return self._model
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+    def remove(self) -> None:
+        if self._undo is not None:
+            self._undo.close()
+            self._undo = None
+
+
+def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:
+    raise DirgeoError(
+        "save_pretrained would save this model without its edit. Save it after the apply_edit block, "
+        "then call megatron_ext.hf.attach_edit(folder, edit)."
+    )

@@ -1,0 +1,73 @@
+"""dirgeo's entry in transformers' table of attention implementations."""
+
+import zlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedConfig
+
+from ..geometry.edit import Edit
+from ..geometry.errors import DirgeoError
+from .masks import Mask, as_mask, describe_mask
+from .value_sites import attend
+
+# The table is global, and each saved model brings its own copy of this module, perhaps of another release.
+IMPLEMENTATION = f"dirgeo_{zlib.crc32(__name__.encode()):08x}"
+
+
+def route_attention(config: PreTrainedConfig, undo: ExitStack) -> None:
+    """Send every attention layer of the model with this config here, until `undo` closes."""
+    previous = config._attn_implementation
+    # The others read things that these two ignore, such as the bounds of packed documents.
+    if previous not in ("sdpa", "eager") and not previous.startswith("dirgeo_"):
+        raise DirgeoError(
+            f"A value edit cannot run inside attn_implementation={previous!r}. Load the model without "
+            "that option: the edit uses torch's own fused kernels."
+        )
+    config._attn_implementation = IMPLEMENTATION
+    undo.callback(setattr, config, "_attn_implementation", previous)
+
+
+def pass_to_attention(kwargs: dict[str, Any], **extra: Any) -> dict[str, Any]:
+    """The keywords for an attention module that hand `extra` on to `_attention`."""
+    caches = (kwargs.get(name) for name in ("cache", "past_key_values", "layer_past"))
+    cache = next((cache for cache in caches if cache is not None), None)
+    if not isinstance(kwargs.get("attention_mask"), Mask) and not isinstance(cache, DynamicCache | None):
+        raise DirgeoError(
+            f"With a {type(cache).__name__} and a ready-made mask, a value edit cannot find a token's own "
+            "value. Pass a 2-D attention mask, or use a DynamicCache."
+        )
+    return kwargs | extra
+
+
+@torch.compiler.disable
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Mask | Tensor | None,
+    scaling: float,
+    dropout: float = 0.0,
+    dirgeo_take_edit: Callable[[int], Edit] | None = None,
+    dirgeo_watch: Callable[[Tensor, Tensor, Tensor, Mask, float], None] | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    if kwargs.get("output_attentions"):
+        raise DirgeoError("A value edit never forms the attention matrix. Drop output_attentions.")
+    # Under autocast, rotary embeddings and norms leave the three in different dtypes.
+    device = query.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    query, key, value = (x.to(dtype).permute(2, 0, 1, 3) for x in (query, key, value))
+    mask = as_mask(attention_mask, len(query), len(key))
+    if dirgeo_watch:
+        dirgeo_watch(query, key, value, mask, scaling)
+    edit = dirgeo_take_edit(query.size(2)) if dirgeo_take_edit else None
+    return attend(query, key, value, mask, scaling, dropout, edit).transpose(0, 1), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)

@@ -1,0 +1,116 @@
+"""Read a stock or an edited model with the installed package. A folder's own code is never run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from ..geometry.edit import NONE, Edit
+from ..geometry.errors import DirgeoError
+from .families import EDITED_PREFIX, FAMILIES
+from .modeling_dirgeo import EDIT_KEY, edited_classes, identity, stock_names
+
+
+def read_config(path_or_name: str | Path) -> tuple[PreTrainedConfig, Edit]:
+    """The config of the stock architecture, and the model's edit, which is `none` for a stock model."""
+    stored = _stored_config(path_or_name)
+    model_type = str(stored.get("model_type"))
+    if not model_type.startswith(EDITED_PREFIX):
+        if EDIT_KEY in stored:
+            raise DirgeoError(
+                f"{path_or_name} has an edit but the stock model type {model_type!r}, so transformers would "
+                f"run it unedited. Remove {EDIT_KEY!r} from its config.json and use `dirgeo edit`."
+            )
+        if model_type not in CONFIG_MAPPING:
+            raise DirgeoError(
+                f"{path_or_name} has the model type {model_type!r}, which transformers does not know. "
+                "dirgeo never runs a model's own code; a newer transformers may have it built in."
+            )
+        with _reading("config", path_or_name):
+            return AutoConfig.from_pretrained(str(path_or_name), trust_remote_code=False), Edit(NONE)
+    edit = Edit.from_dict(stored.pop(EDIT_KEY, {}))
+    if (model_type := model_type.removeprefix(EDITED_PREFIX)) not in FAMILIES:
+        raise DirgeoError(f"{path_or_name} is an edited {model_type!r} model. Upgrade dirgeo to read it.")
+    settings = {key: value for key, value in stored.items() if key not in identity(model_type)}
+    settings["architectures"] = [stock_names(model_type)["AutoModelForCausalLM"]]
+    with _reading("config", path_or_name):
+        return CONFIG_MAPPING[model_type].from_dict(settings, name_or_path=str(path_or_name)), edit
+
+
+def _stored_config(path_or_name: str | Path) -> dict[str, Any]:
+    """`config.json` as it is written."""
+    path = Path(path_or_name)
+    # Hub names have one slash at most and do not begin with a dot.
+    is_path = path.exists() or path.is_absolute() or len(path.parts) > 2 or str(path_or_name).startswith(".")
+    if is_path and not (path / "config.json").is_file():
+        if (path / "latest_checkpointed_iteration.txt").exists():
+            raise DirgeoError(f"{path} is a Megatron checkpoint. Convert it with `dirgeo export` first.")
+        raise DirgeoError(f"{path} is not a folder with a config.json. Name a Hugging Face model.")
+    with _reading("config", path_or_name):
+        return PreTrainedConfig.get_config_dict(str(path_or_name))[0]
+
+
+def load_model(
+    path_or_name: str | Path, dtype: torch.dtype | str | None = None, device: torch.device | str = "cpu"
+) -> PreTrainedModel:
+    """The causal language model with its edit, if any, in eval mode; by default in its stored dtype."""
+    config, edit = read_config(path_or_name)
+    loader = (
+        AutoModelForCausalLM if edit.is_none else edited_classes(config.model_type)["AutoModelForCausalLM"]
+    )
+    with _reading("weights", path_or_name):
+        model, found = loader.from_pretrained(
+            str(path_or_name),
+            dtype=dtype or "auto",
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so as to name them below
+        )
+    # transformers would fill these with random numbers.
+    if lacking := sorted({*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}):
+        raise DirgeoError(
+            f"{path_or_name} has no weights of the right shape for {lacking[0]} ({len(lacking)} in all). "
+            "Check that its config.json and its weights belong together."
+        )
+    return model.to(device).eval()
+
+
+def load_tokenizer(path_or_name: str | Path) -> PreTrainedTokenizerBase:
+    config, edit = read_config(path_or_name)
+    # An edited model's tokenizer is the class that its own files name, as it is under remote code.
+    hint = config if edit.is_none else PreTrainedConfig()
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(str(path_or_name), config=hint, trust_remote_code=False)
+    except (OSError, ValueError, TypeError):
+        tokenizer = None
+    # With no files to read, some families' classes come up with special tokens alone.
+    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise DirgeoError(
+            f"{path_or_name} has no tokenizer that can be read. Save one into it, or export it again "
+            "with --tokenizer."
+        )
+    return tokenizer
+
+
+@contextmanager
+def _reading(what: str, path_or_name: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except DirgeoError:
+        raise
+    except (OSError, ValueError, SafetensorError, StrictDataclassError) as error:
+        cause = " ".join(line.strip() for line in str(error).strip().splitlines()[:2])
+        raise DirgeoError(f"Cannot read the {what} of {path_or_name}: {cause}") from error

@@ -1,0 +1,113 @@
+"""Attention masks that are built a block of queries at a time, so that none is ever T×T."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import sdpa_mask
+
+from ..geometry.errors import DirgeoError
+from ..geometry.torch_attention import causal_mask
+
+BLOCK_QUERIES = 512
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some queries and the keys that they can see, with the queries' own keys last."""
+
+    queries: slice
+    keys: slice | Tensor
+    visible: Tensor | None
+    """`[batch or 1, 1, queries, keys]`; None if a kernel's own causal mask will do."""
+
+    def take(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return query[self.queries], key[self.keys], value[self.keys]
+
+
+@dataclass(eq=False)
+class Mask:
+    """Which keys each query sees. It travels through a model in place of the 4-D tensor."""
+
+    queries: int
+    first_own_key: int
+    """Where the first query's own key is. The queries are not the last tokens of a static cache."""
+    rows: Callable[[int, int], Tensor] | None = None
+    """Builds the rows from `start` to `stop`; None for a plain causal mask."""
+    _seen: dict[int, tuple[int, int]] = field(default_factory=dict)
+
+    # transformers passes on a mask of four dimensions as it is.
+    ndim = 4
+
+    def contiguous(self) -> "Mask":
+        return self
+
+    def blocks(self, device: torch.device, explicit: bool = False) -> Iterator[Block]:
+        """`explicit` asks for a `visible` tensor even where a kernel would need none."""
+        if self.rows is None and not explicit and (self.first_own_key == 0 or self.queries == 1):
+            yield Block(slice(None), slice(self.first_own_key + self.queries), None)
+            return
+        for start in range(0, self.queries, BLOCK_QUERIES):
+            yield self._block(start, min(start + BLOCK_QUERIES, self.queries), device)
+
+    def _block(self, start: int, stop: int, device: torch.device) -> Block:
+        own_start, own_stop = self.first_own_key + start, self.first_own_key + stop
+        if self.rows is None:
+            visible = causal_mask(stop - start, own_stop, device)
+            return Block(slice(start, stop), slice(own_stop), visible[None, None])
+        visible = self.rows(start, stop).to(device)
+        if start not in self._seen:  # reading it waits for the device, so only the first layer does
+            seen = visible.any(2).flatten(0, 1).any(0)
+            seen[own_start:own_stop] = True
+            self._seen[start] = tuple(seen.nonzero()[[0, -1], 0].tolist())
+        first, last = self._seen[start]
+        keys: slice | Tensor = slice(first, own_stop)
+        if last >= own_stop:  # a token sees later ones, as in an image; the order of keys changes nothing
+            keys = torch.arange(first, last + 1, device=device).roll(last + 1 - own_stop)
+        return Block(slice(start, stop), keys, visible[..., keys])
+
+
+def describe_mask(
+    q_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    attention_mask: Tensor | Mask | None = None,
+    local_size: int | None = None,
+    allow_is_causal_skip: bool = True,
+    **options: Any,
+) -> Mask:
+    """What transformers calls, once a forward pass, in place of `sdpa_mask`."""
+    if isinstance(attention_mask, Mask):  # `generate` makes it ahead of the pass for a static cache
+        return attention_mask
+    position = int(q_offset)  # a static cache goes on to change its tensor in place
+    end = position + q_length
+    unpadded = attention_mask is None or (
+        attention_mask.size(1) >= end and bool(attention_mask[:, :end].all())
+    )
+    if allow_is_causal_skip and unpadded and (local_size is None or end - kv_offset <= local_size):
+        return Mask(q_length, position - kv_offset)
+    options.update(kv_offset=kv_offset, attention_mask=attention_mask, allow_is_bidirectional_skip=False)
+    return Mask(q_length, position - kv_offset, partial(_built_rows, position, options))
+
+
+def as_mask(given: Mask | Tensor | None, queries: int, keys: int) -> Mask:
+    """Also accept a 4-D mask that the caller made, for queries that are the last tokens."""
+    if isinstance(given, Mask):
+        return given
+    if given is None:
+        return Mask(queries, keys - queries)
+    visible = given == 0 if given.is_floating_point() else given.bool()
+    if given.size(1) != 1 or (given.is_floating_point() and not (visible | (given <= -1e3)).all()):
+        raise DirgeoError(
+            "A value edit takes no attention bias and no mask by head. "
+            "Pass a boolean mask of shape [batch, 1, queries, keys], or a 2-D one."
+        )
+    visible = visible[..., :keys].expand(-1, -1, queries, -1)
+    return Mask(queries, keys - queries, lambda start, stop: visible[:, :, start:stop])
+
+
+def _built_rows(position: int, options: dict[str, Any], start: int, stop: int) -> Tensor:
+    return sdpa_mask(q_length=stop - start, q_offset=position + start, allow_is_causal_skip=False, **options)
