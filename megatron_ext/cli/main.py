@@ -14,7 +14,9 @@ from importlib.metadata import version
 from ..geometry.errors import DirgeoError
 
 # Command name -> module in this package.
-COMMANDS: dict[str, str] = {}
+COMMANDS: dict[str, str] = {
+    "preprocess": "preprocess",
+}
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -90,6 +90,12 @@ def missing_key(key: str, present: Iterable[str]) -> str:
     return f"there is no key {key!r} (found {names}; choose with --json-keys)"
 
 
+def summarize(error: Exception) -> str:
+    """Another library's message, on one line."""
+    message = " ".join(str(error).split()) or type(error).__name__
+    return message if len(message) <= 400 else f"{message[:400]}..."
+
+
 def find_inputs(sources: Iterable[Source], options: ReadOptions) -> list[LocalInput | HubDataset]:
     """Expand patterns and check every path, so that a slip in the last one stops the work at its start."""
     inputs: list[LocalInput | HubDataset] = []
@@ -102,6 +108,8 @@ def find_inputs(sources: Iterable[Source], options: ReadOptions) -> list[LocalIn
             inputs.extend(_describe(path, options) for path in _expand(Path(source).expanduser()))
     if not inputs:
         raise DirgeoError("There is nothing to read. Name at least one file or dataset.")
+    if options.split and all(isinstance(found, LocalInput) and found.format in FORMATS for found in inputs):
+        raise DirgeoError("Files have no splits. Leave out --dataset-split, and name the files you want.")
     return inputs
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..geometry.errors import DirgeoError
-from .sources import HubDataset, LocalInput, ReadOptions, Record, missing_key
+from .sources import HubDataset, LocalInput, ReadOptions, Record, missing_key, summarize
 
 _ROWS_AT_ONCE = 256
 
@@ -69,9 +69,3 @@ def _reading(name: str, remedy: str) -> Iterator[None]:
         raise
     except Exception as error:  # pyarrow, datasets and the Hub's client share no narrower base
         raise DirgeoError(f"Cannot read {name}: {summarize(error)}\n{remedy}") from error
-
-
-def summarize(error: Exception) -> str:
-    """Another library's message, on one line."""
-    message = " ".join(str(error).split()) or type(error).__name__
-    return message if len(message) <= 400 else f"{message[:400]}..."

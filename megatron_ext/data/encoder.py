@@ -1,0 +1,119 @@
+"""Text to the ids that Megatron's `HuggingFaceTokenizer` gives, in a form that is cheap to pickle."""
+
+from array import array
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tokenizers
+
+from ..geometry.errors import DirgeoError
+from .sources import summarize
+
+
+class Encoded(NamedTuple):
+    """Documents end to end, their lengths, and how many were dropped for having no tokens of their own."""
+
+    ids: array
+    lengths: list[int]
+    empty: int
+
+
+@dataclass(frozen=True)
+class Encoder:
+    # A bare `tokenizers.Tokenizer` wherever that gives the same ids: unpickling it imports no transformers.
+    tokenizer: Any
+    vocab_size: int
+    special_tokens: bool
+    # What the tokenizer itself puts around each document, and what is appended after that.
+    before: list[int]
+    after: list[int]
+    appended: list[int]
+
+    def encode(self, texts: list[str]) -> Encoded:
+        if isinstance(self.tokenizer, tokenizers.Tokenizer):
+            encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=self.special_tokens)
+            documents = [encoding.ids for encoding in encodings]
+        else:
+            documents = self.tokenizer(texts, add_special_tokens=self.special_tokens, verbose=False).input_ids
+        ids, lengths = array("i"), []
+        for document in documents:
+            if len(document) > len(self.before) + len(self.after):
+                ids.fromlist(document + self.appended)
+                lengths.append(len(document) + len(self.appended))
+        return Encoded(ids, lengths, len(texts) - len(lengths))
+
+
+def resolve_tokenizer(name: str) -> str:
+    """A folder's absolute path, or a name on the Hub as it is."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return str(path.absolute())
+    if path.exists() or name.startswith(("/", ".", "~")):
+        raise DirgeoError(
+            f"The tokenizer {name} is not a folder. Give one that save_pretrained wrote, or a Hub name."
+        )
+    return name
+
+
+def load_encoder(name: str, append_eod: bool, special_tokens: bool, trust_remote_code: bool) -> Encoder:
+    tokenizer = _load_tokenizer(name, trust_remote_code)
+    before, after = _own_tokens(tokenizer) if special_tokens else ([], [])
+    # Megatron takes the separator for the end of a document when there is no end-of-text token.
+    eod = tokenizer.sep_token_id if tokenizer.eos_token is None else tokenizer.eos_token_id
+    if append_eod and eod is None:
+        raise DirgeoError(
+            f"The tokenizer {name} has no end-of-text token to end documents with.\n"
+            "Save a copy with `eos_token` set and train with that copy, or pass --no-append-eod."
+        )
+    return Encoder(
+        tokenizer=_lightest_equivalent(tokenizer),
+        # `tokenizer.vocab_size` leaves out added tokens, and `len(tokenizer)` any gaps between ids.
+        vocab_size=max(tokenizer.get_vocab().values()) + 1,
+        special_tokens=special_tokens,
+        before=before,
+        after=after,
+        appended=[eod] if append_eod and eod not in after else [],
+    )
+
+
+def _load_tokenizer(name: str, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:  # anything from an HTTP error to a KeyError, by what the folder lacks
+        raise DirgeoError(
+            f"Cannot load the tokenizer {name}: {summarize(error)}\n"
+            "Give a folder that save_pretrained wrote, or a name on the Hub that you have access to."
+        ) from error
+    # From a folder with only a config.json, transformers builds a tokenizer with no vocabulary.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise DirgeoError(f"The tokenizer {name} has no vocabulary. Check that its tokenizer.json is there.")
+    return tokenizer
+
+
+def _own_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids that the tokenizer adds before a text and after it."""
+    probe = tokenizer("a 1", return_special_tokens_mask=True)
+    text_at = [index for index, added in enumerate(probe.special_tokens_mask) if not added]
+    if not text_at:
+        return probe.input_ids, []
+    return probe.input_ids[: text_at[0]], probe.input_ids[text_at[-1] + 1 :]
+
+
+def _lightest_equivalent(tokenizer: Any) -> Any:
+    from transformers import PreTrainedTokenizerFast
+
+    stock = all(
+        getattr(type(tokenizer), method) is getattr(PreTrainedTokenizerFast, method)
+        for method in ("__call__", "_encode_plus")
+    )
+    # Pickling the backend loses its setting for `split_special_tokens`.
+    if not stock or tokenizer.split_special_tokens:
+        return tokenizer
+    backend = tokenizer.backend_tokenizer
+    # Some tokenizer.json files ask for these, and transformers turns them off on each call.
+    backend.no_truncation()
+    backend.no_padding()
+    return backend

@@ -1,0 +1,186 @@
+"""Documents to the `.bin` and `.idx` files that Megatron trains on.
+
+result = preprocess(["corpus.jsonl.gz"], "openai-community/gpt2", "data/corpus")
+result.outputs[0].prefix, result.training_flags
+"""
+
+import errno
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from pathlib import Path
+
+from ..files import staged
+from ..geometry.errors import DirgeoError
+from .documents import Documents
+from .encoder import Encoded, Encoder, load_encoder, resolve_tokenizer
+from .sources import LocalInput, ReadOptions, Source
+from .workers import encode_in_order
+from .writer import token_dtype, write_dataset
+
+__all__ = ["Output", "Preprocessed", "preprocess"]
+
+_BATCH_CHARS = 1 << 18
+_BATCH_DOCUMENTS = 4096
+# The one process that reads and writes cannot feed many more.
+_MOST_DEFAULT_WORKERS = 16
+
+
+@dataclass
+class Output:
+    """One pair of files, `prefix` + .bin and .idx. `empty` and `bad` count the documents left out."""
+
+    prefix: Path
+    documents: int = 0
+    tokens: int = 0
+    empty: int = 0
+    bad: int = 0
+    problems: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Preprocessed:
+    outputs: list[Output]
+    vocab_size: int
+    dtype: str
+    ids_before_document: list[int]
+    ids_after_document: list[int]
+    training_flags: list[str]
+
+
+type OnProgress = Callable[[Output, float | None], None]
+
+
+def preprocess(
+    sources: Source | Iterable[Source],
+    tokenizer: str | os.PathLike[str],
+    output_prefix: str | os.PathLike[str],
+    *,
+    options: ReadOptions | None = None,
+    keys: Sequence[str] = (),
+    append_eod: bool = True,
+    special_tokens: bool = True,
+    trust_remote_code: bool = False,
+    workers: int | None = None,
+    overwrite: bool = False,
+    on_progress: OnProgress = lambda output, fraction: None,
+) -> Preprocessed:
+    """Write `{output_prefix}_{key}_document.{bin,idx}` for each of `keys`, or for `options.key` alone.
+
+    The files appear together or not at all, and do not depend on `workers`. After each batch, `on_progress`
+    gets the counts so far and the fraction of the input read, or None if its size is unknown.
+    """
+    workers = _worker_count(workers)
+    tokenizer = resolve_tokenizer(os.fspath(tokenizer))
+    readers = _readers(Documents(sources, options), keys)
+    outputs = [
+        Output(Path(f"{os.fspath(output_prefix)}_{reader.options.key}_document").expanduser().absolute())
+        for reader in readers
+    ]
+    with ExitStack() as stack:
+        # The stack unwinds backwards, so each index appears after its tokens.
+        drafts = [
+            [stack.enter_context(staged(_file(output, suffix), overwrite)) for suffix in (".idx", ".bin")]
+            for output in outputs
+        ]
+        # Most mistakes show in the first batch, so it is read before the slow imports.
+        streams = [_started(_batches(stack.enter_context(closing(iter(r)))), r) for r in readers]
+        encoder = load_encoder(tokenizer, append_eod, special_tokens, trust_remote_code)
+        dtype = token_dtype(encoder.vocab_size)
+        for reader, batches, output, (idx, tokens) in zip(readers, streams, outputs, drafts, strict=True):
+            with closing(encode_in_order(encoder, batches, workers)) as encoded:
+                _write(_counted(encoded, reader, output, on_progress), output, tokens, idx, dtype)
+        _retire_previous(outputs, overwrite)
+    flags = _training_flags(outputs, tokenizer, encoder, trust_remote_code)
+    after = encoder.after + encoder.appended
+    return Preprocessed(outputs, encoder.vocab_size, dtype, encoder.before, after, flags)
+
+
+def _worker_count(workers: int | None) -> int:
+    if workers is None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return min(cores or 1, _MOST_DEFAULT_WORKERS)
+    if workers < 1:
+        raise DirgeoError(f"--workers must be at least 1, not {workers}.")
+    return workers
+
+
+def _readers(documents: Documents, keys: Sequence[str]) -> list[Documents]:
+    keys = list(dict.fromkeys(keys or [documents.options.key]))
+    sources = [source.path if isinstance(source, LocalInput) else source for source in documents.inputs]
+    for source in sources:
+        if len(keys) > 1 and isinstance(source, Path) and not (source.is_file() or source.is_dir()):
+            raise DirgeoError(f"Each key takes a pass, and {source} can be read only once. Give one key.")
+    return [Documents(sources, replace(documents.options, key=key)) for key in keys]
+
+
+def _file(output: Output, suffix: str) -> Path:
+    return Path(f"{output.prefix}{suffix}")
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        batch.append(text)
+        size += len(text)
+        if size >= _BATCH_CHARS or len(batch) == _BATCH_DOCUMENTS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _started(batches: Iterator[list[str]], reader: Documents) -> Iterator[list[str]]:
+    if (first := next(batches, None)) is None:
+        advice = f"The first bad record is {reader.problems[0]}." if reader.problems else "Check the input."
+        raise DirgeoError(f"The input has no documents ({reader.empty} empty, {reader.bad} bad).\n{advice}")
+    return chain([first], batches)
+
+
+def _counted(
+    batches: Iterable[Encoded], reader: Documents, output: Output, on_progress: OnProgress
+) -> Iterator[Encoded]:
+    without_tokens = 0
+    for batch in batches:
+        yield batch
+        without_tokens += batch.empty
+        output.documents += len(batch.lengths)
+        output.tokens += len(batch.ids)
+        output.empty, output.bad, output.problems = reader.empty + without_tokens, reader.bad, reader.problems
+        on_progress(output, reader.fraction_read)
+    if not output.documents:
+        raise DirgeoError("The tokenizer found no tokens in any document. Check that it suits the text.")
+
+
+def _write(batches: Iterable[Encoded], output: Output, bin_path: Path, idx_path: Path, dtype: str) -> None:
+    try:
+        write_dataset(batches, bin_path, idx_path, dtype)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise DirgeoError(
+            f"Cannot write {output.prefix}: {error.strerror}. Make room, or choose another --output-prefix."
+        ) from None
+
+
+def _retire_previous(outputs: list[Output], overwrite: bool) -> None:
+    # Megatron finds its cached sample indices by the data's path, and would apply the old ones to new data.
+    for output in outputs:
+        if (cache := output.prefix / "cache" / "GPTDataset_indices").is_dir():
+            shutil.rmtree(cache)
+    # After a stop between the two renames, an old index would describe the new tokens.
+    for output in outputs if overwrite else []:
+        _file(output, ".idx").resolve().unlink(missing_ok=True)
+
+
+def _training_flags(outputs: list[Output], tokenizer: str, encoder: Encoder, remote_code: bool) -> list[str]:
+    return [
+        *("--data-path", *(str(output.prefix) for output in outputs)),
+        *("--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", tokenizer),
+        *([] if encoder.special_tokens else ["--tokenizer-hf-no-include-special-tokens"]),
+        *(["--trust-remote-code"] if remote_code else []),
+    ]

@@ -1,0 +1,100 @@
+"""Encode batches in other processes, and hand the results back in order.
+
+`multiprocessing.Pool` waits forever for a killed worker, and so does `ProcessPoolExecutor` if the worker dies
+in the middle of a reply. Here each worker has a socket of its own, so a death at either end is an end of file
+at the other. Workers start from this module: they neither fork a threaded parent nor import its main script.
+"""
+
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import islice
+from multiprocessing.connection import Connection
+
+from ..geometry.errors import DirgeoError
+from .encoder import Encoded, Encoder
+from .sources import summarize
+
+
+def encode_in_order(
+    encoder: Encoder, batches: Iterator[list[str]], workers: int
+) -> Generator[Encoded, None, None]:
+    """Each worker holds one batch at a time, which bounds memory. Closing the generator ends the workers."""
+    with ExitStack() as stack:
+        started = [(stack.enter_context(closing(_Worker())), batch) for batch in islice(batches, workers)]
+        pickled_encoder = pickle.dumps(encoder)
+        for worker, _ in started:
+            worker.send(pickled_encoder)
+        for worker, batch in started:
+            worker.send(batch)
+        busy = deque(worker for worker, _ in started)
+        for batch in batches:
+            encoded = busy[0].receive()
+            busy[0].send(batch)
+            busy.rotate(-1)
+            yield encoded
+        yield from (worker.receive() for worker in busy)
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                # The path holds the code of a tokenizer loaded with trust_remote_code.
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TOKENIZERS_PARALLELISM": "false"},
+                process_group=0,  # Ctrl-C goes to the parent alone
+            )
+
+    def send(self, message: object) -> None:
+        with self._reporting_death():
+            self._connection.send(message)
+
+    def receive(self) -> Encoded:
+        with self._reporting_death():
+            reply = self._connection.recv()
+        if isinstance(reply, str):
+            raise DirgeoError(f"The tokenizer failed on this text: {reply}\nCheck it, or choose another.")
+        return reply
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._connection.close()
+
+    @contextmanager
+    def _reporting_death(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, OSError):
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(5)
+            raise DirgeoError(
+                f"A tokenizer worker died (exit status {self._process.returncode}); nothing was written.\n"
+                "If memory ran out, lower --workers or --max-document-chars."
+            ) from None
+
+
+def _serve(connection: Connection) -> None:
+    with suppress(EOFError, OSError):  # the parent has gone
+        encoder = pickle.loads(connection.recv())
+        while True:
+            batch = connection.recv()
+            try:
+                reply = encoder.encode(batch)
+            except Exception as error:  # the tokenizers library raises the bare class
+                reply = summarize(error)
+            connection.send(reply)
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))
