@@ -86,7 +86,7 @@ class Documents:
         unit = "line" if isinstance(source, LocalInput) and source.format in ("jsonl", "text") else "row"
         problem = f"{source}, {unit} {number}: {reason}"
         if not self.options.skip_bad:
-            raise DirgeoError(f"{problem}.\nMend it, or have `dirgeo preprocess --skip-bad` leave it out.")
+            raise DirgeoError(f"{problem}. Mend it, or preprocess with --skip-bad.")
         self.bad += 1
         if len(self.problems) < _PROBLEMS_KEPT:
             self.problems.append(problem)
