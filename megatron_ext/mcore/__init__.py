@@ -1,0 +1,5 @@
+"""The edit as a Megatron-Core layer spec."""
+
+from .spec import add_edit
+
+__all__ = ["add_edit"]

@@ -1,0 +1,66 @@
+"""Choose the attention classes that can carry a value edit."""
+
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from megatron.core.extensions import transformer_engine
+from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
+from megatron.core.transformer.spec_utils import ModuleSpec, get_module
+
+from ..geometry.edit import VALUE_EXCLUDE_SELF, Edit
+from ..geometry.errors import DirgeoError
+from .mixins import is_subclass, mixed
+from .output_edit import OutputEdit, TEValueEdit
+from .torch_attention import TorchAttention
+
+
+def editable_attention(spec: Any, edit: Edit) -> Any:
+    """The self-attention spec with a core that can apply `edit`.
+
+    Megatron's dense local attention is replaced under every edit, `none` included, so that the arms of an
+    A/B run the same kernel.
+    """
+    core = getattr(getattr(spec, "submodules", None), "core_attention", None)
+    if edit.value_site is None:
+        return with_core_attention(spec, TorchAttention) if core is DotProductAttention else spec
+    module = get_module(spec) if isinstance(spec, ModuleSpec) else spec
+    if not is_subclass(module, (SelfAttention, MLASelfAttention)):
+        raise DirgeoError(
+            f"{edit.value_site} needs SelfAttention or MLASelfAttention in every layer, not {module!r}. "
+            "Use one of those, or a residual site."
+        )
+    return replace(
+        with_core_attention(spec, _editable_core(core, edit)), module=mixed(_NoFusedDecoding, module)
+    )
+
+
+def _editable_core(core: Any, edit: Edit) -> type:
+    if core is DotProductAttention:
+        return TorchAttention
+    # Without Transformer Engine its classes are mocks, which cannot be tested against.
+    if transformer_engine.HAVE_TE and is_subclass(core, transformer_engine.TEDotProductAttention):
+        return mixed(TEValueEdit, core)
+    if edit.value_site != VALUE_EXCLUDE_SELF and is_subclass(core, DotProductAttention):
+        return mixed(OutputEdit, core)
+    raise DirgeoError(
+        f"{edit.value_site} cannot edit the core attention {core!r}. "
+        "Use DotProductAttention or TEDotProductAttention, or a residual site."
+    )
+
+
+def with_core_attention(spec: ModuleSpec, core: type) -> ModuleSpec:
+    return replace(spec, submodules=replace(spec.submodules, core_attention=core))
+
+
+class _NoFusedDecoding:
+    """Megatron's decoding kernels never call core attention. A caller can choose them after start-up."""
+
+    def flash_decode(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise DirgeoError(
+            "Flash decoding and dynamic batching would skip the value edit. "
+            "Use static batching, or generate from the model that `dirgeo export` writes."
+        )
+
+    flash_decode_and_prefill = flash_decode

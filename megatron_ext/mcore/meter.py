@@ -1,0 +1,120 @@
+"""Measure each layer's geometry, before any edit, without touching what the layer computes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.transformer.transformer_layer import TransformerLayer
+from torch import Tensor
+
+from ..geometry.diagnostics import split
+from ..geometry.projection import Diagonal
+from ..geometry.torch_attention import torch_kernel
+from ..geometry.torch_passes import self_attention_weight, widen
+from .masks import visible_keys, window_of
+from .residual import AddToStream, UpdateWithBias
+
+MEASURES = ("value-parallel-ratio", "attn-parallel-ratio", "mlp-parallel-ratio", "self-attention-weight")
+VALUE, ATTN, MLP, SELF_WEIGHT = range(len(MEASURES))
+
+
+def why_attention_is_unmeasurable(config: TransformerConfig) -> str | None:
+    """The flag under which the meter's own attention pass would not be the layer's, if one is set."""
+    flags = {
+        "--context-parallel-size": config.context_parallel_size > 1 or config.dynamic_context_parallel,
+        "--attn-logit-softcapping": config.attn_logit_softcapping is not None,
+        "--softmax-type": config.softmax_type != "vanilla",
+        "--experimental-attention-variant": config.experimental_attention_variant,
+        "--fp8-multi-head-attention": config.fp8_multi_head_attention,
+    }
+    return next((flag for flag, value in flags.items() if value), None)
+
+
+class GeometryMeter:
+    """Running sums over this rank's tokens and heads.
+
+    Sums and counts add up over all ranks to the same mean under every layout: what several ranks hold
+    alike is counted as often in both.
+    """
+
+    def __init__(self, num_layers: int, device: torch.device | int) -> None:
+        self.totals = torch.zeros(num_layers, len(MEASURES), 2, dtype=torch.float64, device=device)
+
+    @contextmanager
+    def attached(self, models: Iterable[torch.nn.Module]) -> Iterator[None]:
+        layers = (m for model in models for m in model.modules() if isinstance(m, TransformerLayer))
+        with ExitStack() as stack:
+            for layer in layers:
+                if layer.is_mtp_layer:
+                    continue
+                core = getattr(layer.self_attention, "core_attention", None)
+                if core is not None and why_attention_is_unmeasurable(layer.config) is None:
+                    hook = partial(self._measure_attention, layer)
+                    stack.enter_context(core.register_forward_pre_hook(hook, with_kwargs=True))
+                for slot, measure in (("self_attn_bda", ATTN), ("mlp_bda", MLP)):
+                    stack.enter_context(_watching(layer, slot, partial(self._measure_update, layer, measure)))
+            yield
+
+    @torch.no_grad()
+    def _measure_attention(
+        self, layer: Any, core: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """A pass of its own, since no backend gives up its weights and a fused edit hides its input."""
+        if _is_recomputing():
+            return
+        query, key, value = (x if x.dim() == 4 else x[:, None] for x in args[:3])
+        # Transformer Engine ignores the mask tensor when its mask type is causal.
+        hidden = args[3] if isinstance(core, DotProductAttention) else None
+        window = window_of(layer.config, layer.layer_number)
+        visible = visible_keys(query, key, hidden, window, kwargs.get("packed_seq_params"))
+        scale = getattr(layer.self_attention, "softmax_scale", None) or layer.config.softmax_scale
+        kernel = torch_kernel(query, key, scale or query.size(-1) ** -0.5, visible)
+        output, lse, _ = kernel.forward(query, key, value)
+        parts = split(output.unflatten(2, (value.size(2), -1)), value.unsqueeze(3))
+        self._add(layer, VALUE, *parts.ratio())
+        weight = self_attention_weight(Diagonal(query, key, lse, kernel.scale))
+        self._add(layer, SELF_WEIGHT, weight, torch.ones_like(weight))
+
+    @torch.no_grad()
+    def _measure_update(
+        self, layer: Any, measure: int, update_with_bias: UpdateWithBias, stream: Tensor
+    ) -> None:
+        if not _is_recomputing():
+            update, bias = update_with_bias
+            self._add(
+                layer, measure, *split(update if bias is None else widen(update) + bias, stream).ratio()
+            )
+
+    def _add(self, layer: Any, measure: int, values: Tensor, counted: Tensor) -> None:
+        sums = [x.sum(dtype=torch.float64) for x in (values, counted)]
+        self.totals[layer.layer_number - 1, measure] += torch.stack(sums)
+
+
+@contextmanager
+def _watching(layer: Any, slot: str, watch: Callable[[UpdateWithBias, Tensor], None]) -> Iterator[None]:
+    original = getattr(layer, slot)
+
+    def watched(training: bool, fused: bool) -> AddToStream:
+        def add(update_with_bias: UpdateWithBias, stream: Tensor, dropout: float) -> Tensor:
+            watch(update_with_bias, stream)
+            return original(training, fused)(update_with_bias, stream, dropout)
+
+        return add
+
+    if isinstance(original, torch.nn.Module):  # a layer without this sub-layer holds an identity module
+        yield
+        return
+    setattr(layer, slot, watched)
+    try:
+        yield
+    finally:
+        setattr(layer, slot, original)
+
+
+def _is_recomputing() -> bool:
+    """Whether this forward runs inside a backward pass, and so has been measured once already."""
+    return torch._C._current_graph_task_id() != -1

@@ -1,0 +1,16 @@
+"""Subclasses made when a spec is edited, from whichever classes it names."""
+
+from functools import cache
+
+
+def is_subclass(candidate: object, bases: type | tuple[type, ...]) -> bool:
+    """A spec slot may also hold a function or another spec."""
+    return isinstance(candidate, type) and issubclass(candidate, bases)
+
+
+@cache
+def mixed(mixin: type, base: type) -> type:
+    """A subclass of `base` with `mixin` in front. A wrapper would rename the checkpoint keys."""
+    if issubclass(mixin, base):
+        return mixin
+    return type(f"Edited{base.__name__}", (mixin, base), {"__module__": mixin.__module__})

@@ -1,0 +1,34 @@
+"""The residual sites, in a layer's bias-dropout-add slot."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from torch import Tensor
+
+from ..geometry.functional import edit_residual
+from ..geometry.projection import Projection
+
+UpdateWithBias = tuple[Tensor, Tensor | None]
+AddToStream = Callable[[UpdateWithBias, Tensor, float], Tensor]
+
+
+@dataclass(frozen=True)
+class EditedResidual:
+    """Edits the update, bias included, before dropout. Not a module, so no state dict sees it."""
+
+    replaced: Callable[[bool, bool], AddToStream]
+    projection: Projection
+
+    def __call__(self, training: bool, fused: bool) -> AddToStream:
+        return partial(self._add, training, fused)
+
+    def _add(
+        self, training: bool, fused: bool, update_with_bias: UpdateWithBias, stream: Tensor, dropout: float
+    ) -> Tensor:
+        update, bias = update_with_bias
+        if self.replaced is get_bias_dropout_add and not (training and dropout > 0):
+            return edit_residual(update, stream, self.projection, bias)
+        edited = edit_residual(update, stream, self.projection, bias, add=False)
+        return self.replaced(training, fused)((edited, None), stream, dropout)

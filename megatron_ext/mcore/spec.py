@@ -1,0 +1,72 @@
+"""Put an `Edit` into a layer or block spec."""
+
+from dataclasses import replace
+from typing import Any
+
+from megatron.core.transformer.spec_utils import ModuleSpec, get_module
+from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
+from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+
+from ..geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, VALUE_EXCLUDE_SELF, Edit
+from ..geometry.errors import DirgeoError
+from ..geometry.projection import Projection
+from .attention import editable_attention
+from .mixins import is_subclass, mixed
+from .residual import EditedResidual
+from .support import check_supported
+
+
+def add_edit[Spec: ModuleSpec | TransformerBlockSubmodules](spec: Spec, edit: Edit) -> Spec:
+    """A copy of a layer or block spec whose layers apply `edit`.
+
+    The layers gain no parameters and keep their checkpoint keys. They refuse, when they are built, any
+    setting under which the edit would be skipped or wrong. Multi-token prediction layers stay unedited.
+    """
+    if isinstance(spec, TransformerBlockSubmodules):
+        return replace(spec, layer_specs=[add_edit(layer, edit) for layer in spec.layer_specs])
+    module: Any = get_module(spec) if isinstance(spec, ModuleSpec) else None
+    if is_subclass(module, TransformerBlock):
+        return replace(spec, submodules=add_edit(spec.submodules, edit))
+    if not is_subclass(module, TransformerLayer):
+        raise DirgeoError(
+            f"Cannot add an edit to {module or spec!r}. Give the ModuleSpec of a TransformerLayer or of a "
+            "TransformerBlock, or a TransformerBlockSubmodules."
+        )
+    if is_subclass(module, EditedLayer):
+        raise DirgeoError(
+            f"This spec already has the edit {spec.params['edit']}. Start from the unedited spec, and name "
+            "all the sites in one Edit."
+        )
+    return replace(spec, module=mixed(EditedLayer, module), params={**spec.params, "edit": edit})
+
+
+class EditedLayer(TransformerLayer):
+    """Fills a layer's attention and residual slots.
+
+    It is the layer that does so, because one spec serves many layers and only the built layer knows its
+    global number. Megatron's model builder also overwrites `core_attention` in a finished spec.
+    """
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        submodules: TransformerLayerSubmodules,
+        *args: Any,
+        edit: Edit,
+        **kwargs: Any,
+    ) -> None:
+        attention = editable_attention(submodules.self_attention, edit)
+        super().__init__(config, replace(submodules, self_attention=attention), *args, **kwargs)
+        check_supported(config, edit)
+        if self.is_mtp_layer or self.layer_number - 1 not in edit.layer_indices(config.num_layers):
+            return
+        if edit.value_site:
+            group = self.tp_group if self.tp_group is not None and self.tp_group.size() > 1 else None
+            self.self_attention.core_attention.start_editing(
+                Projection.of(edit, group), exclude_self=edit.value_site == VALUE_EXCLUDE_SELF
+            )
+        if RESIDUAL_ATTN in edit.sites:
+            self.self_attn_bda: Any = EditedResidual(self.self_attn_bda, Projection.of(edit))
+        if RESIDUAL_MLP in edit.sites:
+            self.mlp_bda: Any = EditedResidual(self.mlp_bda, Projection.of(edit))

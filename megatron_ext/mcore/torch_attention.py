@@ -1,0 +1,92 @@
+"""Core attention on torch's fused kernels, for runs without Transformer Engine."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.enums import AttnMaskType
+from torch import Tensor
+
+from ..geometry.attention import edited_attention
+from ..geometry.errors import DirgeoError
+from ..geometry.projection import Projection
+from ..geometry.torch_attention import torch_kernel
+from .masks import visible_keys, window_of
+from .output_edit import edit_output
+
+
+class TorchAttention(DotProductAttention):
+    """Megatron's local attention, with its settings and checkpoint keys but without its T×T matrix."""
+
+    def __init__(
+        self, *args: Any, k_channels: int | None = None, v_channels: int | None = None, **kwargs: Any
+    ) -> None:
+        # Latent attention names its two head sizes; the kernels read them from the tensors.
+        super().__init__(*args, **kwargs)
+        self.projection: Projection | None = None
+        self.exclude_self = False
+        self.window = window_of(self.config, self.layer_number)
+        # Query-key layer scaling divides this by the layer number, and the dense softmax undoes that.
+        self.scale = self.softmax_scale * (self.scale_mask_softmax.scale or 1)
+        self.fusable = (
+            self.attn_mask_type == AttnMaskType.causal
+            and self.softcap is None
+            and self.softmax_offset is None
+            and (self.config.window_size is None or self.config.window_size[1] == 0)
+        )
+
+    def start_editing(self, projection: Projection, exclude_self: bool) -> None:
+        if exclude_self and not (self.fusable and self.attention_dropout.p == 0):
+            raise DirgeoError(
+                "value-exclude-self needs plain causal attention, with no dropout, softcap, sink or view "
+                "of later tokens. Use value-full."
+            )
+        self.projection, self.exclude_self = projection, exclude_self
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        attn_mask_type: AttnMaskType | None = None,
+        attention_bias: Tensor | None = None,
+        packed_seq_params: PackedSeqParams | None = None,
+    ) -> Tensor:
+        if not self.fusable or attention_bias is not None:
+            # Megatron's dense attention does these, and refuses a bias.
+            output = super().forward(
+                query, key, value, attention_mask, attn_mask_type, attention_bias, packed_seq_params
+            )
+            return edit_output(output, query, value, self.projection)
+        visible = visible_keys(query, key, attention_mask, self.window, packed_seq_params)
+        if query.dim() == 3:
+            return self._attend(query[:, None], key[:, None], value[:, None], visible).squeeze(1)
+        return self._attend(query, key, value, visible)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+        if self.training and self.attention_dropout.p > 0:
+            output = self._attend_with_dropout(query, key, value, visible)
+            return edit_output(output, query, value, self.projection)
+        kernel = torch_kernel(query, key, self.scale, visible)
+        return edited_attention(query, key, value, kernel, self.projection, self.exclude_self).flatten(-2)
+
+    def _attend_with_dropout(
+        self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None
+    ) -> Tensor:
+        # Each tensor rank drops its own entries. Under sequence parallelism the layer has forked already.
+        with nullcontext() if self.config.sequence_parallel else get_cuda_rng_tracker().fork():
+            output = torch.nn.functional.scaled_dot_product_attention(
+                query.permute(1, 2, 0, 3),
+                key.permute(1, 2, 0, 3),
+                value.permute(1, 2, 0, 3),
+                visible,
+                self.attention_dropout.p,
+                is_causal=visible is None,
+                scale=self.scale,
+                enable_gqa=query.size(2) != key.size(2),
+            )
+        return output.permute(2, 0, 1, 3).flatten(-2)
