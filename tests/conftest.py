@@ -17,3 +17,18 @@ def test_data():
     if not (folder := os.environ.get("DIRGEO_TEST_DATA")):
         pytest.skip("DIRGEO_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def tokens(tmp_path_factory):
+    from tests.support.training import write_tokens
+
+    return write_tokens(tmp_path_factory.mktemp("tokens") / "tiny")
+
+
+@pytest.fixture
+def train(tokens, tmp_path):
+    """`train("--dirgeo-site none", ranks=2)`: see `Trainer`."""
+    from tests.support.training import Trainer
+
+    return Trainer(tokens, tmp_path)

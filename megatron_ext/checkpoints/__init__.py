@@ -1,0 +1,1 @@
+"""Find and read Megatron checkpoints without importing Megatron."""

@@ -1,0 +1,49 @@
+"""The edit as a checkpoint records it: under `model.extra_checkpoint_metadata.dirgeo` in run_config.yaml.
+
+Megatron writes that file before the tracker, for every format and for asynchronous saves too, so a
+checkpoint is never committed without its edit. The saved arguments repeat it as `dirgeo_edit`, which
+survives where someone copies the shards alone.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..geometry.edit import Edit
+from ..geometry.errors import DirgeoError
+
+RUN_CONFIG = "run_config.yaml"
+METADATA_KEY = "dirgeo"
+ARGUMENT = "dirgeo_edit"
+
+
+def read_run_config(folder: Path) -> dict[str, Any] | None:
+    """The settings of the run that saved an iteration folder; None for one from before Megatron kept them."""
+    path = folder / RUN_CONFIG
+    if not path.exists():
+        return None
+    try:
+        config = yaml.load(path.read_bytes(), Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except yaml.YAMLError:
+        config = None
+    # Keys are written in sorted order, so a file that was cut short lacks the last section.
+    if not (isinstance(config, dict) and "model" in config and "validation" in config):
+        raise DirgeoError(f"{path} is damaged. Restore it, or delete it to rely on the saved arguments.")
+    return config
+
+
+def recorded_edit(folder: Path, saved_arguments: Callable[[], object]) -> Edit | None:
+    """The edit of an iteration folder, or None if stock Megatron saved it.
+
+    `saved_arguments` is called only where run_config.yaml is missing.
+    """
+    if (config := read_run_config(folder)) is not None:
+        stored = (config["model"].get("extra_checkpoint_metadata") or {}).get(METADATA_KEY)
+    else:
+        stored = getattr(saved_arguments(), ARGUMENT, None)
+    try:
+        return None if stored is None else Edit.from_dict(stored)
+    except DirgeoError as error:
+        raise DirgeoError(f"{folder}: {error}") from None

@@ -1,0 +1,86 @@
+"""Turn the command line into a checked run, before any rank connects or any memory is taken."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from megatron.core.config import set_experimental_flag
+from megatron.training.argument_utils import (
+    gpt_config_from_args,
+    gpt_data_config_from_args,
+    pretrain_cfg_container_from_args,
+)
+from megatron.training.arguments import parse_args, validate_args
+from megatron.training.checkpointing import load_args_from_checkpoint
+from megatron.training.config import PretrainConfigContainer
+from megatron.training.global_vars import set_args
+
+from ..checkpoints.record import ARGUMENT
+from ..edit_flags import given_edit_flags
+from ..geometry.edit import Edit
+from ..geometry.errors import DirgeoError
+from ..mcore.support import check_supported
+from .backend import pick_backend
+from .data_paths import check_data_paths
+from .flags import PREFIX, add_flags
+from .model import put_edit
+from .resume import Start, check_layout, find_start, resolve_edit
+from .telemetry import check_telemetry
+
+
+@dataclass(frozen=True)
+class Run:
+    args: Namespace
+    config: PretrainConfigContainer
+    edit: Edit
+    start: Start | None
+    notes: list[str]
+    """What was picked for the user, to be printed once."""
+
+
+def configure() -> Run:
+    """Read `sys.argv`, and register the arguments with Megatron.
+
+    These are the steps of Megatron's `parse_and_validate_args`, which leaves no room between the two.
+    """
+    args = parse_args(add_flags)
+    if args.yaml_cfg is not None:
+        raise DirgeoError(
+            "--yaml-cfg replaces all other flags, the edit included. Pass the settings as flags."
+        )
+    start = find_start(args)
+    with _as_users_mistake():
+        if args.use_checkpoint_args:
+            if args.load is None and args.pretrained_checkpoint is None:
+                raise DirgeoError("--use-checkpoint-args needs --load or --pretrained-checkpoint.")
+            load_args_from_checkpoint(args, load_arg="pretrained_checkpoint")
+            load_args_from_checkpoint(args)
+        edit = resolve_edit(given_edit_flags(args, PREFIX), start, args.num_layers)
+        setattr(args, ARGUMENT, edit.to_dict())
+        notes = pick_backend(args, edit)
+        validate_args(args)
+        set_args(args)
+        if args.enable_experimental:
+            set_experimental_flag(True)
+        model = gpt_config_from_args(args)
+        check_supported(model.transformer, edit)
+        put_edit(model, edit)
+        config = pretrain_cfg_container_from_args(args, model, data_cfg=gpt_data_config_from_args(args))
+        config.validate()
+    check_data_paths(config.data)
+    check_layout(start, args)
+    if args.dirgeo_log_interval:
+        notes += check_telemetry(config)
+    return Run(args, config, edit, start, notes)
+
+
+@contextmanager
+def _as_users_mistake() -> Iterator[None]:
+    """Megatron rejects flags by assertion. One with no message keeps its traceback, as the only clue."""
+    try:
+        yield
+    except (AssertionError, ValueError) as error:
+        if isinstance(error, DirgeoError) or not str(error):
+            raise
+        raise DirgeoError(f"Megatron refuses these flags: {error}") from None

@@ -1,0 +1,31 @@
+"""The flags that the launch script adds to Megatron's."""
+
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+
+from ..edit_flags import add_edit_flags
+from ..geometry.edit import TRAINING_SITES
+
+PREFIX = "dirgeo-"
+
+
+def add_flags(parser: ArgumentParser) -> ArgumentParser:
+    add_edit_flags(parser, TRAINING_SITES, PREFIX)
+    group = parser.add_argument_group("dirgeo launch")
+    group.add_argument(
+        "--dirgeo-log-interval",
+        type=_interval,
+        default=0,
+        help="steps between geometry measurements (default 0, off)",
+    )
+    group.add_argument(
+        "--local_rank", type=int, default=SUPPRESS, help="the deepspeed launcher's spelling of --local-rank"
+    )
+    # Megatron's usage runs to hundreds of lines, which would bury the message about a mistyped flag.
+    parser.usage = "%(prog)s <Megatron flags> --dirgeo-site SITE [SITE ...]  (--help lists every flag)"
+    return parser
+
+
+def _interval(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"expected a number of steps, or 0 for off, not {text!r}")
+    return int(text)

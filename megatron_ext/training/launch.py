@@ -1,0 +1,61 @@
+"""From the command line to `megatron.training.pretrain`."""
+
+import time
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from megatron.core.enums import ModelType
+from megatron.core.transformer.multi_token_prediction import get_mtp_ranks
+from megatron.training import get_run_config, pretrain, print_rank_0, set_startup_timestamps
+from megatron.training.callbacks import Callback
+from megatron.training.datasets.providers import build_gpt_datasets
+from megatron.training.global_vars import set_run_config
+from megatron.training.losses import build_loss_func
+
+from . import rendezvous
+from .configure import configure
+from .forward import ForwardStep
+from .preflight import Preflight
+from .resume import FirstSaveMarker
+from .telemetry import Telemetry
+
+
+def launch(started: float, callbacks: Sequence[Callback]) -> None:
+    set_startup_timestamps(program_start=started, main_entry=time.time())
+    rendezvous.adopt_scheduler_ranks()
+    run = configure()
+    for line in (f"edit: {run.edit}", *run.notes):
+        print_rank_0(f"dirgeo: {line}")
+    set_run_config(run.config)
+    train, store = rendezvous.connect(pretrain, run.args)
+    train(
+        run.config,
+        _datasets,
+        ModelType.encoder_or_decoder,
+        ForwardStep(build_loss_func(run.config)),
+        get_embedding_ranks=_embedding_ranks,
+        store=store,
+        callbacks=[Preflight(run), FirstSaveMarker(), *_telemetry(run.args), *callbacks],
+    )
+    rendezvous.disconnect()
+
+
+def _telemetry(args: Namespace) -> list[Callback]:
+    return [Telemetry(args.dirgeo_log_interval)] if args.dirgeo_log_interval else []
+
+
+def _datasets(sample_counts: Sequence[int], vp_stage: int | None = None) -> Any:
+    return build_gpt_datasets(sample_counts, vp_stage)
+
+
+_datasets.is_distributed = True  # type: ignore[attr-defined]  # every rank calls it
+
+
+def _embedding_ranks(pipeline_ranks: list[int]) -> list[int]:
+    """The stages that hold the word embeddings, and so sum their gradients."""
+    model = get_run_config().model
+    ranks = {pipeline_ranks[0], *get_mtp_ranks(pipeline_ranks, model.transformer)}
+    if model.share_embeddings_and_output_weights:
+        ranks.add(pipeline_ranks[-1])
+    return sorted(ranks)

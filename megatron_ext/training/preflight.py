@@ -1,0 +1,59 @@
+"""The checks that need the ranks connected. They run before the model is built."""
+
+import torch
+import torch.distributed as dist
+from megatron.core.transformer.utils import set_attention_backend
+from megatron.training import print_rank_0
+from megatron.training.callbacks import Callback, CallbackContext
+
+from ..geometry.errors import DirgeoError
+from ..mcore.selfcheck import LENGTH, TOLERANCE, TORCH, TRANSFORMER_ENGINE, Problem, worst_error
+from ..mcore.support import uses_transformer_engine_attention
+from ..versions import describe_versions
+from .configure import Run
+
+
+class Preflight(Callback):
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def on_setup_start(self, context: CallbackContext) -> None:
+        self.check_ranks_agree()
+        if torch.cuda.is_available():
+            self.check_backend(torch.device("cuda", torch.cuda.current_device()))
+
+    def check_ranks_agree(self) -> None:
+        """Nodes can be given different flags, or see different folders, and would train on regardless."""
+        run = self.run
+        source = run.start.folder.name if run.start else "random weights"
+        description = f"{run.edit}, --dirgeo-log-interval {run.args.dirgeo_log_interval}, from {source}"
+        plans: list = [None] * dist.get_world_size()
+        dist.all_gather_object(plans, (run.edit.to_dict(), description))
+        for rank, plan in enumerate(plans):
+            if plan != plans[0]:
+                raise DirgeoError(
+                    f"The ranks disagree. Rank 0 has {plans[0][1]}; rank {rank} has {plan[1]}.\n"
+                    "Give every node the same flags and the same --load folder."
+                )
+
+    def check_backend(self, device: torch.device) -> None:
+        config, edit = self.run.config.model.transformer, self.run.edit
+        if edit.is_none:
+            return
+        set_attention_backend(config)
+        problem = Problem(
+            TRANSFORMER_ENGINE if uses_transformer_engine_attention(config) else TORCH,
+            device,
+            config.params_dtype,
+            config.kv_channels,
+            config.num_attention_heads // config.num_query_groups,
+            LENGTH // 4 if config.window_size else None,
+        )
+        for site in edit.sites:
+            if (error := worst_error(problem, edit, site)) > TOLERANCE[problem.dtype]:
+                raise DirgeoError(
+                    f"{site} on the {problem.backend} backend is {error:.1e} away from the dense reference "
+                    f"in {problem.dtype}; the limit is {TOLERANCE[problem.dtype]:.0e}.\n"
+                    f"{describe_versions()}. `dirgeo doctor` shows which backends work here."
+                )
+            print_rank_0(f"dirgeo: {site} matches the dense reference to {error:.1e}, gradients included")

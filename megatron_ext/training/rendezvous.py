@@ -1,0 +1,75 @@
+"""How the ranks of a job find each other, whatever started them."""
+
+import os
+import socket
+from argparse import Namespace
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch.distributed as dist
+from megatron.training import inprocess_restart
+
+from ..geometry.errors import DirgeoError
+
+LOOPBACK = ("127.0.0.1", "localhost")
+
+# The names for RANK, WORLD_SIZE and LOCAL_RANK under srun, Open MPI and MPICH.
+SCHEDULER_VARIABLES = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+)
+
+
+def adopt_scheduler_ranks() -> None:
+    """Megatron reads torchrun's variables alone. Without them every task would train by itself."""
+    if "RANK" in os.environ:
+        return
+    for names in SCHEDULER_VARIABLES:
+        if all(name in os.environ for name in names):
+            values = [os.environ[name] for name in names]
+            os.environ.update(zip(("RANK", "WORLD_SIZE", "LOCAL_RANK"), values, strict=True))
+            return
+    if os.environ.setdefault("WORLD_SIZE", "1") != "1":
+        raise DirgeoError("WORLD_SIZE is set but RANK is not. Start the job with deepspeed or torchrun.")
+    os.environ["RANK"] = "0"
+
+
+def connect(pretrain: Callable[..., None], args: Namespace) -> tuple[Callable[..., None], dist.Store | None]:
+    """The function to train with, and its store. With None, torch makes one from the environment."""
+    if args.inprocess_restart:
+        return inprocess_restart.maybe_wrap_for_inprocess_restart(pretrain)
+    address, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    if args.world_size == 1 or address in LOOPBACK:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if args.world_size == 1:
+        return pretrain, dist.HashStore()
+    if not (address and port):
+        raise DirgeoError(
+            f"This is rank {args.rank} of {args.world_size}, but MASTER_ADDR or MASTER_PORT is not set. "
+            "Set both, or start the job with deepspeed or torchrun."
+        )
+    if address not in LOOPBACK or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return pretrain, None
+    return pretrain, _loopback_store(int(port), args)
+
+
+def disconnect() -> None:
+    """Without the barrier, rank 0 could take the store away from a rank that still needs it."""
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def _loopback_store(port: int, args: Namespace) -> dist.Store:
+    """torch's own store would listen on every interface, for a job that never leaves the machine."""
+    try:
+        listener = socket.create_server((LOOPBACK[0], port)).detach() if args.rank == 0 else None
+    except OSError as error:
+        raise DirgeoError(
+            f"Port {port}: {error.strerror}. Give the launcher another --master_port."
+        ) from None
+    timeout = timedelta(minutes=args.distributed_timeout_minutes)
+    return dist.TCPStore(
+        LOOPBACK[0], port, args.world_size, args.rank == 0, timeout, master_listen_fd=listener
+    )

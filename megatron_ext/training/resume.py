@@ -1,0 +1,152 @@
+"""Which checkpoint a run starts from, and which edit it therefore has."""
+
+from argparse import Namespace
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import dist_checkpointing
+from megatron.training import get_run_config
+from megatron.training.callbacks import Callback, CallbackContext
+
+from ..checkpoints.locate import how_to_track, iteration_folder, saved_iterations, tracked_folder
+from ..checkpoints.record import read_run_config, recorded_edit
+from ..edit_flags import FLAGS
+from ..geometry.edit import NONE, TRAINING_SITES, Edit
+from ..geometry.errors import DirgeoError
+from .flags import PREFIX
+
+UNSAVED_MARKER = ".dirgeo-no-checkpoint-yet"
+
+
+@dataclass(frozen=True)
+class Start:
+    folder: Path
+    edit: Edit | None
+    """None where stock Megatron saved the checkpoint."""
+    finetune: bool
+
+
+def find_start(args: Namespace) -> Start | None:
+    """The checkpoint that Megatron will load. Where it would fall back on random weights unasked, refuse."""
+    if any("://" in path for path in (args.load or "", args.pretrained_checkpoint or "")):
+        raise DirgeoError(
+            "The edit cannot be read back from object storage. Copy the checkpoint to a folder."
+        )
+    finetune = args.finetune or args.freeze_all_layers
+    folder = _find(Path(args.load), args) if args.load else None
+    if folder is None and args.pretrained_checkpoint:
+        folder, finetune = _find(Path(args.pretrained_checkpoint), args), True
+        if folder is None:
+            raise DirgeoError(f"--pretrained-checkpoint {args.pretrained_checkpoint} holds no checkpoint.")
+    if folder is not None:
+        return Start(folder, recorded_edit(folder, lambda: _saved_arguments(folder)), finetune)
+    # Loading from the folder that the job saves to is how it resumes itself, and is empty the first time.
+    if args.load and (finetune or not args.save or Path(args.load).resolve() != Path(args.save).resolve()):
+        raise DirgeoError(
+            f"--load {args.load} holds no checkpoint. Give the folder that contains iter_*, or drop --load "
+            "to start from random weights."
+        )
+    return None
+
+
+def _find(root: Path, args: Namespace) -> Path | None:
+    if args.ckpt_step:
+        if not (folder := iteration_folder(root, args.ckpt_step)).is_dir():
+            raise DirgeoError(f"--ckpt-step {args.ckpt_step}: {folder} does not exist.")
+        return folder
+    roots = [root]
+    if args.non_persistent_ckpt_type == "global":
+        roots.append(Path(args.non_persistent_global_ckpt_dir or root / "non_persistent"))
+    if found := [folder for folder in map(tracked_folder, roots) if folder is not None]:
+        return max(found, key=lambda folder: folder.name)
+    if saved_iterations(root) and not (root / UNSAVED_MARKER).exists():
+        raise DirgeoError(
+            f"{root} has checkpoints but no tracker, so Megatron would start again. {how_to_track(root)}"
+        )
+    return None
+
+
+def _saved_arguments(folder: Path) -> object:
+    if not dist_checkpointing.check_is_distributed_checkpoint(str(folder)):
+        return None
+    return dist_checkpointing.load_common_state_dict(str(folder)).get("args")
+
+
+def resolve_edit(given: dict[str, Any], start: Start | None, num_layers: int | None) -> Edit:
+    """A resumed run keeps its edit. A new one, or one that fine-tunes, takes it from the flags."""
+    if start is None or (start.finetune and (start.edit is None or "sites" in given)):
+        if "sites" not in given:
+            raise DirgeoError(
+                f"A new run must name its site: --dirgeo-site {' | '.join(TRAINING_SITES)}. "
+                "The paper's pretraining gains are for value-full."
+            )
+        return Edit(**given)
+    saved = start.edit or Edit(NONE)
+    asked = replace(saved, **given)
+    if start.finetune:
+        return asked
+    same_layers = num_layers and asked.layer_indices(num_layers) == saved.layer_indices(num_layers)
+    differing = [
+        f"--{PREFIX}{FLAGS[field]}"
+        for field in given
+        if getattr(asked, field) != getattr(saved, field) and not (field == "layers" and same_layers)
+    ]
+    if differing and not (asked.is_none and saved.is_none):
+        raise DirgeoError(
+            f"{start.folder} was trained with {saved}, but the flags ask for {asked}.\n"
+            f"Drop {' and '.join(differing)} to resume, or pass --finetune to start anew from its weights."
+        )
+    return saved
+
+
+def check_layout(start: Start | None, args: Namespace) -> None:
+    """Megatron finds this out after it has built the model, and then names the wrong flag."""
+    if start is None or start.finetune or args.no_load_optim or not args.use_distributed_optimizer:
+        return
+    if (saved := read_run_config(start.folder)) is None or start.folder.name == "release":
+        return
+    if not saved["checkpoint"]["save_optim"] or saved["checkpoint"]["dist_ckpt_optim_fully_reshardable"]:
+        return
+    sizes = "tensor_model_parallel_size", "pipeline_model_parallel_size"
+    before = [saved["model"]["transformer"][size] for size in sizes]
+    if before != (now := [getattr(args, size) for size in sizes]):
+        raise DirgeoError(
+            "{} has optimizer state for TP {} × PP {}, and this run is TP {} × PP {}.\n".format(
+                start.folder, *before, *now
+            )
+            + "Save it once more under its own layout with --dist-ckpt-optim-fully-reshardable, "
+            "or pass --no-load-optim."
+        )
+
+
+class FirstSaveMarker(Callback):
+    """Tells a job killed during its first save, which may start again, from one that lost its tracker."""
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        if (root := self._root()) is None:
+            return
+        if tracked_folder(root) is not None:
+            (root / UNSAVED_MARKER).unlink(missing_ok=True)
+        elif not saved_iterations(root):
+            (root / UNSAVED_MARKER).touch()
+
+    def on_checkpoint_saved(self, context: CallbackContext) -> None:
+        if (root := self._root()) is not None and tracked_folder(root) is not None:
+            (root / UNSAVED_MARKER).unlink(missing_ok=True)
+
+    def on_setup_start(self, context: CallbackContext) -> None:
+        # A folder that cannot be made should stop the job now, not at its first save.
+        if (root := self._root()) is not None:
+            try:
+                root.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise DirgeoError(
+                    f"--save {root}: {error.strerror}. Choose a folder that can be written."
+                ) from None
+
+    @staticmethod
+    def _root() -> Path | None:
+        save = get_run_config().checkpoint.save
+        return Path(save) if save and "://" not in save and torch.distributed.get_rank() == 0 else None

@@ -1,0 +1,94 @@
+"""Run a function on the ranks of a CPU job.
+
+Megatron's state and the CPU patches are process-wide, so they never enter pytest's own process. Ranks are
+forked from a server that has done the imports.
+"""
+
+import os
+import socket
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import dill
+import multiprocess
+
+CONTEXT = multiprocess.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.support.preload"])
+ROOT = Path(__file__).parents[2]
+
+
+@dataclass
+class Outcome:
+    codes: list
+    log: str
+    values: list
+
+    @property
+    def failed(self):
+        return any(self.codes)
+
+    def checked(self):
+        assert not self.failed, f"exit codes {self.codes}\n{self.log[-6000:]}"
+        return self
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+class Job:
+    """The running ranks. `wait` ends the others when one fails, as a launcher does."""
+
+    def __init__(self, function, ranks=1):
+        self.scratch = tempfile.TemporaryDirectory()
+        self.folder = Path(self.scratch.name)
+        shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        self.processes = [
+            CONTEXT.Process(target=_rank, args=(function, rank, shared, self.folder)) for rank in range(ranks)
+        ]
+        # The server takes its import path from the environment, not from this process.
+        paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        if str(ROOT) not in paths:
+            os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, paths)])
+        for process in self.processes:
+            process.start()
+
+    @property
+    def log(self):
+        return "".join(path.read_text(errors="replace") for path in sorted(self.folder.glob("*.log")))
+
+    def wait(self, timeout=600, grace=1):
+        deadline = time.monotonic() + timeout
+        while None in (codes := [process.exitcode for process in self.processes]):
+            if any(codes):
+                deadline = min(deadline, time.monotonic() + grace)
+            if time.monotonic() > deadline:
+                self.kill()
+            time.sleep(0.05)
+        results = [self.folder / f"{rank}.result" for rank in range(len(codes))]
+        with self.scratch:
+            return Outcome(
+                codes, self.log, [dill.loads(r.read_bytes()) if r.exists() else None for r in results]
+            )
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+
+
+def on_ranks(function, ranks=1):
+    """What `function()` returns on each rank."""
+    return Job(function, ranks).wait().checked().values
+
+
+def _rank(function, rank, shared, folder):
+    os.environ.update(shared, RANK=str(rank), LOCAL_RANK=str(rank))
+    with (folder / f"{rank}.log").open("w") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    sys.stdout.reconfigure(line_buffering=True)
+    (folder / f"{rank}.result").write_bytes(dill.dumps(function()))
