@@ -1,0 +1,195 @@
+"""One self-contained HTML page from sections, tables and figures, and the one style of those figures.
+
+    with paper_style():
+        figure, (axes,) = panels(1)
+        axes.plot(steps, losses, **site_style("value-full"))
+    page = render_page("Losses", [Section("Validation", ["Some text.", Picture(figure, "Loss by step.")])])
+
+Every string is text: none is read as HTML, and none as matplotlib's mathematics.
+"""
+
+import base64
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
+from matplotlib.ticker import LogFormatter
+
+from ..geometry.edit import DROP_DIAGONAL, NONE, RESIDUAL_ATTN, RESIDUAL_MLP, VALUE_EXCLUDE_SELF, VALUE_FULL
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart. Markers do the same in black and white.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_MARKERS = "osD^vP"
+GREY = "#595959"
+TEXT_WIDTH = 7.0
+"""Inches across both columns of a paper."""
+
+_SITES = {
+    VALUE_FULL: "Value, full",
+    VALUE_EXCLUDE_SELF: "Value, exclude self",
+    RESIDUAL_ATTN: "Residual, attention",
+    RESIDUAL_MLP: "Residual, MLP",
+    DROP_DIAGONAL: "Diagonal dropped",
+}
+
+_STYLE: dict[Any, Any] = {
+    "font.size": 8,
+    "axes.titlesize": 9,
+    "axes.prop_cycle": cycler(color=COLOURS),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.linewidth": 0.6,
+    "grid.color": "#E6E6E6",
+    "grid.linewidth": 0.5,
+    "lines.linewidth": 1.3,
+    "lines.markersize": 3,
+    "legend.frameon": False,
+    "text.parse_math": False,
+    "savefig.dpi": 200,
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
+    "svg.hashsalt": "dirgeo",  # the same figure gives the same bytes
+}
+
+_CSS = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff; max-width: 60rem;
+       margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
+h1 { font-size: 1.6rem } h2 { font-size: 1.2rem; margin-top: 2.2rem; border-bottom: 1px solid #ddd }
+figure { margin: 1.2rem 0; overflow-x: auto } img { width: 100%; max-height: 90vh; object-fit: contain }
+figcaption { color: #555; font-size: .9rem } summary { cursor: pointer; color: #555 }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: .9rem }
+th, td { padding: .2rem .7rem; text-align: left; vertical-align: top; border-bottom: 1px solid #eee }
+th { border-bottom: 1px solid #888; vertical-align: bottom } .number { text-align: right }
+pre { background: #f5f5f5; padding: .7rem; white-space: pre-wrap }
+"""
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    caption: str = ""
+    folded: bool = False
+    """Show only the caption, until the reader opens it."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    figure: Figure
+    caption: str
+
+
+@dataclass(frozen=True)
+class Code:
+    text: str
+
+
+type Block = str | Table | Picture | Code
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: Sequence[Block]
+    """A string is a paragraph."""
+
+
+@contextmanager
+def paper_style() -> Iterator[None]:
+    """Make figures inside this block. It ignores the user's matplotlibrc, and leaves it as it was."""
+    with matplotlib.rc_context():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)
+        yield
+
+
+def panels(columns: int, rows: int = 1, height: float = 2.4, **sharing: Any) -> tuple[Figure, list[Axes]]:
+    """A figure as wide as a paper's text, and its axes row by row. `height` is a row's, in inches."""
+    figure = Figure(figsize=(TEXT_WIDTH, height * rows), layout="constrained")
+    return figure, list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
+
+
+def log_axis(axes: Axes, which: str = "y") -> None:
+    """matplotlib's own labels for a logarithmic axis are mathematics, which this style prints as typed."""
+    axes.set(**{f"{which}scale": "log"})
+    axis = axes.xaxis if which == "x" else axes.yaxis
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.4)))
+
+
+def series_style(index: int) -> dict[str, Any]:
+    """Keywords of `plot` for the line with this number, where lines are not sites."""
+    return {"color": COLOURS[index % len(COLOURS)], "marker": _MARKERS[index % len(_MARKERS)]}
+
+
+def site_style(site: str) -> dict[str, Any]:
+    """Keywords of `plot` that give a site the same colour, marker and label in every figure."""
+    if site == NONE:
+        return {"color": GREY, "marker": "x", "label": "Unedited"}
+    return series_style(list(_SITES).index(site)) | {"label": _SITES[site]}
+
+
+def figure_bytes(figure: Figure, file_format: str) -> bytes:
+    """The figure as a "png", "pdf" or "svg" file."""
+    undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(file_format)
+    with paper_style(), io.BytesIO() as file:  # ticks are made only now
+        figure.savefig(file, format=file_format, metadata=undated)
+        return file.getvalue()
+
+
+def render_page(title: str, sections: Sequence[Section]) -> str:
+    """A page with no script that refers to no other file. Write it as UTF-8."""
+    body = [f"<h1>{escape(title)}</h1>"]
+    for section in sections:
+        body += [f"<h2>{escape(section.title)}</h2>", *map(_block, section.blocks)]
+    head = (
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{escape(title)}</title><style>{_CSS}</style>"
+    )
+    return "\n".join(
+        ["<!doctype html>", f'<html lang="en"><head>{head}</head><body>', *body, "</body></html>\n"]
+    )
+
+
+def _block(block: Block) -> str:
+    if isinstance(block, str):
+        return f"<p>{escape(block)}</p>"
+    if isinstance(block, Code):
+        return f"<pre>{escape(block.text)}</pre>"
+    caption = escape(block.caption)
+    if isinstance(block, Picture):
+        # As an image, an SVG can run nothing and shares no ids with the next one.
+        svg = base64.b64encode(figure_bytes(block.figure, "svg")).decode()
+        content = f'<img alt="{caption}" src="data:image/svg+xml;base64,{svg}">'
+    elif block.folded:
+        return f"<details><summary>{caption}</summary><figure>{_table(block)}</figure></details>"
+    else:
+        content = _table(block)
+    return f"<figure>{content}<figcaption>{caption}</figcaption></figure>"
+
+
+def _table(table: Table) -> str:
+    numeric = [all(_is_number(row[index]) for row in table.rows) for index in range(len(table.columns))]
+
+    def line(tag: str, cells: Sequence[object]) -> str:
+        starts = (f'<{tag} class="number">' if number else f"<{tag}>" for number in numeric)
+        return "".join(
+            f"{start}{escape(str(cell))}</{tag}>" for start, cell in zip(starts, cells, strict=True)
+        )
+
+    rows = "\n".join(f"<tr>{line('td', row)}</tr>" for row in table.rows)
+    return f"<table><thead><tr>{line('th', table.columns)}</tr></thead><tbody>\n{rows}\n</tbody></table>"
+
+
+def _is_number(cell: object) -> bool:
+    """Whether it begins like one, as "+0.3 ± 0.1" and "12%" do. A cell with no value passes too."""
+    text = str(cell).lstrip("+-−")
+    return text in ("", "n/a", "inf") or text[0].isdigit()

@@ -1,0 +1,62 @@
+import base64
+from html.parser import HTMLParser
+
+import matplotlib
+
+from megatron_ext.analysis import report
+from megatron_ext.geometry.edit import SITES
+
+AWKWARD = '<b>"a" & $\\nosuchcommand$</b>'
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.texts, self.attributes = [], [], []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def awkward_figure():
+    with report.paper_style():
+        figure, (axes,) = report.panels(1)
+        axes.plot([1, 2], [1, 1e4])
+        axes.set_title(AWKWARD)
+        report.log_axis(axes)
+    return figure
+
+
+def test_every_string_stays_text_and_the_page_needs_no_other_file():
+    blocks = [
+        AWKWARD,
+        report.Code(AWKWARD),
+        report.Table([AWKWARD], [[AWKWARD]], AWKWARD),
+        report.Table([AWKWARD], [[AWKWARD]], AWKWARD, folded=True),
+        report.Picture(awkward_figure(), AWKWARD),
+    ]
+    page = Page(report.render_page(AWKWARD, [report.Section(AWKWARD, blocks)]))
+    assert "b" not in page.tags
+    assert page.texts.count(AWKWARD) == 12
+    assert ("alt", AWKWARD) in page.attributes
+    (source,) = [value for name, value in page.attributes if name in ("src", "href")]
+    svg = base64.b64decode(source.removeprefix("data:image/svg+xml;base64,")).decode()
+    assert "<!-- 1000 -->" in svg
+    assert "mathdefault" not in svg
+
+
+def test_a_figure_ignores_the_users_style_and_leaves_it_alone():
+    plain = report.figure_bytes(awkward_figure(), "svg")
+    with matplotlib.rc_context({"axes.facecolor": "red", "font.size": 30}):
+        assert report.figure_bytes(awkward_figure(), "svg") == plain
+        assert matplotlib.rcParams["font.size"] == 30
+
+
+def test_every_site_has_its_own_colour_marker_and_label():
+    for key in "color", "marker", "label":
+        assert len({report.site_style(site)[key] for site in SITES}) == len(SITES)
