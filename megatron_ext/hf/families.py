@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..geometry.edit import Edit
 from ..geometry.errors import DirgeoError
@@ -92,9 +92,9 @@ def check_edit(config: PreTrainedConfig, edit: Edit) -> None:
         )
 
 
-def find_decoder(model: nn.Module) -> tuple[nn.Module, Family]:
+def find_decoder(model: nn.Module) -> tuple[PreTrainedModel, Family]:
     """The module that holds the text layers, under any head or wrapper."""
-    parts = [part for part in model.modules() if isinstance(getattr(part, "config", None), PreTrainedConfig)]
+    parts: list[PreTrainedModel] = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
     if not parts:
         raise DirgeoError(f"Expected a transformers model, not {type(model).__name__}.")
     family, text_config = family_of(parts[0].config), parts[0].config.get_text_config()

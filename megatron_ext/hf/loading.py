@@ -20,7 +20,7 @@ from transformers import (
 
 from ..geometry.edit import NONE, Edit
 from ..geometry.errors import DirgeoError
-from .families import EDITED_PREFIX, FAMILIES
+from .families import EDITED_PREFIX, FAMILIES, check_edit
 from .modeling_dirgeo import EDIT_KEY, edited_classes, identity, stock_names
 
 
@@ -48,6 +48,18 @@ def read_config(path_or_name: str | Path) -> tuple[PreTrainedConfig, Edit]:
     settings["architectures"] = [stock_names(model_type)["AutoModelForCausalLM"]]
     with _reading("config", path_or_name):
         return CONFIG_MAPPING[model_type].from_dict(settings, name_or_path=str(path_or_name)), edit
+
+
+def check_editable(path_or_name: str | Path, edit: Edit) -> PreTrainedConfig:
+    """The model's config, if the model can take `edit`."""
+    config, present = read_config(path_or_name)
+    if not present.is_none:
+        raise DirgeoError(
+            f"{path_or_name} already has the edit {present}, and edits do not stack. "
+            "Start from the unedited model."
+        )
+    check_edit(config, edit)
+    return config
 
 
 def _stored_config(path_or_name: str | Path) -> dict[str, Any]:

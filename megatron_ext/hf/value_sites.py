@@ -31,7 +31,7 @@ def attend(
 def attention_weights(query: Tensor, key: Tensor, visible: Tensor, scale: float) -> Tensor:
     """`[batch, heads, queries, keys]`, in fp32 or better. A query that sees nothing gets zeros."""
     with torch.autocast(query.device.type, enabled=False):
-        logits = scale * torch.einsum("tbhd,sbhd->bhts", widen(query), widen(_by_head(key, query)))
+        logits = scale * torch.einsum("tbhd,sbhd->bhts", widen(query), widen(by_head(key, query)))
     return logits.masked_fill(~visible, torch.finfo(logits.dtype).min).softmax(-1) * visible
 
 
@@ -64,7 +64,7 @@ def _sdpa(
 ) -> Tensor:
     if query.device.type != "cpu" and (visible is not None or query.element_size() > 2):
         # Of a GPU's fused kernels only flash has grouped heads, and torch would fall back on the T×T one.
-        key, value = _by_head(key, query), _by_head(value, query)
+        key, value = by_head(key, query), by_head(value, query)
     return torch.nn.functional.scaled_dot_product_attention(
         query.permute(1, 2, 0, 3),
         key.permute(1, 2, 0, 3),
@@ -87,7 +87,7 @@ def _exclude_self_unfused(
     projection: Projection,
 ) -> Tensor:
     weights = torch.nn.functional.dropout(attention_weights(query, key, visible, scale), dropout)
-    weights, value = weights.to(value.dtype), _by_head(value, query)
+    weights, value = weights.to(value.dtype), by_head(value, query)
     output = torch.einsum("bhts,sbhd->tbhd", weights, value)
     self_message = _diagonal(weights).permute(2, 0, 1).unsqueeze(-1) * own(value, query)
     return self_message + edit_value(output - self_message, own(value, query), projection)
@@ -106,5 +106,5 @@ def _diagonal(matrix: Tensor) -> Tensor:
     return matrix.diagonal(matrix.size(-1) - matrix.size(-2), -2, -1)
 
 
-def _by_head(x: Tensor, query: Tensor) -> Tensor:
+def by_head(x: Tensor, query: Tensor) -> Tensor:
     return x if x.size(2) == query.size(2) else x.repeat_interleave(query.size(2) // x.size(2), dim=2)

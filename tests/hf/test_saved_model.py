@@ -1,3 +1,4 @@
+import ast
 import copy
 import json
 import pickle
@@ -13,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-from megatron_ext import DirgeoError, Edit
+from megatron_ext import DirgeoError, Edit, geometry
 from megatron_ext.hf import apply_edit, attach_edit, load_model, load_tokenizer, read_config
 from megatron_ext.hf.families import FAMILIES
 from tests.support.hf_models import byte_tokenizer, densely_edited, save_tiny_model, tiny_model, tokens
@@ -78,10 +79,6 @@ def test_a_moved_model_needs_only_torch_and_transformers(tmp_path):
 
 
 def test_the_carried_code_is_flat_python_3_10_with_the_packages_own_mathematics(tmp_path):
-    import ast
-
-    from megatron_ext import geometry
-
     save_edited_model(tmp_path)
     carried = {path.name: path.read_text() for path in tmp_path.rglob("*.py")}
     for name in "projection.py", "torch_passes.py", "attention.py":

@@ -1,0 +1,121 @@
+"""Watch what each layer does during a forward pass, without changing it and with no T×T matrix.
+
+On an edited model, a sub-layer's tensors are those that its edit is about to act on, and a block's update is
+the one that it really makes. All tensors are detached, and padding positions are included.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..geometry.attention import own
+from ..geometry.projection import Diagonal
+from ..geometry.torch_attention import torch_kernel
+from ..geometry.torch_passes import self_attention_weight, widen
+from .families import find_decoder
+from .hooks import Arguments, BranchTap
+from .interface import pass_to_attention, route_attention
+from .masks import Mask
+from .value_sites import attention_weights, by_head
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a part of a layer adds to the stream that entered it. Both are `[batch, tokens, width]`."""
+
+    layer: int
+    part: str
+    """`"attention"`, `"mlp"` or `"block"`."""
+    update: Tensor
+    stream: Tensor
+
+
+@dataclass(frozen=True)
+class Attention:
+    layer: int
+    output: Tensor
+    """`o`, before the output projection: `[batch, tokens, heads, dim]`."""
+    value: Tensor
+    """Each token's own `v`, shaped like `output`: a query head has its group's."""
+    self_weight: Tensor
+    """`A_tt`, `[batch, tokens, heads]`; 0 for padding."""
+    weights: Callable[[], Tensor]
+    """Computes the whole attention map, `[batch, heads, tokens, keys]`. For short prompts."""
+
+
+@contextmanager
+def observe(
+    model: nn.Module,
+    on_update: Callable[[Update], None] | None = None,
+    on_attention: Callable[[Attention], None] | None = None,
+) -> Iterator[None]:
+    """Call back from every layer while the block lasts. `on_attention` costs a second attention pass."""
+    decoder, family = find_decoder(model)
+    with ExitStack() as undo:
+        if on_attention:
+            route_attention(decoder.config, undo)
+        for index, layer in enumerate(getattr(decoder, family.layers)):
+            if on_attention:
+                hook = partial(_offer_watch, partial(_report_attention, on_attention, index))
+                attention = layer.get_submodule(family.attention)
+                undo.enter_context(attention.register_forward_pre_hook(hook, with_kwargs=True))
+            if on_update:
+                for part, branch in ("attention", family.attention_branch), ("mlp", family.mlp_branch):
+                    tap = BranchTap(partial(_report_update, on_update, index, part))
+                    tap.attach(layer, branch, undo, first=True)
+                undo.enter_context(layer.register_forward_hook(partial(_report_block, on_update, index)))
+        yield
+
+
+def _report_update(
+    report: Callable[[Update], None], index: int, part: str, update: Tensor, z: Tensor
+) -> None:
+    report(Update(index, part, update.detach(), z.detach()))
+
+
+def _report_block(
+    report: Callable[[Update], None], index: int, layer: nn.Module, args: Arguments, output: Tensor
+) -> None:
+    stream = args[0].to(output.device)
+    _report_update(report, index, "block", widen(output) - widen(stream), stream)
+
+
+def _offer_watch(
+    watch: Callable[..., None], attention: nn.Module, args: Arguments, kwargs: dict[str, Any]
+) -> tuple[Arguments, dict[str, Any]]:
+    return args, pass_to_attention(kwargs, dirgeo_watch=watch)
+
+
+def _report_attention(
+    report: Callable[[Attention], None],
+    index: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask,
+    scale: float,
+) -> None:
+    query, key, value = query.detach(), key.detach(), value.detach()
+    pieces = []
+    for block in mask.blocks(query.device):
+        q, k, v = block.take(query, key, value)
+        output, lse, _ = torch_kernel(q, k, scale, block.visible).forward(q, k, v)
+        pieces.append(
+            (output, by_head(own(v, q), q), self_attention_weight(Diagonal(q, own(k, q), lse, scale)))
+        )
+    output, own_value, self_weight = (torch.cat(x).transpose(0, 1) for x in zip(*pieces, strict=True))
+    report(Attention(index, output, own_value, self_weight, partial(_whole_map, query, key, mask, scale)))
+
+
+def _whole_map(query: Tensor, key: Tensor, mask: Mask, scale: float) -> Tensor:
+    weights = widen(query).new_zeros(query.size(1), query.size(2), len(query), len(key))
+    for block in mask.blocks(query.device, explicit=True):
+        assert block.visible is not None
+        part = attention_weights(query[block.queries], key[block.keys], block.visible, scale)
+        weights[:, :, block.queries, block.keys] = part
+    return weights
