@@ -16,6 +16,9 @@ from ..geometry.errors import DirgeoError
 # Command name -> module in this package.
 COMMANDS: dict[str, str] = {
     "preprocess": "preprocess",
+    "eval": "eval",
+    "edit": "edit",
+    "doctor": "doctor",
 }
 
 

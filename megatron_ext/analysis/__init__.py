@@ -1,0 +1,1 @@
+"""Measurements of Hugging Face models and of finished runs. Nothing here imports Megatron."""

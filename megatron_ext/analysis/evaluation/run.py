@@ -1,0 +1,85 @@
+"""Score several models, each under several edits, on the same examples."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+from transformers import PreTrainedTokenizerBase
+
+from ...geometry.edit import NONE, Edit
+from ...geometry.errors import DirgeoError
+from ...hf import apply_edit, load_model, load_tokenizer, read_config
+from ...hf.loading import check_editable
+from ...hf.model_files import weight_files
+from .harness import score_model, seed_like_the_harness
+from .results import Evaluation, Row
+from .settings import Settings
+from .suite import load_suite
+
+
+def evaluate_models(
+    models: Sequence[str | Path],
+    tasks: Sequence[str | Path] = ("paper-six",),
+    edits: Sequence[Edit] = (Edit(NONE),),
+    settings: Settings | None = None,
+    report: Callable[[str], None] = lambda message: None,
+) -> Evaluation:
+    """One row for each model under each edit, where `none` leaves a model as it was saved.
+
+    Args:
+        models: folders or Hub names, stock or edited.
+        tasks: presets, harness tasks, and `.yaml` or `.jsonl` files.
+        report: is told what begins next. The harness draws its own progress bars on standard error.
+    """
+    settings = settings or Settings()
+    if not models or not edits:
+        raise DirgeoError("There is nothing to score. Name a model, and `none` if it needs no edit.")
+    tokenizers = [_check_model(name, edits) for name in models]
+    rows: list[Row] = []
+    with redirect_stdout(sys.stderr):  # the harness prints
+        report("Loading the tasks")
+        seed_like_the_harness()
+        suite = load_suite(tasks, settings, tokenizers[0])
+        if str(settings.ruler_length) in suite.metrics.values():
+            _check_context(models, settings.ruler_length)
+        for name, tokenizer in zip(models, tokenizers, strict=True):
+            model = load_model(name, settings.dtype, settings.device)
+            for edit in edits:
+                shown = read_config(name)[1] if edit.is_none else edit
+                report(f"Scoring {len(rows) + 1} of {len(models) * len(edits)}: {name}, edit {shown}")
+                with apply_edit(model, edit):
+                    scores = score_model(model, tokenizer, suite, settings)
+                rows.append(Row(str(name), shown, str(model.dtype).removeprefix("torch."), scores))
+            del model  # before the next one is loaded
+    stored = {"tasks": list(map(str, tasks)), **asdict(settings), "lm_eval": version("lm_eval")}
+    return Evaluation(rows, suite.averages(rows[0].scores), stored)
+
+
+def _check_model(name: str | Path, edits: Sequence[Edit]) -> PreTrainedTokenizerBase:
+    """Find what is wrong with the last model before hours go into the first."""
+    for edit in edits:
+        if not edit.is_none:
+            check_editable(name, edit)
+    tokenizer, rows = load_tokenizer(name), read_config(name)[0].get_text_config().vocab_size
+    if tokenizer.vocab_size > rows:
+        raise DirgeoError(
+            f"The tokenizer of {name} has {tokenizer.vocab_size} tokens and the model has {rows}. "
+            "Save the tokenizer that it was trained with into it."
+        )
+    if tokenizer.bos_token_id is None and tokenizer.eos_token_id is None:
+        raise DirgeoError(
+            f"The tokenizer of {name} has no end token. Set eos_token in tokenizer_config.json."
+        )
+    weight_files(name)
+    return tokenizer
+
+
+def _check_context(models: Sequence[str | Path], length: int) -> None:
+    """The harness would cut the prompts short, needle and all."""
+    for name in models:
+        context = getattr(read_config(name)[0].get_text_config(), "max_position_embeddings", length)
+        if context < length:
+            raise DirgeoError(f"RULER needs {length} tokens of context and {name} has {context}. Drop it.")

@@ -1,0 +1,55 @@
+"""How an evaluation runs, and the paper's choices of tasks and edits."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...geometry.edit import DROP_DIAGONAL, NONE, RESIDUAL_ATTN, VALUE_EXCLUDE_SELF, VALUE_FULL, Edit
+from ...geometry.errors import DirgeoError
+
+# Preset -> harness task -> shots. RULER needs none: it is a group of the harness's own.
+PRESETS = {
+    "paper-six": {"arc_easy": 0, "boolq": 0, "hellaswag": 0, "openbookqa": 0, "piqa": 0, "winogrande": 0},
+    "paper-seven": {
+        "openbookqa": 0,
+        "piqa": 0,
+        "boolq": 0,
+        "rte": 0,
+        "winogrande": 5,
+        "hellaswag": 10,
+        "arc_challenge": 25,
+    },
+}
+
+# The paper reports `acc` for these and `acc_norm` for the rest.
+PLAIN_ACCURACY = ("boolq", "winogrande", "rte")
+
+RULER_LENGTHS = (4096, 8192, 16384, 32768, 65536, 131072)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of `dirgeo eval`, under the same names."""
+
+    device: str = "cpu"
+    dtype: str | None = "float32"
+    """None keeps each model's stored dtype."""
+    batch_size: int = 8
+    limit: int | None = None
+    num_fewshot: int | None = None
+    metric: str | None = None
+    answer_cue: str | None = None
+    include_path: str | None = None
+    ruler_length: int = RULER_LENGTHS[0]
+    confirm_run_unsafe_code: bool = False
+
+    def __post_init__(self) -> None:
+        for name, least in ("batch_size", 1), ("limit", 1), ("num_fewshot", 0):
+            if (value := getattr(self, name)) is not None and value < least:
+                raise DirgeoError(f"--{name.replace('_', '-')} must be {least} or more, not {value}.")
+
+
+def paper_table(**changes: Any) -> list[Edit]:
+    """The rows of the paper's table of frozen models. `changes` are arguments of `Edit`."""
+    settings: dict[str, Any] = {"scope": "joint", "layers": "1:"} | changes
+    sites = RESIDUAL_ATTN, VALUE_FULL, VALUE_EXCLUDE_SELF, DROP_DIAGONAL
+    return [Edit(NONE), *(Edit(site, **settings) for site in sites)]
