@@ -26,11 +26,11 @@ def torch_kernel(query: Tensor, key: Tensor, scale: float, visible: Tensor | Non
         # The kernels' own causal mask would align the queries with the first keys.
         visible = causal_mask(queries, keys, query.device)
     causal = visible is None and queries > 1
-    bias = None if visible is None else _bias(visible, query.dtype)
+    bias = None if visible is None else _bias(visible, query, key)
     if query.device.type == "cpu":
         return CpuFlash(scale, causal, bias)
     sixteen_bits = query.dtype in (torch.float16, torch.bfloat16)
-    if sixteen_bits and bias is None and query.size(-1) <= 256 and _has_flash(query.device):
+    if sixteen_bits and bias is None and _has_flash(query):
         return CudaFlash(scale, causal)
     return CudaEfficient(scale, causal, bias)
 
@@ -159,15 +159,19 @@ class CudaEfficient:
         return None if self.bias is None else self.bias.expand(query.size(1), query.size(2), -1, -1)
 
 
-def _has_flash(device: torch.device) -> bool:
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+def _has_flash(query: Tensor) -> bool:
+    # From 193 to 224, torch's own dispatcher avoids the flash backward on sm86, sm89 and sm120.
+    if not (query.size(-1) <= 192 or 224 < query.size(-1) <= 256):
+        return False
+    # Not get_device_capability, which torch.compile does not fold into a constant.
+    return query.device.type != "cuda" or torch.cuda.get_device_properties(query.device).major >= 8
 
 
-def _bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """The additive form of a mask, with rows aligned as the CUDA kernel needs them."""
+def _bias(visible: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    """The additive form of a mask, with a whole row for each query, aligned as the CUDA kernel needs it."""
     visible = visible[(None,) * (4 - visible.dim())]
-    keys = visible.size(-1)
-    bias = visible.new_zeros(*visible.shape[:-1], keys + -keys % 16, dtype=dtype)[..., :keys]
+    queries, keys = query.size(0), key.size(0)
+    bias = query.new_zeros(*visible.shape[:2], queries, keys + -keys % 16)[..., :keys]
     return bias.masked_fill_(~visible, float("-inf"))
 
 
@@ -184,12 +188,24 @@ def _to_aten(*tensors: Tensor) -> list[Tensor]:
     Zeros appended to it change no dot product.
     """
     width = max(x.size(-1) for x in tensors)
-    if tensors[0].device.type != "cpu":
-        width += -width % 8
+    alignment = 1 if tensors[0].device.type == "cpu" else 8
+    width += -width % alignment
     padded = (
         x if x.size(-1) == width else torch.nn.functional.pad(x, (0, width - x.size(-1))) for x in tensors
     )
-    return [(x if x.stride(-1) == 1 else x.contiguous()).permute(1, 2, 0, 3) for x in padded]
+    return [_aligned(x, alignment).permute(1, 2, 0, 3) for x in padded]
+
+
+def _aligned(x: Tensor, alignment: int) -> Tensor:
+    """`x`, copied unless its rows are dense and aligned. CUDA's flash kernel assumes so, unchecked.
+
+    Broadcast rows are copied too: the memory-efficient kernel has been reported to misread them.
+    """
+    offset = 0 if torch.compiler.is_compiling() else x.storage_offset()  # which cannot be traced
+    *row_strides, column_stride = x.stride()
+    if column_stride == 1 and offset % alignment == 0 and all(s and s % alignment == 0 for s in row_strides):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _from_aten(x: Tensor, like: Tensor) -> Tensor:
