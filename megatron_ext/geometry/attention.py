@@ -49,7 +49,7 @@ def edited_attention(
     With more keys than queries, as under a KV cache, the queries are the last tokens.
     """
     return _EditedAttention.apply(
-        query, key, value, kernel, projection, exclude_self, passes or passes_for(query)
+        query, key, value, kernel, projection, exclude_self, passes or passes_for(query, key, value)
     )
 
 

@@ -12,7 +12,7 @@ from .projection import Passes, Projection
 
 def edit_value(output: Tensor, value: Tensor, projection: Projection, passes: Passes | None = None) -> Tensor:
     """`edit(o, v)`, for `output` `[..., heads, dim]` and each token's own `value` `[..., groups, dim]`."""
-    return _EditValue.apply(output, value, projection, passes or passes_for(output))
+    return _EditValue.apply(output, value, projection, passes or passes_for(output, value))
 
 
 def edit_residual(
@@ -24,7 +24,7 @@ def edit_residual(
     passes: Passes | None = None,
 ) -> Tensor:
     """`stream + edit(update + bias, stream)` along the last dimension; without `add`, the edit alone."""
-    return _EditResidual.apply(update, bias, stream, projection, add, passes or passes_for(update))
+    return _EditResidual.apply(update, bias, stream, projection, add, passes or passes_for(update, stream))
 
 
 class _EditValue(torch.autograd.Function):

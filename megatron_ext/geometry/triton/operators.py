@@ -1,0 +1,102 @@
+"""The kernels as functions of tensors, which write to outputs that the caller allocates.
+
+`torch.compile` sees each as an opaque operator. Traced into, a launch would have its strides frozen at
+their traced values, which the compiler is free to change.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..projection import stand_in_floor
+from . import kernels
+from .tiles import launch
+
+
+def _operator[**P](*outputs: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
+    def register(function: Callable[P, None]) -> Callable[P, None]:
+        opaque = torch.library.custom_op(f"dirgeo::{function.__name__}", function, mutates_args=outputs)
+
+        def call(*args: P.args, **kwargs: P.kwargs) -> None:
+            # Eager calls skip the dispatcher, which costs the host as much as the launch does.
+            (opaque if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+        return call
+
+    return register
+
+
+@_operator("sums", "weights", "edited")
+def edit_forward(
+    update: Tensor,
+    reference: Tensor,
+    sums: Tensor,
+    perp: float,
+    shift: float,
+    edited: Tensor | None,
+    weights: Tensor | None = None,
+    bias: Tensor | None = None,
+    query: Tensor | None = None,
+    key: Tensor | None = None,
+    lse: Tensor | None = None,
+    logit_scale: float = 0.0,
+    add: bool = False,
+    joint: bool = False,
+    summed: bool = False,
+) -> None:
+    tensors = update, bias, reference, query, key, lse, sums, weights, edited
+    numbers = map(float, (logit_scale, perp, shift, add))
+    launch(kernels.forward, update, reference, joint, *tensors, *numbers, joint, summed)
+
+
+@_operator("grad_sums", "d_update", "d_reference", "kernel_output", "d_logit")
+def edit_backward(
+    grad: Tensor,
+    kept: Tensor,
+    reference: Tensor,
+    sums: Tensor,
+    perp: float,
+    shift: float,
+    d_update: Tensor | None,
+    d_reference: Tensor | None,
+    kernel_output: Tensor | None = None,
+    d_logit: Tensor | None = None,
+    grad_sums: Tensor | None = None,
+    weights: Tensor | None = None,
+    bias: Tensor | None = None,
+    add: bool = False,
+    kept_is_edited: bool = False,
+    joint: bool = False,
+    summed: bool = False,
+) -> None:
+    tensors = (
+        grad,
+        kept,
+        bias,
+        reference,
+        sums,
+        weights,
+        grad_sums,
+        d_update,
+        d_reference,
+        kernel_output,
+        d_logit,
+    )
+    numbers = map(float, (perp, shift, add, *stand_in_floor(kept.dtype)))
+    launch(kernels.backward, grad, reference, joint, *tensors, *numbers, kept_is_edited, joint, summed)
+
+
+@_operator("d_query", "d_key", "d_value")
+def add_own_grads(
+    own_d_value: Tensor,
+    d_logit: Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    d_query: Tensor,
+    d_key: Tensor,
+    d_value: Tensor,
+    logit_scale: float,
+) -> None:
+    tensors = own_d_value, d_logit, query, key, d_query, d_key, d_value
+    launch(kernels.add_own_grads, query, key, False, *tensors, float(logit_scale))

@@ -1,0 +1,133 @@
+"""How a kernel finds its share of strided `[..., heads, dim]` tensors.
+
+A program works on a tile of `[tokens, groups, dim]`. It holds the groups' keys and values in registers, and
+visits the query heads of each group in turn.
+"""
+
+import math
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Two 16-byte loads a thread from each 16-bit tensor. With four, the backward fills its registers.
+ELEMENTS_PER_WARP = 512
+MIN_WARPS, MAX_WARPS = 4, 16
+
+
+class View(NamedTuple):
+    """A tensor as a kernel sees it. The two token dimensions need not merge into one."""
+
+    data: Tensor
+    outer_stride: int
+    inner_stride: int
+    head_stride: int
+    column_stride: int
+    heads: tl.constexpr
+    width: tl.constexpr
+    block: tl.constexpr
+    unit: tl.constexpr
+    """Of the three row strides, in elements. It proves to Triton that rows are aligned for vector loads:
+    by itself it notices only multiples of 16, and so would read heads of 72 element by element."""
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    inner_tokens: int
+    token_block: tl.constexpr
+    group_block: tl.constexpr
+    programs_per_token: tl.constexpr
+    per_group: tl.constexpr
+
+
+def launch(kernel: Any, heads: Tensor, groups: Tensor, whole_tokens: bool, *arguments: object) -> None:
+    """Run `kernel(tiling, *arguments)` over the tokens of `heads`, which has a row for each query head.
+
+    With `whole_tokens`, a tile holds every group, so that a program can sum over them.
+    """
+    token_shape, group_count = heads.shape[:-2], groups.size(-2)
+    views = [_view(x, token_shape) if isinstance(x, Tensor) else x for x in arguments]
+    block = max(view.block.value for view in views if isinstance(view, View))
+    rows = max(1, MIN_WARPS * ELEMENTS_PER_WARP // block)
+    # Otherwise the largest power of two that divides the groups, so that no row of a tile is idle.
+    group_block = _power_of_two(group_count) if whole_tokens else math.gcd(group_count, rows)
+    token_block = max(1, rows // group_block)
+    programs_per_token = -(-group_count // group_block)
+    tokens = token_shape.numel()
+    tiling = Tiling(
+        tokens,
+        token_shape[-1] if len(token_shape) > 1 else 1,
+        *_constants(token_block, group_block, programs_per_token, heads.size(-2) // group_count),
+    )
+    warps = min(MAX_WARPS, token_block * group_block * block // ELEMENTS_PER_WARP)
+    programs = -(-tokens // token_block) * programs_per_token
+    with torch.cuda.device_of(heads):  # Triton launches on the current device, wherever the tensors are
+        kernel[(programs,)](tiling, *views, num_warps=warps, enable_fp_fusion=True)
+
+
+def _view(x: Tensor, token_shape: torch.Size) -> View:
+    if x.shape[:-2] != token_shape:  # a kernel would read past the end
+        raise ValueError(f"Expected {tuple(token_shape)} tokens, got a tensor of shape {tuple(x.shape)}.")
+    if x.dim() > 4:
+        x = x.flatten(0, -4)
+    *token_strides, head_stride, column_stride = x.stride()
+    outer_stride, inner_stride = (*token_strides, 0, 0)[:2]
+    heads, width = x.shape[-2:]
+    unit = math.gcd(8, width, outer_stride, inner_stride, head_stride)
+    constants = _constants(heads, width, _power_of_two(width), unit)
+    return View(x, outer_stride // unit, inner_stride // unit, head_stride // unit, column_stride, *constants)
+
+
+@cache
+def _constants(*sizes: int) -> tuple[tl.constexpr, ...]:
+    return tuple(map(tl.constexpr, sizes))
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+@triton.jit
+def locate(tiling):
+    """This program's tokens, as `load` and `store` take them, and its groups."""
+    program = tl.program_id(0)
+    token = program // tiling.programs_per_token * tiling.token_block + tl.arange(0, tiling.token_block)
+    group = program % tiling.programs_per_token * tiling.group_block + tl.arange(0, tiling.group_block)
+    token = token[:, None, None]
+    outer, inner = token // tiling.inner_tokens, token % tiling.inner_tokens
+    return (outer.to(tl.int64), inner.to(tl.int64), token < tiling.tokens), group[None, :, None]
+
+
+@triton.jit
+def load(view, tokens, head):
+    """Rows in fp32. Whatever is past the tensor's edge reads as zero, and so does a tensor that is None."""
+    if view is None:
+        rows = 0.0
+    else:
+        pointers, inside = _address(view, tokens, head)
+        rows = tl.load(pointers, inside, other=0.0).to(tl.float32)
+    return rows
+
+
+@triton.jit
+def store(view, tokens, head, rows):
+    if view is not None:
+        pointers, inside = _address(view, tokens, head)
+        tl.store(pointers, rows.to(view.data.dtype.element_ty), inside)
+
+
+@triton.jit
+def dot(a, b):
+    return tl.sum(a * b, 2, keep_dims=True)
+
+
+@triton.jit
+def _address(view, tokens, head):
+    outer, inner, exists = tokens
+    row = outer * view.outer_stride + inner * view.inner_stride + tl.cast(head, tl.int64) * view.head_stride
+    column = tl.arange(0, view.block)[None, None, :]
+    inside = exists & (head < view.heads) & (column < view.width)
+    return view.data + (row * view.unit + column.to(tl.int64) * view.column_stride), inside

@@ -1,0 +1,122 @@
+"""The Triton passes without a GPU: interpreted, compiled to machine code, and picked or passed over."""
+
+import importlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from megatron_ext.geometry import dispatch, torch_passes
+from megatron_ext.geometry.errors import DirgeoError
+from megatron_ext.geometry.projection import Diagonal, Projection
+from megatron_ext.geometry.triton import passes
+from tests.support.kernel_checks import TwinRanks
+from tests.support.triton_offline import compile_launches
+
+
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_the_interpreted_kernels_match_the_reference(marks):
+    suite = Path(__file__).with_name("triton_interpreted.py")
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", suite, "-m", marks, "-q", "--tb=short", "-p", "no:cacheprovider"],
+        env={**os.environ, "TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+def value_site(heads, groups, dim, exclude_self, projection=Projection(), dtype=torch.bfloat16):  # noqa: B008
+    def call():
+        qkv = torch.empty(64, 4, groups, heads // groups + 2, dim, dtype=dtype)
+        query, key, value = qkv[..., :-2, :].flatten(2, 3), qkv[..., -2, :], qkv[..., -1, :]
+        lse = torch.empty(4, heads, 64).permute(2, 0, 1)
+        diagonal = Diagonal(query, key, lse, 0.1) if exclude_self else None
+        edited, saved = passes.value_forward(query.contiguous(), value, projection, diagonal)
+        grads = passes.value_backward(edited, edited, value, saved, projection, exclude_self)
+        passes.add_own_grads((query, key, value), grads, query, key, 0.1)
+
+    return call
+
+
+def residual_site(width, stream_dtype=torch.bfloat16):
+    def call():
+        update = torch.empty(64, 4, width, dtype=torch.bfloat16)
+        tensors = update, update[0, 0], update.to(stream_dtype)
+        result, saved = passes.residual_forward(*tensors, Projection(), True)
+        passes.residual_backward(result, *tensors, saved, Projection(), True)
+
+    return call
+
+
+QUICK = {"2.7B exclude-self": value_site(20, 20, 128, True), "1.4B residual": residual_site(2048)}
+SLOW = {
+    "1.4B full": value_site(16, 16, 128, False),
+    "1.4B exclude-self": value_site(16, 16, 128, True),
+    "2.7B full": value_site(20, 20, 128, False),
+    "2.7B joint": value_site(20, 20, 128, True, Projection(joint=True)),
+    "2.7B residual": residual_site(2560),
+    "fp32 stream": residual_site(2048, torch.float32),
+    "groups of 7, heads of 72, fp16": value_site(28, 4, 72, True, dtype=torch.float16),
+    "one group, across ranks": value_site(4, 1, 128, True, TwinRanks(joint=True, group="both")),
+}
+
+
+@pytest.mark.parametrize("capability", [80, 90, 100])
+@pytest.mark.parametrize("case", [*QUICK, *(pytest.param(case, marks=pytest.mark.slow) for case in SLOW)])
+def test_machine_code_is_vectorised_with_no_spills_or_atomics(case, capability):
+    kernels = compile_launches((QUICK | SLOW)[case], capability)
+    assert len(kernels) >= 2
+    for kernel in kernels:
+        assert kernel.stack_bytes == 0, kernel.name
+        assert kernel.count(r"(ATOM|RED)G?\..*") == 0, kernel.name
+        # 32-bit accesses remain, for the scalars that each head has.
+        assert kernel.count(r"LDG.*\.128.*") >= 4, kernel.name
+        assert kernel.count(r"(LDG|STG).*\.([US]16|64).*") == 0, kernel.name
+
+
+def test_triton_is_picked_only_where_it_applies(monkeypatch):
+    def picked(*tensors, major=9):
+        with FakeTensorMode():
+            fakes = [torch.empty(4, width, dtype=dtype, device=device) for width, dtype, device in tensors]
+        with monkeypatch.context() as patch:
+            patch.setattr(dispatch, "_triton_passes", passes)
+            patch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(major=major))
+            return dispatch.passes_for(*fakes)
+
+    usual = 128, torch.bfloat16, "cuda:0"
+    assert picked(usual, (128, torch.float32, "cuda:0")) is passes
+    assert picked(usual, major=7) is torch_passes
+    assert picked(usual, (128, torch.float64, "cuda:0")) is torch_passes
+    assert picked((passes.MAX_WIDTH + 1, torch.bfloat16, "cuda:0")) is torch_passes
+    assert picked((128, torch.bfloat16, "cpu")) is torch_passes
+
+
+def test_the_environment_can_force_the_torch_passes(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.delenv("DIRGEO_KERNELS", raising=False)
+    assert dispatch._load_triton_passes() is passes
+    monkeypatch.setenv("DIRGEO_KERNELS", "torch")
+    assert dispatch._load_triton_passes() is None
+    monkeypatch.setenv("DIRGEO_KERNELS", "trition")
+    with pytest.raises(DirgeoError, match="auto or torch"):
+        dispatch._load_triton_passes()
+
+
+@pytest.mark.parametrize("missing", ["the sub-package", "Triton"])
+def test_a_copy_falls_back_to_torch(missing, tmp_path, monkeypatch):
+    name = tmp_path.name
+    left_out = ["__pycache__"] if missing == "Triton" else ["__pycache__", "triton"]
+    shutil.copytree(Path(dispatch.__file__).parent, tmp_path / name, ignore=shutil.ignore_patterns(*left_out))
+    monkeypatch.syspath_prepend(tmp_path)
+    if missing == "Triton":
+        monkeypatch.setitem(sys.modules, "triton", None)
+    copy = importlib.import_module(f"{name}.dispatch")
+    assert copy._triton_passes is None
+    assert copy.passes_for(torch.ones(2)).__name__ == f"{name}.torch_passes"
