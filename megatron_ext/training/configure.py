@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from megatron.core.config import set_experimental_flag
 from megatron.training.argument_utils import (
@@ -27,6 +28,9 @@ from .flags import PREFIX, add_flags
 from .model import put_edit
 from .resume import Start, check_layout, find_start, resolve_edit
 from .telemetry import check_telemetry
+from .zero.config import plan_engine
+from .zero.flags import check_zero_flags
+from .zero.resume import check_engine_can_load
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Run:
     config: PretrainConfigContainer
     edit: Edit
     start: Start | None
+    engine: dict[str, Any] | None
+    """DeepSpeed's settings; None where Megatron's own optimizer trains."""
     notes: list[str]
     """What was picked for the user, to be printed once."""
 
@@ -49,6 +55,7 @@ def configure() -> Run:
         raise DirgeoError(
             "--yaml-cfg replaces all other flags, the edit included. Pass the settings as flags."
         )
+    notes = check_zero_flags(args)
     start = find_start(args)
     with _as_users_mistake():
         if args.use_checkpoint_args:
@@ -58,8 +65,10 @@ def configure() -> Run:
             load_args_from_checkpoint(args)
         edit = resolve_edit(given_edit_flags(args, PREFIX), start, args.num_layers)
         setattr(args, ARGUMENT, edit.to_dict())
-        notes = pick_backend(args, edit)
+        notes += pick_backend(args, edit)
         validate_args(args)
+        engine, engine_notes = plan_engine(args)
+        notes += engine_notes
         set_args(args)
         if args.enable_experimental:
             set_experimental_flag(True)
@@ -70,9 +79,11 @@ def configure() -> Run:
         config.validate()
     check_data_paths(config.data)
     check_layout(start, args)
+    if engine:
+        check_engine_can_load(start, args)
     if args.dirgeo_log_interval:
         notes += check_telemetry(config)
-    return Run(args, config, edit, start, notes)
+    return Run(args, config, edit, start, engine, notes)
 
 
 @contextmanager

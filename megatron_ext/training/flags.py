@@ -4,6 +4,7 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 
 from ..edit_flags import add_edit_flags
 from ..geometry.edit import TRAINING_SITES
+from .zero.flags import add_zero_flags
 
 PREFIX = "dirgeo-"
 
@@ -20,6 +21,7 @@ def add_flags(parser: ArgumentParser) -> ArgumentParser:
     group.add_argument(
         "--local_rank", type=int, default=SUPPRESS, help="the deepspeed launcher's spelling of --local-rank"
     )
+    add_zero_flags(parser)
     # Megatron's usage runs to hundreds of lines, which would bury the message about a mistyped flag.
     parser.usage = "%(prog)s <Megatron flags> --dirgeo-site SITE [SITE ...]  (--help lists every flag)"
     return parser

@@ -28,6 +28,10 @@ def launch(started: float, callbacks: Sequence[Callback]) -> None:
     for line in (f"edit: {run.edit}", *run.notes):
         print_rank_0(f"dirgeo: {line}")
     set_run_config(run.config)
+    if run.engine:
+        from .zero.engine import use_engine
+
+        use_engine(run.engine)
     train, store = rendezvous.connect(pretrain, run.args)
     train(
         run.config,

@@ -1,0 +1,34 @@
+"""The seams through which DeepSpeed's engine enters Megatron's loop. Only `--deepspeed` opens them.
+
+Megatron has no setting for a data-parallel wrapper, an optimizer or partitioned weights that are not its own.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import deepspeed
+import torch
+from megatron.training import training
+from megatron.training.models import dist_utils
+
+from . import require_version
+
+DEEPSPEED_VERSION = "0.20"
+
+
+def install(wrap: Callable[[torch.nn.Module], torch.nn.Module], make_optimizer: Callable[..., Any]) -> None:
+    # Checkpoints are cut from the engine's own buffers, whose arrangement is no public interface.
+    require_version("deepspeed", DEEPSPEED_VERSION)
+    dist_utils._ddp_wrap = lambda chunks, *args, **kwargs: [wrap(chunk) for chunk in chunks]
+    training.get_megatron_optimizer = make_optimizer
+    _no_shared_memory_op()
+
+
+def _no_shared_memory_op() -> None:
+    """On a CPU, DeepSpeed spends minutes at start compiling an all-reduce that only its inference uses."""
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def replace_sharded_state_dict(model: torch.nn.Module, describe: Callable[..., dict[str, Any]]) -> None:
+    """A save or a load asks the unwrapped model for its tensors, which ZeRO-3 has emptied."""
+    model.sharded_state_dict = describe  # type: ignore[assignment]

@@ -1,0 +1,95 @@
+"""A DeepSpeed JSON file, read key by key so that none is ignored unseen."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import hjson
+
+from ...geometry.errors import DirgeoError
+
+
+class ConfigFile:
+    """Keys are dotted paths. Problems are gathered, so that one trip through a job queue finds them all."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.problems: list[str] = []
+        self.rest = _flatten(_parse(path))
+        """What has not been taken yet. A key that says "auto" or null is as good as absent."""
+
+    def take(self, key: str, default: Any = None) -> Any:
+        return self.rest.pop(key, default)
+
+    def take_section(self, section: str) -> dict[str, Any]:
+        return {key: self.take(key) for key in list(self.rest) if f"{key}.".startswith(f"{section}.")}
+
+    def agree(self, key: str, expected: object, source: str) -> None:
+        if (value := self.take(key, expected)) != expected:
+            self.refuse(
+                key,
+                f"is {json.dumps(value)}, but {source} makes it {json.dumps(expected)}. "
+                'Write "auto", or make the two agree',
+            )
+
+    def refuse(self, key: str, problem: str) -> None:
+        self.problems.append(f'{self.path}: "{key}" {problem}.')
+
+    def raise_problems(self) -> None:
+        if self.problems:
+            raise DirgeoError("\n".join(self.problems))
+
+
+def nested(flat: dict[str, Any]) -> dict[str, Any]:
+    """Dotted keys as the sections that DeepSpeed reads."""
+    result: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        section = result
+        for part in sections:
+            section = section.setdefault(part, {})
+        section[name] = value
+    return result
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    """With Hjson, as DeepSpeed does, which allows comments and trailing commas."""
+    try:
+        raw = path.read_bytes()
+        config = hjson.loads(raw.decode(json.detect_encoding(raw), "replace"), object_pairs_hook=_unique)
+    except OSError as error:
+        raise DirgeoError(f"--deepspeed_config {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise DirgeoError(f"{path} is not valid JSON: {error}.") from None
+    if not (isinstance(config, dict) and config):
+        raise DirgeoError(f'{path} must hold an object, such as {{"zero_optimization": {{"stage": 2}}}}.')
+    return config
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ValueError(f'"{repeated[0]}" is there twice')
+    return dict(pairs)
+
+
+def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in section.items():
+        if name.startswith(("_", "//", "#", "$")):  # how people write comments in strict JSON
+            continue
+        if isinstance(value, dict):
+            flat |= _flatten(value, f"{prefix}{name}.")
+        elif (value := _unquoted(value)) not in ("auto", None):
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def _unquoted(value: Any) -> Any:
+    """Shell templates put quotes around numbers and booleans, and Python prints True."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value.lower().removesuffix(","))
+    except ValueError:
+        return value

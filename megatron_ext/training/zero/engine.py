@@ -1,0 +1,84 @@
+"""Start the engine. The loop, the schedule, the logs and the checkpoints stay Megatron's."""
+
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.ops.adam import DeepSpeedCPUAdam
+from megatron.core import mpu
+from megatron.core.optimizer import OptimizerConfig, _get_param_groups
+
+from ...compat import zero_engine
+from ...geometry.errors import DirgeoError
+from .config import ZERO, is_offloaded
+from .model import ZeroModel
+from .optimizer import ZeroOptimizer
+
+# DeepSpeed asks for the grid by the names that Megatron had in 2021.
+GRID = SimpleNamespace(
+    get_data_parallel_group=mpu.get_data_parallel_group,
+    get_data_parallel_rank=mpu.get_data_parallel_rank,
+    get_data_parallel_world_size=mpu.get_data_parallel_world_size,
+    get_model_parallel_group=mpu.get_tensor_model_parallel_group,
+    get_model_parallel_rank=mpu.get_tensor_model_parallel_rank,
+    get_model_parallel_world_size=mpu.get_tensor_model_parallel_world_size,
+)
+
+
+def use_engine(settings: dict[str, Any]) -> None:
+    """Have the next `pretrain` train with ZeRO."""
+    zero_engine.install(ZeroModel, partial(_start, settings))
+
+
+def _start(
+    settings: dict[str, Any],
+    config: OptimizerConfig,
+    chunks: list[ZeroModel],
+    config_overrides: Any,
+    **_: Any,
+) -> ZeroOptimizer:
+    [model] = chunks
+    for name, parameter in model.module.named_parameters():
+        if parameter.dtype != config.params_dtype:
+            raise DirgeoError(f"ZeRO would round {name}, which Megatron keeps in fp32. Drop --deepspeed.")
+    adam = _adam(settings, config, _get_param_groups(chunks, config, config_overrides))
+    deepspeed.init_distributed(torch.distributed.get_backend())
+    if settings[ZERO]["stage"] == 3:
+        _partition(model.module, settings, config.params_dtype)
+    engine, *_ = deepspeed.initialize(model=model.module, optimizer=adam, config=settings, mpu=GRID)
+    model.attach(engine)
+    return ZeroOptimizer(engine, model, config)
+
+
+def _adam(settings: dict[str, Any], config: OptimizerConfig, groups: list[dict[str, Any]]) -> Any:
+    options = {
+        "lr": config.lr,
+        "betas": (config.adam_beta1, config.adam_beta2),
+        "eps": config.adam_eps,
+        "weight_decay": config.weight_decay,
+    }
+    if not (is_offloaded(settings, "optimizer") and settings.get("zero_force_ds_cpu_optimizer", True)):
+        adam = torch.optim.AdamW if config.decoupled_weight_decay else torch.optim.Adam
+        return adam(groups, fused=True, **options)
+    try:
+        return DeepSpeedCPUAdam(groups, adamw_mode=config.decoupled_weight_decay, **options)
+    except Exception as error:  # its builder has no one error for a missing or mismatched compiler
+        raise DirgeoError(
+            f"DeepSpeed could not build its CPU Adam: {str(error).strip().partition('\n')[0]}\n"
+            'Put "zero_force_ds_cpu_optimizer": false in the JSON to use torch\'s.'
+        ) from None
+
+
+def _partition(module: torch.nn.Module, settings: dict[str, Any], dtype: torch.dtype) -> None:
+    """One parameter at a time. The engine would first move all to the GPU, and a large model may not fit."""
+    deepspeed.zero.Init(
+        module=module,
+        data_parallel_group=mpu.get_data_parallel_group(),
+        remote_device="cpu" if is_offloaded(settings, "param") else None,
+        config_dict_or_path=settings,
+        dtype=dtype,
+        mpu=GRID,
+    )
+    module.cuda(torch.cuda.current_device())  # the buffers

@@ -1,0 +1,100 @@
+"""The engine in the place of Megatron's optimizer."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.optimizer.grad_scaler import ConstantGradScaler, DynamicGradScaler
+from megatron.training import get_run_config
+from torch import Tensor
+
+from ...geometry.errors import DirgeoError
+from .model import ZeroModel
+from .state import AdamState
+
+
+class ZeroOptimizer:
+    """What Megatron's loop, scheduler and checkpoints ask of an optimizer."""
+
+    is_stub_optimizer = False
+
+    def __init__(self, engine: Any, model: ZeroModel, config: OptimizerConfig) -> None:
+        self.engine, self.model, self.config = engine, model, config
+        self.scaler = _loss_scaler(config)
+        self.state = AdamState(model, engine.basic_optimizer, self.scaler)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.engine.basic_optimizer.param_groups
+
+    def zero_grad(self) -> None:
+        """The engine clears its gradients as it steps, so a step begins with its loss scale alone."""
+        if self.scaler:
+            self.engine.optimizer.loss_scaler.cur_scale = self.scaler.scale.item()
+
+    def get_loss_scale(self) -> Tensor:
+        return self.scaler.scale if self.scaler else torch.ones(1)
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        if loss.requires_grad:
+            return self.engine.scale(loss)
+        # The auxiliary losses of experts and of multi-token prediction ask what becomes of a constant 1.
+        return loss * self.scaler.scale if self.scaler else loss
+
+    def step(self) -> tuple[bool, float | None, None]:
+        with self._weighted(self.model.token_weight):
+            self.engine.step()
+        applied = self.engine.was_step_applied()
+        if self.scaler:
+            self.scaler.update(found_inf=not applied)
+        norm = float(self.engine.get_global_grad_norm()) if applied else math.nan
+        if not (self.scaler or 0 <= norm < math.inf) and get_run_config().ddp.check_for_nan_in_grad:
+            raise DirgeoError(
+                "The gradients are not finite. Resume from the last checkpoint with a lower --lr."
+            )
+        return applied, norm if applied else None, None
+
+    @contextmanager
+    def _weighted(self, weight: float) -> Iterator[None]:
+        """Have the gradients multiplied before they are clipped, at no cost where a loss scale is undone."""
+        zero = self.engine.optimizer
+        if isinstance(zero, BF16_Optimizer):
+            if weight != 1:
+                torch._foreach_mul_(zero.fp32_groups_gradients_flat, weight)
+            yield
+            return
+        scale = zero.loss_scaler.cur_scale
+        zero.loss_scaler.cur_scale = scale / weight
+        yield
+        zero.loss_scaler.cur_scale = scale
+
+    def reload_model_params(self) -> None:
+        self.engine.optimizer.refresh_fp32_params()
+
+    def sharded_state_dict(
+        self, model_state: dict[str, Any], is_loading: bool = False, metadata: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
+        return self.state.sharded_state_dict(metadata)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.state.load_state_dict(state)
+
+
+def _loss_scaler(config: OptimizerConfig) -> Any:
+    """Megatron's own, so that both engines skip the same steps and read each other's scale."""
+    if not config.fp16:
+        return None
+    if config.loss_scale:
+        return ConstantGradScaler(config.loss_scale)
+    return DynamicGradScaler(
+        config.initial_loss_scale,
+        config.min_loss_scale,
+        2.0,
+        0.5,
+        config.loss_scale_window,
+        config.hysteresis,
+    )
