@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from typing import NoReturn
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -27,9 +28,12 @@ class AppliedEdit:
         self.__enter__()
 
     def __enter__(self) -> nn.Module:
-        if self._undo is None:
+        if self._undo is None and not self._edit.is_none:
             self._undo = install(self._model, self._edit)
-            for part in () if self._edit.is_none else self._model.modules():
+            # Code that was compiled earlier does not notice new hooks, and would run on unedited.
+            torch.compiler.reset()
+            self._undo.callback(torch.compiler.reset)
+            for part in self._model.modules():
                 if isinstance(part, PreTrainedModel):
                     set_until(self._undo, part, "save_pretrained", _refuse_to_save)
         return self._model

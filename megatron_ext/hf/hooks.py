@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, Edit
@@ -51,7 +52,10 @@ def set_until(undo: ExitStack, module: nn.Module, name: str, value: object) -> N
 
 
 class PerThread(threading.local):
-    """What one hook leaves for the next. Servers and DataParallel run one model in several threads."""
+    """What one hook leaves for the next. Servers and DataParallel run one model in several threads.
+
+    torch.compile loses writes to it, so the hooks that use one are kept out of compiled graphs.
+    """
 
     value: Any = None
 
@@ -74,6 +78,7 @@ class BranchTap:
         else:
             undo.enter_context(end.register_forward_hook(self._after_end, prepend=first))
 
+    @torch.compiler.disable
     def _keep_stream(self, norm: nn.Module, args: Arguments) -> None:
         self.stream.value = args[0]
 
@@ -83,6 +88,7 @@ class BranchTap:
     def _after_end(self, end: nn.Module, args: Arguments, output: Tensor | Arguments) -> Tensor | Arguments:
         return (self._visited(output[0]), *output[1:]) if isinstance(output, tuple) else self._visited(output)
 
+    @torch.compiler.disable
     def _visited(self, update: Tensor) -> Tensor:
         stream, self.stream.value = self.stream.value, None
         result = None if stream is None else self.visit(update, stream)
@@ -130,12 +136,14 @@ class _LayerEdit:
         self._reach(RESIDUAL_MLP)
         return edit_residual(update, stream, self.projection, add=False)
 
+    @torch.compiler.disable
     def _begin(self, layer: nn.Module, args: Arguments) -> None:
         self.reached.value = ()
 
     def _reach(self, site: str | None) -> None:
         self.reached.value = (*(self.reached.value or ()), site)
 
+    @torch.compiler.disable
     def _verify(self, layer: nn.Module, args: Arguments, output: object) -> None:
         if missed := [site for site in self.edit.sites if site not in self.reached.value]:
             raise DirgeoError(

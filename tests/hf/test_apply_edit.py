@@ -333,3 +333,15 @@ def test_smollm2_gives_the_expected_losses(test_data):
     print("largest error:", max(errors))
     assert len(errors) == 29
     assert max(errors)[0] < 2e-3, max(errors)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("edit", [Edit("residual-mlp"), Edit("value-exclude-self")], ids=str)
+@torch.no_grad()
+def test_a_model_that_was_compiled_before_takes_the_edit_and_gives_it_up(edit):
+    model, ids = tiny_model("llama", num_hidden_layers=1), tokens(4)
+    compiled, expected = torch.compile(model, backend="eager"), densely_edited(model, edit)(ids).logits
+    stock = compiled(ids).logits
+    with apply_edit(model, edit):
+        assert_close(compiled(ids).logits, expected, **CLOSE)
+    assert_close(compiled(ids).logits, stock, **CLOSE)
