@@ -23,6 +23,29 @@ from tests.support.hf_models import byte_tokenizer, densely_edited, save_tiny_mo
 
 EDIT = Edit(["value-exclude-self", "residual-attn"])
 
+NEEDLE_CODE = """
+from datasets import Dataset
+from lm_eval.tasks.ruler.common_utils import *
+
+def make(max_seq_lengths, **metadata):
+    assert get_tokenizer(resolve_tokenizer_name(metadata)).eos_token == "<end>"
+    rows = [{"input": "a", "outputs": [text], "max_length": max_seq_lengths[0]} for text in ("", "needle")]
+    return {"test": Dataset.from_list(rows)}
+"""
+NEEDLE_TASK = """
+task: needle
+custom_dataset: !function needle.make
+process_results: !function needle.process_results
+test_split: test
+output_type: generate_until
+doc_to_text: input
+doc_to_target: "{{outputs}}"
+generation_kwargs: {until: [], max_gen_toks: 2}
+metric_list:
+  - {metric: "4096", aggregation: !function needle.aggregate_metrics, higher_is_better: true}
+  - {metric: "8192", aggregation: !function needle.aggregate_metrics, higher_is_better: true}
+"""
+
 
 def questions(count=24):
     generator = random.Random(0)
@@ -278,23 +301,22 @@ def test_an_answer_longer_than_the_context_is_named():
         evaluate_models(["short"], ["quiz.jsonl"])
 
 
+def test_a_task_built_like_rulers_gets_the_tokenizer_and_the_length():
+    """RULER's own generators download text, so this one borrows only its tokenizer lookup and its scoring."""
+    Path("needle.py").write_text(NEEDLE_CODE)
+    Path("needle.yaml").write_text(NEEDLE_TASK)
+    (Path("edited") / "modeling_dirgeo.py").write_text("raise SystemExit('ran')")
+    score = partial(evaluate_models, tasks=["needle.yaml"], settings=Settings(ruler_length=8192))
+    with pytest.raises(DirgeoError, match="RULER needs 8192 tokens of context and edited has 2048"):
+        score(["edited"])
+    save_tiny_model("long", max_position_embeddings=8192)
+    needle = score(["long"]).rows[0].scores["needle"]
+    assert (needle.metric, needle.value, needle.stderr) == ("8192", 0.5, 0.5)
+
+
 @pytest.mark.slow
 def test_the_presets_name_tasks_of_the_harness():
     assert {"ruler", *PRESETS["paper-six"], *PRESETS["paper-seven"]} <= TaskManager().task_index.keys()
-
-
-@pytest.mark.slow
-def test_a_ruler_task_is_sized_by_the_models_tokenizer():
-    score = partial(evaluate_models, tasks=["ruler_fwe"], settings=Settings(limit=2))
-    with pytest.raises(DirgeoError, match="RULER needs 4096 tokens of context and edited has 2048"):
-        score(["edited"])
-    save_tiny_model("long", max_position_embeddings=4096)
-    result = score(["long"], edits=[Edit("none"), EDIT])
-    assert (result.rows[1].scores["ruler_fwe"].metric, result.rows[1].scores["ruler_fwe"].count) == (
-        "4096",
-        2,
-    )
-    assert result.difference(result.rows[1]).stderr is not None
 
 
 @pytest.mark.slow
