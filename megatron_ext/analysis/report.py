@@ -19,8 +19,9 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import findfont, get_font
 from matplotlib.rcsetup import cycler
-from matplotlib.ticker import LogFormatter
+from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from ..geometry.edit import DROP_DIAGONAL, NONE, RESIDUAL_ATTN, RESIDUAL_MLP, VALUE_EXCLUDE_SELF, VALUE_FULL
 
@@ -123,6 +124,23 @@ def log_axis(axes: Axes, which: str = "y") -> None:
     axis = axes.xaxis if which == "x" else axes.yaxis
     axis.set_major_formatter("{x:g}")
     axis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.4)))
+
+
+def layer_axis(axes: Axes) -> None:
+    axes.set_xlabel("Layer")
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+
+
+def legend_above(figure: Figure, *all_axes: Axes, columns: int) -> None:
+    """One legend for the lines of these axes, where it covers none of them."""
+    handles = [handle for axes in all_axes for handle in axes.get_legend_handles_labels()[0]]
+    figure.legend(handles=handles, loc="outside upper center", ncols=columns)
+
+
+def drawable(text: str) -> str:
+    """`text` with an escape for each character that a figure would show as an empty box, or not at all."""
+    glyphs = get_font(findfont("DejaVu Sans")).get_charmap()
+    return "".join(c if ord(c) in glyphs and c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def series_style(index: int) -> dict[str, Any]:

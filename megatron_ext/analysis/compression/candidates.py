@@ -1,0 +1,104 @@
+"""The compressed models to compare: checkpoints that exist, and those that are made from the baseline."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from ...files import staged
+from ...geometry.errors import DirgeoError
+from ...hf import load_model, read_config
+from ...hf.model_files import weight_files
+from ..passes import Passes
+from .awq import check_awq, group_size, quantize
+from .errors import layers_of
+from .methods import AWQ, WANDA_BLOCKS
+from .wanda import matrices, prune
+
+_SHAPE = ("model_type", "num_hidden_layers", "hidden_size", "vocab_size")
+
+
+@dataclass(frozen=True)
+class Calibration:
+    text: str
+    windows: Tensor
+
+
+def check_candidates(baseline: str, checkpoints: Sequence[str], methods: Sequence[str]) -> None:
+    """Refuse, from the configs alone, what would fail late or compare unlike things."""
+    config, edit = read_config(baseline)
+    if methods and getattr(config, "quantization_config", None):
+        raise DirgeoError(f"{baseline} is already quantized. Make compressed models from its original.")
+    if AWQ in methods:
+        check_awq(config)
+    for checkpoint in checkpoints:
+        their_config, their_edit = read_config(checkpoint)
+        if their_edit != edit:
+            raise DirgeoError(
+                f"{checkpoint} has the edit {their_edit}, and {baseline} has {edit}, so the error would not "
+                "be compression's. Compare models with the same edit; `dirgeo edit` adds one."
+            )
+        _check_shape(checkpoint, their_config.get_text_config(), config.get_text_config())
+        weight_files(checkpoint)
+
+
+def load_checkpoint(name: str, baseline: PreTrainedModel) -> PreTrainedModel:
+    """In the baseline's dtype and on its device. A quantized format may need its own library."""
+    try:
+        return load_model(name, baseline.dtype, baseline.device)
+    except ImportError as error:
+        cause = " ".join(str(error).split())
+        raise DirgeoError(f"The format of {name} needs a library that is not installed: {cause}") from error
+
+
+@dataclass(frozen=True)
+class Maker:
+    """Compresses fresh copies of the baseline."""
+
+    name: str
+    baseline: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    passes: Passes
+
+    def describe(self, method: str) -> str:
+        """What `make` would do. It refuses a model that the method does not fit."""
+        if method == AWQ:
+            return f"AWQ, 4 bits with a zero point, in groups of {group_size(self.baseline)}"
+        block = WANDA_BLOCKS[method]
+        widths = {weight.size(1) for layer in layers_of(self.baseline) for weight in matrices(layer).values()}
+        if block and any(width % block for width in widths):
+            raise DirgeoError(
+                f"{method} needs widths that {block} divides, not {sorted(widths)}. Leave it out."
+            )
+        return f"Wanda, 50%, {f'{block // 2}:{block}' if block else 'unstructured'}"
+
+    def make(self, method: str, calibration: Tensor) -> PreTrainedModel:
+        model = load_checkpoint(self.name, self.baseline)
+        size, progress = self.passes.batch_size, self.passes.progress
+        if method == AWQ:
+            quantize(model, *read_config(self.name), self.tokenizer, calibration, size)
+        else:
+            prune(
+                model,
+                calibration,
+                WANDA_BLOCKS[method],
+                size,
+                lambda done: progress(f"{method}: pruning", done),
+            )
+        return model
+
+    def save(self, model: PreTrainedModel, folder: Path, overwrite: bool) -> None:
+        with staged(folder, overwrite) as draft:
+            model.save_pretrained(draft)
+            self.tokenizer.save_pretrained(draft)
+
+
+def _check_shape(name: str, theirs: PreTrainedConfig, baseline: PreTrainedConfig) -> None:
+    for key in _SHAPE:
+        if getattr(theirs, key) != getattr(baseline, key):
+            raise DirgeoError(
+                f"{name} has {key} {getattr(theirs, key)}, and the baseline has {getattr(baseline, key)}. "
+                "Layers are compared one to one: name a compressed copy of the baseline."
+            )

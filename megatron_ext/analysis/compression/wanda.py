@@ -1,0 +1,98 @@
+"""Wanda pruning (Sun, Liu, Bair and Kolter, 2023): drop the weights of least `|w|·‖x‖`, output by output.
+
+It is written here because llmcompressor dropped it in 0.15, and torchao's scores by the squared norm and
+compares across a whole matrix, which is another method.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from ...geometry.errors import DirgeoError
+from ...hf.families import find_decoder
+from .errors import layers_of
+
+type Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def matrices(layer: nn.Module) -> dict[nn.Module, Tensor]:
+    """Each linear map's weight, as `[outputs, inputs]`. Any other matrix is refused, not left as it is."""
+    found = {}
+    for name, module in layer.named_modules():
+        if isinstance(module, nn.Linear | Conv1D):
+            weight: Any = module.weight
+            found[module] = weight.data.T if isinstance(module, Conv1D) else weight.data
+        elif any(parameter.dim() > 1 for parameter in module.parameters(recurse=False)):
+            raise DirgeoError(
+                f"dirgeo compresses only linear layers, and this model's {name} is not one. "
+                "Compress it with another tool, and name the checkpoints that it makes."
+            )
+    return found
+
+
+@torch.no_grad()
+def prune(
+    model: PreTrainedModel,
+    calibration: Tensor,
+    block: int | None,
+    batch_size: int,
+    progress: Callable[[float], None],
+) -> None:
+    """Zero half of every `block` consecutive weights of an output, or half of all of them, in place.
+
+    A layer is calibrated on what the pruned layers before it give, as in the method's paper.
+    """
+    layers = layers_of(model)
+    calls = _calls(model, calibration[:1])
+    streams = [_calls(model, batch, first_only=True)[0][0][0] for batch in calibration.split(batch_size)]
+    for index, (layer, (args, kwargs)) in enumerate(zip(layers, calls, strict=True)):
+        weights = matrices(layer)
+        squares = {
+            module: torch.zeros(weight.size(1), device=weight.device) for module, weight in weights.items()
+        }
+        with ExitStack() as hooks:
+            for module, total in squares.items():
+                hooks.enter_context(module.register_forward_pre_hook(partial(_add_squares, total)))
+            for stream in streams:
+                layer(stream, *args[1:], **kwargs)
+        for module, weight in weights.items():
+            weight.masked_fill_(_lesser_half(weight.abs() * squares[module].sqrt(), block), 0)
+        for position, stream in enumerate(streams):
+            streams[position] = layer(stream, *args[1:], **kwargs)
+        progress((index + 1) / len(layers))
+
+
+def _lesser_half(scores: Tensor, block: int | None) -> Tensor:
+    groups = scores.reshape(-1, block or scores.size(1))
+    least = groups.argsort(dim=1, stable=True)[:, : groups.size(1) // 2]
+    return torch.zeros_like(groups, dtype=torch.bool).scatter_(1, least, True).view(scores.shape)
+
+
+def _add_squares(total: Tensor, module: nn.Module, args: tuple[Tensor, ...]) -> None:
+    total += args[0].flatten(0, -2).float().square().sum(0)
+
+
+class _Enough(Exception):
+    pass
+
+
+def _calls(model: PreTrainedModel, ids: Tensor, first_only: bool = False) -> list[Call]:
+    """What each layer is called with. The masks and positions of one window serve any batch of its length."""
+    calls: list[Call] = []
+
+    def record(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        calls.append((args, kwargs))
+        if first_only:
+            raise _Enough
+
+    with ExitStack() as hooks, suppress(_Enough):
+        for layer in layers_of(model):
+            hooks.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
+        find_decoder(model)[0](input_ids=ids.to(model.device), use_cache=False)
+    return calls

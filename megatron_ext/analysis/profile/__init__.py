@@ -1,0 +1,1 @@
+"""How much of each update is parallel, layer by layer and head by head."""

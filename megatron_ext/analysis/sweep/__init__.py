@@ -1,0 +1,1 @@
+"""Perplexity as one part of an update is scaled, site by site."""

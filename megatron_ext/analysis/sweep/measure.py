@@ -1,0 +1,75 @@
+"""Run a sweep, keeping each finished point so that an interrupted one can go on."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+
+from ...files import staged
+from ...geometry.edit import Edit
+from ...geometry.errors import DirgeoError
+from ...hf import apply_edit
+from ..passes import Passes, Perplexity
+from ..text import Text
+
+_FORMAT = {"format": "dirgeo-sweep-progress", "version": 1}
+_SAMPLES_A_TENSOR = 4096
+
+
+class Journal:
+    """The losses measured so far, for one model on one text. `restart` discards those of any other."""
+
+    def __init__(self, path: Path, model: PreTrainedModel, text: Text, restart: bool = False) -> None:
+        self.path = path
+        self._header = _FORMAT | {"fingerprint": _fingerprint(model, text)}
+        self.losses = self._read() if path.exists() else {}
+        if path.exists() and not self.losses and not restart:
+            raise DirgeoError(
+                f"{path} holds an unfinished sweep of another model, text, context or dtype, or is damaged. "
+                "Repeat that sweep's command, choose another output, or pass --overwrite to start again."
+            )
+
+    def record(self, edit: Edit, loss: float | None) -> None:
+        self.losses[edit] = loss
+        points = [{"edit": edit.to_dict(), "loss": loss} for edit, loss in self.losses.items()]
+        with staged(self.path, overwrite=True) as draft:
+            draft.write_text(json.dumps(self._header | {"points": points}))
+
+    def _read(self) -> dict[Edit, float | None]:
+        try:
+            stored = json.loads(self.path.read_bytes())
+            if all(stored[key] == value for key, value in self._header.items()):
+                return {Edit.from_dict(point["edit"]): point["loss"] for point in stored["points"]}
+        except (ValueError, LookupError, TypeError, DirgeoError):
+            pass
+        return {}
+
+
+def measure_sweep(
+    model: PreTrainedModel, passes: Passes, edits: Sequence[Edit], journal: Journal
+) -> dict[Edit, Perplexity]:
+    for position, edit in enumerate(edits, 1):
+        if edit in journal.losses:
+            continue
+        with apply_edit(model, edit):
+            loss = passes.perplexity(model, f"{position}/{len(edits)} {edit}").loss
+        if loss is None and edit.is_none:
+            raise DirgeoError("The unedited model's loss is not finite. Try --dtype bfloat16 or float32.")
+        journal.record(edit, loss)
+    return {edit: Perplexity.of(journal.losses[edit], passes.text) for edit in edits}
+
+
+def _fingerprint(model: PreTrainedModel, text: Text) -> str:
+    """Of contents, not names: a folder may hold a later checkpoint by the time that a sweep goes on."""
+    config = model.config.to_dict()
+    settings = {key: config[key] for key in config.keys() - {"_name_or_path", "transformers_version"}}
+    digest = hashlib.sha256(json.dumps([settings, str(model.dtype)], sort_keys=True, default=str).encode())
+    for parameter in model.parameters():
+        sample = parameter.detach().flatten()[:: parameter.numel() // _SAMPLES_A_TENSOR + 1]
+        digest.update(sample.float().cpu().numpy().tobytes())
+    for window in text.windows:
+        digest.update(torch.cat(window).numpy().tobytes())
+    return digest.hexdigest()

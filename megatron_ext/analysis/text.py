@@ -1,0 +1,164 @@
+"""Users' text as the windows of tokens that a model reads."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from ..data.documents import Documents, HubDataset, ReadOptions
+from ..geometry.errors import DirgeoError
+
+DEFAULT_CONTEXT = 2048
+UNSCORED = -100
+WIKITEXT = HubDataset("EleutherAI/wikitext_document_level", "wikitext-2-raw-v1")
+_CHARACTERS_A_TOKEN = 16  # a generous first guess
+
+
+@dataclass(frozen=True)
+class Corpus:
+    name: str
+    documents: Iterable[str]
+    clean: Callable[[str], str] = str
+    """What the model reads of a document. Words are counted before it."""
+
+    @classmethod
+    def of(cls, documents: Documents) -> "Corpus":
+        first, *others = documents.inputs
+        return cls(f"{first} and {len(others)} more" if others else str(first), documents)
+
+
+def wikitext() -> Corpus:
+    """WikiText-2's test articles, as lm-evaluation-harness's `wikitext` task prepares them."""
+    from lm_eval.tasks.wikitext.preprocess_wikitext import wikitext_detokenizer
+
+    pages = Documents(WIKITEXT, ReadOptions(key="page", split="test"))
+    return Corpus(f"{WIKITEXT}, test", pages, lambda page: wikitext_detokenizer({"page": page}))
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Windows padded on the right, where a causal model needs no mask. Both are `[windows, tokens]`."""
+
+    inputs: Tensor
+    targets: Tensor
+    """The next token; `UNSCORED` for padding, and where an earlier window has predicted it."""
+
+    @property
+    def measured(self) -> Tensor:
+        """Where geometry is measured: once a token, and never at a window's start.
+
+        That position sees only itself, and models fill it with activations that would swamp a mean.
+        """
+        measured = self.targets != UNSCORED
+        measured[:, 0] = False
+        return measured
+
+
+@dataclass(frozen=True)
+class Text:
+    name: str
+    context: int
+    windows: list[tuple[Tensor, Tensor]]
+    tokens: int
+    words: int
+    whole: bool
+    """False if the limit on tokens ended it."""
+
+    def batches(self, size: int, device: torch.device) -> Iterator[Batch]:
+        # The longest first: like lengths need little padding, and a lack of memory shows at once.
+        ordered = sorted(self.windows, key=lambda window: -len(window[0]))
+        for start in range(0, len(ordered), size):
+            inputs, targets = zip(*ordered[start : start + size], strict=True)
+            yield Batch(
+                pad_sequence(list(inputs), batch_first=True).to(device),
+                pad_sequence(list(targets), batch_first=True, padding_value=UNSCORED).to(device),
+            )
+
+
+class Reader:
+    """Cuts text into windows for one model."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig, context: int | None = None
+    ) -> None:
+        config = config.get_text_config()
+        longest = getattr(config, "max_position_embeddings", None) or context or DEFAULT_CONTEXT
+        self.context = context or min(DEFAULT_CONTEXT, longest)
+        if not 2 <= self.context <= longest:
+            raise DirgeoError(f"--context must be from 2 to this model's {longest:,}, not {self.context:,}.")
+        self.tokenizer, self._vocabulary = tokenizer, config.vocab_size
+        self._start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        if self._start is None:
+            raise DirgeoError("The tokenizer has no BOS or EOS token to begin a document with. Give it one.")
+        # A model whose tokenizer adds BOS has never seen a sequence without it, and Gemma falls apart on one.
+        self._always_starts = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+
+    def text(self, corpus: Corpus, max_tokens: int) -> Text:
+        """Every token is predicted once, in the rolling windows of lm-evaluation-harness."""
+        windows: list[tuple[Tensor, Tensor]] = []
+        tokens, words, whole = 0, 0, True
+        for document in corpus.documents:
+            if tokens == max_tokens:
+                whole = False
+                break
+            cleaned = corpus.clean(document)
+            ids, whole = self._encode(cleaned, max_tokens - tokens)
+            share = 1 if whole else len(self.tokenizer.decode(ids)) / len(cleaned)
+            words += len(re.split(r"\s+", document[: round(share * len(document))]))
+            tokens += len(ids)
+            windows += self._rolling_windows(ids)
+        if all(len(inputs) < 2 for inputs, _ in windows):
+            raise DirgeoError(f"{corpus.name} has no document of two tokens or more. Give a longer text.")
+        return Text(corpus.name, self.context, windows, tokens, words, whole)
+
+    def packed(self, corpus: Corpus, count: int) -> Tensor:
+        """Up to `count` full windows, `[windows, context]`, cut from the documents laid end to end."""
+        ids: list[int] = []
+        for document in corpus.documents:
+            ids += [self._start, *self._encode(corpus.clean(document), count * self.context - len(ids))[0]]
+            if len(ids) >= count * self.context:
+                break
+        if len(ids) < self.context:
+            raise DirgeoError(
+                f"{corpus.name} has {len(ids):,} tokens, too few for a window of {self.context:,}. "
+                "Give more text, or lower --context."
+            )
+        windows = torch.tensor(ids[: len(ids) - len(ids) % self.context]).view(-1, self.context)
+        if self._always_starts:
+            windows[:, 0] = self._start
+        return windows
+
+    def prompt(self, text: str) -> list[int]:
+        """The tokens of `text` as it would be prompted, as far as the context reaches."""
+        return ([self._start] * self._always_starts + self._encode(text, self.context)[0])[: self.context]
+
+    def _encode(self, text: str, limit: int) -> tuple[list[int], bool]:
+        """At most `limit` tokens, and whether they are all. A long text is read only as far as needed."""
+        length = _CHARACTERS_A_TOKEN * (limit + 64)
+        while True:
+            ids = self.tokenizer(text[:length], add_special_tokens=False, verbose=False)["input_ids"]
+            if length >= len(text) or len(ids) > limit + 32:  # the cut may have changed the last few
+                break
+            length *= 2
+        if (highest := max([self._start, *ids[:limit]])) >= self._vocabulary:
+            raise DirgeoError(
+                f"The tokenizer gives token {highest}, and the model has only {self._vocabulary}. "
+                "Save the model's own tokenizer into its folder."
+            )
+        return ids[:limit], len(ids) <= limit
+
+    def _rolling_windows(self, ids: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Disjoint, but for the last, which reaches back so as to be full."""
+        sequence = torch.tensor([self._start, *ids])
+        for predicted in range(0, len(ids), self.context):
+            stop = min(predicted + self.context, len(ids))
+            start = max(stop - self.context, 0)
+            inputs, targets = sequence[start:stop].clone(), sequence[start + 1 : stop + 1].clone()
+            targets[: predicted - start] = UNSCORED
+            if self._always_starts:
+                inputs[0] = self._start
+            yield inputs, targets

@@ -1,0 +1,105 @@
+"""Split each layer's compression error into its parallel and perpendicular parts, and rank the models.
+
+Compares checkpoints that you have, and with --make compresses the baseline in the paper's four ways.
+"""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..analysis.compression.methods import METHODS
+from ..data.sources import HubDataset
+from ..files import refuse_existing
+from ..geometry.errors import DirgeoError
+from . import console
+from .lab_flags import add_lab_flags, positive, read_options
+
+if TYPE_CHECKING:
+    from ..analysis.compression.candidates import Calibration
+    from .lab import Lab
+
+C4 = HubDataset("allenai/c4", "en")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="BASELINE", help="a folder or a name on the Hub, stock or edited")
+    parser.add_argument("checkpoints", metavar="COMPRESSED", nargs="*", help="compressed copies of it")
+    add = parser.add_argument_group("making compressed models").add_argument
+    add("--make", nargs="*", choices=METHODS, help="alone, all four. AWQ needs dirgeo[compress]")
+    add("--calibration", nargs="+", metavar="FILE", help="read like --input (default: C4, from the Hub)")
+    add(
+        "--calibration-windows",
+        metavar="N",
+        type=positive,
+        default=128,
+        help="of --context tokens (default 128)",
+    )
+    add("--keep-models", metavar="DIR", type=Path, help="save each one as DIR/METHOD, in the stock format")
+    add_lab_flags(parser, max_tokens=65_536)
+
+
+def run(args: argparse.Namespace) -> None:
+    methods = [] if args.make is None else list(dict.fromkeys(args.make or METHODS))
+    if not methods and not args.checkpoints:
+        raise DirgeoError("There is nothing to compare. Name compressed checkpoints, or pass --make.")
+    if not methods and (args.calibration or args.keep_models):
+        raise DirgeoError("--calibration and --keep-models need --make. Add it, or drop them.")
+
+    from ..analysis.compression.candidates import Maker, check_candidates, load_checkpoint
+    from ..analysis.compression.findings import compression_findings
+    from ..analysis.compression.scores import score
+    from .lab import Lab
+
+    check_candidates(args.model, args.checkpoints, methods)
+    lab = Lab(args)
+    _check_kept_models(args, lab.output, methods)
+    calibration = _calibration(args, lab) if methods else None
+    with lab.passes() as passes:
+        baseline = lab.load()
+        maker = Maker(args.model, baseline, lab.reader.tokenizer, passes)
+        described = {method: maker.describe(method) for method in methods}
+        perplexity = passes.perplexity(baseline, "baseline: perplexity")
+        scores = [
+            score(name, None, baseline, load_checkpoint(name, baseline), passes)
+            for name in dict.fromkeys(args.checkpoints)
+        ]
+        for method, description in described.items():
+            assert calibration is not None
+            console.note(f"Making {method}: {description}.")
+            model = maker.make(method, calibration.windows)
+            if args.keep_models:
+                maker.save(model, args.keep_models / method, args.overwrite)
+            scores.append(score(method, description, baseline, model, passes))
+            del model  # or three models would be in memory while the next is loaded
+    lab.finish(baseline, compression_findings(perplexity, scores, calibration))
+
+
+def _check_kept_models(args: argparse.Namespace, output: Path, methods: list[str]) -> None:
+    from ..analysis.output import check_writable
+
+    if not args.keep_models:
+        return
+    if args.keep_models.resolve().is_relative_to(output.resolve()):
+        raise DirgeoError(f"--keep-models lies in {output}, which is for the report. Choose another folder.")
+    for folder in (args.keep_models / method for method in methods):
+        if folder.resolve() in (Path(name).resolve() for name in (args.model, *args.checkpoints)):
+            raise DirgeoError(f"--keep-models would replace {folder}, which is compared. Choose another.")
+        refuse_existing(folder, args.overwrite)
+        check_writable(folder)
+
+
+def _calibration(args: argparse.Namespace, lab: "Lab") -> "Calibration":
+    from ..analysis.compression.candidates import Calibration
+    from ..analysis.text import Corpus
+    from ..data.documents import Documents
+
+    corpus = Corpus.of(
+        Documents(args.calibration, read_options(args, None)) if args.calibration else Documents(C4)
+    )
+    windows = lab.reader.packed(corpus, args.calibration_windows)
+    lab.note_skipped(corpus)
+    if len(windows) < args.calibration_windows:
+        console.note(
+            f"{corpus.name} fills only {len(windows)} of {args.calibration_windows} calibration windows."
+        )
+    return Calibration(corpus.name, windows)
