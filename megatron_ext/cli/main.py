@@ -16,8 +16,15 @@ from ..geometry.errors import DirgeoError
 # Command name -> module in this package.
 COMMANDS: dict[str, str] = {
     "preprocess": "preprocess",
+    "export": "export",
+    "import": "import_",
     "eval": "eval",
     "edit": "edit",
+    "sweep": "sweep",
+    "profile": "profile",
+    "compression": "compression",
+    "compare": "compare",
+    "demo": "demo",
     "doctor": "doctor",
 }
 
@@ -40,8 +47,12 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
-    # Unwinding on a scheduler's SIGTERM removes half-written output and stops child processes.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # Unwinding removes half-written output and stops child processes. Under nohup, SIGHUP stays ignored.
+    previous = {
+        number: signal.signal(number, lambda received, _: sys.exit(128 + received))
+        for number in (signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(number) == signal.SIG_DFL
+    }
     try:
         args.run(args)
     except (DirgeoError, OSError) as error:
@@ -51,5 +62,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"dirgeo {args.command}: interrupted", file=sys.stderr)
         return 130
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
     return 0

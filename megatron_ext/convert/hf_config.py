@@ -1,0 +1,96 @@
+"""An `Architecture` as a transformers config and back, and the choice of a family."""
+
+import copy
+from dataclasses import asdict, replace
+from typing import Any
+
+from huggingface_hub.errors import StrictDataclassError
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+from ..geometry.errors import DirgeoError
+from .architecture import BIASES, DROPOUTS, TANH_GELU, Architecture
+from .config_rules import refuse
+from .families import FAMILIES, Family
+
+_SAME_ACTIVATION = {
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast"), TANH_GELU),
+    "gelu_python": "gelu",
+    "swish": "silu",
+}
+# The arguments behind the fields that are not named after one.
+_ARGUMENTS = {
+    "qkv_bias": "add_qkv_bias",
+    "proj_bias": "add_bias_linear",
+    "mlp_bias": "add_bias_linear",
+    "gated_linear_unit": "a gated MLP (swiglu)",
+    "window_layers": "window_attn_skip_freq (as layers)",
+    "moe_layers": "moe_layer_freq (as layers)",
+}
+
+
+def config_entries(family: Family, model: Architecture) -> dict[str, Any]:
+    entries = {key: getattr(model, name) for name, key in family.keys.items()}
+    for rule in family.rules:
+        entries |= rule.write(model)
+    return {"model_type": family.model_type, **entries, **family.required}
+
+
+def architecture_of(config: PreTrainedConfig) -> tuple[Family, Architecture]:
+    if (family := FAMILIES.get(config.model_type)) is None:
+        raise DirgeoError(
+            f"dirgeo cannot import a model of type {config.model_type!r}. It imports {', '.join(FAMILIES)}."
+        )
+    for key, value in family.required.items():
+        if getattr(config, key) != value:
+            refuse(key, getattr(config, key), value)
+    fields: dict[str, Any] = {name: getattr(config, key, None) for name, key in family.keys.items()}
+    for rule in family.rules:
+        fields |= rule.read(config)
+    fields["activation"] = _SAME_ACTIVATION.get(fields["activation"], fields["activation"])
+    width, heads = fields["hidden_size"], fields["num_attention_heads"]
+    implied = {"num_query_groups": heads, "kv_channels": width // heads, "ffn_hidden_size": 4 * width}
+    stated = {name: value for name, value in fields.items() if value is not None}
+    return family, Architecture(**{**implied, **family.always, **stated})
+
+
+def choose_family(model: Architecture) -> tuple[Family, Architecture]:
+    """The family that computes the same function, and the model as that family has it.
+
+    The two differ only in dropout, and where the family has more than the model: biases, which will be
+    zeros, and a key and value for each head, which will be copies.
+    """
+    wider, misses = [], []
+    for family in FAMILIES.values():
+        try:
+            entries = copy.deepcopy(config_entries(family, model)) | {
+                "bos_token_id": None,
+                "eos_token_id": None,
+            }
+            held = architecture_of(CONFIG_MAPPING[family.model_type].from_dict(entries))[1]
+        except (ValueError, StrictDataclassError) as error:
+            if all(getattr(model, name) == value for name, value in family.always.items()):
+                misses.append((family, [f"refuses it: {str(error).strip().splitlines()[-1].strip()}"]))
+            continue
+        if lost := _lost(model, held):
+            misses.append((family, lost))
+        elif any(getattr(held, name) != getattr(model, name) for name in (*BIASES, "num_query_groups")):
+            wider.append((family, held))
+        else:
+            return family, held
+    if wider:
+        return min(wider, key=lambda pair: sum(getattr(pair[1], name) for name in BIASES))
+    closest, lost = min(misses, key=lambda miss: len(miss[1]))
+    raise DirgeoError(
+        f"No Hugging Face family computes this model. The closest, {closest.name}, {'; '.join(lost)}.\n"
+        "It can be run in Megatron only. docs/conversion.md lists the flags that each family takes."
+    )
+
+
+def _lost(model: Architecture, held: Architecture) -> list[str]:
+    model = replace(model, num_query_groups=held.num_query_groups)
+    lost = (
+        f"has {_ARGUMENTS.get(name, name)} = {getattr(held, name)} where the checkpoint has {value}"
+        for name, value in asdict(model).items()
+        if value != getattr(held, name) and name not in DROPOUTS and (value or name not in BIASES)
+    )
+    return list(dict.fromkeys(lost))

@@ -1,0 +1,147 @@
+"""Megatron's own model, built from a checkpoint's saved settings and filled by Megatron's own loader.
+
+It uses none of the conversion's tables. Import it after `prepare_megatron`, in a process that sees no GPU.
+"""
+
+import os
+import re
+from argparse import ArgumentParser, Namespace
+from collections.abc import Collection
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.activations import squared_relu
+from megatron.core.dist_checkpointing.layer_key_aliases import remap_sharded_state_dict_for_load
+from megatron.core.dist_checkpointing.mapping import apply_factory_merges
+from megatron.core.dist_checkpointing.state_dict_utils import load_preprocess
+from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.training.argument_utils import gpt_config_from_args
+from megatron.training.arguments import add_megatron_arguments
+from megatron.training.models.gpt import GPTModelBuilder, GPTModelConfig
+from safetensors.torch import save_file
+from torch.nn import functional
+
+from ..checkpoints.metadata import is_placeholder, read_common_state
+from ..training.model import put_edit
+from .checkpoint import Checkpoint
+
+# Settings of the layout, the precision, the kernels and the training, which go back to their defaults.
+# All others reach the model, whether or not the conversion knows them.
+_HOW_IT_RAN = re.compile(
+    r"parallel|pipeline|virtual|(^|_)(tp|cp|ep|gtp|p2p|fsdp|nccl|te|mtp)_|overlap|wgrad|microbatch|symmetric"
+    r"|fp8|fp4|fp16|bf16|fp32|dtype|quant_|quantiz|kitchen|autocast|deterministic|invariant|triton|cuda_graph|offload"
+    r"|recompute|distribute_saved|fuse[dr]|(?<!gelu)(?<!activation)_fusion|flash|inference|memory_efficient"
+    r"|grouped|dispatch|deepep|hybridep|ncclep|megakernel|paged_stash|rank_capacity|interleave_size|jitter"
+    r"|init_method|meta_device|packing|packed|variable_seq|chunks|qk_clip|max_attention_logit|config_logger"
+    r"|routing_replay|_backend$|^spec$|^yaml_cfg$"
+)
+_ON_ONE_CPU = {
+    "transformer_impl": "local",
+    "params_dtype": torch.float32,
+    "use_cpu_initialization": True,
+    "no_persist_layer_norm": True,
+    "attention_dropout": 0.0,
+    "hidden_dropout": 0.0,
+    **dict.fromkeys(("perform_initialization", "overlap_p2p_comm", "gradient_accumulation_fusion"), False),
+    **dict.fromkeys(("masked_softmax_fusion", "apply_rope_fusion", "bias_swiglu_fusion"), False),
+    "layernorm_zero_centered_gamma": False,  # torch's norms lack it; see `load_model`
+}
+_ACTIVATIONS = {f.__name__: f for f in (functional.gelu, functional.silu, squared_relu, quick_gelu)}
+
+
+def save_outputs(
+    folder: str, out: str, tokens: list[list[int]], dtype: str, ignored: Collection[str]
+) -> None:
+    """Save the logits, and the stream before the first layer and after each one."""
+    model = load_model(Path(folder), getattr(torch, dtype), ignored)
+    streams = []
+    model.embedding.register_forward_hook(lambda *call: streams.append(call[2]))
+    for layer in model.decoder.layers:
+        layer.register_forward_hook(lambda *call: streams.append(call[2][0]))
+    ids = torch.tensor(tokens)
+    with torch.no_grad():
+        logits = model(ids, torch.arange(ids.size(1)).expand_as(ids), None)
+    save_file(
+        {"logits": logits.contiguous(), "streams": torch.stack(streams).transpose(1, 2).contiguous()}, out
+    )
+
+
+def load_model(folder: Path, dtype: torch.dtype = torch.float32, ignored: Collection[str] = ()) -> Any:
+    """In float32 and eval mode, with its weights rounded to `dtype`."""
+    checkpoint = Checkpoint.read(folder)
+    saved = {**checkpoint.arguments, **(checkpoint.model_config.get("transformer") or {})}
+    _start_one_rank()
+    config = _model_config(checkpoint, saved, ignored)
+    model = GPTModelBuilder(config).build_model(ProcessGroupCollection.use_mpu_process_groups()).eval()
+    _load_weights(model, checkpoint)
+    for parameter in model.parameters():
+        parameter.data.copy_(parameter.data.to(dtype))
+    if saved.get("layernorm_zero_centered_gamma"):
+        for module in model.modules():
+            if isinstance(module, torch.nn.LayerNorm | torch.nn.RMSNorm):
+                module.weight.data += 1
+    return model
+
+
+def _start_one_rank() -> None:
+    if not dist.is_initialized():
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        parallel_state.initialize_model_parallel()
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+
+
+def _model_config(checkpoint: Checkpoint, saved: dict[str, Any], ignored: Collection[str]) -> GPTModelConfig:
+    def passes(name: str, value: Any) -> bool:
+        is_object = isinstance(value, dict) or is_placeholder(value)
+        return not (is_object or name in ignored or _HOW_IT_RAN.search(name))
+
+    arguments = vars(add_megatron_arguments(ArgumentParser()).parse_args([]))
+    arguments |= {name: value for name, value in saved.items() if passes(name, value)} | _ON_ONE_CPU
+    arguments["padded_vocab_size"] = checkpoint.index.state_dict_metadata[
+        "embedding.word_embeddings.weight"
+    ].size[0]  # type: ignore[union-attr]
+    config = gpt_config_from_args(Namespace(**arguments))
+    # What a script set after the arguments had been turned into a config.
+    for name in {field.name for field in fields(config)} & checkpoint.model_config.keys():
+        if passes(name, value := checkpoint.model_config[name]) and name not in (
+            "vocab_size",
+            "should_pad_vocab",
+        ):
+            setattr(config, name, value)
+    if isinstance(function := saved.get("activation_func"), dict):
+        config.activation_func = _ACTIVATIONS[function["_target_"].rpartition(".")[2]]
+    # Megatron's fused GELU is the tanh form, and stands in for Transformer Engine's, which is too.
+    fused = saved.get("bias_activation_fusion", saved.get("bias_gelu_fusion"))
+    engine = saved.get("use_te_activation_func") or saved.get("use_transformer_engine_op_fuser")
+    config.bias_activation_fusion = False
+    if config.activation_func is functional.gelu and (fused or engine):
+        if config.add_bias_linear:
+            config.bias_activation_fusion = True
+        else:
+            config.activation_func = torch.nn.GELU(approximate="tanh")
+    if not checkpoint.edit.is_none:
+        put_edit(config, checkpoint.edit)
+    return config
+
+
+def _load_weights(model: Any, checkpoint: Checkpoint) -> None:
+    """The steps of `dist_checkpointing.load`, for tensors alone: it would unpickle the other entries.
+
+    Megatron reads the index through an allow-list of its own.
+    """
+    content = read_common_state(checkpoint.folder, checkpoint.index).get("content_metadata") or {}
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    wanted = model.sharded_state_dict(metadata={**content, "dp_cp_group": group})
+    wanted = {name: value for name, value in wanted.items() if "_extra_state" not in name}
+    remap_sharded_state_dict_for_load([model], wanted, str(checkpoint.folder))
+    wanted, _, factories = load_preprocess(wanted)
+    loaded = apply_factory_merges(TorchDistLoadShardedStrategy().load(wanted, checkpoint.folder), factories)
+    missing = model.load_state_dict(loaded, strict=False).missing_keys
+    assert all("_extra_state" in name for name in missing), missing

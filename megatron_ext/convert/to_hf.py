@@ -1,0 +1,184 @@
+"""Export a Megatron checkpoint as a Hugging Face model."""
+
+import json
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from ..files import staged
+from ..geometry.edit import Edit
+from ..geometry.errors import DirgeoError
+from ..hf import attach_edit
+from ..hf.modeling_dirgeo import stock_names
+from .architecture import Architecture
+from .card import model_card
+from .checkpoint import Checkpoint, find_iteration
+from .families import Family
+from .hf_config import choose_family, config_entries
+from .hf_writer import Planned, write_safetensors
+from .output import check_disk, check_output
+from .settings import architecture_from, check_settings, saved_settings
+from .shard_reader import ShardReader, embedding_entry
+from .tokenizer import find_tokenizer, real_vocabulary, special_ids
+from .verify import Agreement, Verifier, verifying
+from .weights import (
+    QKV,
+    Weight,
+    count_parameters,
+    family_shapes,
+    to_family,
+    weights_of,
+    with_a_group_for_each_head,
+    without_rotary_interleaving,
+)
+
+
+@dataclass(frozen=True)
+class Export:
+    checkpoint: Path
+    output: Path
+    family: str
+    parameters: int
+    dtype: str
+    edit: Edit
+    agreement: Agreement | None
+    """None if it was not verified."""
+    notes: list[str]
+
+
+def export_checkpoint(
+    checkpoint: str | Path,
+    out: str | Path,
+    *,
+    iteration: int | None = None,
+    dtype: torch.dtype | None = None,
+    tokenizer: str | None = None,
+    verify: bool | Verifier = True,
+    ignore_settings: Collection[str] = (),
+    overwrite: bool = False,
+    track: Callable[[list[Weight]], Iterable[Weight]] = iter,
+) -> Export:
+    """As `dirgeo export`. Exports that are given one `Verifier` share its import of Megatron.
+
+    `track` wraps the list of weights, to show progress.
+    """
+    out = Path(out)
+    check_output(out, Path(checkpoint), overwrite)
+    saved = Checkpoint.read(find_iteration(Path(checkpoint), iteration))
+    check_output(out, saved.folder, overwrite)
+    settings = saved_settings(saved)
+    notes = check_settings(saved, settings, ignore_settings)
+    embedding = embedding_entry(saved)
+    found_tokenizer = find_tokenizer(saved, tokenizer)
+    vocab_size, vocabulary_notes = real_vocabulary(saved.arguments, found_tokenizer, embedding.size[0])
+    trained = architecture_from(settings, vocab_size)
+    family, model = choose_family(trained)
+    reader = ShardReader(saved, trained, skip_mtp=bool(settings.get("mtp_num_layers")))
+    tensors = _Tensors(reader, settings, family, model, dtype or embedding.properties.dtype)
+    notes += vocabulary_notes + tensors.notes()
+    if found_tokenizer is None:
+        notes.append("The export has no tokenizer, so it takes token ids only. --tokenizer adds one.")
+    plan, parameters = tensors.plan(), count_parameters(model)
+    check_disk(out, sum(planned.nbytes for planned in plan.values()))
+
+    with verifying(verify, model) as verifier, staged(out, overwrite) as draft:
+        draft.mkdir()
+        _write_configs(draft, family, model, tensors.dtype, special_ids(saved.arguments, found_tokenizer))
+        if found_tokenizer is not None:
+            found_tokenizer.save_pretrained(draft)
+        write_safetensors(draft, plan, tensors.stream(track))
+        attach_edit(draft, saved.edit)
+        agreement = (
+            verifier.compare(saved.folder, draft, model, tensors.dtype, ignore_settings) if verifier else None
+        )
+        card = model_card(family.name, parameters, saved.iteration, saved.edit, agreement, notes)
+        (draft / "README.md").write_text(card, encoding="utf-8")
+    return Export(
+        saved.folder, out, family.name, parameters, _name(tensors.dtype), saved.edit, agreement, notes
+    )
+
+
+@dataclass(frozen=True)
+class _Tensors:
+    """The export's tensors, made one weight at a time."""
+
+    reader: ShardReader
+    settings: Mapping[str, Any]
+    family: Family
+    model: Architecture
+    dtype: torch.dtype
+
+    def notes(self) -> list[str]:
+        notes = []
+        if len(weights_of(self.model)) > len(self.reader.places):
+            notes.append(f"{self.family.name} has biases that the checkpoint does not. They are zeros.")
+        if self._repeats_groups():
+            notes.append(
+                f"{self.family.name} has no grouped queries, so each head has a copy of its key and value."
+            )
+        if self.settings.get("mtp_num_layers"):
+            notes.append("The multi-token prediction layers are left out. The next token does not use them.")
+        return notes
+
+    def plan(self) -> dict[str, Planned]:
+        return {
+            name: Planned(shape, torch.float32 if self._is_zero_centred(weight) else self.dtype)
+            for weight in weights_of(self.model)
+            for name, shape in family_shapes(self.family, self.model, weight).items()
+        }
+
+    def stream(self, track: Callable[[list[Weight]], Iterable[Weight]]) -> Iterator[tuple[str, Tensor]]:
+        for weight in track(weights_of(self.model)):
+            yield from to_family(self.family, self.model, weight, self._read(weight)).items()
+
+    def _read(self, weight: Weight) -> Tensor:
+        if weight not in self.reader.places:
+            return torch.zeros(weight.shape, dtype=self.dtype)
+        tensor = self.reader.read(weight).to(self.dtype)
+        if not all(bound.isfinite() for bound in tensor.aminmax()):
+            raise DirgeoError(
+                f"{self.reader.places[weight][0].key} has values that are not finite in {_name(self.dtype)}. "
+                "Choose a wider --dtype or, if the run diverged, an earlier --iteration."
+            )
+        if self._is_zero_centred(weight):
+            tensor = tensor.float() + 1  # in 16 bits, the sum would lose most of what was learnt
+        if weight.module == QKV and self._repeats_groups():
+            tensor = with_a_group_for_each_head(self.reader.model, tensor)
+        if self.settings.get("rotary_interleaved") and self.model.position_embedding_type == "rope":
+            tensor = without_rotary_interleaving(self.model, weight, tensor)
+        return tensor
+
+    def _repeats_groups(self) -> bool:
+        return self.model.num_query_groups != self.reader.model.num_query_groups
+
+    def _is_zero_centred(self, weight: Weight) -> bool:
+        is_gain = weight.is_norm and weight.kind == "weight"
+        return is_gain and bool(self.settings.get("layernorm_zero_centered_gamma"))
+
+
+def _write_configs(
+    folder: Path, family: Family, model: Architecture, dtype: torch.dtype, ids: Mapping[str, int | None]
+) -> None:
+    eos, pad = ids["eos_token_id"], ids["pad_token_id"]
+    config = {
+        **config_entries(family, model),
+        **ids,
+        # The config's padding token gets no gradient in fine-tuning, which must not happen to the end token.
+        "pad_token_id": None if pad == eos else pad,
+        "architectures": [stock_names(family.model_type)["AutoModelForCausalLM"]],
+        "dtype": _name(dtype),
+        "transformers_version": transformers.__version__,
+    }
+    (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+    transformers.GenerationConfig(**{**ids, "pad_token_id": eos if pad is None else pad}).save_pretrained(
+        folder
+    )
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

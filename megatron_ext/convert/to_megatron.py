@@ -1,0 +1,147 @@
+"""Import a Hugging Face model as a Megatron checkpoint."""
+
+import shlex
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from math import gcd, lcm
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..checkpoints.locate import RELEASE, TEXT_TRACKER
+from ..checkpoints.record import ARGUMENT
+from ..files import staged
+from ..geometry.edit import DROP_DIAGONAL, VALUE_EXCLUDE_SELF, Edit
+from ..geometry.errors import DirgeoError
+from ..geometry.selection import ALL
+from ..hf import load_tokenizer, read_config
+from .architecture import Architecture
+from .flags import arguments_for, as_megatron_has_it, flags_for
+from .hf_config import architecture_of
+from .hf_reader import FamilyReader
+from .keys import extra_state_key, place_to_write
+from .output import check_disk, check_output
+from .shard_writer import ShardWriter
+from .tokenizer import ASSETS, HUGGING_FACE, NULL
+from .verify import Agreement, Verifier, verifying
+from .weights import Weight, count_parameters, weights_of
+
+FLAGS_FILE = "flags.txt"
+CHECKPOINT_VERSION = 3.1
+
+
+@dataclass(frozen=True)
+class Import:
+    model: str
+    output: Path
+    family: str
+    parameters: int
+    edit: Edit
+    agreement: Agreement | None
+    """None if it was not verified."""
+    notes: list[str]
+    flags: list[str]
+    """The words that make the launch script build this model and start from it."""
+
+
+def import_model(
+    source: str | Path,
+    out: str | Path,
+    *,
+    verify: bool | Verifier = True,
+    overwrite: bool = False,
+    track: Callable[[list[Weight]], Iterable[Weight]] = iter,
+) -> Import:
+    """As `dirgeo import`. `track` wraps the list of weights, to show progress."""
+    out = Path(out)
+    check_output(out, Path(source), overwrite)
+    config, edit = read_config(source)
+    _check_trainable(source, config, edit)
+    family, stored = architecture_of(config)
+    model = as_megatron_has_it(stored)
+    notes = [] if model == stored else ["Megatron has biases that the model does not. They start as zeros."]
+    if edit.value_site == VALUE_EXCLUDE_SELF:
+        model = replace(model, attention_dropout=0.0)  # the site trains with no other value
+    tokenizer = _tokenizer(source, model, notes)
+    rows = _padded_vocabulary(model)
+    arguments = {**arguments_for(model), "padded_vocab_size": rows}
+    arguments |= _tokenizer_arguments(tokenizer, config, out.absolute() / RELEASE / ASSETS)
+    flags = [*flags_for(arguments), "--pretrained-checkpoint", str(out.absolute())]
+    reader = FamilyReader(source, family, stored)
+    check_disk(out, count_parameters(model) * reader.dtype.itemsize)
+
+    with verifying(verify, model) as verifier, staged(out, overwrite) as draft:
+        (folder := draft / RELEASE).mkdir(parents=True)
+        writer = ShardWriter(folder)
+        for weight in track(weights_of(model)):
+            writer.add_tensor(place_to_write(model, weight), _read(reader, weight, rows))
+            if key := extra_state_key(model, weight):
+                writer.add_object(key, None)
+        writer.finish(_common_state(arguments, edit))
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder / ASSETS)
+        (draft / FLAGS_FILE).write_text(shlex.join(flags) + "\n", encoding="utf-8")
+        (draft / TEXT_TRACKER).write_text(RELEASE)
+        agreement = verifier.compare(folder, source, model, reader.dtype) if verifier else None
+    return Import(str(source), out, family.name, count_parameters(stored), edit, agreement, notes, flags)
+
+
+def _check_trainable(source: str | Path, config: Any, edit: Edit) -> None:
+    if getattr(config, "quantization_config", None):
+        raise DirgeoError(f"{source} is quantized. Import the model that it was made from.")
+    if DROP_DIAGONAL in edit.sites or edit.heads != ALL:
+        raise DirgeoError(
+            f"{source} has the edit {edit}, which is for analysis and cannot be trained. "
+            "Import the unedited model."
+        )
+
+
+def _tokenizer(source: str | Path, model: Architecture, notes: list[str]) -> Any:
+    try:
+        tokenizer = load_tokenizer(source)
+    except DirgeoError:
+        notes.append(f"{source} has no tokenizer that can be read, so the flags name the null tokenizer.")
+        return None
+    if (size := max(tokenizer.get_vocab().values()) + 1) > model.vocab_size:
+        raise DirgeoError(
+            f"The tokenizer of {source} has {size:,} tokens, and the model {model.vocab_size:,}. "
+            "Call resize_token_embeddings on the model and save it again."
+        )
+    return tokenizer
+
+
+def _tokenizer_arguments(tokenizer: Any, config: Any, folder: Path) -> dict[str, Any]:
+    if tokenizer is not None:
+        return {"tokenizer_type": HUGGING_FACE, "tokenizer_model": str(folder)}
+    eos = config.eos_token_id[0] if isinstance(config.eos_token_id, list) else config.eos_token_id
+    usable = eos is not None and eos < config.vocab_size
+    return {"tokenizer_type": NULL, "null_tokenizer_eod_id": eos if usable else config.vocab_size - 1}
+
+
+def _padded_vocabulary(model: Architecture) -> int:
+    """One size for every layout: any tensor-parallel size that divides the heads and the MLP divides it."""
+    inner = model.moe_ffn_hidden_size or model.ffn_hidden_size
+    multiple = lcm(128, gcd(model.num_attention_heads, inner))
+    return -(-model.vocab_size // multiple) * multiple
+
+
+def _read(reader: FamilyReader, weight: Weight, rows: int) -> Tensor:
+    if weight not in reader.weights:
+        return torch.zeros(weight.shape, dtype=reader.dtype)
+    tensor = reader.read(weight)
+    if not weight.spans_vocabulary or len(tensor) == rows:
+        return tensor
+    # Megatron's softmax includes the padding. Zeros there would outweigh every token of GPT-2, whose logits
+    # lie near -100. The mean row gets the mean logit, which a trained model makes very unlikely.
+    mean = tensor.mean(0, dtype=torch.float32).to(tensor.dtype)
+    return torch.cat([tensor, mean.expand(rows - len(tensor), -1)])
+
+
+def _common_state(arguments: dict[str, Any], edit: Edit) -> dict[str, Any]:
+    layout = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
+    record = {} if edit.is_none else {ARGUMENT: edit.to_dict()}
+    saved = Namespace(**arguments, **layout, **record, no_save_optim=True, no_save_rng=True)
+    return {"args": saved, "checkpoint_version": CHECKPOINT_VERSION, "iteration": 0}
