@@ -5,10 +5,12 @@ forked from a server that has done the imports.
 """
 
 import os
+import secrets
 import socket
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,8 +38,11 @@ class Outcome:
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Below the range that the kernel hands out, where any connection could take it before the job does."""
+    while True:
+        port = 10000 + secrets.randbelow(20000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 class Job:
