@@ -15,6 +15,7 @@ from .loading import check_editable, load_tokenizer
 from .model_files import find_file, read_json, weight_files
 from .modeling_dirgeo import EDIT_KEY, identity, stock_names
 
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 COMPANIONS = (
     "config.json",
     "generation_config.json",
@@ -54,12 +55,14 @@ def save_edited(
     check_editable(path_or_name, edit)
     sources = weight_files(path_or_name)
     sources += filter(None, (find_file(path_or_name, name) for name in COMPANIONS))
+    has_tokenizer = any(find_file(path_or_name, name) for name in TOKENIZER_FILES)
+    tokenizer = load_tokenizer(path_or_name) if has_tokenizer else None
     with staged(out, overwrite) as draft:
         draft.mkdir()
         for source in track(sources):
             shutil.copyfile(source, draft / source.name)
-        with suppress(DirgeoError):  # a model may have none
-            load_tokenizer(path_or_name).save_pretrained(draft)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(draft)
         attach_edit(draft, edit)
 
 

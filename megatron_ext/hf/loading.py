@@ -104,16 +104,15 @@ def load_tokenizer(path_or_name: str | Path) -> PreTrainedTokenizerBase:
     config, edit = read_config(path_or_name)
     # An edited model's tokenizer is the class that its own files name, as it is under remote code.
     hint = config if edit.is_none else PreTrainedConfig()
+    remedy = "Save one into it, or export it again with --tokenizer."
     try:
         tokenizer = AutoTokenizer.from_pretrained(str(path_or_name), config=hint, trust_remote_code=False)
-    except (OSError, ValueError, TypeError):
-        tokenizer = None
+    except Exception as error:  # the tokenizers library raises bare exceptions
+        cause = str(error).strip().partition("\n")[0]
+        raise DirgeoError(f"{path_or_name} has no tokenizer that can be read ({cause}).\n{remedy}") from error
     # With no files to read, some families' classes come up with special tokens alone.
-    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise DirgeoError(
-            f"{path_or_name} has no tokenizer that can be read. Save one into it, or export it again "
-            "with --tokenizer."
-        )
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise DirgeoError(f"{path_or_name} has no tokenizer. {remedy}")
     return tokenizer
 
 

@@ -217,7 +217,7 @@ def test_files_as_people_save_them(encoding, newline):
     record = json.dumps(
         {"query": "é\u2028?", "choices": ["a", "b"], "gold": 1.0, "id": 3}, ensure_ascii=False
     )
-    Path("saved.jsonl").write_bytes(f"{record}{newline} {newline}{record}".encode(encoding))
+    Path("saved.jsonl").write_bytes(f"{record}{newline} {newline}\ufeff{record}".encode(encoding))
     expected = {"prompt": "é\u2028? ", "choices": ["a", "b"], "target": 1}
     assert list(JsonLinesTask(Path("saved.jsonl")).eval_docs) == [expected] * 2
 

@@ -48,6 +48,8 @@ def test_mistakes_are_named_and_lose_nothing(stock, tmp_path, capsys):
     assert "3 layers" in refused("stock", "new", *site, "--layers", "7")
     assert main(["edit", "stock", "out", "--site", "drop-diagonal", "--overwrite"]) == 0
     assert read_config("out")[1] == Edit("drop-diagonal")
+    (tmp_path / "stock/tokenizer.json").write_text("{")
+    assert "no tokenizer that can be read" in refused("stock", "new", *site)
     shard = next(tmp_path.glob("stock/*.safetensors"))
     shard.write_bytes(shard.read_bytes()[:-1])
     assert f"{shard.name} is truncated" in refused("stock", "new", *site)

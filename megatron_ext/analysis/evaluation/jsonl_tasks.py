@@ -50,7 +50,8 @@ def _read(path: Path, answer_cue: str | None) -> list[Example]:
         if not line.strip():
             continue
         try:
-            examples.append(_example(json.loads(line), answer_cue))
+            # Files joined with `cat` have a byte-order mark at the start of any line.
+            examples.append(_example(json.loads(line.removeprefix("\ufeff")), answer_cue))
             if examples[-1].keys() != examples[0].keys():
                 raise DirgeoError("its layout is not that of the first line. Keep one kind of task a file")
         except json.JSONDecodeError as error:
