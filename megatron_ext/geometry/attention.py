@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .dispatch import passes_for
+from .functional import as_output
 from .projection import Diagonal, Passes, Projection
 
 
@@ -81,7 +82,7 @@ class _EditedAttention(torch.autograd.Function):
             kept = result if projection.invertible else output
         ctx.save_for_backward(query, key, value, kept, *state, *saved)
         ctx.kernel, ctx.projection, ctx.passes, ctx.state_size = kernel, projection, passes, len(state)
-        return result
+        return as_output(result)
 
     @staticmethod
     @once_differentiable

@@ -27,13 +27,22 @@ def edit_residual(
     return _EditResidual.apply(update, bias, stream, projection, add, passes or passes_for(update, stream))
 
 
+def as_output(x: Tensor) -> Tensor:
+    """`x`, fit to be returned by an autograd Function's forward.
+
+    torch.compile in torch 2.11 makes every intermediate an output too. If one is the very tensor returned,
+    as after an in-place operation or an idle cast, it takes the gradient and backward gets zeros.
+    """
+    return x.detach() if torch.compiler.is_compiling() else x
+
+
 class _EditValue(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: Tensor, value: Tensor, projection: Projection, passes: Passes) -> Tensor:
         edited, saved = passes.value_forward(output, value, projection, None)
         ctx.save_for_backward(output, value, *saved)
         ctx.projection, ctx.passes = projection, passes
-        return edited
+        return as_output(edited)
 
     @staticmethod
     @once_differentiable
@@ -57,7 +66,7 @@ class _EditResidual(torch.autograd.Function):
         result, saved = passes.residual_forward(update, bias, stream, projection, add)
         ctx.save_for_backward(update, bias, stream, *saved)
         ctx.projection, ctx.add, ctx.passes = projection, add, passes
-        return result
+        return as_output(result)
 
     @staticmethod
     @once_differentiable

@@ -15,6 +15,8 @@ from .tiles import launch
 
 
 def _operator[**P](*outputs: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
+    """`outputs` names the parameters that are written to. torch 2.11 fails if one of them has a default."""
+
     def register(function: Callable[P, None]) -> Callable[P, None]:
         opaque = torch.library.custom_op(f"dirgeo::{function.__name__}", function, mutates_args=outputs)
 
@@ -35,7 +37,7 @@ def edit_forward(
     perp: float,
     shift: float,
     edited: Tensor | None,
-    weights: Tensor | None = None,
+    weights: Tensor | None,
     bias: Tensor | None = None,
     query: Tensor | None = None,
     key: Tensor | None = None,
@@ -60,9 +62,9 @@ def edit_backward(
     shift: float,
     d_update: Tensor | None,
     d_reference: Tensor | None,
-    kernel_output: Tensor | None = None,
-    d_logit: Tensor | None = None,
-    grad_sums: Tensor | None = None,
+    kernel_output: Tensor | None,
+    d_logit: Tensor | None,
+    grad_sums: Tensor | None,
     weights: Tensor | None = None,
     bias: Tensor | None = None,
     add: bool = False,

@@ -24,6 +24,7 @@ def value_forward(
     if heads % value.size(-2) or output.size(-1) != value.size(-1):
         raise ValueError(f"Values of shape {tuple(value.shape)} do not fit outputs of {tuple(output.shape)}.")
     edited, sums = _like(output), _scalars(output, 2 if projection.joint else heads)
+    weights = None if diagonal is None else _scalars(output, heads)
     run = partial(
         operators.edit_forward,
         output,
@@ -31,19 +32,17 @@ def value_forward(
         sums,
         projection.perp_scale,
         projection.shift,
+        weights=weights,
         joint=projection.joint,
     )
-    saved: tuple[Tensor, ...] = (sums,)
     if diagonal is not None:
         query, key, lse, scale = diagonal
-        weights = _scalars(output, heads)
-        saved = sums, weights
-        run = partial(run, weights=weights, query=query, key=key, lse=lse.unsqueeze(-1), logit_scale=scale)
+        run = partial(run, query=query, key=key, lse=lse.unsqueeze(-1), logit_scale=scale)
     if _spans_ranks(projection):
-        run(None)
+        run(None)  # no output yet
         projection.sum_over_ranks(sums)
     run(edited, summed=_spans_ranks(projection))
-    return edited, saved
+    return edited, (sums,) if weights is None else (sums, weights)
 
 
 def value_backward(
@@ -61,7 +60,7 @@ def value_backward(
     grad_sums = None
     if _spans_ranks(projection):
         grad_sums = _scalars(kept, 1)
-        run(None, None, grad_sums=grad_sums, joint=True)
+        run(None, None, None, None, grad_sums, joint=True)  # no outputs yet
         projection.sum_over_ranks(grad_sums)
     d_output, d_value = _like(kept), _like(value)
     rewritten = _like(kept) if kept_is_edited or weights is not None else None
@@ -94,7 +93,7 @@ def residual_forward(
     y, b, z = _as_one_head(update, bias, stream)
     result, sums = _like(z.squeeze(-2)), _scalars(z, 1)
     operators.edit_forward(
-        y, z, sums, projection.perp_scale, projection.shift, result.unsqueeze(-2), bias=b, add=add
+        y, z, sums, projection.perp_scale, projection.shift, result.unsqueeze(-2), None, bias=b, add=add
     )
     return result, (sums,)
 
@@ -110,8 +109,9 @@ def residual_backward(
 ) -> tuple[Tensor, Tensor]:
     y, b, z = _as_one_head(update, bias, stream)
     d_y, d_z = _like(y), _like(z)
+    outputs = d_y, d_z, None, None, None
     operators.edit_backward(
-        grad.unsqueeze(-2), y, z, saved[0], projection.perp_scale, projection.shift, d_y, d_z, bias=b, add=add
+        grad.unsqueeze(-2), y, z, saved[0], projection.perp_scale, projection.shift, *outputs, bias=b, add=add
     )
     return d_y.squeeze(-2), d_z.squeeze(-2)
 
