@@ -54,7 +54,8 @@ def argument_parser(description: str | None, rounds: int = 30) -> argparse.Argum
     """The options that every benchmark takes."""
     parser = argparse.ArgumentParser(description=description)
     default = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=default, help=f"default: {default}")
+    devices = sorted({"cpu", default})
+    parser.add_argument("--device", choices=devices, default=default, help=f"default: {default}")
     parser.add_argument("--rounds", type=_rounds, default=rounds, help="samples of each variant")
     parser.add_argument(
         "--output",
@@ -163,7 +164,7 @@ def _machine(device: str) -> str:
         return torch.cuda.get_device_name()
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return f"{torch.get_num_threads()} thread(s) of {model[1] if model else platform.machine()}"
+    return f"{model[1] if model else platform.machine()} (threads: {torch.get_num_threads()})"
 
 
 def _plot(cases: Mapping[str, Mapping[str, Timing]], title: str) -> Figure:

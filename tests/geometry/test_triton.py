@@ -12,10 +12,11 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from benchmarks import operation
 from megatron_ext.geometry import dispatch, torch_passes
 from megatron_ext.geometry.errors import DirgeoError
 from megatron_ext.geometry.projection import Diagonal, Projection
-from megatron_ext.geometry.triton import passes
+from megatron_ext.geometry.triton import operators, passes
 from tests.support.kernel_checks import TwinRanks
 from tests.support.triton_offline import compile_launches
 
@@ -32,7 +33,7 @@ def test_the_interpreted_kernels_match_the_reference(marks):
     assert run.returncode == 0, run.stdout + run.stderr
 
 
-def value_site(heads, groups, dim, exclude_self, projection=Projection(), dtype=torch.bfloat16):  # noqa: B008
+def value_site(heads, groups, dim, exclude_self, projection=operation.REMOVAL, dtype=torch.bfloat16):
     def call():
         qkv = torch.empty(64, 4, groups, heads // groups + 2, dim, dtype=dtype)
         query, key, value = qkv[..., :-2, :].flatten(2, 3), qkv[..., -2, :], qkv[..., -1, :]
@@ -79,6 +80,24 @@ def test_machine_code_is_vectorised_with_no_spills_or_atomics(case, capability):
         # 32-bit accesses remain, for the scalars that each head has.
         assert kernel.count(r"LDG.*\.128.*") >= 4, kernel.name
         assert kernel.count(r"(LDG|STG).*\.([US]16|64).*") == 0, kernel.name
+
+
+@pytest.mark.parametrize("site", list(operation.TRAFFIC))
+def test_the_documented_traffic_is_what_the_kernels_are_given(site, monkeypatch):
+    moved = []
+
+    def record(kernel, heads, groups, whole_tokens, *arguments):
+        for name, x in zip(kernel.arg_names[1:], arguments, strict=True):
+            if isinstance(x, torch.Tensor) and x.size(-1) > 1:
+                in_place = name in ("d_query", "d_key", "d_value")
+                moved.append(x.nbytes * (2 if in_place else 1))
+
+    monkeypatch.setattr(operators, "launch", record)
+    monkeypatch.setattr(dispatch, "_triton_passes", passes)
+    monkeypatch.setattr(dispatch, "_on_recent_gpu", lambda x: True)
+    operation.variants(site, "grouped", 1, torch.bfloat16, "cpu")["dirgeo"]()
+    by_autograd = 3 * 8 * 128 * 2 if site == "value-full" else 0  # adding v's two gradients
+    assert sum(moved) + by_autograd == operation.bytes_per_token(site, "grouped", torch.bfloat16)
 
 
 def test_triton_is_picked_only_where_it_applies(monkeypatch):
