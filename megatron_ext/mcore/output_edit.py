@@ -40,6 +40,6 @@ class TEValueEdit(OutputEdit):
         if exclude_self:
             from .te_exclude_self import exclude_self_on
 
-            exclude_self_on(self, projection)
+            exclude_self_on(self, projection)  # type: ignore[arg-type]  # mixed into a module
         else:
             self.projection = projection

@@ -14,6 +14,7 @@ from ..geometry.selection import ALL
 class Rule(NamedTuple):
     broken: object
     flag: str
+    """Or the name in the config, where Megatron has no flag for it."""
     reason: str
     remedy: str = "Turn it off"
 
@@ -51,10 +52,10 @@ def _value_rules(config: TransformerConfig) -> Iterator[Rule]:
     yield Rule(getattr(config, "cache_mla_latents", False), "--cache-mla-latents", bypass)
     yield Rule(config.experimental_attention_variant, "--experimental-attention-variant", bypass)
     yield Rule(config.use_kitchen_attention, "--use-kitchen-attention", "it replaces core attention")
-    yield Rule(config.fp8_multi_head_attention, "--fp8-multi-head-attention", quantised)
-    yield Rule(getattr(config, "use_fused_mla_q_uproj", False), "--use-fused-mla-q-uproj", quantised)
+    yield Rule(config.fp8_multi_head_attention, "fp8_multi_head_attention", quantised)
+    yield Rule(getattr(config, "use_fused_mla_q_uproj", False), "use_fused_mla_q_uproj", quantised)
     yield Rule(
-        getattr(config, "use_fused_mla_kv_rope_quant", False), "--use-fused-mla-kv-rope-quant", quantised
+        getattr(config, "use_fused_mla_kv_rope_quant", False), "use_fused_mla_kv_rope_quant", quantised
     )
 
 
@@ -69,7 +70,7 @@ def _exclude_self_rules(config: TransformerConfig) -> Iterator[Rule]:
     ring = "the log-sum-exp stays inside Transformer Engine's exchange"
     yield Rule(config.context_parallel_size > 1, "--context-parallel-size", ring, "Set it to 1")
     yield Rule(config.dynamic_context_parallel, "--dynamic-context-parallel", ring)
-    yield Rule(config.fp8_dot_product_attention, "--fp8-dot-product-attention", logit)
+    yield Rule(config.fp8_dot_product_attention, "fp8_dot_product_attention", logit)
     yield Rule(config.attn_logit_softcapping is not None, "--attn-logit-softcapping", logit)
     yield Rule(config.softmax_type != "vanilla", "--softmax-type", "sinks are untested", "Set it to vanilla")
     yield Rule(config.batch_invariant_mode, "--batch-invariant-mode", "it needs another kernel")

@@ -1,0 +1,65 @@
+"""What `dirgeo doctor` finds: the start-up check, for every backend, dtype and site."""
+
+import os
+import platform
+import sys
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..compat import prepare_megatron
+from ..geometry.edit import NONE, TRAINING_SITES, Edit
+from ..geometry.errors import DirgeoError
+from ..versions import describe_versions, installed_versions
+
+if TYPE_CHECKING:
+    from ..mcore.selfcheck import Problem
+
+
+def examine() -> dict[str, Any]:
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    with redirect_stdout(sys.stderr):
+        checks = [_check(problem, site) for problem in _problems() for site in TRAINING_SITES if site != NONE]
+    return {
+        "versions": {"python": platform.python_version(), **installed_versions()},
+        "gpus": gpus,
+        "checks": checks,
+    }
+
+
+def _problems() -> list["Problem"]:
+    try:
+        prepare_megatron()
+        from megatron.core.extensions.transformer_engine import HAVE_TE
+    except (ImportError, RuntimeError, OSError) as error:
+        raise DirgeoError(f"Megatron does not import: {error}\nInstalled: {describe_versions()}.") from None
+    from ..mcore.selfcheck import TOLERANCE, TORCH, TRANSFORMER_ENGINE, Problem
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    problems = [Problem(TORCH, device, dtype) for dtype in TOLERANCE]
+    if HAVE_TE:
+        # As under --attention-backend fused, which exclude-self trains with.
+        os.environ.update(NVTE_FLASH_ATTN="0", NVTE_FUSED_ATTN="1", NVTE_UNFUSED_ATTN="0")
+        problems += [Problem(TRANSFORMER_ENGINE, device, dtype) for dtype in (torch.float16, torch.bfloat16)]
+    return problems
+
+
+def _check(problem: "Problem", site: str) -> dict[str, Any]:
+    from ..mcore.selfcheck import TOLERANCE, worst_error
+
+    limit, error = TOLERANCE[problem.dtype], None
+    try:
+        error = max(worst_error(problem, Edit(site, scope=scope), site) for scope in ("head", "joint"))
+        trouble = None if error <= limit else "differs from the reference"
+    except Exception as failure:  # one broken backend must not hide the state of the others
+        trouble = f"{type(failure).__name__}: {failure}"
+    return {
+        "backend": problem.backend,
+        "device": problem.device.type,
+        "dtype": str(problem.dtype).removeprefix("torch."),
+        "site": site,
+        "error": error,
+        "limit": limit,
+        "problem": trouble,
+    }
