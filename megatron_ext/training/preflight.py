@@ -1,11 +1,15 @@
 """The checks that need the ranks connected. They run before the model is built."""
 
+from pathlib import Path
+
 import torch
 import torch.distributed as dist
 from megatron.core.transformer.utils import set_attention_backend
 from megatron.training import print_rank_0
 from megatron.training.callbacks import Callback, CallbackContext
 
+from ..checkpoints.locate import how_to_track
+from ..checkpoints.metadata import check_shards
 from ..geometry.errors import DirgeoError
 from ..mcore.selfcheck import LENGTH, TOLERANCE, TORCH, TRANSFORMER_ENGINE, Problem, worst_error
 from ..mcore.support import uses_transformer_engine_attention
@@ -19,6 +23,7 @@ class Preflight(Callback):
 
     def on_setup_start(self, context: CallbackContext) -> None:
         self.check_ranks_agree()
+        self.check_checkpoint()
         if torch.cuda.is_available():
             self.check_backend(torch.device("cuda", torch.cuda.current_device()))
 
@@ -35,6 +40,15 @@ class Preflight(Callback):
                     f"The ranks disagree. Rank 0 has {plans[0][1]}; rank {rank} has {plan[1]}.\n"
                     "Give every node the same flags and the same --load folder."
                 )
+
+    def check_checkpoint(self) -> None:
+        """One rank looks, since a large job's index is large, and all stop together."""
+        if self.run.start is None:
+            return
+        fault = [_fault_in(self.run.start.folder) if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(fault)
+        if fault[0]:
+            raise DirgeoError(f"{fault[0]}\n{how_to_track(self.run.start.folder.parent)}")
 
     def check_backend(self, device: torch.device) -> None:
         config, edit = self.run.config.model.transformer, self.run.edit
@@ -57,3 +71,11 @@ class Preflight(Callback):
                     f"{describe_versions()}. `dirgeo doctor` shows which backends work here."
                 )
             print_rank_0(f"dirgeo: {site} matches the dense reference to {error:.1e}, gradients included")
+
+
+def _fault_in(folder: Path) -> str | None:
+    try:
+        check_shards(folder)
+    except DirgeoError as error:
+        return str(error)
+    return None

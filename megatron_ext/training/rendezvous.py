@@ -1,6 +1,7 @@
 """How the ranks of a job find each other, whatever started them."""
 
 import os
+import signal
 import socket
 from argparse import Namespace
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from megatron.training import inprocess_restart
 
 from ..geometry.errors import DirgeoError
+from .orphans import stop_with_the_launcher
 
 LOOPBACK = ("127.0.0.1", "localhost")
 
@@ -37,6 +39,7 @@ def adopt_scheduler_ranks() -> None:
 
 def connect(pretrain: Callable[..., None], args: Namespace) -> tuple[Callable[..., None], dist.Store | None]:
     """The function to train with, and its store. With None, torch makes one from the environment."""
+    stop_with_the_launcher(args.exit_signal if args.exit_signal_handler else signal.SIGTERM)
     if args.inprocess_restart:
         return inprocess_restart.maybe_wrap_for_inprocess_restart(pretrain)
     address, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")

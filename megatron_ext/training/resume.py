@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from megatron.core import dist_checkpointing
 from megatron.training import get_run_config
 from megatron.training.callbacks import Callback, CallbackContext
 
 from ..checkpoints.locate import how_to_track, iteration_folder, saved_iterations, tracked_folder
+from ..checkpoints.metadata import saved_arguments
 from ..checkpoints.record import read_run_config, recorded_edit
 from ..edit_flags import FLAGS
 from ..geometry.edit import NONE, TRAINING_SITES, Edit
@@ -41,7 +41,7 @@ def find_start(args: Namespace) -> Start | None:
         if folder is None:
             raise DirgeoError(f"--pretrained-checkpoint {args.pretrained_checkpoint} holds no checkpoint.")
     if folder is not None:
-        return Start(folder, recorded_edit(folder, lambda: _saved_arguments(folder)), finetune)
+        return Start(folder, recorded_edit(folder, lambda: saved_arguments(folder)), finetune)
     # Loading from the folder that the job saves to is how it resumes itself, and is empty the first time.
     if args.load and (finetune or not args.save or Path(args.load).resolve() != Path(args.save).resolve()):
         raise DirgeoError(
@@ -66,12 +66,6 @@ def _find(root: Path, args: Namespace) -> Path | None:
             f"{root} has checkpoints but no tracker, so Megatron would start again. {how_to_track(root)}"
         )
     return None
-
-
-def _saved_arguments(folder: Path) -> object:
-    if not dist_checkpointing.check_is_distributed_checkpoint(str(folder)):
-        return None
-    return dist_checkpointing.load_common_state_dict(str(folder)).get("args")
 
 
 def resolve_edit(given: dict[str, Any], start: Start | None, num_layers: int | None) -> Edit:
