@@ -1,0 +1,41 @@
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: setup demo test test-full test-gpu lint bench constraints
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	scripts/setup.sh
+	touch $@
+
+demo: $(READY)
+	$(BIN)/dirgeo demo --overwrite
+
+test: $(READY)
+	$(BIN)/pytest
+
+test-full: $(READY)
+	$(BIN)/pytest -m 'not gpu'
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# These two measure the machine's own torch and Transformer Engine, so in the container they need no .venv.
+HAS_TE := python3 -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("transformer_engine"))'
+PYTHON ?= $(shell $(HAS_TE) 2>/dev/null && echo python3 || echo $(BIN)/python)
+ENVIRONMENT = $(if $(filter $(BIN)/%,$(PYTHON)),$(READY))
+
+test-gpu: $(ENVIRONMENT)
+	$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "No GPU is visible.")'
+	$(PYTHON) -m pytest -m gpu tests/gpu
+
+bench: $(ENVIRONMENT)
+	$(PYTHON) -m benchmarks.operation
+	$(PYTHON) -m benchmarks.training_step
+
+constraints: $(READY)
+	$$(command -v uv || echo .uv/bin/uv) pip compile --quiet --no-header --no-annotate --extra dev pyproject.toml -o constraints.txt
