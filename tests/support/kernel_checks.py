@@ -128,8 +128,8 @@ class PassesChecks:
     def test_gradients_scale_with_the_incoming_gradient(self, size):
         inputs = [x.to(self.device, torch.float32) for x in random_qkv(5)]
         _, *scaled = with_grads(lambda *qkv: attend(EXCLUDE_SELF, Projection())(*qkv) * size, inputs)
-        _, *unit = with_grads(dense(EXCLUDE_SELF), inputs)
-        torch.testing.assert_close(scaled, [x * size for x in unit], rtol=0, atol=1e-5 * size)
+        _, *unit = with_grads(dense(EXCLUDE_SELF), [x.double() for x in inputs])
+        torch.testing.assert_close(scaled, [x.float() * size for x in unit], rtol=0, atol=1e-5 * size)
 
     @pytest.mark.parametrize("scope", ["head", "joint"])
     @pytest.mark.parametrize(
@@ -185,11 +185,11 @@ class PassesChecks:
         torch.testing.assert_close(*(torch.autograd.grad(x.sum(), (y, z)) for x in (result, expected)))
 
     def test_offsets_past_two_to_the_31(self):
-        # Only the pages that are written take memory on a CPU.
+        # An odd width keeps the strides in single elements. On a CPU only the written pages take memory.
         memory = torch.empty(2**31 + 64, dtype=torch.float16, device=self.device)
-        output = randn(3, 3, 8).to(self.device, torch.float16)
+        output = randn(3, 3, 7).to(self.device, torch.float16)
         for strides in [(2**30, 8, 1), (8, 2**30, 1)]:
-            value = memory.as_strided((3, 3, 8), strides).copy_(randn(3, 3, 8, seed=1))
+            value = memory.as_strided((3, 3, 7), strides).copy_(randn(3, 3, 7, seed=1))
             expected = edit_value(output, value.contiguous(), Projection(), passes)
             torch.testing.assert_close(edit_value(output, value, Projection(), passes), expected)
 

@@ -8,6 +8,9 @@ Under the joint scope a token's sums come first. Where other ranks hold some of 
 launched twice: without its outputs to write this rank's sums, and after the all-reduce with SUMMED.
 """
 
+# Triton gives the annotations of a kernel a meaning of its own.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -4,6 +4,9 @@ A program works on a tile of `[tokens, groups, dim]`. It holds the groups' keys 
 visits the query heads of each group in turn.
 """
 
+# Triton gives the annotations of a kernel a meaning of its own.
+# mypy: allow-untyped-defs
+
 import math
 from functools import cache
 from typing import Any, NamedTuple
