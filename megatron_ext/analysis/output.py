@@ -63,6 +63,10 @@ def stored_form(kind: str, setup: Setup, findings: Findings) -> dict[str, Any]:
 
 def check_output(folder: Path, overwrite: bool) -> None:
     """Replacing a folder deletes what it holds, so only one that holds nothing but a report is replaced."""
+    if folder.resolve() == Path.cwd():
+        raise DirgeoError(
+            "The output is a folder of its own, so it cannot be the current one. Name a new one."
+        )
     refuse_existing(folder, overwrite)
     if folder.exists() and not (folder.is_dir() and all(map(_belongs_to_a_report, folder.iterdir()))):
         raise DirgeoError(f"{folder} holds more than a report, so it is not replaced. Choose another output.")

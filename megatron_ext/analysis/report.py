@@ -69,7 +69,6 @@ figcaption { color: #555; font-size: .9rem } summary { cursor: pointer; color: #
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: .9rem }
 th, td { padding: .2rem .7rem; text-align: left; vertical-align: top; border-bottom: 1px solid #eee }
 th { border-bottom: 1px solid #888; vertical-align: bottom } .number { text-align: right }
-pre { background: #f5f5f5; padding: .7rem; white-space: pre-wrap }
 """
 
 
@@ -88,12 +87,7 @@ class Picture:
     caption: str
 
 
-@dataclass(frozen=True)
-class Code:
-    text: str
-
-
-type Block = str | Table | Picture | Code
+type Block = str | Table | Picture
 
 
 @dataclass(frozen=True)
@@ -118,12 +112,24 @@ def panels(columns: int, rows: int = 1, height: float = 2.4, **sharing: Any) -> 
     return figure, list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
 
 
-def log_axis(axes: Axes, which: str = "y") -> None:
-    """matplotlib's own labels for a logarithmic axis are mathematics, which this style prints as typed."""
-    axes.set(**{f"{which}scale": "log"})
-    axis = axes.xaxis if which == "x" else axes.yaxis
-    axis.set_major_formatter("{x:g}")
-    axis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.4)))
+def log_axis(axes: Axes, signed: bool = False) -> None:
+    """Make the y axis logarithmic; if `signed`, on both sides of a linear stretch from −1 to 1.
+
+    matplotlib's own labels for such an axis are mathematics, which this style would print as typed.
+    """
+    if signed:
+        axes.set_yscale("symlog", linthresh=1, linscale=0.6)
+    else:
+        axes.set_yscale("log")
+        axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1, 0.4)))
+    axes.yaxis.set_major_formatter(_power_of_ten)
+
+
+def _power_of_ten(value: float, position: int) -> str:
+    mantissa, _, exponent = f"{value:.3e}".partition("e")
+    if mantissa != "1.000" or abs(int(exponent)) < 3:
+        return f"{value:g}".replace("-", "−")
+    return f"10{str(int(exponent)).translate(str.maketrans('-0123456789', '⁻⁰¹²³⁴⁵⁶⁷⁸⁹'))}"
 
 
 def layer_axis(axes: Axes) -> None:
@@ -180,8 +186,6 @@ def render_page(title: str, sections: Sequence[Section]) -> str:
 def _block(block: Block) -> str:
     if isinstance(block, str):
         return f"<p>{escape(block)}</p>"
-    if isinstance(block, Code):
-        return f"<pre>{escape(block.text)}</pre>"
     caption = escape(block.caption)
     if isinstance(block, Picture):
         # As an image, an SVG can run nothing and shares no ids with the next one.

@@ -1,6 +1,7 @@
 """Users' text as the windows of tokens that a model reads."""
 
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from ..geometry.errors import DirgeoError
 DEFAULT_CONTEXT = 2048
 UNSCORED = -100
 WIKITEXT = HubDataset("EleutherAI/wikitext_document_level", "wikitext-2-raw-v1")
+C4 = HubDataset("allenai/c4", "en")
 _CHARACTERS_A_TOKEN = 16  # a generous first guess
 
 
@@ -35,8 +37,23 @@ def wikitext() -> Corpus:
     """WikiText-2's test articles, as lm-evaluation-harness's `wikitext` task prepares them."""
     from lm_eval.tasks.wikitext.preprocess_wikitext import wikitext_detokenizer
 
-    pages = Documents(WIKITEXT, ReadOptions(key="page", split="test"))
+    pages = _default_documents(WIKITEXT, ReadOptions(key="page", split="test"), "--input")
     return Corpus(f"{WIKITEXT}, test", pages, lambda page: wikitext_detokenizer({"page": page}))
+
+
+def c4() -> Corpus:
+    """The start of C4's training text, on which Wanda's paper calibrates."""
+    return Corpus(str(C4), _default_documents(C4, ReadOptions(), "--calibration"))
+
+
+def _default_documents(source: HubDataset, options: ReadOptions, flag: str) -> Iterator[str]:
+    try:
+        yield from Documents(source, options)
+    except DirgeoError as error:
+        cause = str(error).splitlines()[0]
+        raise DirgeoError(
+            f"{cause}\nThat is the default text. Name files of your own with {flag}."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -133,8 +150,8 @@ class Reader:
         return windows
 
     def prompt(self, text: str) -> list[int]:
-        """The tokens of `text` as it would be prompted, as far as the context reaches."""
-        return ([self._start] * self._always_starts + self._encode(text, self.context)[0])[: self.context]
+        """The tokens of `text` as it would be prompted."""
+        return [self._start] * self._always_starts + self._encode(text, sys.maxsize)[0]
 
     def _encode(self, text: str, limit: int) -> tuple[list[int], bool]:
         """At most `limit` tokens, and whether they are all. A long text is read only as far as needed."""

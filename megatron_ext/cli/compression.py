@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..analysis.compression.methods import METHODS
-from ..data.sources import HubDataset
 from ..files import refuse_existing
 from ..geometry.errors import DirgeoError
 from . import console
@@ -17,8 +16,6 @@ from .lab_flags import add_lab_flags, positive, read_options
 if TYPE_CHECKING:
     from ..analysis.compression.candidates import Calibration
     from .lab import Lab
-
-C4 = HubDataset("allenai/c4", "en")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     if not methods and (args.calibration or args.keep_models):
         raise DirgeoError("--calibration and --keep-models need --make. Add it, or drop them.")
 
-    from ..analysis.compression.candidates import Maker, check_candidates, load_checkpoint
+    from ..analysis.compression.candidates import Maker, check_candidates, load_like
     from ..analysis.compression.findings import compression_findings
     from ..analysis.compression.scores import score
     from .lab import Lab
@@ -60,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
         described = {method: maker.describe(method) for method in methods}
         perplexity = passes.perplexity(baseline, "baseline: perplexity")
         scores = [
-            score(name, None, baseline, load_checkpoint(name, baseline), passes)
+            score(name, None, baseline, load_like(baseline, name), passes)
             for name in dict.fromkeys(args.checkpoints)
         ]
         for method, description in described.items():
@@ -90,12 +87,10 @@ def _check_kept_models(args: argparse.Namespace, output: Path, methods: list[str
 
 def _calibration(args: argparse.Namespace, lab: "Lab") -> "Calibration":
     from ..analysis.compression.candidates import Calibration
-    from ..analysis.text import Corpus
+    from ..analysis.text import Corpus, c4
     from ..data.documents import Documents
 
-    corpus = Corpus.of(
-        Documents(args.calibration, read_options(args, None)) if args.calibration else Documents(C4)
-    )
+    corpus = Corpus.of(Documents(args.calibration, read_options(args, None))) if args.calibration else c4()
     windows = lab.reader.packed(corpus, args.calibration_windows)
     lab.note_skipped(corpus)
     if len(windows) < args.calibration_windows:

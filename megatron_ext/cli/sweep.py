@@ -50,6 +50,8 @@ def run(args: argparse.Namespace) -> None:
         )
         if done := sum(edit in journal.losses for edit in edits):
             console.note(f"Resuming: {journal.path} has {done} of the {len(edits)} points.")
+        else:
+            console.note(f"{journal.path} keeps each point. If interrupted, repeat this command to go on.")
         points = measure_sweep(model, passes, edits, journal)
     lab.finish(model, sweep_findings(grid, points))
     journal.path.unlink()

@@ -35,18 +35,17 @@ def awkward_figure():
 def test_every_string_stays_text_and_the_page_needs_no_other_file():
     blocks = [
         AWKWARD,
-        report.Code(AWKWARD),
         report.Table([AWKWARD], [[AWKWARD]], AWKWARD),
         report.Table([AWKWARD], [[AWKWARD]], AWKWARD, folded=True),
         report.Picture(awkward_figure(), AWKWARD),
     ]
     page = Page(report.render_page(AWKWARD, [report.Section(AWKWARD, blocks)]))
     assert "b" not in page.tags
-    assert page.texts.count(AWKWARD) == 12
+    assert page.texts.count(AWKWARD) == 11
     assert ("alt", AWKWARD) in page.attributes
     (source,) = [value for name, value in page.attributes if name in ("src", "href")]
     svg = base64.b64decode(source.removeprefix("data:image/svg+xml;base64,")).decode()
-    assert "<!-- 1000 -->" in svg
+    assert "<!-- 10³ -->" in svg
     assert "mathdefault" not in svg
 
 

@@ -65,7 +65,7 @@ def quantize(
     with (
         redirect_stdout(sys.stderr),
         tempfile.TemporaryDirectory() as folder,
-        catch_warnings(action="ignore", category=FutureWarning),
+        catch_warnings(action="ignore"),
     ):
         from compressed_tensors.quantization import forward_quantize
         from llmcompressor import LoggerConfig, configure_logger, oneshot

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.quantizers import AutoHfQuantizer
 
+from ...data.sources import summarize
 from ...files import staged
 from ...geometry.errors import DirgeoError
 from ...hf import load_model, read_config
@@ -31,6 +33,7 @@ def check_candidates(baseline: str, checkpoints: Sequence[str], methods: Sequenc
     config, edit = read_config(baseline)
     if methods and getattr(config, "quantization_config", None):
         raise DirgeoError(f"{baseline} is already quantized. Make compressed models from its original.")
+    _check_format(baseline, config)
     if AWQ in methods:
         check_awq(config)
     for checkpoint in checkpoints:
@@ -41,16 +44,12 @@ def check_candidates(baseline: str, checkpoints: Sequence[str], methods: Sequenc
                 "be compression's. Compare models with the same edit; `dirgeo edit` adds one."
             )
         _check_shape(checkpoint, their_config.get_text_config(), config.get_text_config())
+        _check_format(checkpoint, their_config)
         weight_files(checkpoint)
 
 
-def load_checkpoint(name: str, baseline: PreTrainedModel) -> PreTrainedModel:
-    """In the baseline's dtype and on its device. A quantized format may need its own library."""
-    try:
-        return load_model(name, baseline.dtype, baseline.device)
-    except ImportError as error:
-        cause = " ".join(str(error).split())
-        raise DirgeoError(f"The format of {name} needs a library that is not installed: {cause}") from error
+def load_like(baseline: PreTrainedModel, name: str) -> PreTrainedModel:
+    return load_model(name, baseline.dtype, baseline.device)
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class Maker:
         return f"Wanda, 50%, {f'{block // 2}:{block}' if block else 'unstructured'}"
 
     def make(self, method: str, calibration: Tensor) -> PreTrainedModel:
-        model = load_checkpoint(self.name, self.baseline)
+        model = load_like(self.baseline, self.name)
         size, progress = self.passes.batch_size, self.passes.progress
         if method == AWQ:
             quantize(model, *read_config(self.name), self.tokenizer, calibration, size)
@@ -102,3 +101,13 @@ def _check_shape(name: str, theirs: PreTrainedConfig, baseline: PreTrainedConfig
                 f"{name} has {key} {getattr(theirs, key)}, and the baseline has {getattr(baseline, key)}. "
                 "Layers are compared one to one: name a compressed copy of the baseline."
             )
+
+
+def _check_format(name: str, config: PreTrainedConfig) -> None:
+    """transformers would load a format that it does not know as if it were not quantized."""
+    if not (settings := getattr(config, "quantization_config", None)):
+        return
+    try:
+        AutoHfQuantizer.from_config(settings, pre_quantized=True).validate_environment(device_map=None)
+    except (ImportError, ValueError, RuntimeError) as error:
+        raise DirgeoError(f"Cannot read the quantized format of {name} here: {summarize(error)}") from error

@@ -1,15 +1,16 @@
 """A sweep's table, figure and stored form."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict
 
 from matplotlib.axes import Axes
 
-from ...geometry.edit import DROP_DIAGONAL, NONE, Edit
+from ...geometry.edit import NONE, Edit
 from ..output import Findings, number
 from ..passes import Perplexity
 from ..report import Picture, Section, Table, legend_above, log_axis, panels, paper_style, site_style
-from .grid import Grid
+from .grid import SWEPT_SITES, Grid
 
 type Points = Mapping[Edit, Perplexity]
 
@@ -17,8 +18,11 @@ _AXES = {"parallel_scale": "Parallel scale s∥ (s⊥ = 1)", "perp_scale": "Perp
 
 
 def sweep_findings(grid: Grid, points: Points) -> Findings:
-    where = f"Layers {grid.layers}; value sites in the {grid.scope} scope, on heads {grid.heads}."
-    picture = _picture(grid, points, f"Perplexity a token as one part of an update is scaled. {where}")
+    where = (
+        f"Edits have layers={grid.layers!r}, and at value sites scope={grid.scope!r}, heads={grid.heads!r}."
+    )
+    unedited = number(points[Edit(NONE)].perplexity, 2)
+    picture = _picture(grid, points, f"Perplexity a token, less the unedited model's {unedited}. {where}")
     table = _table(points, where)
     reading = (
         "An update is split into the part along its reference and the rest. A scale of 1 leaves a part as "
@@ -30,7 +34,7 @@ def sweep_findings(grid: Grid, points: Points) -> Findings:
 
 
 def _named(edit: Edit) -> dict[str, str | float | None]:
-    scaled = edit.sites[0] not in (NONE, DROP_DIAGONAL)
+    scaled = edit.sites[0] in SWEPT_SITES
     return {"site": edit.sites[0], **{axis: getattr(edit, axis) if scaled else None for axis in _AXES}}
 
 
@@ -57,24 +61,26 @@ def _picture(grid: Grid, points: Points, caption: str) -> Picture:
         figure, all_axes = panels(len(shown), height=2.9, sharey=True)
         for axes, axis in zip(all_axes, shown, strict=True):
             _draw(axes, axis, grid, points)
-        all_axes[0].set_ylabel("Perplexity")
+        all_axes[0].set_ylabel("Change in perplexity")
+        all_axes[0].autoscale()
         legend_above(figure, all_axes[0], columns=3)
     return Picture(figure, caption)
 
 
 def _draw(axes: Axes, axis: str, grid: Grid, points: Points) -> None:
+    unedited = points[Edit(NONE)].perplexity or math.nan
+    changes = {edit: (result.perplexity or math.nan) - unedited for edit, result in points.items()}
     for site in grid.sites:
         curve = {
-            getattr(edit, axis): result.perplexity
-            for edit, result in points.items()
+            getattr(edit, axis): change
+            for edit, change in changes.items()
             if edit.sites == (site,) and _named(edit)[axis] not in (None, 1)
         }
         if curve:
-            scales, values = zip(*sorted((curve | {1.0: points[Edit(NONE)].perplexity}).items()), strict=True)
-            axes.plot(scales, values, **site_style(site))
-    for edit, result in points.items():
-        if _named(edit)[axis] is None and result.perplexity is not None:
+            axes.plot(*zip(*sorted((curve | {1.0: 0.0}).items()), strict=True), **site_style(site))
+    for edit, change in changes.items():
+        if _named(edit)[axis] is None:
             style = site_style(edit.sites[0]) | {"marker": None, "linestyle": ":" if edit.is_none else "--"}
-            axes.axhline(result.perplexity, linewidth=0.9, zorder=1, **style)
+            axes.axhline(change, linewidth=0.9, zorder=1, **style)
     axes.set_xlabel(_AXES[axis])
-    log_axis(axes)
+    log_axis(axes, signed=True)

@@ -14,6 +14,7 @@ from ...geometry.errors import DirgeoError
 from ...hf import apply_edit
 from ..passes import Passes, Perplexity
 from ..text import Text
+from .grid import SWEPT_SITES
 
 _FORMAT = {"format": "dirgeo-sweep-progress", "version": 1}
 _SAMPLES_A_TENSOR = 4096
@@ -55,11 +56,16 @@ def measure_sweep(
         if edit in journal.losses:
             continue
         with apply_edit(model, edit):
-            loss = passes.perplexity(model, f"{position}/{len(edits)} {edit}").loss
+            loss = passes.perplexity(model, f"{position}/{len(edits)} {_short_name(edit)}").loss
         if loss is None and edit.is_none:
             raise DirgeoError("The unedited model's loss is not finite. Try --dtype bfloat16 or float32.")
         journal.record(edit, loss)
     return {edit: Perplexity.of(journal.losses[edit], passes.text) for edit in edits}
+
+
+def _short_name(edit: Edit) -> str:
+    (site,) = edit.sites
+    return f"{site} s∥={edit.parallel_scale:g} s⊥={edit.perp_scale:g}" if site in SWEPT_SITES else site
 
 
 def _fingerprint(model: PreTrainedModel, text: Text) -> str:

@@ -1,0 +1,16 @@
+import pytest
+
+
+@pytest.fixture
+def workshop(tmp_path, monkeypatch, capsys):
+    from tests.analysis.lab import Workshop
+
+    monkeypatch.chdir(tmp_path)
+    return Workshop(tmp_path, capsys)
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Drawing takes most of a command's time on a tiny model, so only one test of each command does it."""
+    for module in "report", "output":
+        monkeypatch.setattr(f"megatron_ext.analysis.{module}.figure_bytes", lambda *args: b"")

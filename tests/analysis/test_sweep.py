@@ -1,0 +1,131 @@
+import json
+import math
+
+import pytest
+import torch
+
+from megatron_ext import Edit
+from megatron_ext.analysis.passes import Passes
+from megatron_ext.analysis.sweep.grid import Grid
+from megatron_ext.hf import attach_edit
+from tests.analysis.lab import DOCUMENTS, passes
+from tests.support.hf_models import densely_edited, save_tiny_model
+
+SMALL = "sweep model --parallel-scales -1 0 --perp-scales 0.5"
+ONE_SITE = f"{SMALL} --site value-full"
+
+
+@torch.no_grad()
+def dense_loss(model, edit):
+    edited, text = densely_edited(model, edit), passes(model).text
+    logits = torch.cat([edited(inputs[None]).logits[0] for inputs, _ in text.windows])
+    return torch.nn.functional.cross_entropy(
+        logits, torch.cat([targets for _, targets in text.windows])
+    ).item()
+
+
+def test_every_point_matches_a_dense_reference(workshop):
+    result = workshop.result(SMALL)
+    assert len(result["points"]) == 1 + 4 * 3 + 1
+    for point in result["points"]:
+        scales = [1 if point[name] is None else point[name] for name in ("parallel_scale", "perp_scale")]
+        expected = dense_loss(workshop.model, Edit(point["site"], *scales, scope="joint", layers="1:"))
+        assert point["loss"] == pytest.approx(expected, abs=1e-5)
+        assert point["perplexity"] == pytest.approx(math.exp(expected), rel=1e-4)
+    out = workshop.folder / "out"
+    assert json.loads((out / "results.json").read_text()) == result
+    assert (result["format"], result["version"], result["setup"]["tokens"]) == ("dirgeo-sweep", 1, 82)
+    assert (out / "sweep-perplexity.pdf").read_bytes().startswith(b"%PDF")
+    assert f"{result['points'][1]['perplexity']:.2f}" in (out / "report.html").read_text()
+    assert sorted(path.name for path in workshop.folder.iterdir()) == ["model", "out", "text.jsonl"]
+
+
+def test_scope_layers_and_heads_reach_the_edit(workshop, undrawn):
+    point = workshop.result(f"{ONE_SITE} --scope head --layers -2:-1 --heads 1,4")["points"][1]
+    expected = dense_loss(workshop.model, Edit("value-full", -1, scope="head", layers="1", heads="1,4"))
+    assert point["loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_default_grid_varies_one_scale_at_a_time():
+    edits = Grid().edits()
+    assert len(edits) == len(set(edits)) == 1 + 4 * (10 + 8) + 1
+    assert all(1 in (edit.parallel_scale, edit.perp_scale) for edit in edits)
+
+
+@pytest.fixture
+def interrupted(workshop, undrawn, monkeypatch):
+    """A sweep that stopped in its third point. The list holds the stages that have begun."""
+    stages, perplexity = [], Passes.perplexity
+
+    def counted(self, model, stage):
+        stages.append(stage)
+        if len(stages) == 3:
+            raise KeyboardInterrupt
+        return perplexity(self, model, stage)
+
+    monkeypatch.setattr(Passes, "perplexity", counted)
+    workshop.run(ONE_SITE, status=130)
+    assert not (workshop.folder / "out").exists()
+    return stages
+
+
+def test_an_interrupted_sweep_goes_on_where_it_stopped(workshop, interrupted):
+    resumed = workshop.result(ONE_SITE)
+    assert [stage[:3] for stage in interrupted[3:]] == ["3/4", "4/4"]
+    assert resumed["points"] == workshop.result(ONE_SITE, "--overwrite")["points"]
+    assert len(interrupted) == 9
+
+
+def test_points_of_another_setup_are_never_mixed_in(workshop, interrupted):
+    journal = (workshop.folder / "out.progress.json").read_bytes()
+    for change in ["--max-tokens", "50"], ["--context", "12"], ["--dtype", "bfloat16"]:
+        assert "another model, text" in workshop.refusal(ONE_SITE, *change)
+    save_tiny_model(workshop.folder / "model", seed=1)
+    assert "another model, text" in workshop.refusal(ONE_SITE)
+    assert (workshop.folder / "out.progress.json").read_bytes() == journal
+    workshop.run(ONE_SITE, "--overwrite")
+    assert len(interrupted) == 3 + 4
+
+
+def test_a_point_that_overflows_is_reported_as_such(workshop, undrawn):
+    printed = workshop.run(
+        "sweep model --site residual-mlp --parallel-scales 1e30 --perp-scales 1 --dtype float16"
+    )
+    assert printed.out.count("n/a") == 4
+    assert json.loads((workshop.folder / "out/results.json").read_text())["points"][1]["loss"] is None
+
+
+def test_a_text_file_reads_the_same_however_it_was_saved(workshop, undrawn):
+    text = "\n".join([*DOCUMENTS, "café\n"])
+    (workshop.folder / "clean.txt").write_text(text, encoding="utf-8")
+    (workshop.folder / "windows.txt").write_text(text, encoding="utf-16", newline="\r\n")
+    clean, windows = (
+        workshop.result(ONE_SITE, "--overwrite", "--input", name) for name in ("clean.txt", "windows.txt")
+    )
+    assert clean["points"] == windows["points"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--layers 7", "selects none of the model's 3 layers"),
+        ("--heads 0", "With --heads, name value sites"),
+        ("--site value-full --parallel-scales 1 --perp-scales 1", "nothing to sweep"),
+        ("--parallel-scales nan", "finite number"),
+        ("--input missing.txt", "missing.txt does not exist"),
+        ("--dataset-config en", "needs --dataset"),
+        ("--output . --overwrite", "cannot be the current one"),
+        ("--output model", "already exists"),
+        ("--output model --overwrite", "holds more than a report"),
+        ("--output text.jsonl/out", "not a writable folder"),
+    ],
+)
+def test_mistakes_are_refused_before_the_model_is_loaded(workshop, monkeypatch, flags, message):
+    monkeypatch.setattr("megatron_ext.cli.lab.load_model", None)
+    assert message in workshop.refusal("sweep model", *flags.split())
+    assert (workshop.folder / "model/config.json").exists()
+
+
+def test_an_edited_model_is_refused(workshop):
+    attach_edit(workshop.folder / "model", Edit("value-full"))
+    assert "edits do not stack" in workshop.refusal("sweep model")
