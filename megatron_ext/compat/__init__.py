@@ -34,7 +34,7 @@ def prepare_megatron() -> None:
         from . import cpu
 
         cpu.install()
-    from . import dataset_helpers, torch_adamw, torch_norm, trackers
+    from . import common_state, dataset_helpers, token_prediction, torch_adamw, torch_norm, trackers
 
-    for module in (dataset_helpers, torch_adamw, torch_norm, trackers):
+    for module in (common_state, dataset_helpers, token_prediction, torch_adamw, torch_norm, trackers):
         module.install()

@@ -1,7 +1,7 @@
 """Checkpoints of torch's AdamW, which Megatron falls back on without Transformer Engine and Apex.
 
 Their Adam counts steps once a group, in an int. torch's keeps a tensor for each parameter, made at the
-first step, and Megatron mishandles that in three places.
+first step, and the distributed optimizer mishandles that in two places.
 """
 
 from typing import Any
@@ -9,24 +9,12 @@ from typing import Any
 import torch
 from megatron.core.optimizer import distrib_optimizer
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
-from megatron.core.optimizer.optimizer import MegatronOptimizer
 
 
 def install() -> None:
     if not distrib_optimizer.HAVE_APEX_OR_TE:
         for patch in PATCHES:
             patch()
-
-
-def _save_step_as_int() -> None:
-    """A save broadcasts the common state between ranks, and its unpickler refuses a tensor."""
-    extract = MegatronOptimizer._extract_common_per_param_step
-
-    def extract_int(state_dict: dict[str, Any]) -> int | None:
-        step = extract(state_dict)
-        return step if step is None else int(step)
-
-    MegatronOptimizer._extract_common_per_param_step = staticmethod(extract_int)
 
 
 def _create_state_before_loading() -> None:
@@ -59,4 +47,4 @@ def _unshare_loaded_step() -> None:
     DistributedOptimizer.load_state_dict = load_and_unshare
 
 
-PATCHES = [_save_step_as_int, _create_state_before_loading, _unshare_loaded_step]
+PATCHES = [_create_state_before_loading, _unshare_loaded_step]
