@@ -7,9 +7,10 @@ from typing import Any
 
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnBackend
+from megatron.core.transformer.multi_token_prediction import get_mtp_num_layers_to_build
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, _get_block_submodules
-from megatron.training.models.gpt import GPTModelConfig, default_layer_spec
+from megatron.training.models.gpt import GPTModelConfig, _te_or_local_layer_spec, default_layer_spec
 
 from ..checkpoints.record import METADATA_KEY
 from ..geometry.edit import Edit
@@ -22,21 +23,43 @@ def put_edit(model: GPTModelConfig, edit: Edit) -> None:
         **(model.extra_checkpoint_metadata or {}),
         METADATA_KEY: edit.to_dict(),
     }
-    model.transformer_layer_spec = partial(edited_block_spec, base=model.transformer_layer_spec)
+    base = model.transformer_layer_spec
+    model.transformer_layer_spec = partial(edited_block_spec, base=base)
+    if model.transformer.mtp_num_layers and model.mtp_layer_spec is None:
+        model.mtp_layer_spec = partial(prediction_layer_spec, base=base)
 
 
 def edited_block_spec(
     model: GPTModelConfig, vp_stage: int | None = None, *, base: Any = None
 ) -> TransformerBlockSubmodules:
-    """The spec that Megatron would build, or the user's `--spec`, with the edit that will be saved.
+    """The spec that Megatron would build, or the user's `--spec`, with the edit that will be saved."""
+    block = _get_block_submodules(model.transformer, _unedited(model, base, vp_stage), vp_stage)
+    return _edited(model, block)
 
-    Always a block spec: from a layer spec, multi-token prediction accepts no subclass of the layer.
+
+def prediction_layer_spec(model: GPTModelConfig, *, base: Any = None) -> TransformerBlockSubmodules:
+    """The layer that Megatron would pick for multi-token prediction. It takes our attention, and no edit.
+
+    In a block, because Megatron accepts no subclass of the layer outside one.
     """
+    config = model.transformer
+    count = config.virtual_pipeline_model_parallel_size
+    stages = range(count) if count else [None]
+    stage = max(stages, key=lambda stage: get_mtp_num_layers_to_build(config, vp_stage=stage))
+    spec = _unedited(model, base, stage)
+    if isinstance(spec, TransformerBlockSubmodules):
+        spec = spec.layer_specs[-1] if spec.layer_specs else _te_or_local_layer_spec(model, stage)
+    return _edited(model, TransformerBlockSubmodules(layer_specs=[spec]))
+
+
+def _unedited(model: GPTModelConfig, base: Any, vp_stage: int | None) -> Any:
     spec = base or default_layer_spec
-    if callable(spec) and not isinstance(spec, ModuleSpec):
-        takes_stage = "vp_stage" in inspect.signature(spec).parameters
-        spec = spec(model, vp_stage=vp_stage) if takes_stage else spec(model)
-    block = _get_block_submodules(model.transformer, spec, vp_stage)
+    if isinstance(spec, ModuleSpec) or not callable(spec):
+        return spec
+    return spec(model, vp_stage=vp_stage) if "vp_stage" in inspect.signature(spec).parameters else spec(model)
+
+
+def _edited(model: GPTModelConfig, block: TransformerBlockSubmodules) -> TransformerBlockSubmodules:
     if model.transformer.attention_backend == AttnBackend.local:
         # Megatron's builder does this for a layer spec only.
         block = replace(block, layer_specs=[_with_local_attention(layer) for layer in block.layer_specs])
