@@ -58,6 +58,8 @@ def _refuse_transformer_engine_features(args: Namespace) -> None:
         "--fp8-format": args.fp8,
         "--fp4-format": args.fp4,
         "--context-parallel-size": args.context_parallel_size > 1,
+        "--sequence-packing-scheduler": args.sequence_packing_scheduler,
+        "--use-varlen-dataset": args.use_varlen_dataset and not args.varlen_sbhd_validation,
         "--qk-clip": args.qk_clip,
         "--log-max-attention-logit": args.log_max_attention_logit,
     }
