@@ -21,12 +21,19 @@ def install(wrap: Callable[[torch.nn.Module], torch.nn.Module], make_optimizer: 
     require_version("deepspeed", DEEPSPEED_VERSION)
     dist_utils._ddp_wrap = lambda chunks, *args, **kwargs: [wrap(chunk) for chunk in chunks]
     training.get_megatron_optimizer = make_optimizer
-    _no_shared_memory_op()
+    if not torch.cuda.is_available():
+        _no_shared_memory_op()
+        _fp16_on_any_cpu()
 
 
 def _no_shared_memory_op() -> None:
     """On a CPU, DeepSpeed spends minutes at start compiling an all-reduce that only its inference uses."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def _fp16_on_any_cpu() -> None:
+    """DeepSpeed refuses fp16 on a CPU with no instructions for it, where torch and Megatron run it."""
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
 
 def replace_sharded_state_dict(model: torch.nn.Module, describe: Callable[..., dict[str, Any]]) -> None:

@@ -79,8 +79,7 @@ def configure() -> Run:
         config.validate()
     check_data_paths(config.data)
     check_layout(start, args)
-    if engine:
-        check_engine_can_load(start, args)
+    check_engine_can_load(start, args, zero=engine is not None)
     if args.dirgeo_log_interval:
         notes += check_telemetry(config)
     return Run(args, config, edit, start, engine, notes)

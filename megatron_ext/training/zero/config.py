@@ -111,6 +111,8 @@ def is_offloaded(config: dict[str, Any], part: str) -> bool:
 
 def _stage(file: ConfigFile, args: Namespace) -> int:
     key = f"{ZERO}.stage"
+    if file.take(ZERO):
+        file.refuse(ZERO, 'must be an object, such as {"stage": 1}')
     if args.zero_stage is not None:
         file.agree(key, args.zero_stage, "--zero-stage")
         return args.zero_stage
@@ -208,7 +210,6 @@ def _checked_zero(file: ConfigFile, zero: dict[str, Any]) -> dict[str, Any]:
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
     from pydantic import ValidationError
 
-    zero.pop(ZERO, None)
     for old, part in (("cpu_offload", "optimizer"), ("cpu_offload_param", "param")):
         if zero.pop(f"{ZERO}.{old}", False):
             zero[f"{ZERO}.offload_{part}.device"] = "cpu"

@@ -1,5 +1,6 @@
 """Start the engine. The loop, the schedule, the logs and the checkpoints stay Megatron's."""
 
+import os
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from megatron.core import mpu
 from megatron.core.optimizer import OptimizerConfig, _get_param_groups
+from megatron.training import get_args
 
 from ...compat import zero_engine
 from ...geometry.errors import DirgeoError
@@ -16,7 +18,7 @@ from .config import ZERO, is_offloaded
 from .model import ZeroModel
 from .optimizer import ZeroOptimizer
 
-# DeepSpeed asks for the grid by the names that Megatron had in 2021.
+# DeepSpeed asks for the grid by names that Megatron no longer has.
 GRID = SimpleNamespace(
     get_data_parallel_group=mpu.get_data_parallel_group,
     get_data_parallel_rank=mpu.get_data_parallel_rank,
@@ -44,6 +46,8 @@ def _start(
         if parameter.dtype != config.params_dtype:
             raise DirgeoError(f"ZeRO would round {name}, which Megatron keeps in fp32. Drop --deepspeed.")
     adam = _adam(settings, config, _get_param_groups(chunks, config, config_overrides))
+    # Only a launcher sets it, and DeepSpeed picks its GPU by it.
+    os.environ.setdefault("LOCAL_RANK", str(get_args().local_rank))
     deepspeed.init_distributed(torch.distributed.get_backend())
     if settings[ZERO]["stage"] == 3:
         _partition(model.module, settings, config.params_dtype)
