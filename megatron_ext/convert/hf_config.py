@@ -53,14 +53,14 @@ def architecture_of(config: PreTrainedConfig) -> tuple[Family, Architecture]:
     return family, Architecture(**{**implied, **family.always, **stated})
 
 
-def choose_family(model: Architecture) -> tuple[Family, Architecture]:
+def choose_family(model: Architecture, avoid: Family | None = None) -> tuple[Family, Architecture]:
     """The family that computes the same function, and the model as that family has it.
 
     The two differ only in dropout, and where the family has more than the model: biases, which will be
     zeros, and a key and value for each head, which will be copies.
     """
     wider, misses = [], []
-    for family in FAMILIES.values():
+    for family in (family for family in FAMILIES.values() if family is not avoid):
         try:
             entries = copy.deepcopy(config_entries(family, model)) | {
                 "bos_token_id": None,
@@ -79,9 +79,10 @@ def choose_family(model: Architecture) -> tuple[Family, Architecture]:
             return family, held
     if wider:
         return min(wider, key=lambda pair: sum(getattr(pair[1], name) for name in BIASES))
-    closest, lost = min(misses, key=lambda miss: len(miss[1]))
+    fewest = min(len(lost) for _, lost in misses)
+    closest = [f"{family.name} {' and '.join(lost)}" for family, lost in misses if len(lost) == fewest]
     raise DirgeoError(
-        f"No Hugging Face family computes this model. The closest, {closest.name}, {'; '.join(lost)}.\n"
+        f"No Hugging Face family computes this model. {'; '.join(closest[:2])}.\n"
         "It can be run in Megatron only. docs/conversion.md lists the flags that each family takes."
     )
 

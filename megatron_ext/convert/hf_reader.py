@@ -38,8 +38,8 @@ class FamilyReader:
         shapes = {name: shape for w in weights for name, shape in family_shapes(family, model, w).items()}
         if unknown := sorted(self.tensors.keys() - shapes.keys()):
             raise DirgeoError(
-                f"{source} has the tensor {unknown[0]} ({len(unknown)} unknown in all), which a {family.name} "
-                "language model does not. Merge any adapter, and save the model again with save_pretrained."
+                f"{source} has the tensor {unknown[0]} ({len(unknown)} unknown in all), which a "
+                f"{family.name} language model does not. Merge any adapter, and save the model again."
             )
         for name, shape in shapes.items():
             tensor = self.tensors.get(name)

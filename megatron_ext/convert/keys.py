@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .architecture import Architecture
 from .weights import Weight
 
-# Transformer Engine fuses these norms into the next linear layer, and the local backend saves under its names.
+# Transformer Engine fuses these norms into the next linear layer, and the local backend uses its names.
 _FUSED_NORMS = {
     "input_layernorm": "self_attention.linear_qkv.layer_norm_",
     "pre_mlp_layernorm": "mlp.linear_fc1.layer_norm_",

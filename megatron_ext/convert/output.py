@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+from ..checkpoints.locate import saved_iterations
+from ..checkpoints.metadata import INDEX
 from ..files import refuse_existing
 from ..geometry.errors import DirgeoError
 
@@ -11,6 +13,8 @@ def check_output(out: Path, source: Path, overwrite: bool) -> None:
     if source.exists() and source.resolve().is_relative_to(out.resolve()):
         raise DirgeoError(f"Replacing {out} would delete the input {source}. Choose another output.")
     refuse_existing(out, overwrite)
+    if (out / INDEX).exists() or saved_iterations(out):
+        raise DirgeoError(f"Replacing {out} would delete a training run's checkpoint. Choose another output.")
 
 
 def check_disk(out: Path, needed: int) -> None:

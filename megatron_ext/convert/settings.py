@@ -98,7 +98,7 @@ def check_settings(
             listed = ", ".join(f"{name} = {_target(settings[name])}" for name in names)
             raise DirgeoError(
                 f"The model was trained with {listed}, which {fault}.\n"
-                f"If you are sure that it leaves the logits as they are, pass --ignore-setting {' '.join(names)}."
+                f"If the logits do not depend on it, pass --ignore-setting {' '.join(names)}."
             )
     notes = [f"Exported as if {name} were not set." for name in (*lost, *unknown_fields)]
     known |= {*ignored, *unknown_fields}
@@ -146,7 +146,7 @@ def architecture_from(settings: Mapping[str, Any], vocab_size: int) -> Architect
         )
     except KeyError as error:
         raise DirgeoError(
-            f"The saved arguments lack {error.args[0]}. Load the checkpoint in Megatron 0.21 and save it again."
+            f"The saved arguments lack {error.args[0]}. Load it in Megatron 0.21 and save it again."
         ) from None
 
 

@@ -23,13 +23,14 @@ from .keys import Place, possible_places
 from .weights import EMBEDDING, Weight, weights_of
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_ONLY_GPT = "Only Megatron's own GPT model can be exported."
 _OPTIMIZER = r"(chained_\d+\.)*optimizer\."
 
 
 def embedding_entry(checkpoint: Checkpoint) -> TensorStorageMetadata:
     entry = checkpoint.index.state_dict_metadata.get(f"{EMBEDDING}.weight")
     if not isinstance(entry, TensorStorageMetadata):
-        raise DirgeoError(f"{checkpoint.folder} has no {EMBEDDING}.weight. Only GPT models can be exported.")
+        raise DirgeoError(f"{checkpoint.folder} has no {EMBEDDING}.weight. {_ONLY_GPT}")
     return entry
 
 
@@ -72,7 +73,7 @@ class ShardReader:
                 return places
         raise DirgeoError(
             f"{self.checkpoint.folder} lacks the tensor {candidates[0].key}, which its saved arguments call "
-            "for. Only Megatron's own GPT model can be exported."
+            f"for. {_ONLY_GPT}"
         )
 
     def _check(self, place: Place, weight: Weight, rows: int) -> None:
@@ -84,8 +85,8 @@ class ShardReader:
         )
         if tuple(entry.size) != expected or entry.properties.dtype not in DTYPES:
             raise DirgeoError(
-                f"{place.key} is {entry.properties.dtype} of shape {tuple(entry.size)}, and the saved arguments "
-                f"call for 16- or 32-bit floats of shape {expected}. Only Megatron's own GPT model can be exported."
+                f"{place.key} is {entry.properties.dtype} of shape {tuple(entry.size)}, and the saved "
+                f"arguments call for 16- or 32-bit floats of shape {expected}. {_ONLY_GPT}"
             )
 
     def read(self, weight: Weight) -> Tensor:

@@ -24,7 +24,7 @@ from .hf_writer import Planned, write_safetensors
 from .output import check_disk, check_output
 from .settings import architecture_from, check_settings, saved_settings
 from .shard_reader import ShardReader, embedding_entry
-from .tokenizer import find_tokenizer, real_vocabulary, special_ids
+from .tokenizer import find_tokenizer, is_replaced, real_vocabulary, special_ids
 from .verify import Agreement, Verifier, verifying
 from .weights import (
     QKV,
@@ -70,14 +70,13 @@ def export_checkpoint(
     out = Path(out)
     check_output(out, Path(checkpoint), overwrite)
     saved = Checkpoint.read(find_iteration(Path(checkpoint), iteration))
-    check_output(out, saved.folder, overwrite)
     settings = saved_settings(saved)
     notes = check_settings(saved, settings, ignore_settings)
     embedding = embedding_entry(saved)
     found_tokenizer = find_tokenizer(saved, tokenizer)
     vocab_size, vocabulary_notes = real_vocabulary(saved.arguments, found_tokenizer, embedding.size[0])
     trained = architecture_from(settings, vocab_size)
-    family, model = choose_family(trained)
+    family, model = _family_for(trained, found_tokenizer if saved.edit.is_none else None, notes)
     reader = ShardReader(saved, trained, skip_mtp=bool(settings.get("mtp_num_layers")))
     tensors = _Tensors(reader, settings, family, model, dtype or embedding.properties.dtype)
     notes += vocabulary_notes + tensors.notes()
@@ -101,6 +100,22 @@ def export_checkpoint(
     return Export(
         saved.folder, out, family.name, parameters, _name(tensors.dtype), saved.edit, agreement, notes
     )
+
+
+def _family_for(trained: Architecture, tokenizer: Any, notes: list[str]) -> tuple[Family, Architecture]:
+    """Only a stock export needs to pass its tokenizer: an edited one has a model type of its own."""
+    family, model = choose_family(trained)
+    if tokenizer is None or not is_replaced(tokenizer, family.model_type):
+        return family, model
+    cause = f"transformers would load this tokenizer with {family.name}'s own rules"
+    try:
+        family, model = choose_family(trained, avoid=family)
+    except DirgeoError:
+        raise DirgeoError(
+            f"In the export, {cause}. Pass --tokenizer none, and load it from where it is."
+        ) from None
+    notes.append(f"Exported as {family.name}, which computes the same, because {cause}.")
+    return family, model
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import GPT2Tokenizer
+from transformers import CONFIG_MAPPING, AutoTokenizer, GPT2Tokenizer
 
 from ..data.encoder import _load_tokenizer, resolve_tokenizer
 from ..geometry.errors import DirgeoError
@@ -16,6 +16,8 @@ ASSETS = "tokenizer"  # the folder in which Megatron keeps a copy, beside the sh
 NO_TOKENIZER = "none"
 NULL = "NullTokenizer"
 HUGGING_FACE = "HuggingFaceTokenizer"
+# Text on which tokenizers' rules for splitting and normalising differ.
+_PROBE = "It's 2024, and THEY'LL pay $1000.50.\n\n    def f(x):\treturn x  # cafe\u0301 世界"
 
 
 def find_tokenizer(checkpoint: Checkpoint, given: str | None) -> Any:
@@ -60,6 +62,16 @@ def _with_additions(tokenizer: Any, arguments: Mapping[str, Any]) -> Any:
     if template := arguments.get("chat_template"):
         tokenizer.chat_template = template
     return tokenizer
+
+
+def is_replaced(tokenizer: Any, model_type: str) -> bool:
+    """Beside some configs AutoTokenizer builds the family's own class, whatever the tokenizer's files say."""
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        loaded = AutoTokenizer.from_pretrained(
+            folder, config=CONFIG_MAPPING[model_type](), trust_remote_code=False
+        )
+    return len(loaded) != len(tokenizer) or loaded.encode(_PROBE) != tokenizer.encode(_PROBE)
 
 
 def real_vocabulary(arguments: Mapping[str, Any], tokenizer: Any, rows: int) -> tuple[int, list[str]]:

@@ -106,7 +106,7 @@ class Verifier:
             name for name, stage in zip(names, stages, strict=True) if not stage.difference <= stage.limit
         )
         raise DirgeoError(
-            f"The two models' logits differ by {agreement.difference:.1e}; the limit is {agreement.limit:.1e}. "
+            f"The logits differ by {agreement.difference:.1e}; the limit is {agreement.limit:.1e}. "
             f"They first diverge in {next(apart, 'the final norm or the output layer')}.\n"
             f"Nothing was written. Please report this with the run's flags. {SKIP}"
         )
@@ -142,8 +142,8 @@ def verifying(verify: bool | Verifier, model: Architecture) -> Iterator[Verifier
     needed = count_parameters(model) * BYTES_PER_PARAMETER + LIBRARY_BYTES
     if verify and needed > (available := available_memory()):
         raise DirgeoError(
-            f"Verifying this model takes about {needed / 1e9:.0f} GB of memory, and {available / 1e9:.0f} GB is "
-            f"available. Use a larger machine; or {SKIP}"
+            f"Verification takes about {needed / 1e9:.0f} GB of memory, and {available / 1e9:.0f} GB is "
+            f"available. {SKIP}"
         )
     if verify is True:
         with Verifier() as verifier:

@@ -1,0 +1,126 @@
+"""Tiny checkpoints from the real training script, and what the conversion tests do with them."""
+
+import json
+import pickle
+import zlib
+from argparse import Namespace
+
+import torch
+from safetensors.torch import load_file
+from torch.distributed.checkpoint.metadata import MetadataIndex
+
+from megatron_ext.checkpoints.metadata import is_placeholder, saved_arguments
+from megatron_ext.convert import Verifier, export_checkpoint
+from megatron_ext.hf import load_model
+from tests.support.ranks import on_ranks
+
+TOKENS = torch.randint(96, (2, 16), generator=torch.Generator().manual_seed(1)).tolist()
+
+# Each overrides the tiny model of tests.support.training. Between them they have the traps of the trade.
+_RMS = "--normalization RMSNorm --swiglu --ffn-hidden-size 40 --hidden-size 24 --num-attention-heads 6"
+_QWEN3 = f"{_RMS} --kv-channels 8 --disable-bias-linear --qk-layernorm"
+FAMILIES = {
+    "gpt2": "--position-embedding-type learned_absolute --num-query-groups 4 --norm-epsilon 1e-2",
+    "gpt_neox": "--num-query-groups 4 --rotary-percent 0.5 --no-bias-gelu-fusion --rotary-base 500 "
+    "--untie-embeddings-and-output-weights",
+    "llama": f"{_RMS} --kv-channels 16 --rotary-base 500000 --use-rope-scaling --rope-scaling-factor 32 "
+    "--norm-epsilon 1e-2",
+    "mistral": f"{_RMS} --disable-bias-linear --window-size 5,0 --rotary-seq-len-interpolation-factor 2",
+    "qwen2": f"{_RMS} --disable-bias-linear --add-qkv-bias --window-size 3,0 --window-attn-skip-freq 2 "
+    "--untie-embeddings-and-output-weights",
+    "qwen3": _QWEN3,
+    "qwen3_moe": f"{_QWEN3} --num-experts 4 --moe-ffn-hidden-size 12",
+}
+COMMON = "--num-layers 2 --vocab-size 257 --null-tokenizer-eod-id 7 --train-iters 1 --global-batch-size 4"
+
+
+class ForkedVerifier(Verifier):
+    """Forks from the tests' server, which has already imported Megatron."""
+
+    def run_megatron(self, request):
+        def run():
+            from megatron_ext.compat import prepare_megatron
+
+            prepare_megatron()
+            from megatron_ext.convert.reference import save_outputs
+
+            save_outputs(**request)
+
+        on_ranks(run)
+
+
+def export(checkpoint, out, **options):
+    return export_checkpoint(checkpoint, out, **{"verify": ForkedVerifier(), **options})
+
+
+def randomise_vectors():
+    """Biases start at 0 and norm weights at 1, where a swapped or dropped one would not show."""
+    from megatron.training.models.gpt import GPTModelBuilder
+
+    build = GPTModelBuilder.build_model
+
+    def build_randomised(*args, **kwargs):
+        model = build(*args, **kwargs)
+        for name, parameter in model.named_parameters():
+            if parameter.dim() == 1:
+                group = model.pg_collection
+                shard = group.tp.rank() if getattr(parameter, "tensor_model_parallel", False) else 0
+                generator = torch.Generator().manual_seed(
+                    zlib.crc32(f"{name} {shard} {group.pp.rank()}".encode())
+                )
+                parameter.data += 0.3 * torch.randn(parameter.shape, generator=generator)
+        return model
+
+    GPTModelBuilder.build_model = build_randomised
+
+
+def logits_in_training(context):
+    """From the very model that is being trained. With one pipeline stage only."""
+    ids = torch.tensor(TOKENS)
+    with torch.no_grad():
+        model = context.model[0].eval()
+        return model(ids, torch.arange(16).expand_as(ids), None, runtime_gather_output=True).tolist()
+
+
+def save_checkpoint(train, folder, *flags, **options):
+    flags = (COMMON, "--dirgeo-site none", *flags, "--save-interval 1 --save", folder)
+    return train(*flags, **{"before": randomise_vectors, **options})
+
+
+def distance(folder, logits):
+    """Between a Hugging Face model's logits and Megatron's, which go on into the padding."""
+    with torch.no_grad():
+        own = load_model(folder, torch.float32)(torch.tensor(TOKENS)).logits
+    return (own - torch.tensor(logits)[..., : own.size(-1)]).abs().max().item()
+
+
+def change_arguments(folder, drop=(), **changes):
+    """Rewrite an iteration as an older release saved it: its arguments in common.pt, and no run config."""
+    kept = {name: value for name, value in vars(saved_arguments(folder)).items() if not is_placeholder(value)}
+    arguments = Namespace(**{name: value for name, value in (kept | changes).items() if name not in drop})
+    torch.save({"args": arguments}, folder / "common.pt")
+    (folder / "run_config.yaml").unlink(missing_ok=True)
+
+
+def rename_keys(folder, old, new):
+    index = pickle.loads((folder / ".metadata").read_bytes())
+    assert any(old in key for key in index.state_dict_metadata)
+    index.state_dict_metadata = {key.replace(old, new): v for key, v in index.state_dict_metadata.items()}
+    index.storage_data = {
+        MetadataIndex(k.fqn.replace(old, new), k.offset): v for k, v in index.storage_data.items()
+    }
+    (folder / ".metadata").write_bytes(pickle.dumps(index))
+
+
+def weights_in(folder):
+    return {name: t for path in folder.glob("*.safetensors") for name, t in load_file(path).items()}
+
+
+def assert_same_weights(first, second):
+    assert first.keys() == second.keys()
+    for name, tensor in first.items():
+        assert tensor.dtype == second[name].dtype and torch.equal(tensor, second[name]), name
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())

@@ -1,0 +1,147 @@
+"""A setting is mapped exactly or refused by name, whether or not the export is verified."""
+
+import pytest
+import torch
+import yaml
+
+from megatron_ext.convert.settings import NO_EQUIVALENT, known_settings
+from megatron_ext.geometry.errors import DirgeoError
+from tests.convert.conversions import change_arguments, config_of, export, rename_keys, weights_in
+from tests.support.ranks import on_ranks
+
+LAST = "iter_0000002"
+EXPERTS = {"num_experts": 4}
+
+
+def test_every_setting_of_the_installed_megatron_has_been_judged():
+    def names():
+        from argparse import ArgumentParser
+        from dataclasses import fields
+
+        from megatron.core.transformer import TransformerConfig
+        from megatron.training.arguments import add_megatron_arguments
+        from megatron.training.models.gpt import GPTModelConfig
+
+        arguments = vars(add_megatron_arguments(ArgumentParser()).parse_args([]))
+        return {*arguments, *(f.name for kind in (TransformerConfig, GPTModelConfig) for f in fields(kind))}
+
+    assert on_ranks(names)[0] - known_settings() == set()
+    assert NO_EQUIVALENT.keys() - known_settings() == set()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"use_mup": True},
+        {"attn_logit_softcapping": 30.0},
+        {"softmax_type": "off-by-one"},
+        {"no_rope_freq": [0, 1]},
+        {"qk_l2_norm": True},
+        {"glu_linear_offset": 1.0},
+        {"apply_residual_connection_post_layernorm": True},
+        {"spec": ["my_package", "my_spec"]},
+        {"rotary_percent": 0.5},
+        {"position_embedding_type": "yarn"},
+        {"rotary_seq_len_interpolation_factor": 2},  # on top of Llama 3's scaling
+        {"window_size": (4, 0)},  # no family has windows and MLP biases
+        {"window_size": (4, 4)},
+        {"moe_router_score_function": "sigmoid", **EXPERTS},
+        {"moe_router_load_balancing_type": ["aux_loss", "sinkhorn"], **EXPERTS},
+        {"moe_router_topk_scaling_factor": 2.5, **EXPERTS},
+        {"moe_mlp_glu_interleave_size": 4, **EXPERTS},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_a_setting_with_no_equivalent_is_named(checkpoint, tmp_path, changes):
+    change_arguments(checkpoint / LAST, **changes)
+    with pytest.raises(DirgeoError, match=next(iter(changes))):
+        export(checkpoint, tmp_path / "out", verify=False)
+
+
+def change_model_config(folder, **changes):
+    config = yaml.load((folder / "run_config.yaml").read_text(), yaml.CSafeLoader)
+    config["model"]["transformer"] |= changes
+    (folder / "run_config.yaml").write_text(yaml.dump(config, Dumper=yaml.CSafeDumper))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("softmax_scale", 0.5), ("residual_gain", 2.0), ("activation_func", {"_target_": "mine.relu3"})],
+)
+def test_what_a_script_or_a_fork_put_in_the_model_config_is_named(checkpoint, tmp_path, name, value):
+    change_model_config(checkpoint / LAST, **{name: value})
+    with pytest.raises(DirgeoError, match=name):
+        export(checkpoint, tmp_path / "out", verify=False)
+
+
+def test_the_model_config_overrules_the_arguments(checkpoint, tmp_path):
+    gelu = {"_target_": "torch._C._nn.gelu"}
+    change_model_config(checkpoint / LAST, layernorm_epsilon=0.5, activation_func=gelu)
+    export(checkpoint, tmp_path / "out")
+    config = config_of(tmp_path / "out")
+    assert (config["rms_norm_eps"], config["hidden_act"]) == (0.5, "gelu_new")
+
+
+def test_unknown_arguments_and_ignored_settings_are_reported(checkpoint, tmp_path):
+    change_arguments(checkpoint / LAST, my_gain=2.0, my_switch=False, spec=["my_package", "my_spec"])
+    notes = " ".join(export(checkpoint, tmp_path / "out", ignore_settings=["spec"], verify=False).notes)
+    assert "my_gain" in notes and "my_switch" not in notes and "as if spec" in notes
+    assert "my_gain" in (tmp_path / "out/README.md").read_text()
+
+
+def test_an_old_checkpoint_from_gpus_with_zero_centred_norms(checkpoint, tmp_path):
+    export(checkpoint, tmp_path / "plain", verify=False)
+    on_gpus = {
+        "transformer_impl": "transformer_engine",
+        "fp8": "hybrid",
+        "bf16": True,
+        "tp_comm_overlap": True,
+        "context_parallel_size": 4,
+        "cuda_graph_impl": "transformer_engine",
+        "apply_rope_fusion": True,
+        "recompute_granularity": "selective",
+        "fp8_param_gather": True,
+        "attention_dropout": 0.1,
+    }
+    old = {"norm_epsilon": 0.25, "apply_layernorm_1p": True}
+    change_arguments(
+        checkpoint / LAST, drop=["layernorm_epsilon", "layernorm_zero_centered_gamma"], **old, **on_gpus
+    )
+    exported = export(checkpoint, tmp_path / "out", dtype=torch.bfloat16)
+    assert exported.agreement.difference < 1e-4 and not exported.edit.is_none
+    assert config_of(tmp_path / "out")["rms_norm_eps"] == 0.25
+    plain, centred = (weights_in(tmp_path / name)["model.norm.weight"] for name in ("plain", "out"))
+    assert torch.equal(centred, plain.bfloat16().float() + 1)
+
+
+def test_a_missing_argument_gets_no_default(checkpoint, tmp_path):
+    change_arguments(checkpoint / LAST, drop=["layernorm_epsilon"])
+    with pytest.raises(DirgeoError, match="lack layernorm_epsilon"):
+        export(checkpoint, tmp_path / "out", verify=False)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (
+            "optimizer.state.exp_avg_sq.decoder.final",
+            "decoder.extra",
+            "has the tensor decoder.extra_layernorm",
+        ),
+        (
+            "linear_proj.bias",
+            "linear_proj.shift",
+            "lacks the tensor decoder.layers.self_attention.linear_proj.b",
+        ),
+    ],
+)
+def test_an_unknown_or_missing_tensor_is_named(checkpoint, tmp_path, old, new, message):
+    rename_keys(checkpoint / LAST, old, new)
+    with pytest.raises(DirgeoError, match=message):
+        export(checkpoint, tmp_path / "out", verify=False)
+
+
+def test_tensors_that_contradict_the_arguments_are_named(checkpoint, tmp_path):
+    change_arguments(checkpoint / LAST, num_layers=1, dirgeo_edit=None)
+    with pytest.raises(DirgeoError, match=r"layer_norm_weight is torch.float32 of shape \(2, 24\)"):
+        export(checkpoint, tmp_path / "out", verify=False)
