@@ -39,7 +39,7 @@ def arguments_for(model: Architecture) -> dict[str, Any]:
     if (activation := _ACTIVATIONS.get((model.activation, model.gated_linear_unit))) is None:
         choices = [name for name, gated in _ACTIVATIONS if gated == model.gated_linear_unit]
         refuse("activation", model.activation, f"flags for {', '.join(choices)} in such an MLP")
-    arguments = {
+    arguments: dict[str, Any] = {
         **{name: getattr(model, name) for name in _SAME_NAME},
         "group_query_attention": model.num_query_groups != model.num_attention_heads,
         "untie_embeddings_and_output_weights": not model.tied_embeddings,

@@ -30,6 +30,7 @@ from torch.nn import functional
 from ..checkpoints.metadata import is_placeholder, read_common_state
 from ..training.model import put_edit
 from .checkpoint import Checkpoint
+from .shard_reader import embedding_entry
 
 # Settings of the layout, the precision, the kernels and the training, which go back to their defaults.
 # All others reach the model, whether or not the conversion knows them.
@@ -104,17 +105,20 @@ def _model_config(checkpoint: Checkpoint, saved: dict[str, Any], ignored: Collec
 
     arguments = vars(add_megatron_arguments(ArgumentParser()).parse_args([]))
     arguments |= {name: value for name, value in saved.items() if passes(name, value)} | _ON_ONE_CPU
-    arguments["padded_vocab_size"] = checkpoint.index.state_dict_metadata[
-        "embedding.word_embeddings.weight"
-    ].size[0]  # type: ignore[union-attr]
+    arguments["padded_vocab_size"] = embedding_entry(checkpoint).size[0]
     config = gpt_config_from_args(Namespace(**arguments))
     # What a script set after the arguments had been turned into a config.
-    for name in {field.name for field in fields(config)} & checkpoint.model_config.keys():
-        if passes(name, value := checkpoint.model_config[name]) and name not in (
-            "vocab_size",
-            "should_pad_vocab",
-        ):
+    names = {field.name for field in fields(config)} - {"vocab_size", "should_pad_vocab"}
+    for name, value in checkpoint.model_config.items():
+        if name in names and passes(name, value):
             setattr(config, name, value)
+    _set_activation(config, saved)
+    if not checkpoint.edit.is_none:
+        put_edit(config, checkpoint.edit)
+    return config
+
+
+def _set_activation(config: GPTModelConfig, saved: dict[str, Any]) -> None:
     if isinstance(function := saved.get("activation_func"), dict):
         config.activation_func = _ACTIVATIONS[function["_target_"].rpartition(".")[2]]
     # Megatron's fused GELU is the tanh form, and stands in for Transformer Engine's, which is too.
@@ -126,9 +130,6 @@ def _model_config(checkpoint: Checkpoint, saved: dict[str, Any], ignored: Collec
             config.bias_activation_fusion = True
         else:
             config.activation_func = torch.nn.GELU(approximate="tanh")
-    if not checkpoint.edit.is_none:
-        put_edit(config, checkpoint.edit)
-    return config
 
 
 def _load_weights(model: Any, checkpoint: Checkpoint) -> None:

@@ -69,7 +69,7 @@ def saved_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     settings["gated_linear_unit"] = bool(settings.get("swiglu") or settings.get("quick_geglu"))
     settings["bias_activation_fusion"] = settings.get("bias_gelu_fusion")
     settings |= {_ARGUMENT_OF.get(name, name): value for name, value in _config_fields(checkpoint).items()}
-    spec = settings.get("transformer_layer_spec")
+    spec: Any = settings.get("transformer_layer_spec")
     if settings.get("spec") or (_target(spec) == _OWN_SPEC and spec.get("base") is None):
         settings["transformer_layer_spec"] = None  # it says no more than `spec` does
     return settings
