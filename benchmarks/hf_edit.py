@@ -15,8 +15,11 @@ from megatron_ext import Edit
 from megatron_ext.cli import console
 from megatron_ext.geometry.edit import NONE, SITES, VALUE_EXCLUDE_SELF
 from megatron_ext.hf import apply_edit, load_model
+from megatron_ext.hf.families import find_decoder
 
 from . import timing
+
+MEMORY_LAYERS = 4
 
 
 def forward(model: PreTrainedModel, edit: Edit, ids: Tensor, mask: Tensor | None = None) -> None:
@@ -50,6 +53,9 @@ def report_time(model: PreTrainedModel, options: argparse.Namespace) -> None:
 
 def report_memory(model: PreTrainedModel, options: argparse.Namespace) -> None:
     """Without the output layer, whose logits would hide everything else."""
+    # With no cache and no gradients every layer reaches the same peak, and a long pass is slow on a CPU.
+    decoder, family = find_decoder(model)
+    del getattr(decoder, family.layers)[MEMORY_LAYERS:]
     rows = []
     with console.progress() as progress:
         for length in progress.track(options.memory, description="Memory"):
@@ -58,7 +64,7 @@ def report_memory(model: PreTrainedModel, options: argparse.Namespace) -> None:
             row = {"tokens": length}
             for label, mask in ("", None), (", padded", padding):
                 for site in NONE, VALUE_EXCLUDE_SELF:
-                    call = partial(forward, model.base_model, Edit(site), ids, mask)
+                    call = partial(forward, decoder, Edit(site), ids, mask)
                     row[f"{site}{label} (MiB)"] = round(peak_mib(call, options.device), 1)
             rows.append(row)
     if options.json:
