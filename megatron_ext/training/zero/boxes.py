@@ -17,7 +17,11 @@ from torch import Tensor
 from ...geometry.errors import DirgeoError
 
 Shape = tuple[int, ...]
-Entry = ShardedTensor | ShardedTensorFactory
+type Entry = ShardedTensor | ShardedTensorFactory
+
+
+def is_entry(value: object) -> bool:
+    return isinstance(value, ShardedTensor | ShardedTensorFactory)
 
 
 def boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:

@@ -87,7 +87,7 @@ def plan_engine(args: Namespace) -> EnginePlan:
     if not stage:
         return EnginePlan(None, ["engine: Megatron's own, since ZeRO stage 0 partitions nothing"])
 
-    config = nested(settings) | {
+    config: dict[str, Any] = nested(settings) | {
         "train_micro_batch_size_per_gpu": args.micro_batch_size,
         "gradient_clipping": args.clip_grad,
         # Megatron's schedule divides the loss by the number of micro-batches, and says when to step.

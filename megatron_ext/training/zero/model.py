@@ -14,7 +14,7 @@ from megatron.core.utils import get_model_config, unwrap_model
 from torch import Tensor
 
 from ...compat.zero_engine import replace_sharded_state_dict
-from .boxes import Entry, pieces
+from .boxes import Entry, is_entry, pieces
 from .shares import is_partitioned, own_weights, whole_shape
 
 PIECES = "zero_pieces"
@@ -62,9 +62,7 @@ class ZeroModel(TorchFullyShardedDataParallel):
 
     def checkpoint_entries(self, metadata: dict[str, Any] | None) -> dict[int, Entry]:
         """How Megatron stores each parameter, by the parameter's id."""
-        return {
-            id(e.data): e for e in nested_values(self._describe(metadata=metadata)) if isinstance(e, Entry)
-        }
+        return {id(e.data): e for e in nested_values(self._describe(metadata=metadata)) if is_entry(e)}
 
     def _describe(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Megatron reads shapes from the parameters, so absent ones get their shape without their memory."""
@@ -79,9 +77,9 @@ class ZeroModel(TorchFullyShardedDataParallel):
 
     def _partitioned_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         weights, rest = extract_matching_values(
-            self._describe(*args, **kwargs), lambda e: isinstance(e, Entry) and is_partitioned(e.data)
+            self._describe(*args, **kwargs), lambda e: is_entry(e) and is_partitioned(e.data)
         )
-        own = {}
+        own: dict[str, Any] = {}
         for entry in nested_values(weights):
             own |= pieces(
                 entry, whole_shape(entry.data), *own_weights(entry.data, mpu.get_data_parallel_rank())

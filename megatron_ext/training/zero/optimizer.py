@@ -85,7 +85,7 @@ class ZeroOptimizer:
 
 
 def _loss_scaler(config: OptimizerConfig) -> Any:
-    """Megatron's own, so that both engines skip the same steps and read each other's scale."""
+    """Megatron's own, so that both engines follow the same flags and read each other's state."""
     if not config.fp16:
         return None
     if config.loss_scale:

@@ -11,7 +11,7 @@ class Share(NamedTuple):
     parameter: Parameter
     start: int
     """Its first element, in the flattened parameter."""
-    count: int
+    length: int
     master: Tensor
     """The fp32 buffer that Adam steps on, which many parameters share."""
     offset: int
@@ -19,7 +19,7 @@ class Share(NamedTuple):
 
     def within(self, buffer: Tensor) -> Tensor:
         """The share's part of `master`, or of one of its Adam moments."""
-        return buffer.narrow(0, self.offset, self.count)
+        return buffer.narrow(0, self.offset, self.length)
 
 
 def is_partitioned(parameter: Parameter) -> bool:

@@ -34,7 +34,8 @@ class AdamState:
         self._set_step(0)
 
     def sharded_state_dict(self, metadata: dict[str, Any] | None) -> dict[str, Any]:
-        entries, own = self.model.checkpoint_entries(metadata), {}
+        entries = self.model.checkpoint_entries(metadata)
+        own: dict[str, Any] = {}
         for share in shares(self.model.zero, self.model.parameters(), mpu.get_data_parallel_rank()):
             entry, shape = entries[id(share.parameter)], whole_shape(share.parameter)
             for name, buffer in self._buffers(share, metadata or {}):

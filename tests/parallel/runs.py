@@ -1,0 +1,123 @@
+"""The flags and the comparisons that the tests of layouts and of the engine share."""
+
+import json
+from functools import cache
+
+from tests.support.training import Trainer
+
+TP = "--tensor-model-parallel-size 2"
+SP = f"{TP} --sequence-parallel"
+PP = "--pipeline-model-parallel-size 2"
+DISTRIBUTED = "--use-distributed-optimizer"
+FULL_RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+
+# The edit with the most to get wrong: a collective each way, the diagonal, and both residual sites.
+EVERYTHING = "--dirgeo-site value-exclude-self residual-attn residual-mlp --dirgeo-scope joint"
+
+MODELS = {
+    "GPT": "",
+    "Llama": "--swiglu --normalization RMSNorm --disable-bias-linear --untie-embeddings-and-output-weights "
+    "--qk-layernorm",
+    "four layers": "--num-layers 4",
+    "one KV head": "--num-query-groups 1",
+    "MoE": "--num-experts 4 --moe-router-topk 2 --moe-aux-loss-coeff 0.1 --moe-layer-freq 2 "
+    "--moe-token-dispatcher-type alltoall --disable-bias-linear --swiglu --ffn-hidden-size 32",
+    "MTP": "--mtp-num-layers 1",
+}
+MODELS["biased MoE"] = (
+    f"{MODELS['MoE']} --moe-router-enable-expert-bias --moe-router-score-function sigmoid "
+    "--moe-router-bias-update-rate 0.05"
+)
+
+
+def zero(stage, offload=(), **settings):
+    """The engine's JSON. Buckets are small and few parameters stay gathered, as in a large model."""
+    partitioning = {"stage": stage, "reduce_bucket_size": 5000, "stage3_param_persistence_threshold": 40}
+    partitioning |= {f"offload_{part}": {"device": "cpu"} for part in offload}
+    return {"zero_optimization": partitioning | settings, "zero_force_ds_cpu_optimizer": False}
+
+
+class EngineTrainer(Trainer):
+    """Two layers. Among the flags, a dict stands for `--deepspeed` with that JSON."""
+
+    def arguments(self, *flags):
+        words = ["--num-layers 2"]
+        for flag in flags:
+            if isinstance(flag, dict):
+                path = self.folder / f"deepspeed-{self.launches}.json"
+                path.write_text(json.dumps(flag))
+                words += ["--deepspeed --deepspeed_config", path]
+            else:
+                words.append(flag)
+        return super().arguments(*words)
+
+
+class FromOneCheckpoint:
+    """Ten steps from the same weights, whatever the layout. Runs on one rank are made once."""
+
+    def __init__(self, train):
+        self.train = train
+        self.weights, self.one_rank = cache(self._weights), cache(self)
+
+    def _weights(self, model):
+        folder = self.train.folder / f"weights of {model}"
+        self.train(MODELS[model], "--dirgeo-site none --train-iters 1 --save-interval 1 --save", folder)
+        return folder
+
+    def __call__(self, model, *flags, **options):
+        start = "--train-iters 10 --dirgeo-log-interval 5 --finetune --load", self.weights(model)
+        return self.train(MODELS[model], *start, *flags, **options)
+
+
+def geometry(result):
+    """Every number that telemetry logged."""
+    tags = [tag for tag in result.curves if tag.startswith("dirgeo/")]
+    return {(tag, step): value for tag in tags for step, value in result.curves[tag].items()}
+
+
+def differences(result, reference):
+    """The worst over all steps: of the loss, and relatively of the gradient norm and of telemetry."""
+    ours, theirs = geometry(result), geometry(reference)
+    assert ours.keys() == theirs.keys()
+    return (
+        max(abs(a - b) for a, b in zip(result.losses, reference.losses, strict=True)),
+        max(abs(a / b - 1) for a, b in zip(result.grad_norms, reference.grad_norms, strict=True)),
+        max(abs(ours[key] / theirs[key] - 1) for key in theirs),
+    )
+
+
+def weights_by_place(context):
+    """For `inspect`: this rank's weights, by where they lie in the whole model."""
+    from megatron.core.dist_checkpointing.dict_utils import nested_values
+    from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
+    from megatron.core.utils import unwrap_model
+
+    state = dict(enumerate(chunk.sharded_state_dict() for chunk in unwrap_model(context.model)))
+    apply_factories(state)
+    return {
+        (piece.key, piece.global_offset): piece.data.detach().float().numpy().tobytes()
+        for piece in nested_values(state)
+        if isinstance(piece, ShardedTensor)
+    }
+
+
+def assert_copies_identical(ranks):
+    first = {}
+    for weights in ranks:
+        for place, data in weights.items():
+            assert first.setdefault(place, data) == data, f"the ranks' copies of {place} differ"
+
+
+def stored_tensors(folder):
+    """A checkpoint's tensors, as plain torch reads them."""
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    reader = dcp.FileSystemReader(folder)
+    tensors = {
+        key: torch.full(stored.size, torch.nan, dtype=stored.properties.dtype)
+        for key, stored in reader.read_metadata().state_dict_metadata.items()
+        if isinstance(stored, dcp.TensorStorageMetadata)
+    }
+    dcp.load(tensors, storage_reader=reader, no_dist=True)
+    return tensors
