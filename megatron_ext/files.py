@@ -14,6 +14,13 @@ def refuse_existing(path: Path, overwrite: bool) -> None:
         raise DirgeoError(f"{path} already exists. Choose another output, or pass --overwrite to replace it.")
 
 
+def refuse_foreign_folder(path: Path, overwrite: bool, own_file: str) -> None:
+    """Even with `overwrite`, replace only a folder that is empty or that `own_file` shows to be ours."""
+    if path.exists() and not (path / own_file).exists() and (not path.is_dir() or any(path.iterdir())):
+        raise DirgeoError(f"{path} holds something other than this command's output. Choose another.")
+    refuse_existing(path, overwrite)
+
+
 @contextmanager
 def staged(path: Path, overwrite: bool = False) -> Iterator[Path]:
     """Yield a free name at which to make a file or a folder, which becomes `path` if the block succeeds."""

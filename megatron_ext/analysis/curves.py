@@ -1,6 +1,8 @@
-"""Read the curves that a run wrote to TensorBoard."""
+"""Read what a run wrote to TensorBoard. Where a restarted run repeats a step, its later value stands."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
@@ -8,16 +10,35 @@ Curve = dict[int, float]
 
 TRAINING_LOSS = "lm loss"
 VALIDATION_LOSS = "lm loss validation"
+EVENT_FILES = "*tfevents*"
+_TEXT = "/text_summary"
 
 
 def read_curves(folder: Path) -> dict[str, Curve]:
-    """Tag -> step -> value. Where a restarted run repeats a step, its later value stands."""
-    latest: dict[str, dict[int, tuple[float, float]]] = {}
-    for path in folder.glob("*tfevents*"):
-        for event in LegacyEventFileLoader(str(path)).Load():
+    """Tag -> step -> value."""
+    return read_log(folder)[0]
+
+
+def read_log(folder: Path) -> tuple[dict[str, Curve], list[dict[str, str]]]:
+    """The curves, and the arguments of each launch as Megatron printed them, oldest first."""
+    curves: dict[str, Curve] = {}
+    launches = []
+    for path in sorted(folder.glob(EVENT_FILES), key=_start_time):
+        arguments = {}
+        for event in _events(path):
             for value in event.summary.value:
                 if value.HasField("simple_value"):
-                    points = latest.setdefault(value.tag, {})
-                    if event.step not in points or event.wall_time >= points[event.step][0]:
-                        points[event.step] = event.wall_time, value.simple_value
-    return {tag: {step: points[step][1] for step in sorted(points)} for tag, points in latest.items()}
+                    curves.setdefault(value.tag, {})[event.step] = value.simple_value
+                elif value.tag.endswith(_TEXT):
+                    arguments[value.tag.removesuffix(_TEXT)] = value.tensor.string_val[0].decode()
+        if arguments:
+            launches.append(arguments)
+    return {tag: dict(sorted(curve.items())) for tag, curve in curves.items()}, launches
+
+
+def _events(path: Path) -> Iterator[Any]:
+    return LegacyEventFileLoader(str(path)).Load()
+
+
+def _start_time(path: Path) -> float:
+    return next((event.wall_time for event in _events(path)), 0.0)

@@ -1,0 +1,1 @@
+"""The A/B report: runs that differ in their edit, paired by seed."""

@@ -1,0 +1,127 @@
+"""`dirgeo compare` on logs whose answers can be worked out by hand, and on one that Megatron wrote."""
+
+import json
+import math
+
+import pytest
+from scipy import stats
+from torch.utils.tensorboard import SummaryWriter
+
+from megatron_ext import Edit
+from megatron_ext.analysis.evaluation.results import Evaluation, Row, Score
+from megatron_ext.cli.main import main
+
+
+def write_run(folder, edit, seed, losses, seconds=1.0, accuracy=None, **arguments):
+    """Validation every 10 steps; the batch doubles after step 10."""
+    with SummaryWriter(folder / "tensorboard") as writer:
+        settings = {"seed": seed, "seq_length": 8, "lr": 0.1, "save": folder, "dirgeo_edit": edit.to_dict()}
+        for name, value in (settings | arguments).items():
+            writer.add_text(name, str(value))
+        for index, loss in enumerate(losses, 1):
+            logged = {"lm loss": 9, "lm loss validation": loss, "batch-size": min(index, 2) * 4}
+            logged["iteration-time"] = seconds * (50 if index == 1 else 1)
+            logged |= {f"dirgeo/self-attention-weight/layer-0{layer}": layer + seed for layer in (0, 1)}
+            for tag, value in logged.items():
+                writer.add_scalar(tag, value, 10 * index)
+    if accuracy is not None:
+        scores = {"task": Score("acc", accuracy, 0.01, 0, 2, "digest", {}, [accuracy] * 2)}
+        Evaluation([Row("hf", edit, "float32", scores)], {"mean": {"task": 1.0}}, {}).save(
+            folder / "zero-shot.json"
+        )
+    return folder
+
+
+def compare(capsys, *arguments):
+    assert main(["compare", "--json", *map(str, arguments)]) == 0
+    return json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+
+
+def test_differences_are_paired_by_seed(tmp_path, capsys):
+    base, gains = {1: 3.0, 2: 5.0, 3: 4.0}, {1: 0.25, 2: 0.5, 3: 0.125}
+    for seed, last in base.items():
+        write_run(tmp_path / f"z{seed}", Edit("none"), seed, [9, last + 1, last], accuracy=0.5)
+        edited = [9, last + 1 - gains[seed], last - gains[seed]]
+        write_run(tmp_path / f"a{4 - seed}", Edit("value-full"), seed, edited, 1.25, 0.5 + gains[seed] / 2)
+        write_run(tmp_path / f"b{seed}", Edit("residual-attn"), seed, [9, 8, last + (seed == 1) - 0.5])
+    result = compare(capsys, tmp_path)
+    none, full, residual = result["arms"]
+    assert (result["step"], result["warnings"], none["edit"]["sites"]) == (30, [], ["none"])
+
+    low, high = stats.ttest_rel([base[s] - gains[s] for s in base], list(base.values())).confidence_interval()
+    assert full["loss_difference"]["mean"] == pytest.approx((low + high) / 2)
+    assert full["loss_difference"]["margin"] == pytest.approx((high - low) / 2)
+    # Seed 2 crosses halfway from step 20 to 30: 40 + 80 + 40 of the baseline's 200 samples.
+    assert full["tokens_to_match"]["by_seed"]["2"] == pytest.approx(0.8)
+    assert residual["tokens_to_match"] is None
+    assert full["step_time_ratio"]["mean"] == 1.25
+    assert full["zero_shot"]["mean"]["difference"]["by_seed"] == {str(s): g / 2 for s, g in gains.items()}
+    assert residual["zero_shot"]["mean"]["score"] is None
+    assert full["geometry"] == {"self-attention-weight": dict.fromkeys(("10", "20", "30"), 2.5)}
+
+
+def test_what_would_mislead_is_warned_about(tmp_path, capsys):
+    write_run(tmp_path / "a", Edit("none"), 1, [5, 4, 3])
+    write_run(tmp_path / "b", Edit("value-full"), 1, [5, math.nan], lr=0.2)
+    write_run(tmp_path / "c", Edit("value-full"), 2, [5, 1])
+    result = compare(capsys, tmp_path)
+    assert result["step"] == 20
+    assert list(result["arms"][1]["loss_difference"]["by_seed"]) == ["1"]
+    for expected in ("lr 0.2 against 0.1", "both have seed 2", "One paired seed", "step 30", "diverged"):
+        assert sum(expected in warning for warning in result["warnings"]) == 1, expected
+
+
+def test_the_report_keeps_text_as_text_and_replaces_only_itself(tmp_path, capsys):
+    name = "<b>[red]$x$ é"
+    runs = [
+        write_run(tmp_path / name, Edit("none"), 1, [5, 4]),
+        write_run(tmp_path / "b", Edit("value-full"), 1, [5, 3], lr=1),
+    ]
+    command = ["compare", *map(str, runs), "--output", str(tmp_path / "report")]
+    assert main(command) == 0
+    printed = capsys.readouterr().out
+    assert "-1.0000" in printed
+    assert name in printed
+    page = (tmp_path / "report" / "report.html").read_text(encoding="utf-8")
+    assert "&lt;b&gt;[red]$x$ é" in page
+    assert "<b>" not in page
+    assert (main(command), main([*command, "--overwrite"])) == (1, 0)
+    assert main([*command[:-1], str(runs[0]), "--overwrite"]) == 1
+    assert (runs[0] / "tensorboard").exists()
+
+
+def test_mistakes_are_named(tmp_path, capsys):
+    def message(*folders):
+        assert main(["compare", *map(str, folders)]) == 1
+        return capsys.readouterr().err
+
+    assert "no TensorBoard log" in message(tmp_path)
+    twins = [write_run(tmp_path / name, Edit("none"), 1, [5]) for name in "ab"]
+    assert "same edit and seed" in message(*twins)
+    write_run(twins[0], Edit("value-full"), 1, [5])
+    assert "mixes the logs" in message(twins[0])
+
+
+def test_real_runs_that_differ_only_in_their_edit_and_a_restart_raise_no_alarm(train, tmp_path, capsys):
+    def run(name, flags):
+        saved = tmp_path / "runs" / name / "checkpoints"
+        train(
+            "--eval-iters 1 --eval-interval 2 --log-timers-to-tensorboard",
+            flags,
+            "--load",
+            saved,
+            "--save",
+            saved,
+        )
+        board = saved.with_name("tensorboard")
+        board.mkdir(exist_ok=True)
+        for path in (tmp_path / f"tensorboard-{train.launches}").iterdir():
+            path.rename(board / path.name)
+
+    run("a", "--dirgeo-site none")
+    run("b", "--dirgeo-site value-full --exit-interval 4")
+    run("b", "")
+    result = compare(capsys, tmp_path / "runs")
+    assert [warning[:15] for warning in result["warnings"]] == ["One paired seed"]
+    assert list(result["arms"][1]["loss_curve"]) == ["2", "4", "6"]
+    assert result["arms"][1]["edit"] == Edit("value-full").to_dict()
