@@ -1,0 +1,93 @@
+"""Train three tiny models through the real launcher, then export, score and compare them.
+
+Needs no GPU and downloads nothing: the text is Python's own standard library and `pydoc` topics.
+"""
+
+import argparse
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..files import refuse_foreign_folder
+from ..geometry.edit import NONE, VALUE_EXCLUDE_SELF, VALUE_FULL
+from ..geometry.errors import DirgeoError
+from . import console
+from .compare import print_comparison
+
+if TYPE_CHECKING:
+    from ..demo.corpus import Corpus
+    from ..demo.launches import Launch
+
+SITES = (NONE, VALUE_FULL, VALUE_EXCLUDE_SELF)
+MARKER = ".dirgeo-demo"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--text", metavar="FILE", nargs="+", type=Path, default=[], help="train on your own text instead")
+    add("--steps", metavar="N", type=int, default=200, help="of 2,048 tokens each (default %(default)s)")
+    add("--output", metavar="DIR", type=Path, default=Path("dirgeo-demo"), help="default %(default)s")
+    add("--overwrite", action="store_true", help="replace an earlier demo in DIR")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.steps < 2:
+        raise DirgeoError(f"--steps must be 2 or more, not {args.steps}.")
+    folder = args.output.resolve()
+    refuse_foreign_folder(folder, args.overwrite, MARKER)
+    if any(path.resolve().is_relative_to(folder) for path in [*args.text, Path.cwd()]):
+        raise DirgeoError(f"{folder} holds the text or the current folder. Choose another --output.")
+
+    from ..demo.corpus import build_corpus, read_passages
+
+    console.note("1/4 Training a tokenizer and preprocessing the text")
+    passages = read_passages(args.text)
+    # Written in place, not staged: the logs are there to be read while it runs, and after a failure.
+    if folder.exists():
+        shutil.rmtree(folder)
+    folder.mkdir(parents=True)
+    (folder / MARKER).touch()
+    corpus = build_corpus(passages, folder / "corpus")
+
+    from ..analysis.comparison.paired import Comparison
+    from ..analysis.comparison.report import PAGE, PLOT, to_dict, write_report
+    from ..analysis.comparison.runs import read_runs
+    from ..demo.afterwards import export_and_score, generate_sample
+    from ..demo.launches import LOG, Launch
+
+    launches = [Launch(site, 1234, folder / site) for site in SITES]
+    console.note(f"2/4 Training with deepspeed; Megatron's output goes to {args.output / '*' / LOG}")
+    train(launches, corpus, args.steps)
+    console.note("3/4 Exporting to Hugging Face, verifying, and scoring on held-out text")
+    export_and_score([launch.folder for launch in launches], corpus, console.note)
+    samples = {launch.site: generate_sample(launch.folder, corpus.prompt) for launch in launches}
+    console.note("4/4 Comparing")
+    comparison = Comparison(read_runs([launch.folder for launch in launches]))
+    write_report(comparison, folder)
+    if args.json:
+        console.print_json({**to_dict(comparison), "prompt": corpus.prompt, "samples": samples})
+        return
+    print(f"\nPrompt: {corpus.prompt!r}")
+    for site, sample in samples.items():
+        print(f"{site}: {sample!r}")
+    print_comparison(comparison)
+    print("The three runs shared the processor, so their step times are rough.")
+    print(f"\nPlot: {args.output / PLOT}\nReport: {args.output / PAGE}")
+
+
+def train(launches: list["Launch"], corpus: "Corpus", steps: int) -> None:
+    from ..demo.launches import train_together
+
+    with console.progress() as progress:
+        bars = {launch: progress.add_task(f"{launch.site}: starting", total=steps) for launch in launches}
+        quarters = dict.fromkeys(launches, 0)
+
+        def show(launch: "Launch", step: int, loss: float) -> None:
+            text = f"{launch.site}: step {step}, loss {loss:.2f}"
+            progress.update(bars[launch], completed=step, description=text)
+            # Bars are drawn only on a terminal.
+            if not progress.console.is_terminal and quarters[launch] < 4 * step // steps:
+                quarters[launch] = 4 * step // steps
+                console.note(text)
+
+        train_together(launches, corpus, steps, show)

@@ -1,0 +1,135 @@
+"""The demo's text, tokenizer and held-out task, with nothing downloaded."""
+
+import json
+import random
+import sysconfig
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from ..data.documents import Documents, ReadOptions
+from ..data.preprocess import preprocess
+from ..geometry.errors import DirgeoError
+
+VOCABULARY = 2048
+END_OF_TEXT = "<|endoftext|>"
+PASSAGE_CHARS = 2000
+# Enough for every split to fill its batches, and no more than a few minutes of training can read.
+FEWEST_CHARS, MOST_CHARS = 100_000, 6_000_000
+HELD_OUT_PASSAGES = 32
+QUERY_CHARS, CHOICE_CHARS, CHOICES = 240, 60, 4
+
+
+@dataclass(frozen=True)
+class Corpus:
+    tokenizer: Path
+    training: Path
+    validation: Path
+    """Like `training`, the prefix of an indexed dataset."""
+    task: Path
+    prompt: str
+
+
+def read_passages(sources: Sequence[Path]) -> list[str]:
+    """The user's text or else Python's own, shuffled, in pieces of about one size."""
+    texts = Documents(sources, ReadOptions(text_unit="line")) if sources else _python_texts()
+    passages = list(_passages(texts))
+    if (size := sum(map(len, passages))) < FEWEST_CHARS:
+        raise DirgeoError(
+            f"The text has {size:,} characters and the demo needs {FEWEST_CHARS:,}. Give --text more."
+        )
+    random.Random(0).shuffle(passages)
+    return passages
+
+
+def build_corpus(passages: list[str], folder: Path) -> Corpus:
+    held_out = min(HELD_OUT_PASSAGES, len(passages) // 5)
+    validation, training = passages[:held_out], passages[held_out:]
+    folder.mkdir(parents=True)
+    _train_tokenizer(training, folder / "tokenizer")
+    prefixes = []
+    for name, texts in ("training", training), ("validation", validation):
+        source = _write_lines(folder / f"{name}.jsonl", ({"text": text} for text in texts))
+        prefixes.append(preprocess(source, folder / "tokenizer", folder / name, workers=1).outputs[0].prefix)
+    questions = _questions(validation)
+    task = _write_lines(folder / "continuation.jsonl", questions)
+    return Corpus(folder / "tokenizer", prefixes[0], prefixes[1], task, validation[0][:80])
+
+
+def _python_texts() -> Iterator[str]:
+    from pydoc_data.topics import topics
+
+    yield from topics.values()
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+        yield path.read_text(encoding="utf-8", errors="replace")
+
+
+def _passages(texts: Iterable[str]) -> Iterator[str]:
+    """Cut at a line's end where one is near."""
+    pending, total = "", 0
+    for text in texts:
+        pending += f"{text}\n"
+        start = 0
+        while len(pending) - start >= PASSAGE_CHARS:
+            end = pending.rfind("\n", start + PASSAGE_CHARS // 2, start + PASSAGE_CHARS) + 1
+            passage = pending[start : end or start + PASSAGE_CHARS]
+            start, total = start + len(passage), total + len(passage)
+            yield passage
+            if total >= MOST_CHARS:
+                return
+        pending = pending[start:]
+    if pending.strip():
+        yield pending
+
+
+def _train_tokenizer(texts: list[str], folder: Path) -> None:
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END_OF_TEXT).save_pretrained(folder)
+
+
+def _questions(passages: list[str]) -> list[dict[str, object]]:
+    """Which of four snippets comes next? The wrong ones come next in other passages."""
+    chance = random.Random(0)
+    pairs = [
+        (number, text[start:cut], text[cut : cut + CHOICE_CHARS].strip())
+        for number, text in enumerate(passages)
+        for start in range(0, len(text) - 2 * QUERY_CHARS, 2 * QUERY_CHARS)
+        for cut in [_word_end(text, start + QUERY_CHARS)]
+    ]
+    pairs = [pair for pair in pairs if pair[1].strip() and pair[2]]
+    questions: list[dict[str, object]] = []
+    for number, query, answer in pairs:
+        others = sorted({choice for passage, _, choice in pairs if passage != number} - {answer})
+        if len(others) >= CHOICES - 1:
+            choices = chance.sample(others, CHOICES - 1)
+            choices.insert(gold := chance.randrange(CHOICES), answer)
+            questions.append({"query": query, "choices": choices, "gold": gold})
+    if not questions:
+        raise DirgeoError(
+            "The text repeats itself too much to make a task from. Give --text more varied text."
+        )
+    return questions
+
+
+def _word_end(text: str, start: int) -> int:
+    """The harness puts a space before each choice, so cut at one where the language has them."""
+    space = text.find(" ", start, start + CHOICE_CHARS)
+    return len(text[:space].rstrip(" ")) if space >= 0 else start
+
+
+def _write_lines(path: Path, records: Iterable[object]) -> Path:
+    path.write_text("".join(f"{json.dumps(record)}\n" for record in records))
+    return path
