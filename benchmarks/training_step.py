@@ -22,8 +22,9 @@ from . import timing
 
 COMMON = """
 --dirgeo-site none --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
---attention-dropout 0 --hidden-dropout 0 --lr 1e-5 --lr-decay-style constant --train-iters 100000 --eval-iters 0
---eval-interval 100000 --mock-data --tokenizer-type NullTokenizer --num-workers 0 --attention-backend fused
+--attention-dropout 0 --hidden-dropout 0 --lr 1e-5 --lr-decay-style constant --train-iters 1000
+--eval-iters 0 --eval-interval 1000 --mock-data --tokenizer-type NullTokenizer --num-workers 0
+--attention-backend fused
 """
 _LARGE = "--seq-length 2048 --vocab-size 50304 --micro-batch-size 2 --global-batch-size 16 --bf16"
 SHAPES = {

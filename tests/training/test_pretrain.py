@@ -1,9 +1,18 @@
 """The launch script's promises, on one rank."""
 
+import runpy
+import shlex
+import sys
+
 import pytest
 import yaml
 
 from megatron_ext import Edit
+from megatron_ext.analysis.curves import read_curves
+from megatron_ext.geometry.edit import TRAINING_SITES
+from tests.support.launchers import BIN, SCRIPT, run_all
+from tests.support.ranks import ROOT, Job, on_ranks
+from tests.support.training import write_tokens
 
 ALL_KINDS = "--dirgeo-site value-exclude-self residual-attn residual-mlp"
 DROPOUT = "--attention-dropout 0.1 --hidden-dropout 0.1"
@@ -16,6 +25,24 @@ def stock_spec():
     from megatron_ext.training import configure
 
     configure.put_edit = lambda model, edit: None
+
+
+def without_grouped_queries():
+    sys.argv.remove("--group-query-attention")
+
+
+@pytest.fixture(scope="module")
+def wikitext(test_data, tmp_path_factory):
+    """The flags that `dirgeo preprocess` prints."""
+    prefix = tmp_path_factory.mktemp("wikitext") / "wikitext"
+
+    def run():
+        from megatron_ext.data.preprocess import preprocess
+
+        sources = sorted((test_data / "wikitext-2").glob("*.txt"))
+        return preprocess(sources, "openai-community/gpt2", prefix, workers=1).training_flags
+
+    return on_ranks(run)[0]
 
 
 def attention_classes(context):
@@ -79,3 +106,40 @@ def test_a_resumed_run_has_its_edit_and_the_same_losses(train, tmp_path):
 )
 def test_mistakes_stop_the_run_before_it_starts(train, flags, expected):
     assert expected in train.refusal(flags)
+
+
+def test_latent_attention_takes_every_site(train):
+    latent = """--multi-latent-attention --num-query-groups 4 --q-lora-rank 16 --kv-lora-rank 16 --qk-head-dim 8
+    --qk-pos-emb-head-dim 4 --v-head-dim 6 --rope-type rope --train-iters 3"""
+    none = train(latent, "--dirgeo-site none", before=without_grouped_queries)
+    train(latent, ALL_KINDS, "--dirgeo-parallel-scale 1", before=without_grouped_queries).assert_follows(none)
+    for site in ("value-full", "value-exclude-self"):
+        edited = train(latent, "--dirgeo-site", site, before=without_grouped_queries)
+        assert abs(edited.losses[0] - none.losses[0]) > 1e-4
+
+
+def test_the_example_of_ones_own_script_runs():
+    outcome = Job(lambda: runpy.run_path(ROOT / "examples" / "own_script.py")["main"]()).wait().checked()
+    assert "loss 4." in outcome.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("site", TRAINING_SITES)
+def test_wikitext_trains_under_deepspeed(site, wikitext, train, tmp_path):
+    arguments, board = train.arguments(
+        f"--dirgeo-site {site} --train-iters 10 --eval-iters 1", shlex.join(wikitext)
+    )
+    index = arguments.index("--vocab-size")
+    del arguments[index : index + 2]
+    run_all([[BIN / "deepspeed", "--num_gpus", 1, SCRIPT, *arguments]], tmp_path)
+    curves = read_curves(board)
+    print(site, curves["lm loss"][1], curves["lm loss"][10], curves["lm loss validation"][10])
+    assert curves["lm loss validation"][10] < curves["lm loss"][1] - 0.2
+
+
+def test_a_blend_draws_from_both_of_its_datasets(train, tokens, tmp_path):
+    other = write_tokens(tmp_path / "other", seed=1)
+    flags = "--dirgeo-site value-full --train-iters 2 --eval-iters 1"
+    blend = train(flags, "--data-path 0.5", tokens, "0.5", other)
+    assert "lm loss validation" in blend.curves
+    assert blend.losses not in (train(flags).losses, train(flags, "--data-path", other).losses)
