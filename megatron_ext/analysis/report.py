@@ -125,7 +125,7 @@ def log_axis(axes: Axes, signed: bool = False) -> None:
     axes.yaxis.set_major_formatter(_power_of_ten)
 
 
-def _power_of_ten(value: float, position: int) -> str:
+def _power_of_ten(value: float, position: float) -> str:
     mantissa, _, exponent = f"{value:.3e}".partition("e")
     if mantissa != "1.000" or abs(int(exponent)) < 3:
         return f"{value:g}".replace("-", "−")

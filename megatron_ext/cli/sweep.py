@@ -33,7 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     given = {field.name: value for field in fields(Grid) if (value := getattr(args, field.name)) is not None}
-    grid = Grid(**{name: tuple(dict.fromkeys(x)) if isinstance(x, list) else x for name, x in given.items()})
+    given |= {
+        name: tuple(dict.fromkeys(values)) for name, values in given.items() if isinstance(values, list)
+    }
+    grid = Grid(**given)
     edits = grid.edits()
 
     from ..analysis.sweep.findings import sweep_findings

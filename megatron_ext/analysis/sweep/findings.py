@@ -80,7 +80,8 @@ def _draw(axes: Axes, axis: str, grid: Grid, points: Points) -> None:
             axes.plot(*zip(*sorted((curve | {1.0: 0.0}).items()), strict=True), **site_style(site))
     for edit, change in changes.items():
         if _named(edit)[axis] is None:
-            style = site_style(edit.sites[0]) | {"marker": None, "linestyle": ":" if edit.is_none else "--"}
+            style = site_style(edit.sites[0])
+            style.update(marker=None, linestyle=":" if edit.is_none else "--")
             axes.axhline(change, linewidth=0.9, zorder=1, **style)
     axes.set_xlabel(_AXES[axis])
     log_axis(axes, signed=True)
