@@ -1,6 +1,7 @@
 """The README.md of an exported model."""
 
 from importlib.metadata import version
+from textwrap import indent
 
 from ..geometry.edit import Edit
 from .verify import Agreement
@@ -29,7 +30,8 @@ def model_card(
             "transformers. A runtime that does not run this code cannot compute the model."
         )
         option = ", trust_remote_code=True"
-    remarks = "".join(f"\n```text\n{note.replace('`', chr(39))}\n```\n" for note in notes)
+    # Indented as code, because a note can quote a name from the checkpoint.
+    remarks = "\n## Notes from the export\n\n" + indent("\n".join(notes), "    ") + "\n" if notes else ""
     return f"""\
 ---
 library_name: transformers

@@ -89,6 +89,8 @@ def choose_family(model: Architecture, avoid: Family | None = None) -> tuple[Fam
 
 def _lost(model: Architecture, held: Architecture) -> list[str]:
     model = replace(model, num_query_groups=held.num_query_groups)
+    if model.window_size != held.window_size:  # and so its layers differ too, which is no news
+        model = replace(model, window_layers=held.window_layers)
     lost = (
         f"has {_ARGUMENTS.get(name, name)} = {getattr(held, name)} where the checkpoint has {value}"
         for name, value in asdict(model).items()

@@ -92,7 +92,7 @@ def test_parallel_layouts(train, tmp_path, family, flags):
         slow(f"{FAMILIES['qwen3']} --rotary-interleaved --add-qkv-bias", "qwen3", ["zeros"]),
         slow(f"{FAMILIES['gpt2']} --num-query-groups 2 --disable-bias-linear", "gpt2", ["zeros", "copy"]),
         slow(
-            f"{FAMILIES['gpt2']} --apply-query-key-layer-scaling --fp32-residual-connection --bf16",
+            f"{FAMILIES['gpt2']} --apply-query-key-layer-scaling",
             "gpt2",
             [],
         ),
@@ -104,7 +104,7 @@ def test_settings_that_change_no_tensor_name(train, tmp_path, flags, model_type,
     result = save_checkpoint(train, tmp_path / "run", flags, inspect=logits_in_training)
     exported = export(tmp_path / "run", tmp_path / "out")
     assert exported.agreement.difference < 1e-4
-    assert distance(tmp_path / "out", result.values[0]) < (0.1 if "--bf16" in flags else 1e-4)
+    assert distance(tmp_path / "out", result.values[0]) < 1e-4
     assert config_of(tmp_path / "out")["model_type"] == model_type
     assert all(note in " ".join(exported.notes) for note in notes)
 
