@@ -10,6 +10,7 @@ import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from megatron.core import mpu
 from megatron.core.optimizer import OptimizerConfig, _get_param_groups
+from megatron.core.utils import unwrap_model
 from megatron.training import get_args
 
 from ...compat import zero_engine
@@ -86,3 +87,7 @@ def _partition(module: torch.nn.Module, settings: dict[str, Any], dtype: torch.d
         mpu=GRID,
     )
     module.cuda(torch.cuda.current_device())  # the buffers
+    gpt = unwrap_model(module)
+    if gpt.share_embeddings_and_output_weights:
+        # Multi-token prediction runs the embedding again, and ZeRO frees it before the output layer reads it.
+        deepspeed.zero.register_external_parameter(gpt.output_layer, gpt.shared_embedding_or_output_weight())
