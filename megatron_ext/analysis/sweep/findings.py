@@ -51,7 +51,7 @@ def _table(points: Points, caption: str) -> Table:
             number(result.word_perplexity, 2),
         )
         rows.append((site, *("" if scale is None else f"{scale:g}" for scale in scales), *values))
-    return Table(("Site", "s∥", "s⊥", "Loss", "Change", "Perplexity", "Word perplexity"), rows, caption)
+    return Table(("Site", "s∥", "s⊥", "Loss", "Loss change", "Perplexity", "Word perplexity"), rows, caption)
 
 
 def _picture(grid: Grid, points: Points, caption: str) -> Picture:
