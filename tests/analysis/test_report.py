@@ -56,6 +56,10 @@ def test_a_figure_ignores_the_users_style_and_leaves_it_alone():
         assert matplotlib.rcParams["font.size"] == 30
 
 
+def test_characters_that_the_font_lacks_are_escaped():
+    assert report.drawable("é $a$ 漢\n") == "é $a$ \\u6f22\\n"
+
+
 def test_every_site_has_its_own_colour_marker_and_label():
     for key in "color", "marker", "label":
         assert len({report.site_style(site)[key] for site in SITES}) == len(SITES)
