@@ -1,5 +1,6 @@
 """One micro-batch, cut for this rank's place in the tensor, context and pipeline grids."""
 
+from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -32,6 +33,13 @@ class Batch(NamedTuple):
     position_ids: Tensor | None = None
     packed: PackedSeqParams | None = None
     padding_mask: Tensor | None = None
+
+
+def allow_packing_in_a_pipeline(args: Namespace) -> None:
+    """A packed micro-batch is one long row. Unless told its shape, later stages would take it for several."""
+    packed = args.sft or args.dataloader_inter_document_masking
+    if packed and args.micro_batch_size > 1 and args.pipeline_model_parallel_size > 1:
+        args.variable_seq_lengths = True
 
 
 def next_batch(

@@ -9,7 +9,7 @@ from megatron.core.enums import ModelType
 from megatron.core.transformer.multi_token_prediction import get_mtp_ranks
 from megatron.training import get_run_config, pretrain, print_rank_0, set_startup_timestamps
 from megatron.training.callbacks import Callback
-from megatron.training.datasets.providers import build_gpt_datasets
+from megatron.training.datasets.providers import build_gpt_datasets, is_dataset_built_on_rank
 from megatron.training.global_vars import set_run_config
 from megatron.training.losses import build_loss_func
 
@@ -50,7 +50,12 @@ def _telemetry(args: Namespace) -> list[Callback]:
 
 
 def _datasets(sample_counts: Sequence[int], vp_stage: int | None = None) -> Any:
-    return build_gpt_datasets(sample_counts, vp_stage)
+    def built_on_rank(vp_stage: int | None, is_packed_sequence: bool) -> bool:
+        # Middle stages need the documents' bounds too, which Megatron forgets for inter-document masking.
+        packed = is_packed_sequence or get_run_config().data.has_cu_seqlens()
+        return is_dataset_built_on_rank(vp_stage, packed)
+
+    return build_gpt_datasets(sample_counts, vp_stage, built_on_rank=built_on_rank)
 
 
 _datasets.is_distributed = True  # type: ignore[attr-defined]  # every rank calls it

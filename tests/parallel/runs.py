@@ -23,6 +23,7 @@ MODELS = {
     "MoE": "--num-experts 4 --moe-router-topk 2 --moe-aux-loss-coeff 0.1 --moe-layer-freq 2 "
     "--moe-token-dispatcher-type alltoall --disable-bias-linear --swiglu --ffn-hidden-size 32",
     "MTP": "--mtp-num-layers 1",
+    "untied MTP": "--mtp-num-layers 1 --untie-embeddings-and-output-weights",
 }
 MODELS["biased MoE"] = (
     f"{MODELS['MoE']} --moe-router-enable-expert-bias --moe-router-score-function sigmoid "

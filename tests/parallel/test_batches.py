@@ -23,7 +23,7 @@ def test_packed_documents_train_as_under_a_dense_document_mask(ten_steps):
         pytest.param("GPT", 2, (SP,), marks=slow),
         # The middle stages need the documents' bounds, and no tokens.
         pytest.param("four layers", 4, ("--pipeline-model-parallel-size 4",), marks=slow),
-        pytest.param("MTP", 4, (SP, PP), marks=slow),
+        pytest.param("untied MTP", 4, (SP, PP), marks=slow),
         pytest.param("GPT", 2, (zero(2),), marks=slow),
     ],
     ids=["TP 2 + SP", "PP 4", "MTP, TP 2 + SP x PP 2", "ZeRO-2"],
@@ -42,6 +42,11 @@ def test_multi_token_prediction_adds_its_loss_to_the_gradient(ten_steps):
     assert len(trained.curves["mtp_1 loss"]) == 10
     assert ignored.losses[0] == trained.losses[0]
     assert ignored.grad_norms[0] != pytest.approx(trained.grad_norms[0], rel=1e-3)
+
+
+def test_a_model_that_would_crash_at_its_first_save_is_refused(train, tmp_path):
+    flags = "--dirgeo-site none --mtp-num-layers 1 --save-interval 1 --save", tmp_path / "saved"
+    assert "--untie-embeddings-and-output-weights" in train.refusal(*flags, PP, ranks=2)
 
 
 def without_the_transformer_engine_checks():

@@ -207,6 +207,5 @@ def test_a_zero_3_tp_2_checkpoint_is_saved_without_gathering_and_exports(train, 
     done = subprocess.run([sys.executable, "-m", "megatron_ext.cli", *export], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
-    print(f"\nnote {report['agreement']}")
     assert report["agreement"]["difference"] < 1e-4
     assert "value-exclude-self" in report["edit"]["sites"]

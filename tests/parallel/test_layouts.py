@@ -36,7 +36,10 @@ COMBINED = {
 }
 INTERLEAVED = f"{PP} --num-layers-per-virtual-pipeline-stage 1"
 SELECTIVE_RECOMPUTE = "--recompute-granularity selective"
-EP = "--expert-model-parallel-size 2"
+# Padded further, the vocabulary would have more logits than on one rank.
+TP_4 = "--tensor-model-parallel-size 4 --sequence-parallel --make-vocab-size-divisible-by 8"
+# Experts split by tensor as well need an uneven all-gather, which gloo lacks.
+EP = "--expert-tensor-parallel-size 1 --expert-model-parallel-size 2"
 
 
 class Case(NamedTuple):
@@ -64,13 +67,13 @@ CASES = [
     Case("PP 2, interleaved", 2, (INTERLEAVED,), "four layers", "layers 1 and 2", quick=True),
     Case("TP 2 + SP, full recompute", 2, (SP, FULL_RECOMPUTE)),
     Case("TP 2, selective recompute", 2, (TP, SELECTIVE_RECOMPUTE)),
-    Case("TP 4 + SP, 2 KV heads", 4, ("--tensor-model-parallel-size 4 --sequence-parallel",)),
+    Case("TP 4 + SP, 2 KV heads", 4, (TP_4,)),
     Case("TP 2", 2, (TP,), "one KV head"),
     Case("TP 2", 2, (TP,), "one KV head", "value-exclude-self, head"),
     Case("EP 2", 2, (EP,), "MoE"),
     Case("TP 2 + SP × EP 2", 4, (SP, EP), "MoE"),
     Case("TP 2 + SP", 2, (SP,), "MTP"),
-    Case("PP 2", 2, (PP,), "MTP"),
+    Case("PP 2", 2, (PP,), "untied MTP"),
     Case("ZeRO-1, DP 2", 2, (zero(1),), quick=True),
     Case("ZeRO-2, DP 2", 2, (zero(2, overlap_comm=True),)),
     Case("ZeRO-3, DP 2", 2, (zero(3),), quick=True),
