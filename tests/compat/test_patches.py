@@ -1,0 +1,106 @@
+"""Each patch is needed: a run that trains with it fails, or goes wrong, without it."""
+
+import importlib
+import re
+from functools import partial
+
+import pytest
+
+from tests.parallel.runs import DISTRIBUTED, MODELS, SP, TP, EngineTrainer, zero
+from tests.support.ranks import on_ranks
+
+pytestmark = pytest.mark.slow
+
+EXPERTS = f"{MODELS['MoE']} --expert-model-parallel-size 2"
+
+# The patch -> the ranks and flags that need it, and what the failure says.
+NEEDED = {
+    "cpu._one_device": (1, ("",), "CUDA"),
+    "cpu._no_architecture_rules": (2, (TP,), "get_device_arch_version"),
+    "cpu._tensors_stay_on_the_cpu": (1, ("",), "NVIDIA|CUDA"),
+    "cpu._one_generator": (1, ("",), "rng_state"),
+    "cpu._no_streams": (1, ("",), "[sS]tream"),
+    "cpu._no_compilation": (1, ("",), "fail_on_recompile"),
+    "cpu._uncached_rotary_embedding": (1, ("",), "_get_cached_emb"),
+    "cpu._expert_splits_as_numpy": (2, (EXPERTS,), "all_to_all|split"),
+    "common_state.install": (2, ("--fp16",), "Unpickl"),
+    "dataset_helpers.install": (1, ("",), "make|Failed to compile"),
+    "token_prediction.install": (1, (MODELS["MTP"],), "isinstance"),
+    "torch_norm.install": (2, (SP,), "sequence parallel"),
+    "torch_adamw._create_state_before_loading": (1, (DISTRIBUTED,), "AssertionError"),
+    "zero_engine._no_shared_memory_op": (2, (zero(1),), "compiling deepspeed_shm_comm"),
+    "zero_engine._fp16_on_any_cpu": (1, (zero(1), "--fp16"), "fp16 is not supported"),
+    "zero_engine.replace_sharded_state_dict": (1, (zero(3),), "shape|size|ZeroDivisionError"),
+}
+SILENT = "torch_adamw._unshare_loaded_step"
+
+
+@pytest.fixture
+def train(tokens, tmp_path):
+    return EngineTrainer(tokens, tmp_path)
+
+
+def without(patch):
+    """On a bare machine: with no compilers, so that what would cost minutes fails at once."""
+    import deepspeed
+    import torch
+    from deepspeed.ops.op_builder.builder import OpBuilder
+
+    def refuse(builder, *args, **kwargs):
+        raise SystemExit(f"compiling {builder.name}")
+
+    OpBuilder.jit_load = refuse
+    deepspeed.get_accelerator().is_fp16_supported = lambda: False  # as on most CPUs
+    torch.compiler.set_stance("fail_on_recompile")
+    if patch:
+        module_name, name = patch.split(".")
+        module = importlib.import_module(f"megatron_ext.compat.{module_name}")
+        if hasattr(module, "PATCHES"):
+            module.PATCHES.remove(getattr(module, name))
+        else:
+            setattr(module, name, lambda *args: None)
+
+
+def there_and_back(train, folder, ranks, flags, patch):
+    """Two steps and a save, then two more from it. The outcome of the first launch to fail, or the last."""
+    flags = "--dirgeo-site value-full --train-iters 4 --exit-interval 2 --save-interval 2", *flags
+    for _ in range(2):
+        job, _ = train.start(
+            *flags, "--load", folder, "--save", folder, ranks=ranks, before=partial(without, patch)
+        )
+        if (outcome := job.wait()).failed:
+            break
+    return outcome
+
+
+@pytest.fixture(scope="module")
+def trained_with_all():
+    return set()
+
+
+@pytest.mark.parametrize("patch", NEEDED)
+def test_a_run_fails_without(train, tmp_path, trained_with_all, patch):
+    ranks, flags, symptom = NEEDED[patch]
+    if (run := f"{ranks} {flags}") not in trained_with_all:
+        there_and_back(train, tmp_path / "with", ranks, flags, None).checked()
+        trained_with_all.add(run)
+    outcome = there_and_back(train, tmp_path / "without", ranks, flags, patch)
+    assert outcome.failed
+    assert re.search(symptom, outcome.log.rpartition("end of arguments")[2][-4000:]), outcome.log[-2000:]
+
+
+def test_a_resume_is_silently_wrong_with_a_shared_step(train, tmp_path):
+    flags = "--dirgeo-site value-full", DISTRIBUTED
+    whole = train(*flags, "--save-interval 3 --save", tmp_path / "saved").losses[3:]
+    resume = *flags, "--ckpt-step 3 --load", tmp_path / "saved"
+    assert train(*resume).losses == whole
+    assert train(*resume, before=partial(without, SILENT)).losses != pytest.approx(whole, abs=1e-4)
+
+
+def test_no_listed_patch_lacks_a_case():
+    def names():
+        from megatron_ext.compat import cpu, torch_adamw
+
+        return {f"{p.__module__.rpartition('.')[2]}.{p.__name__}" for p in cpu.PATCHES + torch_adamw.PATCHES}
+
+    assert on_ranks(names)[0] <= {*NEEDED, SILENT}
