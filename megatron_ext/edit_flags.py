@@ -17,10 +17,14 @@ FLAGS = {
 }
 
 
+def accept_negative_values(parser: argparse.ArgumentParser) -> None:
+    """Before Python 3.14 argparse takes "-4:" and "-1e-3" for unknown flags. This is its later rule."""
+    parser._negative_number_matcher = re.compile(r"-\.?\d")
+
+
 def add_edit_flags(parser: argparse.ArgumentParser, sites: Sequence[str], prefix: str = "") -> None:
     """Every flag defaults to None, so that one left out can be told from one that repeats the default."""
-    # Before Python 3.14 argparse takes "-4:" and "-1e-3" for unknown flags. This is its later rule.
-    parser._negative_number_matcher = re.compile(r"-\.?\d")
+    accept_negative_values(parser)
     group = parser.add_argument_group("dirgeo edit")
     options: dict[str, dict[str, Any]] = {
         "sites": {"nargs": "+", "choices": sites, "help": "where to edit; one value site at most"},

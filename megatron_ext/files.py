@@ -1,5 +1,6 @@
 """Output that appears whole or not at all."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -12,6 +13,12 @@ from .geometry.errors import DirgeoError
 def refuse_existing(path: Path, overwrite: bool) -> None:
     if not overwrite and (path.exists() or path.is_symlink()):
         raise DirgeoError(f"{path} already exists. Choose another output, or pass --overwrite to replace it.")
+
+
+def check_writable(path: Path) -> None:
+    parent = next(parent for parent in path.absolute().parents if parent.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise DirgeoError(f"Cannot write {path}: {parent} is not a writable folder. Choose another place.")
 
 
 def refuse_foreign_folder(path: Path, overwrite: bool, own_file: str) -> None:

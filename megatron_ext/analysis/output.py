@@ -1,13 +1,12 @@
 """The folder that a sweep, a profile or a compression comparison writes."""
 
 import json
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ..files import refuse_existing, staged
+from ..files import check_writable, refuse_existing, staged
 from ..geometry.errors import DirgeoError
 from .report import Picture, Section, Table, figure_bytes, render_page
 
@@ -71,12 +70,6 @@ def check_output(folder: Path, overwrite: bool) -> None:
     if folder.exists() and not (folder.is_dir() and all(map(_belongs_to_a_report, folder.iterdir()))):
         raise DirgeoError(f"{folder} holds more than a report, so it is not replaced. Choose another output.")
     check_writable(folder)
-
-
-def check_writable(path: Path) -> None:
-    parent = next(parent for parent in path.absolute().parents if parent.exists())
-    if not (parent.is_dir() and os.access(parent, os.W_OK)):
-        raise DirgeoError(f"Cannot write {path}: {parent} is not a writable folder. Choose another place.")
 
 
 def write_report(folder: Path, overwrite: bool, kind: str, setup: Setup, findings: Findings) -> None:

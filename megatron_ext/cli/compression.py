@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _check_kept_models(args: argparse.Namespace, output: Path, methods: list[str]) -> None:
-    from ..analysis.output import check_writable
+    from ..files import check_writable
 
     if not args.keep_models:
         return

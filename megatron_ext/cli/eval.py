@@ -4,14 +4,13 @@ Prints each score with its standard error, the mean, and the paired difference f
 """
 
 import argparse
-import os
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from ..analysis.evaluation.settings import PRESETS, RULER_LENGTHS, Settings, paper_table
 from ..analysis.evaluation.table import COLUMNS, table_rows
-from ..files import refuse_existing
+from ..files import check_writable, refuse_existing
 from ..geometry.edit import NONE, Edit
 from ..geometry.errors import DirgeoError
 from . import console
@@ -95,6 +94,4 @@ def _check_output(path: Path, overwrite: bool) -> None:
     if path.is_dir():
         raise DirgeoError(f"--output {path} is a folder. Name a file, such as {path / 'scores.json'}.")
     refuse_existing(path, overwrite)
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise DirgeoError(f"Cannot write {path}: {folder} is not a writable folder. Choose another --output.")
+    check_writable(path)

@@ -1,16 +1,16 @@
 """The flags shared by `sweep`, `profile` and `compression`: the text, its windows and the output."""
 
 import argparse
-import re
 from pathlib import Path
 
 from ..data.sources import FORMATS, TEXT_UNITS, HubDataset, ReadOptions, Source
+from ..edit_flags import accept_negative_values
 from ..geometry.errors import DirgeoError
 from .model_flags import add_device_flags
 
 
 def add_lab_flags(parser: argparse.ArgumentParser, max_tokens: int) -> None:
-    parser._negative_number_matcher = re.compile(r"-\.?\d")  # or "--layers -4:" would be an unknown flag
+    accept_negative_values(parser)
     group = parser.add_argument_group("text", "By default, WikiText-2's test articles from the Hub.")
     source = group.add_mutually_exclusive_group()
     source.add_argument(

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoTokenizer, GPT2Tokenizer
 
-from ..data.encoder import _load_tokenizer, resolve_tokenizer
+from ..data.encoder import load_tokenizer, resolve_tokenizer
 from ..geometry.errors import DirgeoError
 from .checkpoint import Checkpoint
 
@@ -44,7 +44,7 @@ def find_tokenizer(checkpoint: Checkpoint, given: str | None) -> Any:
 
 
 def _load(name: str) -> Any:
-    return _load_tokenizer(resolve_tokenizer(name), trust_remote_code=False)
+    return load_tokenizer(resolve_tokenizer(name), trust_remote_code=False)
 
 
 def _load_bpe(assets: Path, arguments: Mapping[str, Any]) -> Any:

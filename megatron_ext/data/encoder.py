@@ -57,7 +57,7 @@ def resolve_tokenizer(name: str) -> str:
 
 
 def load_encoder(name: str, append_eod: bool, special_tokens: bool, trust_remote_code: bool) -> Encoder:
-    tokenizer = _load_tokenizer(name, trust_remote_code)
+    tokenizer = load_tokenizer(name, trust_remote_code)
     before, after = _own_tokens(tokenizer) if special_tokens else ([], [])
     # Megatron takes the separator for the end of a document when there is no end-of-text token.
     eod = tokenizer.sep_token_id if tokenizer.eos_token is None else tokenizer.eos_token_id
@@ -77,7 +77,7 @@ def load_encoder(name: str, append_eod: bool, special_tokens: bool, trust_remote
     )
 
 
-def _load_tokenizer(name: str, trust_remote_code: bool) -> Any:
+def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     try:
