@@ -1,4 +1,4 @@
-"""Reproduce docs/evidence.md: four edits, three paired seeds, 600 steps of the demo's model on a CPU.
+"""Reproduce docs/evidence.md: four edits, three paired seeds, on the demo's model and text.
 
     python examples/evidence.py OUT
 
@@ -22,14 +22,15 @@ from megatron_ext.files import refuse_foreign_folder
 
 SITES = ("none", "value-full", "value-exclude-self", "residual-attn")
 SEEDS = (1, 2, 3)
-STEPS = 600
 MARKER = ".dirgeo-evidence"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("out", type=Path)
-    out = parser.parse_args().out.resolve()
+    parser.add_argument("--steps", type=int, default=300, help="of 2,048 tokens each (default %(default)s)")
+    args = parser.parse_args()
+    out = args.out.resolve()
     refuse_foreign_folder(out, overwrite=True, own_file=MARKER)
     out.mkdir(parents=True, exist_ok=True)
     (out / MARKER).touch()
@@ -40,7 +41,7 @@ def main() -> int:
     for together in batched(pending, os.cpu_count() or 1):
         for launch in together:
             shutil.rmtree(launch.folder, ignore_errors=True)
-        train(list(together), corpus, STEPS)
+        train(list(together), corpus, args.steps)
     return dirgeo(["compare", str(out / "runs"), "--output", str(out / "report"), "--overwrite"])
 
 

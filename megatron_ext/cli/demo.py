@@ -25,7 +25,7 @@ MARKER = ".dirgeo-demo"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--text", metavar="FILE", nargs="+", type=Path, default=[], help="train on your own text instead")
-    add("--steps", metavar="N", type=int, default=200, help="of 2,048 tokens each (default %(default)s)")
+    add("--steps", metavar="N", type=int, default=150, help="of 2,048 tokens each (default %(default)s)")
     add("--output", metavar="DIR", type=Path, default=Path("dirgeo-demo"), help="default %(default)s")
     add("--overwrite", action="store_true", help="replace an earlier demo in DIR")
 
