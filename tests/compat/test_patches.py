@@ -23,7 +23,7 @@ NEEDED = {
     "cpu._no_compilation": (1, ("",), "fail_on_recompile"),
     "cpu._uncached_rotary_embedding": (1, ("",), "_get_cached_emb"),
     "cpu._expert_splits_as_numpy": (2, (EXPERTS,), "all_to_all|split"),
-    "common_state.install": (2, ("--fp16",), "Unpickl"),
+    "common_state.install": (2, ("--fp16 --initial-loss-scale 1024",), "Unpickl"),
     "dataset_helpers.install": (1, ("",), "make|Failed to compile"),
     "token_prediction.install": (1, (MODELS["MTP"],), "isinstance"),
     "torch_norm.install": (2, (SP,), "sequence parallel"),
