@@ -24,7 +24,7 @@ def assert_same_tensors(ours, theirs):
         pytest.param(4, ("--bf16", SP, PP), id="TP 2 + SP x PP 2, bf16", marks=slow),
         pytest.param(2, ("--bf16", zero(1)), id="ZeRO-1, bf16", marks=slow),
         pytest.param(2, ("--bf16", zero(2, ["optimizer"])), id="ZeRO-2, offload, bf16", marks=slow),
-        pytest.param(2, (zero(2), "--ckpt-fully-parallel-load"), id="ZeRO-2", marks=slow),
+        pytest.param(2, (zero(2),), id="ZeRO-2", marks=slow),
         pytest.param(2, (zero(3, ["optimizer", "param"], sub_group_size=3000),), id="ZeRO-3", marks=slow),
     ],
 )
