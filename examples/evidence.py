@@ -18,11 +18,10 @@ from megatron_ext.cli.demo import train
 from megatron_ext.cli.main import main as dirgeo
 from megatron_ext.demo.corpus import build_corpus, read_passages
 from megatron_ext.demo.launches import Launch
-from megatron_ext.files import refuse_foreign_folder
+from megatron_ext.files import FolderKind, check_output_folder
 
 SITES = ("none", "value-full", "value-exclude-self", "residual-attn")
 SEEDS = (1, 2, 3)
-MARKER = ".dirgeo-evidence"
 
 
 def main() -> int:
@@ -31,9 +30,10 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=300, help="of 2,048 tokens each (default %(default)s)")
     args = parser.parse_args()
     out = args.out.resolve()
-    refuse_foreign_folder(out, overwrite=True, own_file=MARKER)
+    marker = f".dirgeo-evidence-{args.steps}"
+    check_output_folder(out, True, FolderKind.marked_by(f"these runs at {args.steps} steps", marker))
     out.mkdir(parents=True, exist_ok=True)
-    (out / MARKER).touch()
+    (out / marker).touch()
     shutil.rmtree(out / "corpus", ignore_errors=True)  # it is rebuilt to the same bytes
     corpus = build_corpus(read_passages([]), out / "corpus")
     launches = [Launch(site, seed, out / "runs" / f"{site}-{seed}") for seed in SEEDS for site in SITES]

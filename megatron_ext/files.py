@@ -3,9 +3,10 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from .geometry.errors import DirgeoError
 
@@ -15,26 +16,71 @@ def refuse_existing(path: Path, overwrite: bool) -> None:
         raise DirgeoError(f"{path} already exists. Choose another output, or pass --overwrite to replace it.")
 
 
+def nearest_existing_parent(path: Path) -> Path:
+    return next(parent for parent in path.resolve().parents if parent.exists())
+
+
 def check_writable(path: Path) -> None:
-    parent = next(parent for parent in path.absolute().parents if parent.exists())
+    parent = nearest_existing_parent(path)
     if not (parent.is_dir() and os.access(parent, os.W_OK)):
         raise DirgeoError(f"Cannot write {path}: {parent} is not a writable folder. Choose another place.")
 
 
-def refuse_foreign_folder(path: Path, overwrite: bool, own_file: str) -> None:
-    """Even with `overwrite`, replace only a folder that is empty or that `own_file` shows to be ours."""
-    if path.exists() and not (path / own_file).exists() and (not path.is_dir() or any(path.iterdir())):
-        raise DirgeoError(f"{path} holds something other than this command's output. Choose another.")
-    refuse_existing(path, overwrite)
+class FolderKind(NamedTuple):
+    """What a command writes, and so all that its `--overwrite` may delete."""
+
+    name: str
+    matches: Callable[[list[Path]], bool]
+    """Is given a folder's entries."""
+
+    @classmethod
+    def holding_only(cls, name: str, *patterns: str) -> "FolderKind":
+        return cls(name, lambda entries: all(any(map(entry.match, patterns)) for entry in entries))
+
+    @classmethod
+    def marked_by(cls, name: str, marker: str) -> "FolderKind":
+        return cls(name, lambda entries: any(entry.name == marker for entry in entries))
+
+
+def _is_model(entries: list[Path]) -> bool:
+    """A trainer's folder has a config too, and its checkpoints in subfolders."""
+    subfolders = {entry.name for entry in entries if entry.is_dir()}
+    harmless = {"__pycache__", ".cache", "additional_chat_templates"}
+    return subfolders <= harmless and any(entry.name == "config.json" for entry in entries)
+
+
+MODEL = FolderKind("a Hugging Face model", _is_model)
+
+
+def check_output_folder(
+    folder: Path, overwrite: bool, kind: FolderKind, inputs: Iterable[str | Path] = ()
+) -> None:
+    """Make sure, before the work starts, that writing `folder` can succeed and loses nothing else."""
+    for source in map(Path, inputs):
+        if source.exists() and source.resolve().is_relative_to(folder.resolve()):
+            raise DirgeoError(f"Replacing {folder} would delete the input {source}. Choose another output.")
+    _refuse_current_folder(folder)
+    entries = [entry for entry in folder.glob("*") if entry.name != ".DS_Store"]
+    if folder.is_file() or (entries and not kind.matches(entries)):
+        raise DirgeoError(
+            f"{folder} already exists and holds more than {kind.name}, so it is never replaced. "
+            "Choose another output."
+        )
+    refuse_existing(folder, overwrite)
+    check_writable(folder)
+
+
+def _refuse_current_folder(path: Path) -> None:
+    if Path.cwd().is_relative_to(path.resolve()):
+        raise DirgeoError(f"Replacing {path} would delete the current folder. Choose another output.")
 
 
 @contextmanager
 def staged(path: Path, overwrite: bool = False) -> Iterator[Path]:
     """Yield a free name at which to make a file or a folder, which becomes `path` if the block succeeds."""
     refuse_existing(path, overwrite)
+    _refuse_current_folder(path)
     path = path.resolve()
-    if Path.cwd().is_relative_to(path):
-        raise DirgeoError(f"Replacing {path} would delete the current folder. Choose another output.")
     path.parent.mkdir(parents=True, exist_ok=True)
     # Beside the target, because a rename cannot cross file systems.
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.partial-", dir=path.parent) as scratch:

@@ -24,13 +24,17 @@ def read_log(folder: Path) -> tuple[dict[str, Curve], list[dict[str, str]]]:
     curves: dict[str, Curve] = {}
     launches = []
     for path in sorted(folder.glob(EVENT_FILES), key=_start_time):
-        arguments = {}
+        arguments: dict[str, str] = {}
+        logged: dict[str, Curve] = {}
         for event in _events(path):
             for value in event.summary.value:
                 if value.HasField("simple_value"):
-                    curves.setdefault(value.tag, {})[event.step] = value.simple_value
+                    # The first value stands: Megatron logs the test loss last, under validation's tag.
+                    logged.setdefault(value.tag, {}).setdefault(event.step, value.simple_value)
                 elif value.tag.endswith(_TEXT):
                     arguments[value.tag.removesuffix(_TEXT)] = value.tensor.string_val[0].decode()
+        for tag, curve in logged.items():
+            curves.setdefault(tag, {}).update(curve)
         if arguments:
             launches.append(arguments)
     return {tag: dict(sorted(curve.items())) for tag, curve in curves.items()}, launches

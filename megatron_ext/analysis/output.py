@@ -6,12 +6,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ..files import check_writable, refuse_existing, staged
-from ..geometry.errors import DirgeoError
+from ..files import FolderKind, check_output_folder, staged
 from .report import Picture, Section, Table, figure_bytes, render_page
 
 FORMAT_VERSION = 1
 RESULTS, PAGE = "results.json", "report.html"
+REPORT = FolderKind.holding_only(
+    "a report", RESULTS, PAGE, "sweep-*.p[dn][fg]", "profile-*.p[dn][fg]", "compression-*.p[dn][fg]"
+)
 PARTS = {"attention": "Attention", "mlp": "MLP", "block": "Block"}
 
 
@@ -60,21 +62,9 @@ def stored_form(kind: str, setup: Setup, findings: Findings) -> dict[str, Any]:
     return {"format": f"dirgeo-{kind}", "version": FORMAT_VERSION, "setup": asdict(setup), **findings.data}
 
 
-def check_output(folder: Path, overwrite: bool) -> None:
-    """Replacing a folder deletes what it holds, so only one that holds nothing but a report is replaced."""
-    if folder.resolve() == Path.cwd():
-        raise DirgeoError(
-            "The output is a folder of its own, so it cannot be the current one. Name a new one."
-        )
-    refuse_existing(folder, overwrite)
-    if folder.exists() and not (folder.is_dir() and all(map(_belongs_to_a_report, folder.iterdir()))):
-        raise DirgeoError(f"{folder} holds more than a report, so it is not replaced. Choose another output.")
-    check_writable(folder)
-
-
 def write_report(folder: Path, overwrite: bool, kind: str, setup: Setup, findings: Findings) -> None:
     page = render_page(f"{kind.capitalize()} of {setup.model}", [*findings.sections, setup.section()])
-    check_output(folder, overwrite)
+    check_output_folder(folder, overwrite, REPORT)
     with staged(folder, overwrite) as draft:
         draft.mkdir()
         (draft / RESULTS).write_text(json.dumps(stored_form(kind, setup, findings), allow_nan=False) + "\n")
@@ -95,8 +85,3 @@ def number(value: float | None, digits: int = 3) -> str:
 def mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return sum(known) / len(known) if known else None
-
-
-def _belongs_to_a_report(path: Path) -> bool:
-    figure = path.suffix in (".pdf", ".png") and path.name.startswith(("sweep-", "profile-", "compression-"))
-    return figure or path.name in (RESULTS, PAGE, ".DS_Store")

@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..files import refuse_foreign_folder, staged
+from ..files import check_output_folder, staged
 from . import console
 
 if TYPE_CHECKING:
@@ -24,11 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..analysis.comparison.paired import Comparison
-    from ..analysis.comparison.report import PAGE, to_dict, write_report
+    from ..analysis.comparison.report import COMPARISON, PAGE, to_dict, write_report
     from ..analysis.comparison.runs import read_runs
 
     if args.output:
-        refuse_foreign_folder(args.output, args.overwrite, PAGE)
+        check_output_folder(args.output, args.overwrite, COMPARISON)
     comparison = Comparison(read_runs(args.runs))
     if args.json:
         console.print_json(to_dict(comparison))

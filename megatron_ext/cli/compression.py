@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..analysis.compression.methods import METHODS
-from ..files import refuse_existing
+from ..files import MODEL, check_output_folder
 from ..geometry.errors import DirgeoError
 from . import console
 from .lab_flags import add_lab_flags, positive, read_options
@@ -72,17 +72,12 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _check_kept_models(args: argparse.Namespace, output: Path, methods: list[str]) -> None:
-    from ..files import check_writable
-
     if not args.keep_models:
         return
     if args.keep_models.resolve().is_relative_to(output.resolve()):
         raise DirgeoError(f"--keep-models lies in {output}, which is for the report. Choose another folder.")
     for folder in (args.keep_models / method for method in methods):
-        if folder.resolve() in (Path(name).resolve() for name in (args.model, *args.checkpoints)):
-            raise DirgeoError(f"--keep-models would replace {folder}, which is compared. Choose another.")
-        refuse_existing(folder, args.overwrite)
-        check_writable(folder)
+        check_output_folder(folder, args.overwrite, MODEL, [args.model, *args.checkpoints])
 
 
 def _calibration(args: argparse.Namespace, lab: "Lab") -> "Calibration":

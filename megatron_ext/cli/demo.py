@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..files import refuse_foreign_folder
+from ..files import FolderKind, check_output_folder
 from ..geometry.edit import NONE, VALUE_EXCLUDE_SELF, VALUE_FULL
 from ..geometry.errors import DirgeoError
 from . import console
@@ -34,9 +34,7 @@ def run(args: argparse.Namespace) -> None:
     if args.steps < 2:
         raise DirgeoError(f"--steps must be 2 or more, not {args.steps}.")
     folder = args.output.resolve()
-    refuse_foreign_folder(folder, args.overwrite, MARKER)
-    if any(path.resolve().is_relative_to(folder) for path in [*args.text, Path.cwd()]):
-        raise DirgeoError(f"{folder} holds the text or the current folder. Choose another --output.")
+    check_output_folder(folder, args.overwrite, FolderKind.marked_by("an earlier demo", MARKER), args.text)
 
     from ..demo.corpus import build_corpus, read_passages
 

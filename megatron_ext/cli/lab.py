@@ -13,10 +13,11 @@ import torch
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
-from ..analysis.output import PAGE, Findings, Setup, check_output, stored_form, write_report
+from ..analysis.output import PAGE, REPORT, Findings, Setup, stored_form, write_report
 from ..analysis.passes import Passes
 from ..analysis.text import Corpus, Reader, wikitext
 from ..data.documents import Documents
+from ..files import check_output_folder
 from ..geometry.errors import DirgeoError
 from ..hf import load_model, load_tokenizer, read_config
 from ..hf.families import family_of
@@ -34,7 +35,7 @@ class Lab:
         self.args = args
         name = re.sub(r"[^\w.-]+", "-", Path(args.model).resolve().name)
         self.output: Path = args.output or Path(f"{args.command}-{name}")
-        check_output(self.output, args.overwrite)
+        check_output_folder(self.output, args.overwrite, REPORT)
         self.device, self._dtype = device_and_dtype(args)
         self.config, self.edit = read_config(args.model)
         family_of(self.config)

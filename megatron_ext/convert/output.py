@@ -1,24 +1,14 @@
-"""Checks on a conversion's output, made before the work starts."""
+"""Find out before the work starts that a conversion's output will not fit."""
 
 import shutil
 from pathlib import Path
 
-from ..checkpoints.locate import saved_iterations
-from ..checkpoints.metadata import INDEX
-from ..files import refuse_existing
+from ..files import nearest_existing_parent
 from ..geometry.errors import DirgeoError
 
 
-def check_output(out: Path, source: Path, overwrite: bool) -> None:
-    if source.exists() and source.resolve().is_relative_to(out.resolve()):
-        raise DirgeoError(f"Replacing {out} would delete the input {source}. Choose another output.")
-    refuse_existing(out, overwrite)
-    if (out / INDEX).exists() or saved_iterations(out):
-        raise DirgeoError(f"Replacing {out} would delete a training run's checkpoint. Choose another output.")
-
-
 def check_disk(out: Path, needed: int) -> None:
-    folder = next(parent for parent in out.resolve().parents if parent.exists())
+    folder = nearest_existing_parent(out)
     usage = shutil.disk_usage(folder)
     if usage.total and usage.free < needed:  # some network file systems report no size
         raise DirgeoError(

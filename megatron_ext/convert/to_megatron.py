@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..checkpoints.locate import RELEASE, TEXT_TRACKER
 from ..checkpoints.record import ARGUMENT
-from ..files import staged
+from ..files import FolderKind, check_output_folder, staged
 from ..geometry.edit import DROP_DIAGONAL, VALUE_EXCLUDE_SELF, Edit
 from ..geometry.errors import DirgeoError
 from ..geometry.selection import ALL
@@ -23,7 +23,7 @@ from .flags import arguments_for, as_megatron_has_it, flags_for
 from .hf_config import architecture_of
 from .hf_reader import FamilyReader
 from .keys import extra_state_key, place_to_write
-from .output import check_disk, check_output
+from .output import check_disk
 from .shard_writer import ShardWriter
 from .tokenizer import ASSETS, HUGGING_FACE, NULL
 from .verify import Agreement, Verifier, verifying
@@ -57,7 +57,8 @@ def import_model(
 ) -> Import:
     """As `dirgeo import`. `track` wraps the list of weights, to show progress."""
     out = Path(out)
-    check_output(out, Path(source), overwrite)
+    earlier = FolderKind.holding_only("an earlier import", RELEASE, FLAGS_FILE, TEXT_TRACKER)
+    check_output_folder(out, overwrite, earlier, [source])
     config, edit = read_config(source)
     _check_trainable(source, config, edit)
     family, stored = architecture_of(config)

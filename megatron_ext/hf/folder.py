@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..files import refuse_existing, staged
+from ..files import MODEL, check_output_folder, staged
 from ..geometry.edit import Edit
 from ..geometry.errors import DirgeoError
 from .carried_code import write_code
@@ -49,9 +49,7 @@ def save_edited(
     track: Callable[[list[Path]], Iterable[Path]] = iter,
 ) -> None:
     """Copy a stock model to `out`, file by file, and attach `edit`. `track` wraps the list of files."""
-    refuse_existing(out, overwrite)
-    if Path(path_or_name).exists() and Path(path_or_name).resolve().is_relative_to(out.resolve()):
-        raise DirgeoError(f"Replacing {out} would delete the model {path_or_name}. Choose another output.")
+    check_output_folder(out, overwrite, MODEL, [path_or_name])
     check_editable(path_or_name, edit)
     sources = weight_files(path_or_name)
     sources += filter(None, (find_file(path_or_name, name) for name in COMPANIONS))

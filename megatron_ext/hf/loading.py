@@ -18,6 +18,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from ..checkpoints.locate import TEXT_TRACKER
 from ..geometry.edit import NONE, Edit
 from ..geometry.errors import DirgeoError
 from .families import EDITED_PREFIX, FAMILIES, check_edit
@@ -68,7 +69,7 @@ def _stored_config(path_or_name: str | Path) -> dict[str, Any]:
     # Hub names have one slash at most and do not begin with a dot.
     is_path = path.exists() or path.is_absolute() or len(path.parts) > 2 or str(path_or_name).startswith(".")
     if is_path and not (path / "config.json").is_file():
-        if (path / "latest_checkpointed_iteration.txt").exists():
+        if (path / TEXT_TRACKER).exists():
             raise DirgeoError(f"{path} is a Megatron checkpoint. Convert it with `dirgeo export` first.")
         raise DirgeoError(f"{path} is not a folder with a config.json. Name a Hugging Face model.")
     with _reading("config", path_or_name):

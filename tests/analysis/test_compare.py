@@ -24,6 +24,7 @@ def write_run(folder, edit, seed, losses, seconds=1.0, accuracy=None, **argument
             logged |= {f"dirgeo/self-attention-weight/layer-0{layer}": layer + seed for layer in (0, 1)}
             for tag, value in logged.items():
                 writer.add_scalar(tag, value, 10 * index)
+        writer.add_scalar("lm loss validation", 99, 10 * len(losses))  # as Megatron logs its test loss
     if accuracy is not None:
         scores = {"task": Score("acc", accuracy, 0.01, 0, 2, "digest", {}, [accuracy] * 2)}
         Evaluation([Row("hf", edit, "float32", scores)], {"mean": {"task": 1.0}}, {}).save(
@@ -86,6 +87,7 @@ def test_the_report_keeps_text_as_text_and_replaces_only_itself(tmp_path, capsys
     assert "&lt;b&gt;[red]$x$ é" in page
     assert "<b>" not in page
     assert (main(command), main([*command, "--overwrite"])) == (1, 0)
+    (runs[0] / "report.html").touch()
     assert main([*command[:-1], str(runs[0]), "--overwrite"]) == 1
     assert (runs[0] / "tensorboard").exists()
 

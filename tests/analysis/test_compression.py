@@ -104,7 +104,7 @@ def test_kept_models_carry_the_baselines_edit_and_compare_as_they_did(workshop, 
     assert (weight.view(-1, 4) == 0).sum(1).unique().tolist() == [2]
     (again,) = workshop.result("compression model kept/wanda-2of4 --overwrite")["models"]
     assert (again["method"], again["errors"]) == (None, made["models"][1]["errors"])
-    assert "which is compared" in workshop.refusal(
+    assert "would delete the input" in workshop.refusal(
         "compression model kept/wanda-2of4 --make wanda-2of4 --keep-models kept --overwrite"
     )
 

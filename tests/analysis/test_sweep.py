@@ -114,7 +114,7 @@ def test_a_text_file_reads_the_same_however_it_was_saved(workshop, undrawn):
         ("--parallel-scales nan", "finite number"),
         ("--input missing.txt", "missing.txt does not exist"),
         ("--dataset-config en", "needs --dataset"),
-        ("--output . --overwrite", "cannot be the current one"),
+        ("--output . --overwrite", "the current folder"),
         ("--output model", "already exists"),
         ("--output model --overwrite", "holds more than a report"),
         ("--output text.jsonl/out", "not a writable folder"),

@@ -54,10 +54,15 @@ def test_shards_hold_what_one_file_would(checkpoint, tmp_path, monkeypatch):
 def test_nothing_is_replaced_unasked(checkpoint, tmp_path, capsys):
     (out := tmp_path / "out").mkdir()
     (out / "mine").touch()
+    assert "never replaced" in refusal(capsys, checkpoint, out, "--overwrite")
+    (out / "config.json").touch()
+    (out / "checkpoints").mkdir()
+    assert "never replaced" in refusal(capsys, checkpoint, out, "--overwrite")
+    (out / "checkpoints").rmdir()
     assert "--overwrite" in refusal(capsys, checkpoint, out)
     for holder in (checkpoint, tmp_path):
         assert "would delete the input" in refusal(capsys, checkpoint, holder, "--overwrite")
-    assert "run's checkpoint" in refusal(capsys, checkpoint, checkpoint / LAST, "--overwrite")
+    assert "never replaced" in refusal(capsys, checkpoint, checkpoint / LAST, "--overwrite")
     assert (out / "mine").exists()
     export(checkpoint, out, overwrite=True, verify=False)
     assert not (out / "mine").exists()
@@ -78,14 +83,14 @@ def test_a_path_that_is_no_checkpoint(checkpoint, tmp_path, capsys):
 @pytest.mark.parametrize("fault", ["truncated", "flipped bit"])
 def test_a_damaged_shard_is_named_and_the_old_output_stays(checkpoint, tmp_path, capsys, fault):
     (out := tmp_path / "out").mkdir()
-    (out / "mine").touch()
+    (out / "config.json").touch()
     stored = read_index(checkpoint / LAST).storage_data
     place = next(place for key, place in stored.items() if key.fqn == "embedding.word_embeddings.weight")
     data = bytearray((shard := checkpoint / LAST / place.relative_path).read_bytes())
     data[place.offset + place.length // 2] ^= 1
     shard.write_bytes(data[:-100] if fault == "truncated" else data)
     assert f"{shard} is truncated" in refusal(capsys, checkpoint, out, "--overwrite")
-    assert sorted(tmp_path.iterdir()) == [out, checkpoint] and list(out.iterdir()) == [out / "mine"]
+    assert sorted(tmp_path.iterdir()) == [out, checkpoint] and list(out.iterdir()) == [out / "config.json"]
 
 
 class MakesFolder:

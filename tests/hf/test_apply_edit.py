@@ -332,7 +332,7 @@ def test_smollm2_gives_the_expected_losses(test_data):
             errors.append((abs(model(ids, labels=ids).loss.item() - expected), str(edit)))
     print("largest error:", max(errors))
     assert len(errors) == 29
-    assert max(errors)[0] < 2e-3, max(errors)
+    assert max(errors)[0] < 1e-4, max(errors)
 
 
 @pytest.mark.slow

@@ -43,7 +43,7 @@ def test_mistakes_are_named_and_lose_nothing(stock, tmp_path, capsys):
     assert main(["edit", "stock", "out", *site]) == 0
     assert "--site" in refused("stock", "new")
     assert "--overwrite" in refused("stock", "out", *site)
-    assert "would delete the model" in refused("stock", "stock", *site, "--overwrite")
+    assert "would delete the input" in refused("stock", "stock", *site, "--overwrite")
     assert "already has the edit" in refused("out", "new", *site)
     assert "3 layers" in refused("stock", "new", *site, "--layers", "7")
     assert main(["edit", "stock", "out", "--site", "drop-diagonal", "--overwrite"]) == 0

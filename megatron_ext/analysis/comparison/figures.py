@@ -29,8 +29,8 @@ def loss_figure(comparison: Comparison) -> Figure:
             continue
         differences.plot(steps, [pair.mean for pair in pairs], **style)
         if len(pairs[0].by_seed) > 1:
-            edges = ([pair.mean + side * (pair.margin or 0) for pair in pairs] for side in (-1, 1))
-            differences.fill_between(steps, *edges, color=style["color"], alpha=0.12, linewidth=0)
+            low, high = ([pair.mean + side * (pair.margin or 0) for pair in pairs] for side in (-1, 1))
+            differences.fill_between(steps, low, high, color=style["color"], alpha=0.12, linewidth=0)
             seeds = [list(pair.by_seed.values()) for pair in pairs]
             differences.plot(steps, seeds, ".", color=style["color"], markersize=2, alpha=0.6)
     curves.set(xlabel="Step", ylabel=comparison.loss_name.capitalize())

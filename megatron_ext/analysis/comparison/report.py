@@ -6,14 +6,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ...files import FolderKind
 from ..evaluation.results import MEAN
+from ..output import PAGE, RESULTS
 from ..report import Block, Picture, Section, Table, figure_bytes, paper_style, render_page
 from .caveats import caveats
 from .figures import geometry_figure, geometry_over_training, loss_figure
 from .paired import CONFIDENCE, Arm, Comparison, Paired
 
 FORMAT, FORMAT_VERSION = "dirgeo-comparison", 1
-PAGE, PLOT, RESULT = "report.html", "loss.png", "result.json"
+PLOT = "loss.png"
+COMPARISON = FolderKind.holding_only("a comparison", PAGE, PLOT, RESULTS)
 
 
 def summary_table(comparison: Comparison) -> Table:
@@ -89,7 +92,7 @@ def write_report(comparison: Comparison, folder: Path) -> None:
     sections.append(Section("Runs", [_runs_table(comparison)]))
     (folder / PAGE).write_text(render_page("dirgeo A/B comparison", sections), encoding="utf-8")
     (folder / PLOT).write_bytes(figure_bytes(losses, "png"))
-    (folder / RESULT).write_text(json.dumps(to_dict(comparison), indent=2) + "\n")
+    (folder / RESULTS).write_text(json.dumps(to_dict(comparison), indent=2) + "\n")
 
 
 def _zero_shot_table(comparison: Comparison) -> Table:
