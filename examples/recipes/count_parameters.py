@@ -20,9 +20,6 @@ NO_WEIGHTS = ["--init-model-with-meta-device", "--use-cpu-initialization", "--no
 
 
 def build_on_meta_device() -> torch.nn.Module:
-    # torch notes once which functions make tensors. It must see them before the CPU patches wrap them.
-    with torch.device("meta"):
-        torch.empty(0)
     prepare_megatron()
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.training.global_vars import set_run_config

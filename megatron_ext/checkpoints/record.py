@@ -29,19 +29,24 @@ def read_run_config(folder: Path) -> dict[str, Any] | None:
     except yaml.YAMLError:
         config = None
     # Keys are written in sorted order, so a file that was cut short lacks the last section.
-    if not (isinstance(config, dict) and "model" in config and "validation" in config):
+    if not (isinstance(config, dict) and "model" in config) or (
+        is_megatrons_own(config) and "validation" not in config
+    ):
         raise DirgeoError(f"{path} is damaged. Restore it, or delete it to rely on the saved arguments.")
     return config
+
+
+def is_megatrons_own(config: dict[str, Any]) -> bool:
+    return str(config.get("_target_")).startswith("megatron.training.")
 
 
 def recorded_edit(folder: Path, saved_arguments: Callable[[], object]) -> Edit | None:
     """The edit of an iteration folder, or None if stock Megatron saved it.
 
-    `saved_arguments` is called only where run_config.yaml is missing.
+    `saved_arguments` is called only where run_config.yaml does not have it.
     """
-    if (config := read_run_config(folder)) is not None:
-        stored = (config["model"].get("extra_checkpoint_metadata") or {}).get(METADATA_KEY)
-    else:
+    model = (read_run_config(folder) or {}).get("model", {})
+    if (stored := (model.get("extra_checkpoint_metadata") or {}).get(METADATA_KEY)) is None:
         stored = getattr(saved_arguments(), ARGUMENT, None)
     try:
         return None if stored is None else Edit.from_dict(stored)

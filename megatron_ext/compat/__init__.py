@@ -4,11 +4,22 @@ A patch says which upstream behaviour needs it, applies only where needed, and c
 """
 
 from functools import cache
+from importlib import import_module
 from importlib.metadata import version
 
 from ..geometry.errors import DirgeoError
 
 MEGATRON_VERSION = "0.21.0"
+MEGATRON_PATCHES = (
+    "backend_keys",
+    "common_state",
+    "dataset_helpers",
+    "latent_attention",
+    "token_prediction",
+    "torch_adamw",
+    "torch_norm",
+    "trackers",
+)
 
 
 def require_version(package: str, *supported: str) -> None:
@@ -34,7 +45,5 @@ def prepare_megatron() -> None:
         from . import cpu
 
         cpu.install()
-    from . import common_state, dataset_helpers, token_prediction, torch_adamw, torch_norm, trackers
-
-    for module in (common_state, dataset_helpers, token_prediction, torch_adamw, torch_norm, trackers):
-        module.install()
+    for name in MEGATRON_PATCHES:
+        import_module(f".{name}", __name__).install()

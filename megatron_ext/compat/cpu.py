@@ -4,6 +4,7 @@ Megatron names CUDA wherever it makes a tensor, seeds a generator or waits on a 
 answers one kind of such call with the CPU. None of it is installed where CUDA is available.
 """
 
+import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial, wraps
@@ -68,6 +69,10 @@ def _tensors_stay_on_the_cpu() -> None:
         result = real_type(tensor, *args, **kwargs)
         return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
+    # torch notes once which functions make tensors. Had it seen the wrappers, `with torch.device` would
+    # miss the real ones.
+    with torch.device("meta"):
+        torch.empty(0)
     real_type = torch.Tensor.type
     factories = ("tensor", "empty", "zeros", "ones", "full", "arange", "rand")
     _set(torch, **{name: redirected(getattr(torch, name)) for name in factories})
@@ -87,6 +92,8 @@ def _one_generator() -> None:
     _set(torch.cuda, get_rng_state=get_state, set_rng_state=set_state)
     _set(torch.cuda.random, get_rng_state=get_state)
     _set(megatron_random, _set_cuda_rng_state=set_state)
+    # With one generator this warning is expected, and would come with every dropout.
+    logging.getLogger(megatron_random.__name__).addFilter(lambda record: "CPU RNG" not in record.getMessage())
 
 
 class _Stream(torch.cpu.Stream):

@@ -9,9 +9,9 @@ import torch
 from megatron.training import get_run_config
 from megatron.training.callbacks import Callback, CallbackContext
 
-from ..checkpoints.locate import how_to_track, iteration_folder, saved_iterations, tracked_folder
+from ..checkpoints.locate import RELEASE, how_to_track, iteration_folder, saved_iterations, tracked_folder
 from ..checkpoints.metadata import saved_arguments
-from ..checkpoints.record import read_run_config, recorded_edit
+from ..checkpoints.record import is_megatrons_own, read_run_config, recorded_edit
 from ..edit_flags import FLAGS
 from ..geometry.edit import NONE, TRAINING_SITES, Edit
 from ..geometry.errors import DirgeoError
@@ -35,8 +35,14 @@ def find_start(args: Namespace) -> Start | None:
             "The edit cannot be read back from object storage. Copy the checkpoint to a folder."
         )
     finetune = args.finetune or args.freeze_all_layers
-    folder = _find(Path(args.load), args) if args.load else None
-    if folder is None and args.pretrained_checkpoint:
+    # Megatron turns to the pretrained weights whenever --load has no persistent checkpoint.
+    pretrained = args.pretrained_checkpoint and not (args.load and tracked_folder(Path(args.load)))
+    folder = _find(Path(args.load), args) if args.load and not (pretrained and args.ckpt_step) else None
+    if pretrained and folder is not None:
+        raise DirgeoError(
+            f"Megatron would ignore {folder} and start again from --pretrained-checkpoint. Drop that flag."
+        )
+    if pretrained:
         folder, finetune = _find(Path(args.pretrained_checkpoint), args), True
         if folder is None:
             raise DirgeoError(f"--pretrained-checkpoint {args.pretrained_checkpoint} holds no checkpoint.")
@@ -95,13 +101,38 @@ def resolve_edit(given: dict[str, Any], start: Start | None, num_layers: int | N
     return saved
 
 
+def optimizer_origin(start: Start | None, args: Namespace) -> dict[str, Any] | None:
+    """The run config behind the optimizer state that this run will load, if it loads any.
+
+    None as well for another tool's checkpoint, such as Megatron-Bridge's, whose config has other keys.
+    """
+    if (
+        start is None
+        or start.finetune
+        or args.no_load_optim
+        or args.skip_train
+        or start.folder.name == RELEASE
+    ):
+        return None
+    saved = read_run_config(start.folder)
+    return saved if saved and is_megatrons_own(saved) and saved["checkpoint"]["save_optim"] else None
+
+
 def check_layout(start: Start | None, args: Namespace) -> None:
-    """Megatron finds this out after it has built the model, and then names the wrong flag."""
-    if start is None or start.finetune or args.no_load_optim or not args.use_distributed_optimizer:
+    """Refuse optimizer state that does not fit this run, before the model is built."""
+    if start is None or (saved := optimizer_origin(start, args)) is None:
         return
-    if (saved := read_run_config(start.folder)) is None or start.folder.name == "release":
-        return
-    if not saved["checkpoint"]["save_optim"] or saved["checkpoint"]["dist_ckpt_optim_fully_reshardable"]:
+    # The backends order their parameters differently, and flat optimizer buffers would load regardless.
+    if (backend := saved["model"]["transformer"]["transformer_impl"]) != args.transformer_impl:
+        raise DirgeoError(
+            f"{start.folder} has optimizer state for --transformer-impl {backend}, and this run uses "
+            f"{args.transformer_impl}. Pass --no-load-optim to go on from its weights."
+        )
+    # Megatron would notice this one, but it names the wrong flag.
+    reshardable = (
+        args.ckpt_format == "fsdp_dtensor" or saved["checkpoint"]["dist_ckpt_optim_fully_reshardable"]
+    )
+    if reshardable or not args.use_distributed_optimizer:
         return
     sizes = "tensor_model_parallel_size", "pipeline_model_parallel_size"
     before = [saved["model"]["transformer"][size] for size in sizes]

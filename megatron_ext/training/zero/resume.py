@@ -4,10 +4,8 @@ from argparse import Namespace
 
 from megatron.core.dist_checkpointing import check_is_distributed_checkpoint
 
-from ...checkpoints.locate import RELEASE
-from ...checkpoints.record import read_run_config
 from ...geometry.errors import DirgeoError
-from ..resume import Start
+from ..resume import Start, optimizer_origin
 
 
 def check_engine_can_load(start: Start | None, args: Namespace, zero: bool) -> None:
@@ -18,9 +16,7 @@ def check_engine_can_load(start: Start | None, args: Namespace, zero: bool) -> N
             f"--deepspeed reads torch_dist checkpoints, and {start.folder} is not one. Convert it first, "
             "without --deepspeed: --ckpt-convert-format torch_dist --ckpt-convert-save DIR."
         )
-    if start.finetune or args.no_load_optim or args.skip_train or start.folder.name == RELEASE:
-        return
-    if (saved := read_run_config(start.folder)) is None or not saved["checkpoint"]["save_optim"]:
+    if (saved := optimizer_origin(start, args)) is None:
         return
     optimizer = saved["optimizer"]
     if optimizer["use_distributed_optimizer"]:
