@@ -31,7 +31,7 @@ ENVIRONMENT = $(if $(filter $(BIN)/%,$(PYTHON)),$(READY))
 
 test-gpu: $(ENVIRONMENT)
 	$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "No GPU is visible.")'
-	$(PYTHON) -m pytest -m gpu tests/gpu
+	$(PYTHON) -m pytest -m gpu
 
 bench: $(ENVIRONMENT)
 	$(PYTHON) -m benchmarks.operation

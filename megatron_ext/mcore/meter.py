@@ -20,11 +20,17 @@ from .residual import AddToStream, UpdateWithBias
 
 MEASURES = ("value-parallel-ratio", "attn-parallel-ratio", "mlp-parallel-ratio", "self-attention-weight")
 VALUE, ATTN, MLP, SELF_WEIGHT = range(len(MEASURES))
+LONGEST_MASK = 16_384
+"""A mask takes 4·T² bytes on its way to the kernel: 1 GiB at this length."""
 
 
-def why_attention_is_unmeasurable(config: TransformerConfig) -> str | None:
-    """The flag under which the meter's own attention pass would not be the layer's, if one is set."""
+def why_attention_is_unmeasurable(config: TransformerConfig, packed_tokens: int = 0) -> str | None:
+    """The setting, if any, under which the meter's own attention would differ from the layer's or not fit."""
+    windowed_tokens = config.max_seq_length_per_sample or 0 if config.window_size else 0
     flags = {
+        f"a window or packing over more than {LONGEST_MASK:,} tokens": (
+            max(packed_tokens, windowed_tokens) > LONGEST_MASK
+        ),
         "--context-parallel-size": config.context_parallel_size > 1 or config.dynamic_context_parallel,
         "--attn-logit-softcapping": config.attn_logit_softcapping is not None,
         "--softmax-type": config.softmax_type != "vanilla",
@@ -41,7 +47,8 @@ class GeometryMeter:
     alike is counted as often in both.
     """
 
-    def __init__(self, num_layers: int, device: torch.device | int) -> None:
+    def __init__(self, num_layers: int, device: torch.device | int, with_attention: bool = True) -> None:
+        self.with_attention = with_attention
         self.totals = torch.zeros(num_layers, len(MEASURES), 2, dtype=torch.float64, device=device)
 
     @contextmanager
@@ -52,7 +59,7 @@ class GeometryMeter:
                 if layer.is_mtp_layer:
                     continue
                 core = getattr(layer.self_attention, "core_attention", None)
-                if core is not None and why_attention_is_unmeasurable(layer.config) is None:
+                if core is not None and self.with_attention:
                     hook = partial(self._measure_attention, layer)
                     stack.enter_context(core.register_forward_pre_hook(hook, with_kwargs=True))
                 for slot, measure in (("self_attn_bda", ATTN), ("mlp_bda", MLP)):

@@ -20,7 +20,8 @@ TORCH, TRANSFORMER_ENGINE = "torch", "transformer_engine"
 
 # Several times the dtype's rounding error. A lost log-sum-exp gradient or a skipped edit is above 0.1.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 6e-3, torch.bfloat16: 3e-2}
-LENGTH, BATCH, GROUPS = 64, 2, 2
+LENGTH, GROUPS = 64, 2
+FIRST_DOCUMENT = 24
 
 
 @dataclass(frozen=True)
@@ -31,19 +32,22 @@ class Problem:
     head_dim: int = 64
     heads_per_group: int = 2
     window: int | None = None
+    packed: bool = False
+    """Two documents in one row, for which Transformer Engine lays out its statistics differently."""
 
 
 def worst_error(problem: Problem, edit: Edit, site: str) -> float:
     """The largest relative error among the output and the gradients; NaN counts as infinite."""
     heads, dim = GROUPS * problem.heads_per_group, problem.head_dim
+    batch = 1 if problem.packed else 2
     shapes: list[tuple[int, ...]]
     fast: Callable[..., Tensor]
     plain: Callable[..., Tensor]
     if site in VALUE_SITES:
-        shapes = [(LENGTH, BATCH, count, dim) for count in (heads, GROUPS, GROUPS)]
+        shapes = [(LENGTH, batch, count, dim) for count in (heads, GROUPS, GROUPS)]
         fast, plain = partial(_attention, problem, edit), partial(_dense_attention, problem, edit)
     else:
-        shapes = [(LENGTH, BATCH, heads * dim)] * 2 + [(heads * dim,)]
+        shapes = [(LENGTH, batch, heads * dim)] * 2 + [(heads * dim,)]
         fast, plain = partial(_residual, edit), partial(_dense_residual, edit)
     generator = torch.Generator().manual_seed(0)
     incoming, *inputs = (torch.randn(s, generator=generator).to(problem.dtype) for s in [shapes[0], *shapes])
@@ -68,7 +72,7 @@ def _with_grads(function: Callable[..., Tensor], inputs: list[Tensor], incoming:
 def _attention(problem: Problem, edit: Edit, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     projection, exclude_self = Projection.of(edit), edit.value_site == VALUE_EXCLUDE_SELF
     if problem.backend == TORCH:
-        kernel = torch_kernel(query, key, problem.head_dim**-0.5, _window_mask(problem, query))
+        kernel = torch_kernel(query, key, problem.head_dim**-0.5, _mask(problem, query))
         return edited_attention(query, key, value, kernel, projection, exclude_self)
     from transformer_engine.pytorch import DotProductAttention
 
@@ -76,26 +80,34 @@ def _attention(problem: Problem, edit: Edit, query: Tensor, key: Tensor, value: 
         query.size(2),
         problem.head_dim,
         num_gqa_groups=GROUPS,
-        attn_mask_type="causal",
+        attn_mask_type="padding_causal" if problem.packed else "causal",
+        qkv_format="thd" if problem.packed else "sbhd",
         window_size=(-1 if problem.window is None else problem.window, 0),
     )
     attention.start_editing(projection, exclude_self)
-    return attention(query, key, value).view(query.shape)
+    if not problem.packed:
+        return attention(query, key, value).view(query.shape)
+    bounds = torch.tensor([0, FIRST_DOCUMENT, LENGTH], dtype=torch.int32, device=query.device)
+    lengths = {
+        "cu_seqlens_q": bounds,
+        "cu_seqlens_kv": bounds,
+        "max_seqlen_q": LENGTH,
+        "max_seqlen_kv": LENGTH,
+    }
+    return attention(query.squeeze(1), key.squeeze(1), value.squeeze(1), **lengths).view(query.shape)
 
 
 def _dense_attention(problem: Problem, edit: Edit, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     settings = edit.value_site, edit.parallel_scale, edit.perp_scale, edit.scope
-    return reference.attention(
-        query, key, value, problem.head_dim**-0.5, *settings, _window_mask(problem, query)
-    )
+    return reference.attention(query, key, value, problem.head_dim**-0.5, *settings, _mask(problem, query))
 
 
-def _window_mask(problem: Problem, query: Tensor) -> Tensor | None:
-    if problem.window is None:
+def _mask(problem: Problem, query: Tensor) -> Tensor | None:
+    if problem.window is None and not problem.packed:
         return None
     position = torch.arange(LENGTH, device=query.device)
-    distance = position[:, None] - position
-    return (distance >= 0) & (distance <= problem.window)
+    distance, second = position[:, None] - position, (position >= FIRST_DOCUMENT) & problem.packed
+    return (distance >= 0) & (distance <= (problem.window or LENGTH)) & (second[:, None] == second)
 
 
 def _residual(edit: Edit, update: Tensor, stream: Tensor, bias: Tensor) -> Tensor:

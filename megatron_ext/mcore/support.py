@@ -24,6 +24,11 @@ def check_supported(config: TransformerConfig, edit: Edit) -> None:
     if DROP_DIAGONAL in edit.sites or edit.heads != ALL:
         raise DirgeoError("drop-diagonal and chosen heads are for analysis. Use them with `apply_edit`.")
     edit.layer_indices(config.num_layers)
+    if config.cuda_graph_impl == "transformer_engine" and not uses_transformer_engine_attention(config):
+        raise DirgeoError(
+            "--cuda-graph-impl transformer_engine replays torch's attention with an empty mask, which shows "
+            "it later tokens. Use Transformer Engine's attention, or --cuda-graph-impl local."
+        )
     if conflicts := [
         f"{site} cannot run with {rule.flag}: {rule.reason}. {rule.remedy}, or choose another site."
         for site in edit.sites

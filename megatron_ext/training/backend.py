@@ -19,6 +19,7 @@ def pick_backend(args: Namespace, edit: Edit) -> list[str]:
     picks: dict[str, tuple[str, Any]] = {}
     if not gpu:
         picks["--distributed-backend gloo"] = "distributed_backend", "gloo"
+        picks["no --ckpt-fully-parallel-load"] = "ckpt_fully_parallel_load", False
         picks["no --log-memory-to-tensorboard"] = "log_memory_to_tensorboard", False
     if not HAVE_TE:
         _refuse_transformer_engine_features(args)

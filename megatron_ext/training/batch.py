@@ -15,6 +15,7 @@ from megatron.core.utils import (
     get_batch_on_this_tp_rank,
 )
 from megatron.training import get_run_config
+from megatron.training.config import PretrainConfigContainer
 from megatron.training.training import update_seqlen_stats_from_cu_seqlens
 from megatron.training.utils import is_first_or_last_pipeline_stage
 from torch import Tensor
@@ -40,6 +41,10 @@ def allow_packing_in_a_pipeline(args: Namespace) -> None:
     packed = args.sft or args.dataloader_inter_document_masking
     if packed and args.micro_batch_size > 1 and args.pipeline_model_parallel_size > 1:
         args.variable_seq_lengths = True
+
+
+def is_packed(run: PretrainConfigContainer) -> bool:
+    return run.data.has_cu_seqlens() or run.model.transformer.sequence_packing_scheduler is not None
 
 
 def next_batch(

@@ -23,9 +23,10 @@ from ..geometry.edit import Edit
 from ..geometry.errors import DirgeoError
 from ..mcore.support import check_supported
 from .backend import pick_backend
-from .data_paths import check_data_paths
+from .batch import allow_packing_in_a_pipeline
+from .data_checks import check_data
 from .flags import PREFIX, add_flags
-from .model import put_edit
+from .model import check_model_can_be_saved, put_edit
 from .resume import Start, check_layout, find_start, resolve_edit
 from .telemetry import check_telemetry
 from .zero.config import plan_engine
@@ -67,6 +68,7 @@ def configure() -> Run:
         setattr(args, ARGUMENT, edit.to_dict())
         notes += pick_backend(args, edit)
         validate_args(args)
+        allow_packing_in_a_pipeline(args)
         engine, engine_notes = plan_engine(args)
         notes += engine_notes
         set_args(args)
@@ -74,10 +76,12 @@ def configure() -> Run:
             set_experimental_flag(True)
         model = gpt_config_from_args(args)
         check_supported(model.transformer, edit)
+        if args.save or start:
+            check_model_can_be_saved(model)
         put_edit(model, edit)
         config = pretrain_cfg_container_from_args(args, model, data_cfg=gpt_data_config_from_args(args))
         config.validate()
-    check_data_paths(config.data)
+    check_data(config)
     check_layout(start, args)
     check_engine_can_load(start, args, zero=engine is not None)
     if args.dirgeo_log_interval:

@@ -4,12 +4,13 @@ import os
 import platform
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..compat import prepare_megatron
-from ..geometry.edit import NONE, TRAINING_SITES, Edit
+from ..geometry.edit import NONE, SCOPES, TRAINING_SITES, Edit
 from ..geometry.errors import DirgeoError
 from ..versions import describe_versions, installed_versions
 
@@ -50,7 +51,11 @@ def _check(problem: "Problem", site: str) -> dict[str, Any]:
 
     limit, error = TOLERANCE[problem.dtype], None
     try:
-        error = max(worst_error(problem, Edit(site, scope=scope), site) for scope in ("head", "joint"))
+        error = max(
+            worst_error(replace(problem, packed=packed), Edit(site, scope=scope), site)
+            for scope in SCOPES
+            for packed in (False, True)
+        )
         trouble = None if error <= limit else "differs from the reference"
     except Exception as failure:  # one broken backend must not hide the state of the others
         trouble = f"{type(failure).__name__}: {failure}"

@@ -15,6 +15,7 @@ from megatron.training.losses import build_loss_func
 
 from . import rendezvous
 from .configure import configure
+from .data_checks import check_enough_samples
 from .forward import ForwardStep
 from .preflight import Preflight
 from .resume import FirstSaveMarker
@@ -55,7 +56,9 @@ def _datasets(sample_counts: Sequence[int], vp_stage: int | None = None) -> Any:
         packed = is_packed_sequence or get_run_config().data.has_cu_seqlens()
         return is_dataset_built_on_rank(vp_stage, packed)
 
-    return build_gpt_datasets(sample_counts, vp_stage, built_on_rank=built_on_rank)
+    datasets = build_gpt_datasets(sample_counts, vp_stage, built_on_rank=built_on_rank)
+    check_enough_samples(get_run_config(), datasets[0], sample_counts[0])
+    return datasets
 
 
 _datasets.is_distributed = True  # type: ignore[attr-defined]  # every rank calls it

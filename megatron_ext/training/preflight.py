@@ -14,6 +14,7 @@ from ..geometry.errors import DirgeoError
 from ..mcore.selfcheck import LENGTH, TOLERANCE, TORCH, TRANSFORMER_ENGINE, Problem, worst_error
 from ..mcore.support import uses_transformer_engine_attention
 from ..versions import describe_versions
+from .batch import is_packed
 from .configure import Run
 
 
@@ -62,6 +63,7 @@ class Preflight(Callback):
             config.kv_channels,
             config.num_attention_heads // config.num_query_groups,
             LENGTH // 4 if config.window_size else None,
+            is_packed(self.run.config),
         )
         for site in edit.sites:
             if (error := worst_error(problem, edit, site)) > TOLERANCE[problem.dtype]:

@@ -9,6 +9,7 @@ from megatron.training.config import PretrainConfigContainer
 
 from ..geometry.errors import DirgeoError
 from ..mcore.meter import MEASURES, GeometryMeter, why_attention_is_unmeasurable
+from .batch import is_packed
 
 
 def check_telemetry(run: PretrainConfigContainer) -> list[str]:
@@ -22,9 +23,17 @@ def check_telemetry(run: PretrainConfigContainer) -> list[str]:
         raise DirgeoError(
             "--dirgeo-log-interval cannot see into --cuda-graph-impl's graphs. Drop one of the two."
         )
-    if flag := why_attention_is_unmeasurable(config):
+    if flag := _obstacle(run):
         return [f"telemetry: under {flag} the value ratio and the self-attention weight are not logged"]
     return []
+
+
+def _obstacle(run: PretrainConfigContainer) -> str | None:
+    config = run.model.transformer
+    tokens = max(
+        run.train.micro_batch_size * config.max_seq_length_per_sample, config.max_seqlen_per_dp_cp_rank or 0
+    )
+    return why_attention_is_unmeasurable(config, tokens if is_packed(run) else 0)
 
 
 class Telemetry(Callback):
@@ -36,7 +45,8 @@ class Telemetry(Callback):
     def on_train_step_start(self, context: CallbackContext) -> None:
         step = context.train_state.iteration + 1
         if step % self.interval == 0:
-            meter = GeometryMeter(get_run_config().model.transformer.num_layers, torch.cuda.current_device())
+            run, device = get_run_config(), torch.cuda.current_device()
+            meter = GeometryMeter(run.model.transformer.num_layers, device, _obstacle(run) is None)
             self.hooks.enter_context(meter.attached(context.model))
             self.measuring = step, meter
 

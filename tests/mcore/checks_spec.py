@@ -253,6 +253,9 @@ def check_each_bypass_is_refused_for_its_sites_alone():
                 check_supported(config, Edit(site))
     with pytest.raises(DirgeoError, match="--attention-dropout"):
         make_block(add_edit(local_spec(), Edit("value-exclude-self")), attention_dropout=0.1)
+    (config := make_config()).cuda_graph_impl = "transformer_engine"
+    with pytest.raises(DirgeoError, match="later tokens"):
+        check_supported(config, Edit("none"))
     for edit in (Edit("drop-diagonal"), Edit("value-full", heads="0")):
         with pytest.raises(DirgeoError, match="for analysis"):
             make_block(add_edit(local_spec(), edit))

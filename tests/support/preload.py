@@ -1,5 +1,6 @@
 """What the fork server imports once, so that a rank starts in a second and not in twenty."""
 
+import argparse
 import contextlib
 import gc
 import importlib
@@ -14,6 +15,8 @@ MODULES = (
     "megatron.training",
     "megatron.core.tokenizers.text",
     "torch.utils.tensorboard",
+    "megatron.training.models.gpt",
+    "tensorboard.backend.event_processing.event_file_loader",
     "torch._dynamo",
     "deepspeed",
     "pytest",
@@ -23,4 +26,23 @@ hide_gpu_libraries()
 with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
     for name in MODULES:
         importlib.import_module(name)
+
+
+def remember_flag_help():
+    """Building Megatron's parser reads the source of every config class: half a second a launch."""
+    from megatron.training.argument_utils import ArgumentGroupFactory
+    from megatron.training.arguments import add_megatron_arguments
+
+    read, known = ArgumentGroupFactory._get_field_docstrings, {}
+
+    def remembered(factory, config_class):
+        if config_class not in known:
+            known[config_class] = read(factory, config_class)
+        return dict(known[config_class])
+
+    ArgumentGroupFactory._get_field_docstrings = remembered
+    add_megatron_arguments(argparse.ArgumentParser())
+
+
+remember_flag_help()
 gc.freeze()

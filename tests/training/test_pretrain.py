@@ -84,6 +84,9 @@ def test_a_resumed_run_has_its_edit_and_the_same_losses(train, tmp_path):
     assert first.losses + second.losses == whole.losses
     assert second.log.count(f"dirgeo: edit: {edit}") == 1
 
+    config["model"]["extra_checkpoint_metadata"] = None
+    (saved / "iter_0000006" / "run_config.yaml").write_text(yaml.safe_dump(config))
+    assert str(edit) in train.refusal("--dirgeo-site none", *common)
     (saved / "iter_0000006" / "run_config.yaml").unlink()
     assert str(edit) in train.refusal("--dirgeo-site none", *common)
     tuned = train("--dirgeo-site residual-mlp --finetune --train-iters 1 --load", saved)
@@ -100,6 +103,7 @@ def test_a_resumed_run_has_its_edit_and_the_same_losses(train, tmp_path):
         ("--dirgeo-site value-full --dirgeo-layers 4", "from 0 to 3"),
         ("--dirgeo-site none --fp8-format hybrid", "needs Transformer Engine"),
         ("--dirgeo-site none --data-path missing", "missing.idx does not exist"),
+        ("--dirgeo-site none --full-validation", "Add --multiple-validation-sets"),
         ("--dirgeo-site none --load missing", "holds no checkpoint"),
         ("--dirgeo-site none --tensor-model-parallel-size 3", "Megatron refuses these flags: world size"),
     ],
@@ -109,13 +113,20 @@ def test_mistakes_stop_the_run_before_it_starts(train, flags, expected):
 
 
 def test_latent_attention_takes_every_site(train):
-    latent = """--multi-latent-attention --num-query-groups 4 --q-lora-rank 16 --kv-lora-rank 16 --qk-head-dim 8
-    --qk-pos-emb-head-dim 4 --v-head-dim 6 --rope-type rope --train-iters 3"""
+    latent = """--multi-latent-attention --num-query-groups 4 --q-lora-rank 16 --kv-lora-rank 16
+    --qk-head-dim 8 --qk-pos-emb-head-dim 4 --v-head-dim 6 --rope-type rope --train-iters 3"""
     none = train(latent, "--dirgeo-site none", before=without_grouped_queries)
     train(latent, ALL_KINDS, "--dirgeo-parallel-scale 1", before=without_grouped_queries).assert_follows(none)
     for site in ("value-full", "value-exclude-self"):
         edited = train(latent, "--dirgeo-site", site, before=without_grouped_queries)
         assert abs(edited.losses[0] - none.losses[0]) > 1e-4
+
+    def unpatched():
+        from megatron_ext.compat import latent_attention
+
+        latent_attention.install = without_grouped_queries
+
+    assert "isinstance" in train.start(latent, "--dirgeo-site none", before=unpatched)[0].wait().log
 
 
 def test_the_example_of_ones_own_script_runs():
@@ -142,4 +153,5 @@ def test_a_blend_draws_from_both_of_its_datasets(train, tokens, tmp_path):
     flags = "--dirgeo-site value-full --train-iters 2 --eval-iters 1"
     blend = train(flags, "--data-path 0.5", tokens, "0.5", other)
     assert "lm loss validation" in blend.curves
+    assert "Put a weight" in train.refusal(flags, "--train-iters 500 --data-path", tokens, other)
     assert blend.losses not in (train(flags).losses, train(flags, "--data-path", other).losses)

@@ -42,3 +42,15 @@ def test_none_is_measured_too_and_the_edit_does_not_hide_what_it_removes(train):
     for measure in ("value-parallel-ratio", "self-attention-weight"):
         assert none[f"dirgeo/{measure}/layer-00"] == edited[f"dirgeo/{measure}/layer-00"]
         assert none[f"dirgeo/{measure}/layer-01"] != edited[f"dirgeo/{measure}/layer-01"]
+
+
+def test_a_mask_too_large_to_build_leaves_the_residual_ratios(train):
+    def lower_the_limit():
+        from megatron_ext.mcore import meter
+
+        meter.LONGEST_MASK = 31
+
+    flags = "--dirgeo-site none --dirgeo-log-interval 1 --train-iters 1 --dataloader-inter-document-masking"
+    result = train(flags, before=lower_the_limit)
+    assert "self-attention weight are not logged" in result.log
+    assert {tag.split("/")[1] for tag in geometry(result)} == {"attn-parallel-ratio", "mlp-parallel-ratio"}

@@ -1,0 +1,59 @@
+"""The launch script in bf16, on whichever backends this machine has. Only the `gpu` cases use a GPU."""
+
+import json
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from megatron_ext.analysis.curves import read_curves
+from megatron_ext.geometry.edit import TRAINING_SITES
+from tests.support.launchers import SCRIPT, run_all
+from tests.support.training import Result
+
+ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+NEEDS_TE = pytest.mark.skipif(not find_spec("transformer_engine"), reason="needs Transformer Engine")
+# Head and sequence sizes that every fused kernel takes.
+MODEL = """--bf16 --num-layers 2 --hidden-size 256 --seq-length 64 --max-position-embeddings 64
+--init-method-std 0.05 --lr 1e-3 --dirgeo-log-interval 2"""
+CASES = [
+    *(pytest.param("local", site, marks=ON_GPU) for site in TRAINING_SITES),
+    *(pytest.param("transformer_engine", site, marks=[*ON_GPU, NEEDS_TE]) for site in TRAINING_SITES),
+    pytest.param("local", "value-exclude-self", marks=pytest.mark.slow, id="anywhere"),
+]
+
+
+@pytest.fixture
+def launch(train, tmp_path):
+    def run(*flags):
+        arguments, board = train.arguments(MODEL, *flags)
+        run_all([[sys.executable, SCRIPT, *arguments]], tmp_path)
+        return Result((tmp_path / "launcher-1.log").read_text(), read_curves(board), [])
+
+    return run
+
+
+@pytest.mark.parametrize(("backend", "site"), CASES)
+def test_trains_measures_and_resumes(launch, tmp_path, backend, site):
+    saved = tmp_path / "saved"
+    whole = launch(f"--transformer-impl {backend} --dirgeo-site {site} --save-interval 3 --save", saved)
+    assert whole.losses[-1] < whole.losses[0]
+    assert 0 < whole.curves["dirgeo/self-attention-weight/layer-01"][6] < 1
+    assert ("matches the dense reference" in whole.log) == (torch.cuda.is_available() and site != "none")
+    # Fused backward kernels add in no fixed order.
+    resumed = launch(f"--transformer-impl {backend} --ckpt-step 3 --load", saved)
+    assert resumed.losses == pytest.approx(whole.losses[3:], abs=2e-2)
+    if find_spec("transformer_engine") and torch.cuda.is_available():
+        other = "local" if backend == "transformer_engine" else "transformer_engine"
+        moved = launch(f"--transformer-impl {other} --no-load-optim --ckpt-step 3 --load", saved)
+        assert moved.losses[0] == pytest.approx(whole.losses[3], abs=2e-2)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_GPU)])
+def test_doctor(device):
+    report = json.loads(
+        subprocess.check_output([sys.executable, "-m", "megatron_ext.cli", "doctor", "--json"])
+    )
+    assert {(check["device"], check["problem"]) for check in report["checks"]} == {(device, None)}
