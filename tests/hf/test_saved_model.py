@@ -1,7 +1,7 @@
 import ast
 import copy
+import io
 import json
-import pickle
 import shutil
 import subprocess
 import sys
@@ -131,7 +131,9 @@ def test_other_implementations_are_refused_by_name(tmp_path):
 def test_copies_keep_the_edit(tmp_path):
     expected = save_edited_model(tmp_path)
     model = load_model(tmp_path)
-    for clone in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+    # Not pickle.dumps, which fails on tensors once another test has imported Megatron.
+    torch.save(model, pickled := io.BytesIO())
+    for clone in copy.deepcopy(model), torch.load(io.BytesIO(pickled.getvalue()), weights_only=False):
         assert_close(clone(tokens()).logits, expected, **CLOSE)
 
 
