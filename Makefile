@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-full test-gpu lint bench constraints
+.PHONY: setup demo test test-full test-gpu lint bench bench-memory constraints
 
 setup: $(READY)
 
@@ -36,6 +36,11 @@ test-gpu: $(ENVIRONMENT)
 bench: $(ENVIRONMENT)
 	$(PYTHON) -m benchmarks.operation
 	$(PYTHON) -m benchmarks.training_step
+
+bench-memory: $(READY)
+	$(BIN)/python -m benchmarks.attention_memory
+	$(BIN)/python -m benchmarks.preprocess_memory
+	$(BIN)/python -m benchmarks.export_memory
 
 constraints: $(READY)
 	$$(command -v uv || echo .uv/bin/uv) pip compile --quiet --no-header --no-annotate --extra dev pyproject.toml -o constraints.txt

@@ -69,6 +69,7 @@ def run(args: argparse.Namespace) -> None:
     for site, sample in samples.items():
         print(f"{site}: {sample!r}")
     print_comparison(comparison)
+    print("Zero-shot: choosing the true order of the next words in held-out text, where chance is 25%.")
     print("The three runs shared the processor, so their step times are rough.")
     print(f"\nPlot: {args.output / PLOT}\nReport: {args.output / PAGE}")
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ PASSAGE_CHARS = 2000
 # Enough for every split to fill its batches, and no more than a few minutes of training can read.
 FEWEST_CHARS, MOST_CHARS = 100_000, 6_000_000
 HELD_OUT_PASSAGES = 32
-QUERY_CHARS, CHOICE_CHARS, CHOICES = 240, 60, 4
+QUERY_CHARS, CHOICE_CHARS, CHOICES = 240, 24, 4
 
 
 @dataclass(frozen=True)
@@ -101,22 +102,18 @@ def _train_tokenizer(texts: list[str], folder: Path) -> None:
 
 
 def _questions(passages: list[str]) -> list[dict[str, object]]:
-    """Which of four snippets comes next? The wrong ones come next in other passages."""
+    """In which order do the next words come? Telling one topic from another is beyond so small a model."""
     chance = random.Random(0)
-    pairs = [
-        (number, text[start:cut], text[cut : cut + CHOICE_CHARS].strip())
-        for number, text in enumerate(passages)
-        for start in range(0, len(text) - 2 * QUERY_CHARS, 2 * QUERY_CHARS)
-        for cut in [_word_end(text, start + QUERY_CHARS)]
-    ]
-    pairs = [pair for pair in pairs if pair[1].strip() and pair[2]]
     questions: list[dict[str, object]] = []
-    for number, query, answer in pairs:
-        others = sorted({choice for passage, _, choice in pairs if passage != number} - {answer})
-        if len(others) >= CHOICES - 1:
-            choices = chance.sample(others, CHOICES - 1)
-            choices.insert(gold := chance.randrange(CHOICES), answer)
-            questions.append({"query": query, "choices": choices, "gold": gold})
+    for text in passages:
+        for start in range(0, len(text) - 2 * QUERY_CHARS, 2 * QUERY_CHARS):
+            cut = _word_end(text, start + QUERY_CHARS)
+            query, answer = text[start:cut], text[cut : cut + CHOICE_CHARS].strip()
+            pieces = re.findall(r"\w{1,12}|\W+", answer)
+            others = {"".join(chance.sample(pieces, len(pieces))).strip() for _ in range(CHOICES - 1)}
+            if query.strip() and len(choices := sorted(others - {answer})) == CHOICES - 1:
+                choices.insert(gold := chance.randrange(CHOICES), answer)
+                questions.append({"query": query, "choices": choices, "gold": gold})
     if not questions:
         raise DirgeoError(
             "The text repeats itself too much to make a task from. Give --text more varied text."
