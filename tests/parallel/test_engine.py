@@ -164,7 +164,9 @@ def test_deepspeeds_own_cpu_adam_follows_and_resumes(ten_steps, train, tmp_path,
     result = ten_steps("GPT", EVERYTHING, engine, "--save-interval 5 --save", tmp_path / "saved", ranks=2)
     result.assert_follows(ten_steps.one_rank("GPT", EVERYTHING))
     rest = train(engine, "--train-iters 10 --ckpt-step 5 --load", tmp_path / "saved", ranks=2)
-    assert rest.losses == result.losses[5:]
+    # It multiplies its bias correction up step by step, but takes a power after a resume. They round apart.
+    assert rest.losses[:2] == result.losses[5:7]
+    assert rest.losses == pytest.approx(result.losses[5:], rel=0, abs=2e-6)
 
 
 def poison_a_gradient():
