@@ -3,6 +3,7 @@
 import os
 import platform
 import sys
+import warnings
 from contextlib import redirect_stdout
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
 
 def examine() -> dict[str, Any]:
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    with redirect_stdout(sys.stderr):
+    # Megatron warns at length of each missing library, which the report says in a line.
+    with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
         checks = [_check(problem, site) for problem in _problems() for site in TRAINING_SITES if site != NONE]
     return {
         "versions": {"python": platform.python_version(), **installed_versions()},

@@ -98,7 +98,7 @@ def check_masks_windows_and_packing():
     documents = causal & (document[:, None] == document)
     bounds = torch.tensor([0, 4, 9, LENGTH], dtype=torch.int32)
     packed = PackedSeqParams("thd", bounds, bounds, max_seqlen_q=5, max_seqlen_kv=5)
-    for edit in EDITS[:3]:
+    for edit in EDITS[:4]:
         block = make_block(add_edit(local_spec(), edit))
         expected = partial(dense_block, block, edit=edit, visible=documents)
         assert_same(block, block(stream(), ~documents[None, None]), expected(stream()))
