@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from megatron_ext.analysis.curves import read_curves
 from megatron_ext.cli.main import COMMANDS, main
 from megatron_ext.demo.corpus import PASSAGE_CHARS, read_passages
+from tests.support.training import read_curves
 
 
 def test_help_imports_nothing_heavy():

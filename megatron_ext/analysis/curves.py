@@ -14,13 +14,8 @@ EVENT_FILES = "*tfevents*"
 _TEXT = "/text_summary"
 
 
-def read_curves(folder: Path) -> dict[str, Curve]:
-    """Tag -> step -> value."""
-    return read_log(folder)[0]
-
-
 def read_log(folder: Path) -> tuple[dict[str, Curve], list[dict[str, str]]]:
-    """The curves, and the arguments of each launch as Megatron printed them, oldest first."""
+    """Tag -> step -> value, and the arguments of each launch as Megatron printed them, oldest first."""
     curves: dict[str, Curve] = {}
     launches = []
     for path in sorted(folder.glob(EVENT_FILES), key=_start_time):

@@ -6,10 +6,11 @@ from itertools import pairwise
 import pytest
 from safetensors.torch import load_file
 
-from megatron_ext.analysis.curves import TRAINING_LOSS, read_curves
+from megatron_ext.analysis.curves import TRAINING_LOSS
 from megatron_ext.analysis.evaluation.results import Evaluation
 from tests.examples.scripts import AWKWARD, JOBS, RECIPES, SHORT, SHRUNK, printed_command, run
 from tests.support.ranks import ROOT, Job, on_ranks
+from tests.support.training import read_curves
 
 # The paper's table: layers, heads, width, steps, peak learning rate.
 PAPER = {

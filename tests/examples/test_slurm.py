@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from megatron_ext.analysis.curves import TRAINING_LOSS, read_curves
+from megatron_ext.analysis.curves import TRAINING_LOSS
 from megatron_ext.analysis.evaluation.results import Evaluation
 from tests.examples.scripts import (
     AWKWARD,
@@ -19,6 +19,7 @@ from tests.examples.scripts import (
 )
 from tests.examples.slurm_cluster import one_node_slurm
 from tests.support.ranks import ROOT
+from tests.support.training import read_curves
 
 RECIPE = STAND_INS / "recipe"
 

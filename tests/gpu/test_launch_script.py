@@ -8,10 +8,9 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from megatron_ext.analysis.curves import read_curves
 from megatron_ext.geometry.edit import TRAINING_SITES
 from tests.support.launchers import SCRIPT, run_all
-from tests.support.training import Result
+from tests.support.training import Result, read_curves
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 NEEDS_TE = pytest.mark.skipif(not find_spec("transformer_engine"), reason="needs Transformer Engine")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_ext.analysis.curves import TRAINING_LOSS, read_curves
+from megatron_ext.analysis.curves import TRAINING_LOSS, read_log
 from tests.support.ranks import Job, on_ranks
 
 VOCABULARY = 96
@@ -40,6 +40,10 @@ def write_tokens(prefix, documents=200, seed=0):
 
     on_ranks(write)
     return prefix
+
+
+def read_curves(folder):
+    return read_log(folder)[0]
 
 
 @dataclass

@@ -9,11 +9,10 @@ import sys
 import psutil
 import pytest
 
-from megatron_ext.analysis.curves import read_curves
 from megatron_ext.checkpoints.locate import tracked_folder
 from tests.support.launchers import BIN, SCRIPT, run_all, running, wait_for
 from tests.support.ranks import free_port
-from tests.support.training import Result
+from tests.support.training import Result, read_curves
 
 EDIT = "--dirgeo-site value-exclude-self --dirgeo-scope joint --dirgeo-layers -3:"
 

@@ -8,11 +8,10 @@ import pytest
 import yaml
 
 from megatron_ext import Edit
-from megatron_ext.analysis.curves import read_curves
 from megatron_ext.geometry.edit import TRAINING_SITES
 from tests.support.launchers import BIN, SCRIPT, run_all
 from tests.support.ranks import ROOT, Job, on_ranks
-from tests.support.training import write_tokens
+from tests.support.training import read_curves, write_tokens
 
 ALL_KINDS = "--dirgeo-site value-exclude-self residual-attn residual-mlp"
 DROPOUT = "--attention-dropout 0.1 --hidden-dropout 0.1"
