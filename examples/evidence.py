@@ -27,7 +27,7 @@ SEEDS = (1, 2, 3)
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--steps", type=int, default=300, help="of 2,048 tokens each (default %(default)s)")
+    parser.add_argument("--steps", type=int, default=600, help="of 2,048 tokens each (default %(default)s)")
     args = parser.parse_args()
     out = args.out.resolve()
     marker = f".dirgeo-evidence-{args.steps}"
