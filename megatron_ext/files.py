@@ -16,14 +16,24 @@ def refuse_existing(path: Path, overwrite: bool) -> None:
         raise DirgeoError(f"{path} already exists. Choose another output, or pass --overwrite to replace it.")
 
 
-def nearest_existing_parent(path: Path) -> Path:
+def _nearest_existing_parent(path: Path) -> Path:
     return next(parent for parent in path.resolve().parents if parent.exists())
 
 
 def check_writable(path: Path) -> None:
-    parent = nearest_existing_parent(path)
+    parent = _nearest_existing_parent(path)
     if not (parent.is_dir() and os.access(parent, os.W_OK)):
         raise DirgeoError(f"Cannot write {path}: {parent} is not a writable folder. Choose another place.")
+
+
+def check_disk(out: Path, needed: int) -> None:
+    folder = _nearest_existing_parent(out)
+    usage = shutil.disk_usage(folder)
+    if usage.total and usage.free < needed:  # some network file systems report no size
+        raise DirgeoError(
+            f"{out} needs {needed / 1e9:.1f} GB, and {folder} has {usage.free / 1e9:.1f} GB free. "
+            "Make room, or choose another output."
+        )
 
 
 class FolderKind(NamedTuple):

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..files import FolderKind, check_output_folder, staged
-from .report import Picture, Section, Table, figure_bytes, render_page
+from .page import Picture, Section, Table, render_page
+from .plots import figure_bytes
 
 FORMAT_VERSION = 1
 RESULTS, PAGE = "results.json", "report.html"

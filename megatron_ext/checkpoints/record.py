@@ -40,12 +40,14 @@ def is_megatrons_own(config: dict[str, Any]) -> bool:
     return str(config.get("_target_")).startswith("megatron.training.")
 
 
-def recorded_edit(folder: Path, saved_arguments: Callable[[], object]) -> Edit | None:
+def recorded_edit(
+    folder: Path, run_config: dict[str, Any] | None, saved_arguments: Callable[[], object]
+) -> Edit | None:
     """The edit of an iteration folder, or None if stock Megatron saved it.
 
     `saved_arguments` is called only where run_config.yaml does not have it.
     """
-    model = (read_run_config(folder) or {}).get("model", {})
+    model = (run_config or {}).get("model", {})
     if (stored := (model.get("extra_checkpoint_metadata") or {}).get(METADATA_KEY)) is None:
         stored = getattr(saved_arguments(), ARGUMENT, None)
     try:

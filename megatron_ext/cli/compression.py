@@ -11,7 +11,8 @@ from ..analysis.compression.methods import METHODS
 from ..files import MODEL, check_output_folder
 from ..geometry.errors import DirgeoError
 from . import console
-from .lab_flags import add_lab_flags, positive, read_options
+from .lab_flags import add_lab_flags, positive
+from .text_flags import read_options
 
 if TYPE_CHECKING:
     from ..analysis.compression.candidates import Calibration
@@ -85,7 +86,8 @@ def _calibration(args: argparse.Namespace, lab: "Lab") -> "Calibration":
     from ..analysis.text import Corpus, c4
     from ..data.documents import Documents
 
-    corpus = Corpus.of(Documents(args.calibration, read_options(args, None))) if args.calibration else c4()
+    options = read_options(args, args.json_keys, None)
+    corpus = Corpus.of(Documents(args.calibration, options)) if args.calibration else c4()
     windows = lab.reader.packed(corpus, args.calibration_windows)
     lab.note_skipped(corpus)
     if len(windows) < args.calibration_windows:

@@ -22,8 +22,8 @@ from ..geometry.errors import DirgeoError
 from ..hf import load_model, load_tokenizer, read_config
 from ..hf.families import family_of
 from . import console
-from .lab_flags import read_options, text_sources
 from .model_flags import device_and_dtype
+from .text_flags import read_options, text_sources
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -97,7 +97,8 @@ class Lab:
             console.note(f"Skipped {documents.bad:,} bad records. The first: {documents.problems[0]}.")
 
     def _named_corpus(self) -> Corpus:
-        return Corpus.of(Documents(text_sources(self.args), read_options(self.args, self.args.dataset_split)))
+        options = read_options(self.args, self.args.json_keys, self.args.dataset_split)
+        return Corpus.of(Documents(text_sources(self.args), options))
 
     def _show(self, stage: str, done: float) -> None:
         """A line a stage. A terminal rewrites it as the stage goes on; a log gets another now and then."""

@@ -10,9 +10,9 @@ import time
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from ..data.sources import FORMATS, TEXT_UNITS, HubDataset, ReadOptions
-from ..geometry.errors import DirgeoError
+from ..data.sources import ReadOptions
 from . import console
+from .text_flags import add_text_flags, read_options, text_sources
 
 if TYPE_CHECKING:
     from ..data.preprocess import Output, Preprocessed
@@ -23,17 +23,7 @@ _FEW_DOCUMENTS = 100
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("input")
-    source = group.add_mutually_exclusive_group(required=True)
-    source.add_argument(
-        "--input",
-        nargs="+",
-        action="extend",
-        metavar="FILE",
-        help="files, quoted patterns or save_to_disk folders, read in this order",
-    )
-    source.add_argument("--dataset", metavar="NAME", help="a dataset on the Hugging Face Hub, to stream")
-    group.add_argument("--dataset-config", metavar="NAME", help="the configuration of --dataset")
-    group.add_argument("--dataset-split", metavar="NAME", help="the dataset's split (default: train)")
+    add_text_flags(group, ReadOptions(), required=True)
     group.add_argument(
         "--json-keys",
         nargs="+",
@@ -41,26 +31,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KEY",
         help=f"the key or column with the text; each gets its own output (default: {ReadOptions.key})",
     )
-    group.add_argument("--format", choices=FORMATS, help="default: from each file's name")
-    group.add_argument(
-        "--text-unit",
-        choices=TEXT_UNITS,
-        default=ReadOptions.text_unit,
-        help="one document of a text file; blank lines separate paragraphs (default: %(default)s)",
-    )
-    group.add_argument(
-        "--encoding",
-        default=ReadOptions.encoding,
-        help="of files with no byte-order mark (default: %(default)s)",
-    )
-    group.add_argument(
-        "--max-document-chars",
-        type=int,
-        default=ReadOptions.max_document_chars,
-        metavar="N",
-        help="a longer document is a bad record (default: %(default)s)",
-    )
-    group.add_argument("--skip-bad", action="store_true", help="count bad records and go on")
 
     group = parser.add_argument_group("tokenizer")
     group.add_argument(
@@ -110,22 +80,12 @@ def _tokenizer_type(name: str) -> str:
 def run(args: argparse.Namespace) -> None:
     from ..data.preprocess import preprocess
 
-    if args.dataset_config and not args.dataset:
-        raise DirgeoError("--dataset-config applies to --dataset. Leave it out when reading --input.")
-    options = ReadOptions(
-        format=args.format,
-        text_unit=args.text_unit,
-        encoding=args.encoding,
-        split=args.dataset_split,
-        max_document_chars=args.max_document_chars,
-        skip_bad=args.skip_bad,
-    )
     with _Progress(args.log_interval) as progress:
         result = preprocess(
-            args.input or HubDataset(args.dataset, args.dataset_config),
+            text_sources(args),
             args.tokenizer,
             args.output_prefix,
-            options=options,
+            options=read_options(args, args.json_keys[0], args.dataset_split),
             keys=args.json_keys,
             append_eod=args.append_eod,
             special_tokens=args.special_tokens,

@@ -14,7 +14,7 @@ from typing import IO, Any
 from megatron.core.msc_utils import MultiStorageClientFeature
 from megatron.training import checkpointing
 
-TRACKERS = ("latest_checkpointed_iteration.txt", "latest_train_state.pt")
+from ..checkpoints.locate import STATE_TRACKER, TEXT_TRACKER
 
 
 def install() -> None:
@@ -37,7 +37,7 @@ def install() -> None:
 
 
 def _is_local_tracker(path: str) -> bool:
-    return Path(path).name in TRACKERS and not MultiStorageClientFeature.is_enabled()
+    return Path(path).name in (TEXT_TRACKER, STATE_TRACKER) and not MultiStorageClientFeature.is_enabled()
 
 
 @contextmanager

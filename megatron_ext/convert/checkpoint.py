@@ -41,8 +41,9 @@ class Checkpoint:
                 "Load it in Megatron's training script and save it again."
             )
         arguments = {_RENAMED.get(name, name): value for name, value in vars(saved).items()}
-        model_config = (read_run_config(folder) or {}).get("model") or {}
-        edit = recorded_edit(folder, lambda: saved) or Edit(NONE)
+        run_config = read_run_config(folder)
+        model_config = (run_config or {}).get("model") or {}
+        edit = recorded_edit(folder, run_config, lambda: saved) or Edit(NONE)
         return cls(folder, index, arguments, model_config, common.get("iteration") or None, edit)
 
 

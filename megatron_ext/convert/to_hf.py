@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from ..files import MODEL, check_output_folder, staged
+from ..files import MODEL, check_disk, check_output_folder, staged
 from ..geometry.edit import Edit
 from ..geometry.errors import DirgeoError
 from ..hf import attach_edit
@@ -21,7 +21,6 @@ from .checkpoint import Checkpoint, find_iteration
 from .families import Family
 from .hf_config import choose_family, config_entries
 from .hf_writer import Planned, write_safetensors
-from .output import check_disk
 from .settings import architecture_from, check_settings, saved_settings
 from .shard_reader import ShardReader, embedding_entry
 from .tokenizer import find_tokenizer, is_replaced, real_vocabulary, special_ids

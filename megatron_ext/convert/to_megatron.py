@@ -13,17 +13,16 @@ from torch import Tensor
 
 from ..checkpoints.locate import RELEASE, TEXT_TRACKER
 from ..checkpoints.record import ARGUMENT
-from ..files import FolderKind, check_output_folder, staged
-from ..geometry.edit import DROP_DIAGONAL, VALUE_EXCLUDE_SELF, Edit
+from ..data.encoder import vocabulary_size
+from ..files import FolderKind, check_disk, check_output_folder, staged
+from ..geometry.edit import VALUE_EXCLUDE_SELF, Edit
 from ..geometry.errors import DirgeoError
-from ..geometry.selection import ALL
 from ..hf import load_tokenizer, read_config
 from .architecture import Architecture
 from .flags import arguments_for, as_megatron_has_it, flags_for
 from .hf_config import architecture_of
 from .hf_reader import FamilyReader
 from .keys import extra_state_key, place_to_write
-from .output import check_disk
 from .shard_writer import ShardWriter
 from .tokenizer import ASSETS, HUGGING_FACE, NULL
 from .verify import Agreement, Verifier, verifying
@@ -93,7 +92,7 @@ def import_model(
 def _check_trainable(source: str | Path, config: Any, edit: Edit) -> None:
     if getattr(config, "quantization_config", None):
         raise DirgeoError(f"{source} is quantized. Import the model that it was made from.")
-    if DROP_DIAGONAL in edit.sites or edit.heads != ALL:
+    if edit.is_for_analysis_only:
         raise DirgeoError(
             f"{source} has the edit {edit}, which is for analysis and cannot be trained. "
             "Import the unedited model."
@@ -106,7 +105,7 @@ def _tokenizer(source: str | Path, model: Architecture, notes: list[str]) -> Any
     except DirgeoError:
         notes.append(f"{source} has no tokenizer that can be read, so the flags name the null tokenizer.")
         return None
-    if (size := max(tokenizer.get_vocab().values()) + 1) > model.vocab_size:
+    if (size := vocabulary_size(tokenizer)) > model.vocab_size:
         raise DirgeoError(
             f"The tokenizer of {source} has {size:,} tokens, and the model {model.vocab_size:,}. "
             "Call resize_token_embeddings on the model and save it again."

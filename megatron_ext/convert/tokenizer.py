@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoTokenizer, GPT2Tokenizer
 
-from ..data.encoder import load_tokenizer, resolve_tokenizer
+from ..data.encoder import end_of_document_id, load_tokenizer, resolve_tokenizer, vocabulary_size
 from ..geometry.errors import DirgeoError
 from .checkpoint import Checkpoint
 
@@ -76,7 +76,7 @@ def is_replaced(tokenizer: Any, model_type: str) -> bool:
 
 def real_vocabulary(arguments: Mapping[str, Any], tokenizer: Any, rows: int) -> tuple[int, list[str]]:
     """How many of the embedding's rows are tokens, with notes. A row that might be one is kept."""
-    needed = 0 if tokenizer is None else max(tokenizer.get_vocab().values()) + 1
+    needed = 0 if tokenizer is None else vocabulary_size(tokenizer)
     if needed > rows:
         raise DirgeoError(
             f"The tokenizer has ids up to {needed - 1:,}, and the checkpoint's embedding has {rows:,} rows. "
@@ -109,7 +109,5 @@ def special_ids(arguments: Mapping[str, Any], tokenizer: Any) -> dict[str, int |
         elif (eos := arguments["null_tokenizer_eod_id"]) is None:
             eos = arguments["vocab_size"] - 1
     elif tokenizer is not None:
-        # Megatron ends documents with the separator where there is no end token.
-        eos = tokenizer.sep_token_id if tokenizer.eos_token is None else tokenizer.eos_token_id
-        bos, pad = tokenizer.bos_token_id, tokenizer.pad_token_id
+        bos, eos, pad = tokenizer.bos_token_id, end_of_document_id(tokenizer), tokenizer.pad_token_id
     return {"bos_token_id": bos, "eos_token_id": eos, "pad_token_id": pad}

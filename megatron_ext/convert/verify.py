@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..geometry.errors import DirgeoError
 from ..hf import load_model
-from ..hf.families import find_decoder
+from ..hf.families import layers_of
 from .architecture import Architecture
 from .weights import count_parameters
 
@@ -127,8 +127,8 @@ def _agreement(expected: Tensor, actual: Tensor, routed: bool) -> Agreement:
 def _hugging_face_outputs(source: str | Path, tokens: Tensor) -> tuple[list[Tensor], Tensor]:
     """The stream before the first layer and after each one, and the logits."""
     model = load_model(source, torch.float32)
-    decoder, family = find_decoder(model)
-    layers, streams = getattr(decoder, family.layers), []
+    layers = layers_of(model)
+    streams: list[Tensor] = []
     layers[0].register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0]))
     for layer in layers:
         layer.register_forward_hook(lambda *call: streams.append(call[2]))

@@ -59,8 +59,7 @@ def resolve_tokenizer(name: str) -> str:
 def load_encoder(name: str, append_eod: bool, special_tokens: bool, trust_remote_code: bool) -> Encoder:
     tokenizer = load_tokenizer(name, trust_remote_code)
     before, after = _own_tokens(tokenizer) if special_tokens else ([], [])
-    # Megatron takes the separator for the end of a document when there is no end-of-text token.
-    eod = tokenizer.sep_token_id if tokenizer.eos_token is None else tokenizer.eos_token_id
+    eod = end_of_document_id(tokenizer)
     if append_eod and eod is None:
         raise DirgeoError(
             f"The tokenizer {name} has no end-of-text token to end documents with.\n"
@@ -68,8 +67,7 @@ def load_encoder(name: str, append_eod: bool, special_tokens: bool, trust_remote
         )
     return Encoder(
         tokenizer=_lightest_equivalent(tokenizer),
-        # `tokenizer.vocab_size` leaves out added tokens, and `len(tokenizer)` any gaps between ids.
-        vocab_size=max(tokenizer.get_vocab().values()) + 1,
+        vocab_size=vocabulary_size(tokenizer),
         special_tokens=special_tokens,
         before=before,
         after=after,
@@ -91,6 +89,16 @@ def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise DirgeoError(f"The tokenizer {name} has no vocabulary. Check that its tokenizer.json is there.")
     return tokenizer
+
+
+def vocabulary_size(tokenizer: Any) -> int:
+    """`tokenizer.vocab_size` leaves out added tokens, and `len(tokenizer)` any gaps between ids."""
+    return max(tokenizer.get_vocab().values()) + 1
+
+
+def end_of_document_id(tokenizer: Any) -> int | None:
+    """Megatron takes the separator where there is no end-of-text token."""
+    return tokenizer.sep_token_id if tokenizer.eos_token is None else tokenizer.eos_token_id
 
 
 def _own_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:

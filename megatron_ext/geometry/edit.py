@@ -68,6 +68,10 @@ class Edit:
         return self.sites == (NONE,)
 
     @property
+    def is_for_analysis_only(self) -> bool:
+        return DROP_DIAGONAL in self.sites or self.heads != ALL
+
+    @property
     def value_site(self) -> str | None:
         """The site that acts inside attention, if there is one."""
         return next((site for site in self.sites if site in VALUE_SITES), None)

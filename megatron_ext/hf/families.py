@@ -104,3 +104,8 @@ def find_decoder(model: nn.Module) -> tuple[PreTrainedModel, Family]:
     raise DirgeoError(
         f"{type(model).__name__} is not built like {family.name}. Load it with the stock class."
     )
+
+
+def layers_of(model: nn.Module) -> nn.ModuleList:
+    decoder, family = find_decoder(model)
+    return getattr(decoder, family.layers)

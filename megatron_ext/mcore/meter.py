@@ -15,10 +15,10 @@ from ..geometry.diagnostics import split
 from ..geometry.projection import Diagonal
 from ..geometry.torch_attention import torch_kernel
 from ..geometry.torch_passes import self_attention_weight, widen
+from ..telemetry_tags import MEASURES
 from .masks import visible_keys, window_of
 from .residual import AddToStream, UpdateWithBias
 
-MEASURES = ("value-parallel-ratio", "attn-parallel-ratio", "mlp-parallel-ratio", "self-attention-weight")
 VALUE, ATTN, MLP, SELF_WEIGHT = range(len(MEASURES))
 LONGEST_MASK = 16_384
 """A mask takes 4·T² bytes on its way to the kernel: 1 GiB at this length."""

@@ -6,9 +6,8 @@ from typing import NamedTuple
 from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from ..geometry.edit import DROP_DIAGONAL, RESIDUAL_ATTN, RESIDUAL_MLP, VALUE_EXCLUDE_SELF, Edit
+from ..geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, VALUE_EXCLUDE_SELF, Edit
 from ..geometry.errors import DirgeoError
-from ..geometry.selection import ALL
 
 
 class Rule(NamedTuple):
@@ -21,7 +20,7 @@ class Rule(NamedTuple):
 
 def check_supported(config: TransformerConfig, edit: Edit) -> None:
     """Raise with every conflict at once, so that one trip through a job queue finds them all."""
-    if DROP_DIAGONAL in edit.sites or edit.heads != ALL:
+    if edit.is_for_analysis_only:
         raise DirgeoError("drop-diagonal and chosen heads are for analysis. Use them with `apply_edit`.")
     edit.layer_indices(config.num_layers)
     if config.cuda_graph_impl == "transformer_engine" and not uses_transformer_engine_attention(config):

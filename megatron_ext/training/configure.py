@@ -27,7 +27,8 @@ from .batch import allow_packing_in_a_pipeline
 from .data_checks import check_data
 from .flags import PREFIX, add_flags
 from .model import check_model_can_be_saved, put_edit
-from .resume import Start, check_layout, find_start, resolve_edit
+from .optimizer_state import check_layout
+from .resume import Start, find_start, resolve_edit
 from .telemetry import check_telemetry
 from .zero.config import plan_engine
 from .zero.flags import check_zero_flags

@@ -16,9 +16,9 @@ from megatron.training.losses import build_loss_func
 from . import rendezvous
 from .configure import configure
 from .data_checks import check_enough_samples
+from .first_save import FirstSaveMarker
 from .forward import ForwardStep
 from .preflight import Preflight
-from .resume import FirstSaveMarker
 from .telemetry import Telemetry
 
 

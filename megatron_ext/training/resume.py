@@ -5,19 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from megatron.training import get_run_config
-from megatron.training.callbacks import Callback, CallbackContext
-
-from ..checkpoints.locate import RELEASE, how_to_track, iteration_folder, saved_iterations, tracked_folder
+from ..checkpoints.locate import how_to_track, iteration_folder, saved_iterations, tracked_folder
 from ..checkpoints.metadata import saved_arguments
-from ..checkpoints.record import is_megatrons_own, read_run_config, recorded_edit
+from ..checkpoints.record import read_run_config, recorded_edit
 from ..edit_flags import FLAGS
 from ..geometry.edit import NONE, TRAINING_SITES, Edit
 from ..geometry.errors import DirgeoError
+from .first_save import UNSAVED_MARKER
 from .flags import PREFIX
-
-UNSAVED_MARKER = ".dirgeo-no-checkpoint-yet"
 
 
 @dataclass(frozen=True)
@@ -26,6 +21,7 @@ class Start:
     edit: Edit | None
     """None where stock Megatron saved the checkpoint."""
     finetune: bool
+    run_config: dict[str, Any] | None
 
 
 def find_start(args: Namespace) -> Start | None:
@@ -47,7 +43,9 @@ def find_start(args: Namespace) -> Start | None:
         if folder is None:
             raise DirgeoError(f"--pretrained-checkpoint {args.pretrained_checkpoint} holds no checkpoint.")
     if folder is not None:
-        return Start(folder, recorded_edit(folder, lambda: saved_arguments(folder)), finetune)
+        run_config = read_run_config(folder)
+        edit = recorded_edit(folder, run_config, lambda: saved_arguments(folder))
+        return Start(folder, edit, finetune, run_config)
     # Loading from the folder that the job saves to is how it resumes itself, and is empty the first time.
     if args.load and (finetune or not args.save or Path(args.load).resolve() != Path(args.save).resolve()):
         raise DirgeoError(
@@ -99,79 +97,3 @@ def resolve_edit(given: dict[str, Any], start: Start | None, num_layers: int | N
             f"Drop {' and '.join(differing)} to resume, or pass --finetune to start anew from its weights."
         )
     return saved
-
-
-def optimizer_origin(start: Start | None, args: Namespace) -> dict[str, Any] | None:
-    """The run config behind the optimizer state that this run will load, if it loads any.
-
-    None as well for another tool's checkpoint, such as Megatron-Bridge's, whose config has other keys.
-    """
-    if (
-        start is None
-        or start.finetune
-        or args.no_load_optim
-        or args.skip_train
-        or start.folder.name == RELEASE
-    ):
-        return None
-    saved = read_run_config(start.folder)
-    return saved if saved and is_megatrons_own(saved) and saved["checkpoint"]["save_optim"] else None
-
-
-def check_layout(start: Start | None, args: Namespace) -> None:
-    """Refuse optimizer state that does not fit this run, before the model is built."""
-    if start is None or (saved := optimizer_origin(start, args)) is None:
-        return
-    # The backends order their parameters differently, and flat optimizer buffers would load regardless.
-    if (backend := saved["model"]["transformer"]["transformer_impl"]) != args.transformer_impl:
-        raise DirgeoError(
-            f"{start.folder} has optimizer state for --transformer-impl {backend}, and this run uses "
-            f"{args.transformer_impl}. Pass --no-load-optim to go on from its weights."
-        )
-    # Megatron would notice this one, but it names the wrong flag.
-    reshardable = (
-        args.ckpt_format == "fsdp_dtensor" or saved["checkpoint"]["dist_ckpt_optim_fully_reshardable"]
-    )
-    if reshardable or not args.use_distributed_optimizer:
-        return
-    sizes = "tensor_model_parallel_size", "pipeline_model_parallel_size"
-    before = [saved["model"]["transformer"][size] for size in sizes]
-    if before != (now := [getattr(args, size) for size in sizes]):
-        raise DirgeoError(
-            "{} has optimizer state for TP {} × PP {}, and this run is TP {} × PP {}.\n".format(
-                start.folder, *before, *now
-            )
-            + "Save it once more under its own layout with --dist-ckpt-optim-fully-reshardable, "
-            "or pass --no-load-optim."
-        )
-
-
-class FirstSaveMarker(Callback):
-    """Tells a job killed during its first save, which may start again, from one that lost its tracker."""
-
-    def on_train_start(self, context: CallbackContext) -> None:
-        if (root := self._root()) is None:
-            return
-        if tracked_folder(root) is not None:
-            (root / UNSAVED_MARKER).unlink(missing_ok=True)
-        elif not saved_iterations(root):
-            (root / UNSAVED_MARKER).touch()
-
-    def on_checkpoint_saved(self, context: CallbackContext) -> None:
-        if (root := self._root()) is not None and tracked_folder(root) is not None:
-            (root / UNSAVED_MARKER).unlink(missing_ok=True)
-
-    def on_setup_start(self, context: CallbackContext) -> None:
-        # A folder that cannot be made should stop the job now, not at its first save.
-        if (root := self._root()) is not None:
-            try:
-                root.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise DirgeoError(
-                    f"--save {root}: {error.strerror}. Choose a folder that can be written."
-                ) from None
-
-    @staticmethod
-    def _root() -> Path | None:
-        save = get_run_config().checkpoint.save
-        return Path(save) if save and "://" not in save and torch.distributed.get_rank() == 0 else None

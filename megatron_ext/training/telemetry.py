@@ -8,7 +8,8 @@ from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.config import PretrainConfigContainer
 
 from ..geometry.errors import DirgeoError
-from ..mcore.meter import MEASURES, GeometryMeter, why_attention_is_unmeasurable
+from ..mcore.meter import GeometryMeter, why_attention_is_unmeasurable
+from ..telemetry_tags import MEASURES, tag_prefix
 from .batch import is_packed
 
 
@@ -60,7 +61,7 @@ class Telemetry(Callback):
         if not (tensorboard or wandb):
             return
         means = {
-            f"dirgeo/{name}/layer-{layer:02d}": total / count
+            f"{tag_prefix(name)}{layer:02d}": total / count
             for layer, measures in enumerate(meter.totals.tolist())
             for name, (total, count) in zip(MEASURES, measures, strict=True)
             if count

@@ -9,11 +9,12 @@ from torch.utils.data import DataLoader
 
 from megatron_ext import DirgeoError, Edit
 from megatron_ext.analysis.compression import awq
-from megatron_ext.analysis.compression.errors import layers_of, measure_errors
+from megatron_ext.analysis.compression.errors import measure_errors
 from megatron_ext.analysis.compression.methods import METHODS
 from megatron_ext.analysis.compression.wanda import prune
 from megatron_ext.compat.llmcompressor_cpu import unpinned_without_accelerator
 from megatron_ext.hf import apply_edit, load_model
+from megatron_ext.hf.families import layers_of
 from tests.analysis.lab import passes
 from tests.support.hf_models import byte_tokenizer, tiny_model, tokens
 

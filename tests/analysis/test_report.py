@@ -3,7 +3,8 @@ from html.parser import HTMLParser
 
 import matplotlib
 
-from megatron_ext.analysis import report
+from megatron_ext.analysis import plots
+from megatron_ext.analysis.page import Picture, Section, Table, render_page
 from megatron_ext.geometry.edit import SITES
 
 AWKWARD = '<b>"a" & $\\nosuchcommand$</b>'
@@ -24,22 +25,22 @@ class Page(HTMLParser):
 
 
 def awkward_figure():
-    with report.paper_style():
-        figure, (axes,) = report.panels(1)
+    with plots.paper_style():
+        figure, (axes,) = plots.panels(1)
         axes.plot([1, 2], [1, 1e4])
         axes.set_title(AWKWARD)
-        report.log_axis(axes)
+        plots.log_axis(axes)
     return figure
 
 
 def test_every_string_stays_text_and_the_page_needs_no_other_file():
     blocks = [
         AWKWARD,
-        report.Table([AWKWARD], [[AWKWARD]], AWKWARD),
-        report.Table([AWKWARD], [[AWKWARD]], AWKWARD, folded=True),
-        report.Picture(awkward_figure(), AWKWARD),
+        Table([AWKWARD], [[AWKWARD]], AWKWARD),
+        Table([AWKWARD], [[AWKWARD]], AWKWARD, folded=True),
+        Picture(awkward_figure(), AWKWARD),
     ]
-    page = Page(report.render_page(AWKWARD, [report.Section(AWKWARD, blocks)]))
+    page = Page(render_page(AWKWARD, [Section(AWKWARD, blocks)]))
     assert "b" not in page.tags
     assert page.texts.count(AWKWARD) == 11
     assert ("alt", AWKWARD) in page.attributes
@@ -50,16 +51,16 @@ def test_every_string_stays_text_and_the_page_needs_no_other_file():
 
 
 def test_a_figure_ignores_the_users_style_and_leaves_it_alone():
-    plain = report.figure_bytes(awkward_figure(), "svg")
+    plain = plots.figure_bytes(awkward_figure(), "svg")
     with matplotlib.rc_context({"axes.facecolor": "red", "font.size": 30}):
-        assert report.figure_bytes(awkward_figure(), "svg") == plain
+        assert plots.figure_bytes(awkward_figure(), "svg") == plain
         assert matplotlib.rcParams["font.size"] == 30
 
 
 def test_characters_that_the_font_lacks_are_escaped():
-    assert report.drawable("é $a$ 漢\n") == "é $a$ \\u6f22\\n"
+    assert plots.drawable("é $a$ 漢\n") == "é $a$ \\u6f22\\n"
 
 
 def test_every_site_has_its_own_colour_marker_and_label():
     for key in "color", "marker", "label":
-        assert len({report.site_style(site)[key] for site in SITES}) == len(SITES)
+        assert len({plots.site_style(site)[key] for site in SITES}) == len(SITES)

@@ -105,7 +105,7 @@ def test_a_model_folder_without_its_tokenizer(jsonl, tmp_path, out):
         ("--json-keys text body", "line 1: there is no key 'body'"),
         ("--tokenizer ./absent", "not a folder"),
         ("--input absent.jsonl", "does not exist"),
-        ("--dataset-config en", "applies to --dataset"),
+        ("--dataset-config en", "needs --dataset"),
         ("--input /dev/null --format jsonl --json-keys text title", "only once"),
     ],
 )

@@ -5,16 +5,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from ...telemetry_tags import MEASURES, tag_prefix
 from ..curves import Curve
-from ..report import GREY, panels, series_style, site_style
+from ..plots import GREY, legend_above, panels, series_style, site_style
 from .paired import Arm, Comparison
 
-GEOMETRY = {
-    "value-parallel-ratio": "Parallel ratio, value",
-    "attn-parallel-ratio": "Parallel ratio, attention",
-    "mlp-parallel-ratio": "Parallel ratio, MLP",
-    "self-attention-weight": "Self-attention weight",
-}
 _MOST_MARKERS, _MOST_POINTS = 20, 500
 
 
@@ -44,7 +39,7 @@ def geometry_figure(comparison: Comparison) -> Figure | None:
     if not any(measured):
         return None
     figure, grid = panels(2, rows=2, height=2.0, sharex=True)
-    for axes, (measure, title) in zip(grid, GEOMETRY.items(), strict=True):
+    for axes, (measure, title) in zip(grid, MEASURES.items(), strict=True):
         curves = [geometry.get(measure, {}) for geometry in measured]
         for curve, style in zip(curves, _styles(comparison, max(map(len, curves))), strict=True):
             axes.plot(list(curve), list(curve.values()), **style)
@@ -58,8 +53,8 @@ def geometry_figure(comparison: Comparison) -> Figure | None:
 def geometry_over_training(arm: Arm) -> dict[str, Curve]:
     """Each measure's mean over layers and seeds, at the steps that all of them logged."""
     result = {}
-    for measure in GEOMETRY:
-        prefix = f"dirgeo/{measure}/"
+    for measure in MEASURES:
+        prefix = tag_prefix(measure)
         curves = [c for run in arm.runs.values() for tag, c in run.curves.items() if tag.startswith(prefix)]
         if curves:
             steps = sorted(set.intersection(*map(set, curves)))
@@ -84,5 +79,5 @@ def _styles(comparison: Comparison, points: int) -> list[dict[str, Any]]:
 
 
 def _legend(figure: Figure, axes: Any) -> None:
-    lines, labels = axes.get_legend_handles_labels()
-    figure.legend(lines, labels, loc="outside upper center", ncols=4 if max(map(len, labels)) < 24 else 1)
+    longest = max(map(len, axes.get_legend_handles_labels()[1]))
+    legend_above(figure, axes, columns=4 if longest < 24 else 1)

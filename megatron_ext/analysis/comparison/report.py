@@ -9,7 +9,8 @@ from typing import Any
 from ...files import FolderKind
 from ..evaluation.results import MEAN
 from ..output import PAGE, RESULTS
-from ..report import Block, Picture, Section, Table, figure_bytes, paper_style, render_page
+from ..page import Block, Picture, Section, Table, render_page
+from ..plots import figure_bytes, paper_style
 from .caveats import caveats
 from .figures import geometry_figure, geometry_over_training, loss_figure
 from .paired import CONFIDENCE, Arm, Comparison, Paired

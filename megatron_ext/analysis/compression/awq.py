@@ -22,8 +22,7 @@ from ...compat.llmcompressor_cpu import unpinned_without_accelerator
 from ...geometry.edit import Edit
 from ...geometry.errors import DirgeoError
 from ...hf.hooks import install
-from .errors import layers_of
-from .wanda import matrices
+from .wanda import input_widths
 
 # For these llmcompressor knows which layers to rescale. On any other it would only round.
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
@@ -45,7 +44,7 @@ def check_awq(config: PreTrainedConfig) -> None:
 
 def group_size(model: PreTrainedModel) -> int:
     """The usual 128, or the largest smaller size that divides the inputs of every matrix."""
-    widths = {weight.size(1) for layer in layers_of(model) for weight in matrices(layer).values()}
+    widths = input_widths(model)
     if not (sizes := [size for size in _GROUP_SIZES if all(width % size == 0 for width in widths)]):
         raise DirgeoError(f"AWQ needs matrix widths that 8 divides, not {sorted(widths)}. Leave it out.")
     return sizes[0]

@@ -15,9 +15,8 @@ from ...hf import load_model, read_config
 from ...hf.model_files import weight_files
 from ..passes import Passes
 from .awq import check_awq, group_size, quantize
-from .errors import layers_of
 from .methods import AWQ, WANDA_BLOCKS
-from .wanda import matrices, prune
+from .wanda import input_widths, prune
 
 _SHAPE = ("model_type", "num_hidden_layers", "hidden_size", "vocab_size")
 
@@ -66,7 +65,7 @@ class Maker:
         if method == AWQ:
             return f"AWQ, 4 bits with a zero point, in groups of {group_size(self.baseline)}"
         block = WANDA_BLOCKS[method]
-        widths = {weight.size(1) for layer in layers_of(self.baseline) for weight in matrices(layer).values()}
+        widths = input_widths(self.baseline)
         if block and any(width % block for width in widths):
             raise DirgeoError(
                 f"{method} needs widths that {block} divides, not {sorted(widths)}. Leave it out."

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from ...geometry.diagnostics import split
 from ...geometry.errors import DirgeoError
 from ...geometry.torch_passes import widen
-from ...hf.families import find_decoder
+from ...hf.families import find_decoder, layers_of
 from ...hf.observe import Update, observe
 from ..passes import Passes, Running
 
@@ -30,11 +30,6 @@ class LayerError:
 
 type Errors = dict[str, dict[int, LayerError]]
 """By part of a layer, then by layer."""
-
-
-def layers_of(model: nn.Module) -> nn.ModuleList:
-    decoder, family = find_decoder(model)
-    return getattr(decoder, family.layers)
 
 
 @torch.no_grad()

@@ -7,20 +7,9 @@ from typing import Any
 from matplotlib.ticker import PercentFormatter
 
 from ..output import PARTS, Findings, number
+from ..page import Block, Picture, Section, Table
 from ..passes import Perplexity
-from ..report import (
-    GREY,
-    Block,
-    Picture,
-    Section,
-    Table,
-    drawable,
-    layer_axis,
-    legend_above,
-    panels,
-    paper_style,
-    series_style,
-)
+from ..plots import GREY, drawable, layer_axis, legend_above, panels, paper_style, series_style
 from .candidates import Calibration
 from .scores import Curve, Score, ranked
 

@@ -15,8 +15,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ...geometry.errors import DirgeoError
-from ...hf.families import find_decoder
-from .errors import layers_of
+from ...hf.families import find_decoder, layers_of
 
 type Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -34,6 +33,10 @@ def matrices(layer: nn.Module) -> dict[nn.Module, Tensor]:
                 "Compress it with another tool, and name the checkpoints that it makes."
             )
     return found
+
+
+def input_widths(model: nn.Module) -> set[int]:
+    return {weight.size(1) for layer in layers_of(model) for weight in matrices(layer).values()}
 
 
 @torch.no_grad()

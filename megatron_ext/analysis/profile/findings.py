@@ -9,11 +9,9 @@ from matplotlib.ticker import MaxNLocator
 
 from ...geometry.edit import VALUE_EXCLUDE_SELF, VALUE_FULL
 from ..output import PARTS, Findings, mean, number
-from ..report import (
+from ..page import Picture, Section, Table
+from ..plots import (
     GREY,
-    Picture,
-    Section,
-    Table,
     drawable,
     layer_axis,
     legend_above,

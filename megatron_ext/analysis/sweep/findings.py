@@ -8,8 +8,9 @@ from matplotlib.axes import Axes
 
 from ...geometry.edit import NONE, Edit
 from ..output import Findings, number
+from ..page import Picture, Section, Table
 from ..passes import Perplexity
-from ..report import Picture, Section, Table, legend_above, log_axis, panels, paper_style, site_style
+from ..plots import legend_above, log_axis, panels, paper_style, site_style
 from .grid import SWEPT_SITES, Grid
 
 type Points = Mapping[Edit, Perplexity]

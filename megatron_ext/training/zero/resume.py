@@ -5,7 +5,8 @@ from argparse import Namespace
 from megatron.core.dist_checkpointing import check_is_distributed_checkpoint
 
 from ...geometry.errors import DirgeoError
-from ..resume import Start, optimizer_origin
+from ..optimizer_state import optimizer_origin
+from ..resume import Start
 
 
 def check_engine_can_load(start: Start | None, args: Namespace, zero: bool) -> None:
