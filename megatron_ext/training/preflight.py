@@ -9,13 +9,14 @@ from megatron.training import print_rank_0
 from megatron.training.callbacks import Callback, CallbackContext
 
 from ..checkpoints.locate import how_to_track
-from ..checkpoints.metadata import check_shards
+from ..checkpoints.metadata import check_shards, saved_arguments
 from ..geometry.errors import DirgeoError
 from ..mcore.selfcheck import LENGTH, TOLERANCE, TORCH, TRANSFORMER_ENGINE, Problem, worst_error
 from ..mcore.support import uses_transformer_engine_attention
 from ..versions import describe_versions
 from .batch import is_packed
 from .configure import Run
+from .model_changes import model_changes
 
 
 class Preflight(Callback):
@@ -25,6 +26,7 @@ class Preflight(Callback):
     def on_setup_start(self, context: CallbackContext) -> None:
         self.check_ranks_agree()
         self.check_checkpoint()
+        self.report_model_changes()
         if torch.cuda.is_available():
             self.check_backend(torch.device("cuda", torch.cuda.current_device()))
 
@@ -50,6 +52,12 @@ class Preflight(Callback):
         dist.broadcast_object_list(fault)
         if fault[0]:
             raise DirgeoError(f"{fault[0]}\n{how_to_track(self.run.start.folder.parent)}")
+
+    def report_model_changes(self) -> None:
+        run = self.run
+        if run.start and dist.get_rank() == 0 and (saved := saved_arguments(run.start.folder)):
+            for change in model_changes(saved, run.args, run.config.tokenizer.padded_vocab_size):
+                print_rank_0(f"dirgeo: WARNING: {change}")
 
     def check_backend(self, device: torch.device) -> None:
         config, edit = self.run.config.model.transformer, self.run.edit

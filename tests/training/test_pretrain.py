@@ -91,6 +91,13 @@ def test_a_resumed_run_has_its_edit_and_the_same_losses(train, tmp_path):
     tuned = train("--dirgeo-site residual-mlp --finetune --train-iters 1 --load", saved)
     assert f"edit: {Edit('residual-mlp')}" in tuned.log
     assert tuned.losses[0] < whole.losses[0]
+    assert "dirgeo: WARNING" not in second.log + tuned.log
+
+    other = train(
+        "--rotary-base 500 --make-vocab-size-divisible-by 256 --finetune --train-iters 1 --load", saved
+    )
+    assert "change the checkpoint's rotary_base from 10000 to 500." in other.log
+    assert "to 256. The new rows are zeros" in other.log
 
 
 @pytest.mark.parametrize(
