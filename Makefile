@@ -1,7 +1,8 @@
 BIN := .venv/bin
 READY := .venv/.ready
+UV = $$(command -v uv || echo .uv/bin/uv)
 
-.PHONY: setup demo test test-full test-gpu lint bench bench-memory constraints
+.PHONY: setup demo test test-full test-compress test-gpu lint bench bench-memory constraints
 
 setup: $(READY)
 
@@ -17,6 +18,12 @@ test: $(READY)
 
 test-full: $(READY)
 	$(BIN)/pytest -m 'not gpu'
+
+# llmcompressor caps torch and transformers, so AWQ's tests get an environment of their own.
+test-compress: $(READY)
+	test -x .venv-compress/bin/python || $(UV) venv --python $(BIN)/python .venv-compress
+	$(UV) pip install --python .venv-compress --compile-bytecode --editable '.[compress,dev]'
+	.venv-compress/bin/pytest -m 'not gpu' tests/analysis/test_compressors.py
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -43,4 +50,4 @@ bench-memory: $(READY)
 	$(BIN)/python -m benchmarks.export_memory
 
 constraints: $(READY)
-	$$(command -v uv || echo .uv/bin/uv) pip compile --quiet --no-header --no-annotate --extra dev pyproject.toml -o constraints.txt
+	$(UV) pip compile --quiet --no-header --no-annotate --extra dev pyproject.toml -o constraints.txt

@@ -1,10 +1,7 @@
 """Peak memory of exclude-self attention, forward and backward, as the context grows tenfold."""
 
 import argparse
-import json
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,6 +11,8 @@ from megatron_ext.geometry import reference
 from megatron_ext.geometry.attention import edited_attention
 from megatron_ext.geometry.projection import Projection
 from megatron_ext.geometry.torch_attention import torch_kernel
+
+from .memory import peak_tensor_bytes
 
 LENGTHS = (800, 2000, 4000, 8000)
 LONGEST_DENSE = 2000
@@ -31,17 +30,11 @@ def dense(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def peak_bytes(attend: Attend, length: int) -> int:
-    """By torch's CPU allocator, which also serves the kernels' own scratch space."""
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
-    ) as profile:
+    def both_ways() -> None:
         inputs = [torch.randn(length, 1, HEADS, DIM, requires_grad=True) for _ in range(3)]
         torch.autograd.grad(attend(*inputs).sum(), inputs)
-        del inputs
-    with tempfile.TemporaryDirectory() as folder:
-        profile.export_chrome_trace(str(trace := Path(folder, "trace.json")))
-        events = json.loads(trace.read_text())["traceEvents"]
-    return max(event["args"]["Total Allocated"] for event in events if event["name"] == "[memory]")
+
+    return peak_tensor_bytes(both_ways, "cpu")
 
 
 def main() -> None:

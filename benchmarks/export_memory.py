@@ -16,7 +16,6 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks.preprocess_memory import peak_mib
 from megatron_ext.cli import console
 from megatron_ext.convert import export_checkpoint
 from megatron_ext.convert.architecture import Architecture
@@ -24,6 +23,8 @@ from megatron_ext.convert.flags import arguments_for
 from megatron_ext.convert.keys import place_to_write
 from megatron_ext.convert.shard_writer import ShardWriter
 from megatron_ext.convert.weights import weights_of
+
+from .memory import peak_resident_mib
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def measure(checkpoint: Path, out: Path) -> Run:
     cpu, wall = time.process_time(), time.monotonic()
     parameters = export_checkpoint(checkpoint, out, verify=False).parameters
     cpu, wall = time.process_time() - cpu, time.monotonic() - wall
-    return Run(parameters, 2 * parameters // 2**20, idle, peak_mib(process.pid) - idle, cpu, wall)
+    return Run(parameters, 2 * parameters // 2**20, idle, peak_resident_mib(process.pid) - idle, cpu, wall)
 
 
 def main() -> None:

@@ -5,7 +5,6 @@ Run as `python -m benchmarks.hf_edit`.
 
 import argparse
 from functools import partial
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from megatron_ext.hf import apply_edit, load_model
 from megatron_ext.hf.families import find_decoder
 
 from . import timing
+from .memory import peak_tensor_bytes
 
 MEMORY_LAYERS = 4
 
@@ -25,19 +25,6 @@ MEMORY_LAYERS = 4
 def forward(model: PreTrainedModel, edit: Edit, ids: Tensor, mask: Tensor | None = None) -> None:
     with torch.inference_mode(), apply_edit(model, edit):
         model(ids, attention_mask=mask, use_cache=False)
-
-
-def peak_mib(call: timing.Call, device: str) -> float:
-    """The most memory that tensors made during `call` hold at once."""
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        held = torch.cuda.memory_allocated()
-        call()
-        return (torch.cuda.max_memory_allocated() - held) / 2**20
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
-        call()
-    events = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns()))) / 2**20
 
 
 def report_time(model: PreTrainedModel, options: argparse.Namespace) -> None:
@@ -65,7 +52,7 @@ def report_memory(model: PreTrainedModel, options: argparse.Namespace) -> None:
             for label, mask in ("", None), (", padded", padding):
                 for site in NONE, VALUE_EXCLUDE_SELF:
                     call = partial(forward, decoder, Edit(site), ids, mask)
-                    row[f"{site}{label} (MiB)"] = round(peak_mib(call, options.device), 1)
+                    row[f"{site}{label} (MiB)"] = round(peak_tensor_bytes(call, options.device) / 2**20, 1)
             rows.append(row)
     if options.json:
         console.print_json(rows)

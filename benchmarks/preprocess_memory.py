@@ -22,6 +22,8 @@ import pyarrow.parquet
 
 from megatron_ext.cli import console
 
+from .memory import peak_resident_mib
+
 
 @dataclass(frozen=True)
 class Run:
@@ -49,12 +51,6 @@ def write_corpus(path: Path, documents: int) -> None:
         pyarrow.parquet.write_table(pyarrow.json.read_json(lines), path, row_group_size=documents)
 
 
-def peak_mib(pid: int) -> int:
-    """The kernel's own high-water mark of resident memory, so that no spike falls between two polls."""
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) // 1024
-
-
 def measure(corpus: Path, tokenizer: str, workers: int) -> Run:
     command = [sys.executable, "-m", "megatron_ext.cli", "preprocess", "--json", "--input", str(corpus)]
     command += ["--tokenizer", tokenizer, "--workers", str(workers), "--output-prefix", str(corpus)]
@@ -67,7 +63,7 @@ def measure(corpus: Path, tokenizer: str, workers: int) -> Run:
                 children = psutil.Process(process.pid).children()
                 worker_pids |= {c.pid for c in children if "megatron_ext.data.workers" in c.cmdline()}
                 for pid in (process.pid, *worker_pids):
-                    peaks[pid] = peak_mib(pid)
+                    peaks[pid] = peak_resident_mib(pid)
             time.sleep(0.1)
         printed, _ = process.communicate()
     if process.returncode:

@@ -18,6 +18,8 @@ from matplotlib.figure import Figure
 from megatron_ext.cli import console
 from megatron_ext.files import staged
 
+from .memory import peak_tensor_bytes
+
 FORMAT_VERSION = 1
 SAMPLE_SECONDS = 0.02
 """A sample repeats a call until it lasts this long, so that the timer and the final wait do not count."""
@@ -84,7 +86,7 @@ def compare(title: str, variants: Mapping[str, Call], options: argparse.Namespac
         name: Timing(
             Spread.of(own),
             Spread.of([a / b for a, b in zip(own, baseline, strict=True)]),
-            _peak_bytes(variants[name]) if on_gpu else None,
+            peak_tensor_bytes(variants[name], options.device) if on_gpu else None,
         )
         for name, own in samples.items()
     }
@@ -146,13 +148,6 @@ def _seconds(call: Call, repeats: int, on_gpu: bool) -> float:
         call()
     wait()
     return (clock() - start) / repeats
-
-
-def _peak_bytes(call: Call) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_allocated()
-    call()
-    return torch.cuda.max_memory_allocated() - held
 
 
 def _mebibytes(count: int | None) -> str:

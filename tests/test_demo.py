@@ -6,17 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from megatron_ext.cli.main import COMMANDS, main
+from megatron_ext.cli.main import main
 from megatron_ext.demo.corpus import PASSAGE_CHARS, read_passages
 from tests.support.training import read_curves
-
-
-def test_help_imports_nothing_heavy():
-    code = (
-        "import sys, megatron_ext.cli.main as m; m.build_parser().format_help();"
-        "print(*{'torch', 'megatron', 'transformers', 'matplotlib'} & set(sys.modules), len(m.COMMANDS))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [str(len(COMMANDS))]
 
 
 def test_own_text_is_cut_into_passages_and_none_is_lost(tmp_path):

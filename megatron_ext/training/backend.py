@@ -11,6 +11,8 @@ from megatron.core.transformer.enums import AttnBackend
 from ..geometry.edit import VALUE_EXCLUDE_SELF, Edit
 from ..geometry.errors import DirgeoError
 
+_CONTAINER = "run in NVIDIA's container"
+
 
 def pick_backend(args: Namespace, edit: Edit) -> list[str]:
     """Change the flags that only choose kernels, and say what was picked. None changes the model."""
@@ -44,6 +46,8 @@ def pick_backend(args: Namespace, edit: Edit) -> list[str]:
     changed = [flag for flag, (name, value) in picks.items() if getattr(args, name) != value]
     vars(args).update(picks.values())
     torch_attention = not transformer_engine or args.attention_backend == AttnBackend.local
+    if torch_attention:
+        _refuse_its_attention_features(args)
     device = (
         torch.cuda.get_device_name(args.local_rank % torch.cuda.device_count())
         if gpu
@@ -58,13 +62,20 @@ def _refuse_transformer_engine_features(args: Namespace) -> None:
     features = {
         "--fp8-format": args.fp8,
         "--fp4-format": args.fp4,
-        "--context-parallel-size": args.context_parallel_size > 1,
         "--sequence-packing-scheduler": args.sequence_packing_scheduler,
         "--use-varlen-dataset": args.use_varlen_dataset and not args.varlen_sbhd_validation,
+    }
+    if used := [flag for flag, value in features.items() if value]:
+        raise DirgeoError(f"{used[0]} needs Transformer Engine and a GPU. Drop the flag, or {_CONTAINER}.")
+
+
+def _refuse_its_attention_features(args: Namespace) -> None:
+    """Transformer Engine may be installed and yet not chosen."""
+    features = {
+        "--context-parallel-size": args.context_parallel_size > 1,
         "--qk-clip": args.qk_clip,
         "--log-max-attention-logit": args.log_max_attention_logit,
     }
     if used := [flag for flag, value in features.items() if value]:
-        raise DirgeoError(
-            f"{used[0]} needs Transformer Engine and a GPU. Drop the flag, or run in NVIDIA's container."
-        )
+        remedy = "choose no local --transformer-impl or --attention-backend" if HAVE_TE else _CONTAINER
+        raise DirgeoError(f"{used[0]} needs Transformer Engine's attention. Drop the flag, or {remedy}.")

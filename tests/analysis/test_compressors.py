@@ -144,7 +144,7 @@ def test_plain_rounding_is_never_called_awq(monkeypatch):
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="an accelerator can pin memory")
 def test_awq_needs_its_patch_without_an_accelerator(monkeypatch):
     monkeypatch.setattr(awq, "unpinned_without_accelerator", nullcontext)
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match=r"(?i)pin|accelerator|NVIDIA"):
         quantized(tiny_model("llama"))
 
 

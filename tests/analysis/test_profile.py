@@ -9,7 +9,7 @@ from megatron_ext.analysis.profile.diagonal import Probe, diagonal_view
 from megatron_ext.analysis.profile.measure import measure_profile
 from megatron_ext.hf import apply_edit, attach_edit
 from tests.analysis.lab import lengths, lone_windows, passes
-from tests.analysis.test_report import AWKWARD, Page
+from tests.analysis.pages import AWKWARD, Page
 from tests.support.hf_models import CONFIGS, tiny_model, tokens
 
 

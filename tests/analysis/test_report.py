@@ -1,27 +1,11 @@
 import base64
-from html.parser import HTMLParser
 
 import matplotlib
 
 from megatron_ext.analysis import plots
 from megatron_ext.analysis.page import Picture, Section, Table, render_page
 from megatron_ext.geometry.edit import SITES
-
-AWKWARD = '<b>"a" & $\\nosuchcommand$</b>'
-
-
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.texts, self.attributes = [], [], []
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.attributes += attributes
-
-    def handle_data(self, data):
-        self.texts.append(data)
+from tests.analysis.pages import AWKWARD, Page
 
 
 def awkward_figure():

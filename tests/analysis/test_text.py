@@ -18,10 +18,10 @@ def reader(tokenizer=None, context=CONTEXT, **changes):
 
 
 def test_the_default_text_scores_as_in_the_harness(tmp_path, monkeypatch):
-    datasets = pytest.importorskip("datasets")
-    huggingface = pytest.importorskip("lm_eval.models.huggingface")
+    import datasets
     from lm_eval.api.instance import Instance
     from lm_eval.api.metrics import weighted_perplexity
+    from lm_eval.models import huggingface
     from lm_eval.tasks.wikitext.preprocess_wikitext import process_results, wikitext_detokenizer
 
     pages = [{"page": f" = Title = \n {text} , a well @-@ known ( one ) . \n"} for text in DOCUMENTS]

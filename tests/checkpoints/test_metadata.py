@@ -2,7 +2,6 @@
 
 import enum
 import io
-import os
 import pickle
 from argparse import Namespace
 from collections import defaultdict, deque
@@ -14,20 +13,13 @@ import torch.distributed.checkpoint as dcp
 
 from megatron_ext.checkpoints.metadata import check_shards, is_placeholder, read_index, saved_arguments
 from megatron_ext.geometry.errors import DirgeoError
+from tests.support.pickles import MakesFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 class Backend(enum.Enum):
     FUSED = 1
-
-
-class MakesFolder:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
 
 
 def save(folder, **arguments):

@@ -1,15 +1,15 @@
 """Each patch is needed: a run that trains with it fails, or goes wrong, without it."""
 
 import importlib
+import pkgutil
 import re
 from functools import partial
 
 import pytest
 
+from megatron_ext import compat
 from tests.parallel.runs import DISTRIBUTED, MODELS, SP, TP, EngineTrainer, zero
 from tests.support.ranks import on_ranks
-
-pytestmark = pytest.mark.slow
 
 EXPERTS = f"{MODELS['MoE']} --expert-model-parallel-size 2"
 
@@ -33,6 +33,14 @@ NEEDED = {
     "zero_engine.replace_sharded_state_dict": (1, (zero(3),), "shape|size|ZeroDivisionError"),
 }
 SILENT = "torch_adamw._unshare_loaded_step"
+# Patches that a plain run does not need -> the file with their test.
+ELSEWHERE = {
+    "backend_keys": "training/test_backends.py",
+    "gpu_libraries": "compat/test_prepare.py",
+    "latent_attention": "training/test_pretrain.py",
+    "llmcompressor_cpu": "analysis/test_compressors.py",
+    "trackers": "training/test_faults.py",
+}
 
 
 @pytest.fixture
@@ -78,6 +86,7 @@ def trained_with_all():
     return set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("patch", NEEDED)
 def test_a_run_fails_without(train, tmp_path, trained_with_all, patch):
     ranks, flags, symptom = NEEDED[patch]
@@ -89,6 +98,7 @@ def test_a_run_fails_without(train, tmp_path, trained_with_all, patch):
     assert re.search(symptom, outcome.log.rpartition("end of arguments")[2][-4000:]), outcome.log[-2000:]
 
 
+@pytest.mark.slow
 def test_a_resume_is_silently_wrong_with_a_shared_step(train, tmp_path):
     flags = "--dirgeo-site value-full", DISTRIBUTED
     whole = train(*flags, "--save-interval 3 --save", tmp_path / "saved").losses[3:]
@@ -97,10 +107,12 @@ def test_a_resume_is_silently_wrong_with_a_shared_step(train, tmp_path):
     assert train(*resume, before=partial(without, SILENT)).losses != pytest.approx(whole, abs=1e-4)
 
 
-def test_no_listed_patch_lacks_a_case():
+def test_no_patch_lacks_a_case():
     def names():
         from megatron_ext.compat import cpu, torch_adamw
 
         return {f"{p.__module__.rpartition('.')[2]}.{p.__name__}" for p in cpu.PATCHES + torch_adamw.PATCHES}
 
     assert on_ranks(names)[0] <= {*NEEDED, SILENT}
+    modules = {module.name for module in pkgutil.iter_modules(compat.__path__)}
+    assert modules == {*ELSEWHERE, *(patch.partition(".")[0] for patch in NEEDED)}

@@ -14,6 +14,7 @@ from megatron_ext.convert import Verifier, export_checkpoint
 from megatron_ext.hf import load_model
 from tests.support.ranks import on_ranks
 
+LAST = "iter_0000002"
 TOKENS = torch.randint(96, (2, 16), generator=torch.Generator().manual_seed(1)).tolist()
 
 # Each overrides the tiny model of tests.support.training. Between them they have the traps of the trade.

@@ -1,7 +1,6 @@
 """The command, its output folder, and input that is damaged or hostile."""
 
 import json
-import os
 import pickle
 import shutil
 
@@ -13,9 +12,8 @@ from megatron_ext.cli.main import main
 from megatron_ext.convert import Verifier
 from megatron_ext.geometry.errors import DirgeoError
 from megatron_ext.hf import load_model
-from tests.convert.conversions import assert_same_weights, change_arguments, export, weights_in
-
-LAST = "iter_0000002"
+from tests.convert.conversions import LAST, assert_same_weights, change_arguments, export, weights_in
+from tests.support.pickles import MakesFolder
 
 
 def refusal(capsys, *arguments):
@@ -91,14 +89,6 @@ def test_a_damaged_shard_is_named_and_the_old_output_stays(checkpoint, tmp_path,
     shard.write_bytes(data[:-100] if fault == "truncated" else data)
     assert f"{shard} is truncated" in refusal(capsys, checkpoint, out, "--overwrite")
     assert sorted(tmp_path.iterdir()) == [out, checkpoint] and list(out.iterdir()) == [out / "config.json"]
-
-
-class MakesFolder:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
 
 
 def test_neither_export_nor_verification_runs_a_pickle(checkpoint, tmp_path):

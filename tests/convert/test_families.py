@@ -106,7 +106,8 @@ def test_settings_that_change_no_tensor_name(train, tmp_path, flags, model_type,
     assert exported.agreement.difference < 1e-4
     assert distance(tmp_path / "out", result.values[0]) < 1e-4
     assert config_of(tmp_path / "out")["model_type"] == model_type
-    assert all(note in " ".join(exported.notes) for note in notes)
+    about_weights = [note for note in exported.notes if "no tokenizer" not in note]
+    assert all(word in note for word, note in zip(notes, about_weights, strict=True))
 
 
 def as_stock_megatron_with_a_key_for_each_shard():
@@ -114,13 +115,11 @@ def as_stock_megatron_with_a_key_for_each_shard():
     from megatron_ext.compat import prepare_megatron
 
     prepare_megatron()
-    from megatron.core.transformer import multi_token_prediction
     from megatron.training import checkpointing
 
     from megatron_ext.training import configure
 
     randomise_vectors()
-    multi_token_prediction.is_inference_column_parallel_linear = lambda _: False  # it needs TE's classes
     configure.put_edit = lambda *_: None
     build = checkpointing._build_sharded_state_dict_metadata
     checkpointing._build_sharded_state_dict_metadata = lambda *args, **kwargs: {

@@ -6,10 +6,9 @@ import yaml
 
 from megatron_ext.convert.settings import NO_EQUIVALENT, known_settings
 from megatron_ext.geometry.errors import DirgeoError
-from tests.convert.conversions import change_arguments, config_of, export, rename_keys, weights_in
+from tests.convert.conversions import LAST, change_arguments, config_of, export, rename_keys, weights_in
 from tests.support.ranks import on_ranks
 
-LAST = "iter_0000002"
 EXPERTS = {"num_experts": 4}
 
 

@@ -8,10 +8,9 @@ from transformers import AutoTokenizer
 
 from megatron_ext.geometry.errors import DirgeoError
 from megatron_ext.hf import load_tokenizer
-from tests.convert.conversions import FAMILIES, change_arguments, config_of, export, save_checkpoint
+from tests.convert.conversions import FAMILIES, LAST, change_arguments, config_of, export, save_checkpoint
 from tests.support.hf_models import byte_tokenizer
 
-LAST = "iter_0000002"
 TEXT = "cafe\u0301 in 2024"
 
 

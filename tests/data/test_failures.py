@@ -6,7 +6,6 @@ import resource
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -15,8 +14,9 @@ from megatron_ext import DirgeoError
 from megatron_ext.cli.main import main
 from megatron_ext.data.documents import ReadOptions
 from megatron_ext.data.preprocess import preprocess
+from tests.support.ranks import ROOT
 
-TOOL = Path(__file__).parents[2] / "tools/preprocess_data.py"
+TOOL = ROOT / "tools/preprocess_data.py"
 
 
 def workers_of(pid=None):

@@ -5,7 +5,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ from tests.support.ranks import ROOT
 
 RECIPES, JOBS = ROOT / "examples/recipes", ROOT / "examples/jobs"
 STAND_INS = Path(__file__).parent / "stand_ins"
+RECIPE = STAND_INS / "recipe"
 AWKWARD = "a b $HOME 'c' \"d\" `e` %n é"
 
 SHORT = shlex.split("""
@@ -59,13 +59,6 @@ def printed_command(script, *flags, **options):
     result = run(script, *flags, DRY_RUN=1, **options)
     assert result.returncode == 0, result.stderr
     return run("bash", "-c", f"printf '%s\\0' {result.stdout}").stdout.split("\0")[:-1]
-
-
-def wait_until(condition, timeout=600, interval=0.1):
-    deadline = time.monotonic() + timeout
-    while not condition():
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(interval)
 
 
 def require(*programs):

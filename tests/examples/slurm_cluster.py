@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.examples.scripts import environment, require, run, wait_until
+from tests.examples.scripts import environment, require, run
+from tests.support.launchers import wait_for
 from tests.support.ranks import ROOT
 
 CONFIG = """
@@ -52,7 +53,7 @@ class Cluster:
 
     def outcome(self, job):
         ended = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED")
-        wait_until(lambda: self.state(job) in ended, timeout=1200, interval=1)
+        wait_for(lambda: self.state(job) in ended, seconds=1200, interval=1)
         return self.state(job)
 
 
@@ -76,7 +77,7 @@ def one_node_slurm():
         holder = serve(
             "unshare", "--net", "--uts", "sh", "-c", f"{setup} && touch {folder}/up && exec sleep 1d"
         )
-        wait_until((folder / "up").exists, timeout=60)
+        wait_for((folder / "up").exists, seconds=60)
         cluster = Cluster(folder, holder)
 
         (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
@@ -85,7 +86,7 @@ def one_node_slurm():
         folder.chmod(0o755)  # munged wants its socket within everyone's reach
         files = {"socket": "munge", "key-file": "key", "pid-file": "munge.pid", "seed-file": "seed"}
         serve("munged", "--foreground", *(f"--{option}={folder / name}" for option, name in files.items()))
-        wait_until((folder / "munge").exists, timeout=60)
+        wait_for((folder / "munge").exists, seconds=60)
         for daemon in ("slurmctld", "slurmd"):
             serve(*cluster.inside, daemon, "-D", **cluster.variables)
         stack.callback(_cancel_all, cluster)
@@ -95,4 +96,4 @@ def one_node_slurm():
 def _cancel_all(cluster):
     print((cluster.folder / "daemons.log").read_text()[-3000:])  # pytest shows it after a failure
     cluster("scancel", "--user=root")
-    wait_until(lambda: not cluster("squeue", "--noheader"), timeout=120, interval=1)
+    wait_for(lambda: not cluster("squeue", "--noheader"), seconds=120, interval=1)

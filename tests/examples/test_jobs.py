@@ -8,18 +8,18 @@ from megatron_ext.analysis.evaluation.results import Evaluation
 from tests.examples.scripts import (
     AWKWARD,
     JOBS,
+    RECIPE,
     RECIPES,
     SHRUNK,
     STAND_INS,
     finish,
     lines,
     start,
-    wait_until,
     with_stand_ins,
 )
+from tests.support.launchers import wait_for
 from tests.support.ranks import free_port
 
-RECIPE = STAND_INS / "recipe"
 FINISHED = ["export", "eval"]
 
 
@@ -74,7 +74,7 @@ def test_a_finished_run_trains_again_only_with_other_flags(job, output):
 
 def test_an_interrupt_during_start_up_still_saves_and_exports_nothing(job, output):
     running = job("wait", "finish")
-    wait_until((output / "importing-0").exists)
+    wait_for((output / "importing-0").exists)
     running.send_signal(signal.SIGINT)
     result = finish(running)
     assert result.returncode == 75 and "at step 1." in result.stderr
@@ -83,7 +83,7 @@ def test_an_interrupt_during_start_up_still_saves_and_exports_nothing(job, outpu
 
 def test_the_ranks_save_if_the_job_is_killed(job, output):
     running = job("wait")
-    wait_until((output / "waiting-0").exists)
+    wait_for((output / "waiting-0").exists)
     running.kill()
     finish(running, timeout=30)
     assert lines(output / "checkpoints/latest_checkpointed_iteration.txt") == ["1"]
@@ -97,7 +97,7 @@ def test_no_host_is_left_waiting_for_one_that_failed(job, plan, second):
 
 def test_a_pod_saves_on_eviction_and_only_the_first_exports(pod, output):
     running = pod("wait", "finish")
-    wait_until((output / "waiting-0").exists)
+    wait_for((output / "waiting-0").exists)
     running.terminate()
     assert finish(running).returncode == 75
     assert not lines(output / "commands")
@@ -119,7 +119,7 @@ def test_two_real_nodes_save_on_sigterm_then_resume_export_and_evaluate(real_run
     variables = real_run | {"SSH": STAND_INS / "ssh", "MASTER_PORT": free_port()}
 
     running = start(*command, **variables)
-    wait_until(lambda: "spawned" in str(lines(folder / "logs/node-1.log")) or running.poll() is not None)
+    wait_for(lambda: "spawned" in str(lines(folder / "logs/node-1.log")) or running.poll() is not None)
     running.terminate()
     result = finish(running)
     assert result.returncode == 75 and "at step 1." in result.stderr, result.stdout[-4000:]

@@ -8,7 +8,8 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
-from tests.examples.scripts import JOBS, require, run, wait_until
+from tests.examples.scripts import JOBS, require, run
+from tests.support.launchers import wait_for
 from tests.support.ranks import ROOT, free_port
 
 MANIFEST = JOBS / "kubernetes.yaml"
@@ -40,7 +41,7 @@ def kubectl(tmp_path):
         for command in servers.split(";"):
             server = stack.enter_context(subprocess.Popen(command.split(), cwd=tmp_path))
             stack.callback(server.kill)
-        wait_until(lambda: kubectl("get", "namespace", "default").returncode == 0, timeout=180, interval=2)
+        wait_for(lambda: kubectl("get", "namespace", "default").returncode == 0, seconds=180, interval=2)
         yield kubectl
 
 

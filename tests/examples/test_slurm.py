@@ -9,19 +9,17 @@ from megatron_ext.analysis.evaluation.results import Evaluation
 from tests.examples.scripts import (
     AWKWARD,
     JOBS,
+    RECIPE,
     RECIPES,
     SHRUNK,
-    STAND_INS,
     lines,
     run,
-    wait_until,
     with_stand_ins,
 )
 from tests.examples.slurm_cluster import one_node_slurm
+from tests.support.launchers import wait_for
 from tests.support.ranks import ROOT
 from tests.support.training import read_curves
-
-RECIPE = STAND_INS / "recipe"
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +50,7 @@ def job(submit, output):
 def test_a_real_run_survives_a_requeue(slurm, submit, real_run, tmp_path):
     folder, log = real_run["OUTPUT_DIR"], tmp_path / "log"
     job = submit(RECIPES / "296m.sh", *SHRUNK, "--train-iters", "100", "--num-workers", "1", **real_run)
-    wait_until(lambda: "lm loss" in str(lines(log)) or slurm.state(job) == "FAILED", interval=0.3)
+    wait_for(lambda: "lm loss" in str(lines(log)) or slurm.state(job) == "FAILED", interval=0.3)
     slurm("scancel", "--batch", "--signal=USR1", job)  # as Slurm does before the time limit
     assert slurm.outcome(job) == "COMPLETED"
 
@@ -65,7 +63,7 @@ def test_a_real_run_survives_a_requeue(slurm, submit, real_run, tmp_path):
 @pytest.mark.slow
 def test_saves_and_requeues_on_preemption(slurm, job, output):
     running = job("wait", "finish", ANY_NAME=f"{AWKWARD},\n")
-    wait_until(lambda: len(list(output.glob("waiting-*"))) == 2)
+    wait_for(lambda: len(list(output.glob("waiting-*"))) == 2)
     slurm("sbatch", "--partition=high", "--exclusive", "--output=/dev/null", "--wrap=true")
     assert slurm.outcome(running) == "COMPLETED"
     assert (output / "checkpoints/iter_0000001").exists()
@@ -76,10 +74,10 @@ def test_saves_and_requeues_on_preemption(slurm, job, output):
 @pytest.mark.slow
 def test_saves_and_requeues_before_the_time_limit(slurm, job, output):
     running = job("wait", "finish")
-    wait_until(lambda: len(list(output.glob("waiting-*"))) == 2)
+    wait_for(lambda: len(list(output.glob("waiting-*"))) == 2)
     # The script asks for its signal 10 minutes ahead, and Slurm looks every 30 seconds.
     slurm("scontrol", "update", f"JobId={running}", "TimeLimit=10")
-    wait_until(lambda: len(lines(output / "attempts-0")) == 2 or slurm.state(running) == "FAILED", interval=1)
+    wait_for(lambda: len(lines(output / "attempts-0")) == 2 or slurm.state(running) == "FAILED", interval=1)
     assert (output / "checkpoints/iter_0000001").exists() and len(lines(output / "attempts-0")) == 2
     slurm.outcome(running)
 
@@ -96,7 +94,7 @@ def test_a_lasting_failure_ends_the_job(slurm, job, output, plans, failing, atte
 @pytest.mark.slow
 def test_a_cancelled_job_saves_and_stays_cancelled(slurm, job, output):
     running = job("wait", "finish")
-    wait_until(lambda: len(list(output.glob("waiting-*"))) == 2)
+    wait_for(lambda: len(list(output.glob("waiting-*"))) == 2)
     slurm("scancel", running)
     assert slurm.outcome(running) == "CANCELLED"
     assert (output / "checkpoints/iter_0000001").exists() and not lines(output / "commands")

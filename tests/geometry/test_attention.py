@@ -5,17 +5,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatron_ext.geometry import reference
 from megatron_ext.geometry.attention import edited_attention
 from megatron_ext.geometry.functional import edit_value
 from megatron_ext.geometry.projection import Projection
 from megatron_ext.geometry.torch_attention import CudaEfficient, CudaFlash, causal_mask, torch_kernel
-from tests.support.numerics import TOLERANCE, assert_matches, random_qkv, with_grads
+from tests.support.numerics import SCALE, TOLERANCE, assert_matches, dense, random_qkv, with_grads
 
 SITES = ["value-full", "value-exclude-self"]
 SCOPES = ["head", "joint"]
 SCALES = [(0, 1), (1, 1), (0, 0), (0.5, 0), (0, 1e-4), (-1, 2), (3, 0.7)]
-SCALE = 0.3
 
 
 def fused(site, scales=(0, 1), scope="head", visible=None):
@@ -26,10 +24,6 @@ def fused(site, scales=(0, 1), scope="head", visible=None):
         return edited_attention(q, k, v, kernel, projection, site == "value-exclude-self")
 
     return attend
-
-
-def dense(site, scales=(0, 1), scope="head", visible=None):
-    return lambda q, k, v: reference.attention(q, k, v, SCALE, site, *scales, scope, visible)
 
 
 def check(inputs, dtype, *settings, **named):

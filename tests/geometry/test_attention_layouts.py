@@ -5,8 +5,8 @@ import torch
 
 from megatron_ext.geometry.projection import Projection
 from megatron_ext.geometry.torch_attention import _to_aten
-from tests.support.kernel_checks import EXCLUDE_SELF, attend, dense
-from tests.support.numerics import assert_matches, random_qkv
+from tests.support.kernel_checks import EXCLUDE_SELF, attend
+from tests.support.numerics import assert_matches, dense, random_qkv
 
 
 def test_a_mask_of_keys_that_broadcasts_over_the_queries():

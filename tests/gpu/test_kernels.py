@@ -10,8 +10,8 @@ from megatron_ext.geometry.projection import Projection
 from megatron_ext.geometry.torch_attention import CudaEfficient, CudaFlash, causal_mask, torch_kernel
 from megatron_ext.geometry.triton import passes
 from tests.support import kernel_checks
-from tests.support.kernel_checks import EXCLUDE_SELF, FULL, SCALE, attend, dense, randn
-from tests.support.numerics import assert_matches, random_qkv, with_grads
+from tests.support.kernel_checks import EXCLUDE_SELF, FULL, attend, randn
+from tests.support.numerics import SCALE, assert_matches, dense, random_qkv, with_grads
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 

@@ -8,11 +8,12 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from megatron_ext.geometry.edit import TRAINING_SITES
+from megatron_ext.geometry.edit import TRAINING_SITES, Edit
 from tests.support.launchers import SCRIPT, run_all
 from tests.support.training import Result, read_curves
 
-ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+ON_GPU = [pytest.mark.gpu, NEEDS_GPU]
 NEEDS_TE = pytest.mark.skipif(not find_spec("transformer_engine"), reason="needs Transformer Engine")
 # Head and sequence sizes that every fused kernel takes.
 MODEL = """--bf16 --num-layers 2 --hidden-size 256 --seq-length 64 --max-position-embeddings 64
@@ -44,15 +45,18 @@ def test_trains_measures_and_resumes(launch, tmp_path, backend, site):
     # Fused backward kernels add in no fixed order.
     resumed = launch(f"--transformer-impl {backend} --ckpt-step 3 --load", saved)
     assert resumed.losses == pytest.approx(whole.losses[3:], abs=2e-2)
+    assert f"edit: {Edit(site)}" in resumed.log
     if find_spec("transformer_engine") and torch.cuda.is_available():
         other = "local" if backend == "transformer_engine" else "transformer_engine"
         moved = launch(f"--transformer-impl {other} --no-load-optim --ckpt-step 3 --load", saved)
         assert moved.losses[0] == pytest.approx(whole.losses[3], abs=2e-2)
+        assert f"edit: {Edit(site)}" in moved.log
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_GPU)])
-def test_doctor(device):
+@pytest.mark.gpu
+@NEEDS_GPU
+def test_doctor():
     report = json.loads(
         subprocess.check_output([sys.executable, "-m", "megatron_ext.cli", "doctor", "--json"])
     )
-    assert {(check["device"], check["problem"]) for check in report["checks"]} == {(device, None)}
+    assert {(check["device"], check["problem"]) for check in report["checks"]} == {("cuda", None)}

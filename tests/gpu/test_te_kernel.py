@@ -8,8 +8,8 @@ import torch
 from megatron_ext.geometry.errors import DirgeoError
 from megatron_ext.geometry.projection import Projection
 from megatron_ext.mcore.te_exclude_self import exclude_self_on
-from tests.support.numerics import assert_matches, random_qkv
-from tests.support.te_cases import SCALE, cumulative, dense, packed, padded
+from tests.support.numerics import SCALE, assert_matches, random_qkv
+from tests.support.te_cases import cumulative, dense, packed, padded
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 

@@ -91,6 +91,13 @@ def check_every_site_matches_a_dense_block():
         torch.testing.assert_close(evaluated, block.train()(stream(), None))
 
 
+def check_attention_dropout_keeps_the_edit():
+    """The rate is high enough to choose that path, and too low to drop anything."""
+    for edit in (EDITS[1], EDITS[-2]):
+        block = make_block(add_edit(local_spec(), edit), attention_dropout=1e-12)
+        assert_same(block, block(stream(), None), dense_block(block, stream(), edit))
+
+
 def check_masks_windows_and_packing():
     position = torch.arange(LENGTH)
     causal = position[:, None] >= position
@@ -218,6 +225,7 @@ REFUSED = [
     (VALUE, "--use-kitchen-attention", {"use_kitchen_attention": True}),
     (VALUE, "fp8_multi_head_attention", {"fp8_multi_head_attention": True}),
     (VALUE, "use_fused_mla_q_uproj", {"use_fused_mla_q_uproj": True}),
+    (VALUE, "use_fused_mla_kv_rope_quant", {"use_fused_mla_kv_rope_quant": True}),
     (EXCLUDE_SELF, "--attention-dropout 0", {"attention_dropout": 0.1}),
     (EXCLUDE_SELF, "--context-parallel-size", {"context_parallel_size": 2}),
     (EXCLUDE_SELF, "--dynamic-context-parallel", {"dynamic_context_parallel": True}),

@@ -70,15 +70,12 @@ class FromOneCheckpoint:
         return self.train(MODELS[model], *start, *flags, **options)
 
 
-def geometry(result):
-    """Every number that telemetry logged."""
-    tags = [tag for tag in result.curves if tag.startswith("dirgeo/")]
-    return {(tag, step): value for tag in tags for step, value in result.curves[tag].items()}
-
-
 def differences(result, reference):
     """The worst over all steps: of the loss, and relatively of the gradient norm and of telemetry."""
-    ours, theirs = geometry(result), geometry(reference)
+    ours, theirs = (
+        {(tag, step): value for tag, curve in run.geometry.items() for step, value in curve.items()}
+        for run in (result, reference)
+    )
     assert ours.keys() == theirs.keys()
     return (
         max(abs(a - b) for a, b in zip(result.losses, reference.losses, strict=True)),

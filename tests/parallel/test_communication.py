@@ -4,10 +4,12 @@ from collections import Counter
 
 import pytest
 
-from tests.parallel.runs import SP, TP
+from megatron_ext.geometry.edit import SCOPES
+from tests.parallel.runs import FULL_RECOMPUTE, SP, TP
 
 COLLECTIVES = Counter()
 LAYERS, TOKENS = 2, 16 * 2
+ONE_MICRO_BATCH = "--global-batch-size 2 --train-iters 1"
 
 
 def count_collectives():
@@ -42,8 +44,7 @@ def counted(context):
 )
 def test_only_the_joint_scope_communicates_and_once_each_way(train, layout, site):
     def collectives(edit):
-        one_micro_batch = "--global-batch-size 2 --train-iters 1"
-        run = train(layout, one_micro_batch, edit, ranks=2, before=count_collectives, inspect=counted)
+        run = train(layout, ONE_MICRO_BATCH, edit, ranks=2, before=count_collectives, inspect=counted)
         return Counter(run.values[0])
 
     stock = collectives("--dirgeo-site none")
@@ -52,9 +53,21 @@ def test_only_the_joint_scope_communicates_and_once_each_way(train, layout, site
 
     joint = collectives(f"--dirgeo-site {site} --dirgeo-scope joint")
     assert not stock - joint
-    added = joint - stock
-    assert sorted((op, way, count) for (op, way, _), count in added.items()) == [
-        ("c10d::allreduce_", "backward", LAYERS),
-        ("c10d::allreduce_", "forward", LAYERS),
-    ]
-    assert all(size <= 2 * TOKENS for _, _, size in added), "at most two numbers a token"
+    added = {
+        ("c10d::allreduce_", "forward", 2 * TOKENS): LAYERS,
+        ("c10d::allreduce_", "backward", TOKENS): LAYERS,
+    }
+    assert joint - stock == added
+
+
+@pytest.mark.slow
+def test_recompute_repeats_the_forward_all_reduce_and_the_meter_adds_none(train):
+    def collectives(*flags):
+        run = train(TP, ONE_MICRO_BATCH, *flags, ranks=2, before=count_collectives, inspect=counted)
+        return Counter(run.values[0])
+
+    head, joint = (collectives(FULL_RECOMPUTE, "--dirgeo-site value-full --dirgeo-scope", s) for s in SCOPES)
+    assert (joint - head)["c10d::allreduce_", "backward", 2 * TOKENS] == LAYERS
+    assert (joint - head).total() == 3 * LAYERS
+    measured = collectives(FULL_RECOMPUTE, "--dirgeo-site value-full --dirgeo-log-interval 1")
+    assert measured == head, "the meter communicates only after the step"

@@ -5,15 +5,14 @@ import json
 import os
 import shlex
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.parallel.runs import EVERYTHING
-from tests.support.ranks import on_ranks
+from tests.support.ranks import ROOT, on_ranks
 from tests.support.training import TINY
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples" / "deepspeed").glob("*.json"))
+EXAMPLES = sorted((ROOT / "examples" / "deepspeed").glob("*.json"))
 
 # Every kind of key that the launch scripts of Megatron-DeepSpeed write, with the tiny model's values.
 MEGATRON_DEEPSPEED = """{

@@ -13,7 +13,6 @@ from tests.parallel.runs import (
     TP,
     assert_copies_identical,
     differences,
-    geometry,
     weights_by_place,
     zero,
 )
@@ -57,6 +56,10 @@ CASES = [
         for name, flags in (("TP 2", TP), ("TP 2 + SP", SP), ("PP 2", PP))
         for edit in EDITS
     ),
+    Case("DP 2, distributed optimizer", 2, (DISTRIBUTED,), edit="value-full, head"),
+    Case("TP 2 + SP, full recompute", 2, (SP, FULL_RECOMPUTE), edit="value-full, head"),
+    Case("EP 2", 2, (EP,), "MoE", "value-full, head"),
+    Case("ZeRO-3, DP 2", 2, (zero(3),), edit="value-full, head"),
     Case("TP 2", 2, (TP,), quick=True),
     Case("TP 2 + SP", 2, (SP,), quick=True),
     Case("DP 2", 2, ()),
@@ -103,9 +106,8 @@ def test_a_layout_follows_one_rank(ten_steps, case):
     reference = ten_steps.one_rank(case.model, edit)
     assert len(reference.losses) == 10
     assert min(reference.grad_norms) > 0.5, "clipping must be active"
-    assert len(geometry(reference)) == 4 * 2 * (4 if case.model == "four layers" else 2), (
-        "measures × steps × layers"
-    )
+    logged = sum(map(len, reference.geometry.values()))
+    assert logged == 4 * 2 * (4 if case.model == "four layers" else 2), "measures × steps × layers"
 
     result = ten_steps(case.model, edit, *case.flags, ranks=case.ranks, inspect=weights_by_place)
     loss, norm, telemetry = differences(result, reference)
@@ -127,7 +129,7 @@ def test_a_layout_in_bf16_stays_within_rounding_of_one_rank(ten_steps, name, ran
     result = ten_steps("GPT", EVERYTHING, "--bf16", *flags, ranks=ranks, inspect=weights_by_place)
     loss, norm, telemetry = differences(result, ten_steps.one_rank("GPT", EVERYTHING, "--bf16"))
     print(f"\n| {name}, bf16 | GPT | combined | {loss:.0e} | {norm:.0e} | {telemetry:.0e} |")
-    assert loss <= 1e-2 and norm <= 3e-2 and telemetry <= 3e-2
+    assert loss <= 3e-3 and norm <= 1e-2 and telemetry <= 3e-2
     assert_copies_identical(result.values)
 
 

@@ -11,9 +11,8 @@ from megatron_ext.geometry.functional import edit_residual, edit_value
 from megatron_ext.geometry.projection import Diagonal, Projection
 from megatron_ext.geometry.torch_attention import torch_kernel
 from megatron_ext.geometry.triton import passes
-from tests.support.numerics import assert_matches, random_qkv, with_grads
+from tests.support.numerics import SCALE, assert_matches, dense, random_qkv, with_grads
 
-SCALE = 0.3
 FULL, EXCLUDE_SELF = "value-full", "value-exclude-self"
 COMPILE_CASES = ["residual", "value", "attention", "attention-joint"]
 SIXTEEN_BITS = [torch.bfloat16, torch.float16]
@@ -29,10 +28,6 @@ def attend(site, projection, visible=None, passes=passes):
         return edited_attention(q, k, v, kernel, projection, site == EXCLUDE_SELF, passes)
 
     return function
-
-
-def dense(site, scales=(0, 1), scope="head", visible=None):
-    return lambda q, k, v: reference.attention(q, k, v, SCALE, site, *scales, scope, visible)
 
 
 def plain_edit_value(scales, scope):

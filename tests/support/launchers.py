@@ -44,8 +44,8 @@ def run_all(commands, folder, **environment):
         assert process.wait(900) == 0, log.read_text()[-4000:]
 
 
-def wait_for(condition, seconds=600):
+def wait_for(condition, seconds=600, interval=0.1):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.005)
+        time.sleep(interval)

@@ -32,8 +32,8 @@ def make_config(**settings):
     return kind(**TINY | settings)
 
 
-def local_spec(**options):
-    return get_gpt_layer_local_spec(**options)
+def local_spec():
+    return get_gpt_layer_local_spec()
 
 
 def make_block(spec, **settings):

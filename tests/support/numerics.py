@@ -2,6 +2,9 @@
 
 import torch
 
+from megatron_ext.geometry import reference
+
+SCALE = 0.3
 # Of the largest element in a token's row, or of 1 if that is smaller.
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-5, torch.float16: 1.5e-2, torch.bfloat16: 8e-2}
 
@@ -33,3 +36,7 @@ def assert_matches(fast, plain, inputs, dtype, device="cpu"):
         error = ((got.cpu().double() - wanted).abs().reshape(len(wanted), -1).amax(1) / size).max()
         name = f"gradient {index - 1}" if index else "output"
         assert error <= TOLERANCE[dtype], f"{name} is off by {error:.2e} in {dtype}"
+
+
+def dense(site, scales=(0, 1), scope="head", visible=None):
+    return lambda q, k, v: reference.attention(q, k, v, SCALE, site, *scales, scope, visible)

@@ -1,7 +1,7 @@
 """Run a function on the ranks of a CPU job.
 
-Megatron's state and the CPU patches are process-wide, so they never enter pytest's own process. Ranks are
-forked from a server that has done the imports.
+Megatron's process groups and our patches are process-wide, so they never enter pytest's own process. Ranks
+are forked from a server that has done the imports.
 """
 
 import os
@@ -66,8 +66,8 @@ class Job:
     def log(self):
         return "".join(path.read_text(errors="replace") for path in sorted(self.folder.glob("*.log")))
 
-    def wait(self, timeout=600, grace=1):
-        deadline = time.monotonic() + timeout
+    def wait(self, grace=1):
+        deadline = time.monotonic() + 600
         while None in (codes := [process.exitcode for process in self.processes]):
             if any(codes):
                 deadline = min(deadline, time.monotonic() + grace)

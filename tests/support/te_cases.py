@@ -6,8 +6,7 @@ import torch
 
 from megatron_ext.geometry import reference
 from megatron_ext.geometry.torch_attention import causal_mask
-
-SCALE = 0.3
+from tests.support.numerics import SCALE
 
 
 def cumulative(lengths, device="cpu"):

@@ -22,7 +22,7 @@ TINY = f"""
 """
 
 
-def write_tokens(prefix, documents=200, seed=0):
+def write_tokens(prefix, seed=0):
     """An indexed dataset that can be learnt: each token is one of three that follow the last."""
 
     def write():
@@ -32,7 +32,7 @@ def write_tokens(prefix, documents=200, seed=0):
 
         random = numpy.random.default_rng(seed)
         builder = IndexedDatasetBuilder(f"{prefix}.bin", numpy.uint16)
-        for _ in range(documents):
+        for _ in range(200):
             tokens = random.integers(1, 4, random.integers(3, 30)).cumsum() + random.integers(VOCABULARY)
             tokens = [*(tokens % (VOCABULARY - 1)), VOCABULARY - 1]
             builder.add_document(torch.tensor(tokens), [len(tokens)])
@@ -61,9 +61,13 @@ class Result:
     def grad_norms(self):
         return list(self.curves["grad-norm"].values())
 
-    def assert_follows(self, other, loss=1e-5, grad_norm=1e-4):
-        assert self.losses == pytest.approx(other.losses, rel=0, abs=loss)
-        assert self.grad_norms == pytest.approx(other.grad_norms, rel=grad_norm)
+    @property
+    def geometry(self):
+        return {tag: curve for tag, curve in self.curves.items() if tag.startswith("dirgeo/")}
+
+    def assert_follows(self, other):
+        assert self.losses == pytest.approx(other.losses, rel=0, abs=1e-5)
+        assert self.grad_norms == pytest.approx(other.grad_norms, rel=1e-4)
 
 
 class Trainer:

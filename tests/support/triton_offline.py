@@ -13,8 +13,6 @@ from triton.runtime.jit import JITFunction
 @dataclass
 class Compiled:
     name: str
-    warps: int
-    registers: int
     stack_bytes: int
     opcodes: list[str]
 
@@ -44,6 +42,6 @@ def _read(kernel):
     tools, binary = triton.knobs.nvidia, kernel.metadata_group[f"{kernel.name}.cubin"]
     usage = subprocess.check_output([tools.cuobjdump.path, "--dump-resource-usage", binary], text=True)
     code = subprocess.check_output([tools.nvdisasm.path, "--print-code", binary], text=True)
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    stack = int(re.search(r"STACK:(\d+)", usage)[1])
     opcodes = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", code)
-    return Compiled(kernel.name, kernel.metadata.num_warps, registers, stack, opcodes)
+    return Compiled(kernel.name, stack, opcodes)

@@ -12,8 +12,8 @@ from megatron_ext.geometry.errors import DirgeoError
 from megatron_ext.geometry.projection import Projection
 from megatron_ext.mcore.te_exclude_self import exclude_self_on
 from tests.support import te_wheel
-from tests.support.numerics import assert_matches, random_qkv, with_grads
-from tests.support.te_cases import SCALE, cumulative, dense, packed, padded
+from tests.support.numerics import SCALE, assert_matches, random_qkv, with_grads
+from tests.support.te_cases import cumulative, dense, packed, padded
 
 
 @pytest.fixture(params=te_wheel.VERSIONS)
@@ -35,7 +35,7 @@ def check(attention, plain, inputs, dtype=torch.float64, **resolved):
     assert_matches(lambda *qkv: attention(*qkv, **resolved), plain, inputs, dtype)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("scales", "scope"), [((0, 1), "head"), ((0, 0), "head"), ((0.5, 1.5), "joint")])
 def test_dense(te, scales, scope, dtype):
     attention = te.edited(Projection(*scales, joint=scope == "joint"))

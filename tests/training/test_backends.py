@@ -1,5 +1,7 @@
 """Checkpoints move between the backends. Local layers stand in for Transformer Engine's, under its keys."""
 
+import re
+
 import pytest
 
 EXPERTS = """--dirgeo-site value-full --num-experts 2 --moe-router-topk 2 --disable-bias-linear --qk-layernorm
@@ -52,4 +54,7 @@ def test_weights_move_and_optimizer_state_is_refused(train, tmp_path, saver, loa
     assert "--no-load-optim" in train.refusal(*resume, before=loader)
     assert train(*resume, "--no-load-optim", before=loader).losses == saved.losses[2:]
     if loader:
-        assert train.start(*resume, "--no-load-optim", before=without_the_patch)[0].wait().failed
+        outcome = train.start(*resume, "--no-load-optim", before=without_the_patch)[0].wait()
+        assert outcome.failed and re.search(
+            r"(Error|Exception).*(_extra_state|pre_mlp_layernorm)", outcome.log
+        )

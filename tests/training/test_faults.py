@@ -135,7 +135,7 @@ def test_twenty_kills_at_random_moments(train, tmp_path):
         job, _ = train.start(*flags, ranks=2)
         step = chance.choice([3, 6, 9]) if attempt % 2 else chance.randrange(1, 9)
         cue = f"saving checkpoint at iteration {step:7d}" if attempt % 2 else f"iteration {step:8d}/"
-        wait_for(lambda job=job, cue=cue: cue in job.log)
+        wait_for(lambda job=job, cue=cue: cue in job.log, interval=0.005)
         time.sleep(chance.uniform(0, 0.25))
         job.kill()
         outcome = job.wait()

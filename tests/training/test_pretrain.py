@@ -64,6 +64,7 @@ def test_scales_of_one_follow_the_stock_spec_and_removal_does_not(train):
 def test_megatrons_default_dropout_trains_as_in_the_stock_spec(train):
     stock = train("--dirgeo-site none", DROPOUT, before=stock_spec)
     train("--dirgeo-site value-full residual-attn --dirgeo-parallel-scale 1", DROPOUT).assert_follows(stock)
+    assert abs(train("--dirgeo-site value-full --train-iters 1", DROPOUT).losses[0] - stock.losses[0]) > 1e-3
 
 
 def test_a_resumed_run_has_its_edit_and_the_same_losses(train, tmp_path):
@@ -108,6 +109,9 @@ def test_a_resumed_run_has_its_edit_and_the_same_losses(train, tmp_path):
         ("--dirgeo-site value-full value-exclude-self", "one value site at most"),
         ("--dirgeo-site value-full --dirgeo-layers 4", "from 0 to 3"),
         ("--dirgeo-site none --fp8-format hybrid", "needs Transformer Engine"),
+        ("--dirgeo-site none --context-parallel-size 2", "needs Transformer Engine's attention"),
+        ("--dirgeo-site value-full --qk-clip", "needs Transformer Engine's attention"),
+        ("--dirgeo-site none --log-max-attention-logit", "needs Transformer Engine's attention"),
         ("--dirgeo-site none --data-path missing", "missing.idx does not exist"),
         ("--dirgeo-site none --full-validation", "Add --multiple-validation-sets"),
         ("--dirgeo-site none --load missing", "holds no checkpoint"),
@@ -118,12 +122,35 @@ def test_mistakes_stop_the_run_before_it_starts(train, flags, expected):
     assert expected in train.refusal(flags)
 
 
+def test_an_installed_transformer_engine_that_is_not_chosen_lends_no_feature(train):
+    def installed():
+        from megatron_ext.compat import prepare_megatron
+
+        prepare_megatron()
+        from megatron_ext.training import backend
+
+        backend.HAVE_TE = True
+
+    for choice in ("--transformer-impl local", "--attention-backend local"):
+        assert "choose no local" in train.refusal(
+            "--dirgeo-site value-full --qk-clip", choice, before=installed
+        )
+
+
+def test_transformer_engines_attention_backends_mean_nothing_without_it(train):
+    flags = "--dirgeo-site value-exclude-self --train-iters 1"
+    assert (
+        len({train(flags, "--attention-backend", name).losses[0] for name in ("auto", "flash", "unfused")})
+        == 1
+    )
+
+
 def test_latent_attention_takes_every_site(train):
     latent = """--multi-latent-attention --num-query-groups 4 --q-lora-rank 16 --kv-lora-rank 16
     --qk-head-dim 8 --qk-pos-emb-head-dim 4 --v-head-dim 6 --rope-type rope --train-iters 3"""
     none = train(latent, "--dirgeo-site none", before=without_grouped_queries)
     train(latent, ALL_KINDS, "--dirgeo-parallel-scale 1", before=without_grouped_queries).assert_follows(none)
-    for site in ("value-full", "value-exclude-self"):
+    for site in TRAINING_SITES[1:]:
         edited = train(latent, "--dirgeo-site", site, before=without_grouped_queries)
         assert abs(edited.losses[0] - none.losses[0]) > 1e-4
 
@@ -132,7 +159,8 @@ def test_latent_attention_takes_every_site(train):
 
         latent_attention.install = without_grouped_queries
 
-    assert "isinstance" in train.start(latent, "--dirgeo-site none", before=unpatched)[0].wait().log
+    outcome = train.start(latent, "--dirgeo-site none", before=unpatched)[0].wait()
+    assert outcome.failed and "TypeError: isinstance" in outcome.log
 
 
 def test_the_example_of_ones_own_script_runs():

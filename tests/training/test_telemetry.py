@@ -2,10 +2,6 @@ MEASURES = ("value-parallel-ratio", "attn-parallel-ratio", "mlp-parallel-ratio",
 TAGS = {f"dirgeo/{measure}/layer-{layer:02d}" for measure in MEASURES for layer in range(4)}
 
 
-def geometry(result):
-    return {tag: curve for tag, curve in result.curves.items() if tag.startswith("dirgeo/")}
-
-
 def leftovers(context):
     return [name for name, module in context.model[0].named_modules() if module._forward_pre_hooks]
 
@@ -24,8 +20,8 @@ def test_geometry_reaches_both_logs_and_leaves_the_loss_alone(train, tmp_path):
     plain = train(flags)
     measured = train(flags, "--dirgeo-log-interval 2 --train-iters 6", *wandb, inspect=summary)
     assert measured.losses == plain.losses
-    assert not geometry(plain)
-    assert {tag: list(curve) for tag, curve in geometry(measured).items()} == {tag: [2, 4, 6] for tag in TAGS}
+    assert not plain.geometry
+    assert {tag: list(curve) for tag, curve in measured.geometry.items()} == {tag: [2, 4, 6] for tag in TAGS}
     hooks, in_wandb = measured.values[0]
     assert not hooks
     assert in_wandb.keys() == TAGS
@@ -35,7 +31,7 @@ def test_geometry_reaches_both_logs_and_leaves_the_loss_alone(train, tmp_path):
 
 def test_none_is_measured_too_and_the_edit_does_not_hide_what_it_removes(train):
     none, edited = (
-        geometry(train(f"--dirgeo-site {site} --dirgeo-log-interval 1 --train-iters 1"))
+        train(f"--dirgeo-site {site} --dirgeo-log-interval 1 --train-iters 1").geometry
         for site in ("none", "value-full")
     )
     assert none.keys() == TAGS
@@ -53,4 +49,4 @@ def test_a_mask_too_large_to_build_leaves_the_residual_ratios(train):
     flags = "--dirgeo-site none --dirgeo-log-interval 1 --train-iters 1 --dataloader-inter-document-masking"
     result = train(flags, before=lower_the_limit)
     assert "self-attention weight are not logged" in result.log
-    assert {tag.split("/")[1] for tag in geometry(result)} == {"attn-parallel-ratio", "mlp-parallel-ratio"}
+    assert {tag.split("/")[1] for tag in result.geometry} == {"attn-parallel-ratio", "mlp-parallel-ratio"}
