@@ -12,9 +12,10 @@ from ..geometry.errors import DirgeoError
 MEGATRON_VERSION = "0.21.0"
 MEGATRON_PATCHES = (
     "backend_keys",
-    "common_state",
+    "cpu_initialization",
     "dataset_helpers",
     "latent_attention",
+    "tensor_pickles",
     "token_prediction",
     "torch_adamw",
     "torch_norm",

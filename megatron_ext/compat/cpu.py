@@ -74,7 +74,7 @@ def _tensors_stay_on_the_cpu() -> None:
     with torch.device("meta"):
         torch.empty(0)
     real_type = torch.Tensor.type
-    factories = ("tensor", "empty", "zeros", "ones", "full", "arange", "rand")
+    factories = ("tensor", "empty", "empty_like", "zeros", "ones", "full", "arange", "rand")
     _set(torch, **{name: redirected(getattr(torch, name)) for name in factories})
     _set(torch.Tensor, cuda=lambda tensor, *args, **kwargs: tensor, type=cuda_type_name)
 

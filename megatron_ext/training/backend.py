@@ -21,7 +21,6 @@ def pick_backend(args: Namespace, edit: Edit) -> list[str]:
     picks: dict[str, tuple[str, Any]] = {}
     if not gpu:
         picks["--distributed-backend gloo"] = "distributed_backend", "gloo"
-        picks["no --ckpt-fully-parallel-load"] = "ckpt_fully_parallel_load", False
         picks["no --log-memory-to-tensorboard"] = "log_memory_to_tensorboard", False
     if not HAVE_TE:
         _refuse_transformer_engine_features(args)
@@ -62,6 +61,8 @@ def _refuse_transformer_engine_features(args: Namespace) -> None:
     features = {
         "--fp8-format": args.fp8,
         "--fp4-format": args.fp4,
+        # torch's norms would hand fp32 to 16-bit weights.
+        "--fp32-residual-connection": args.fp32_residual_connection and (args.bf16 or args.fp16),
         "--sequence-packing-scheduler": args.sequence_packing_scheduler,
         "--use-varlen-dataset": args.use_varlen_dataset and not args.varlen_sbhd_validation,
     }

@@ -26,9 +26,10 @@ from .backend import pick_backend
 from .batch import allow_packing_in_a_pipeline
 from .data_checks import check_data
 from .flags import PREFIX, add_flags
-from .model import check_model_can_be_saved, put_edit
+from .model import put_edit
 from .optimizer_state import check_layout
 from .resume import Start, find_start, resolve_edit
+from .save_checks import check_model_can_be_saved, check_saving
 from .telemetry import check_telemetry
 from .zero.config import plan_engine
 from .zero.flags import check_zero_flags
@@ -69,6 +70,7 @@ def configure() -> Run:
         setattr(args, ARGUMENT, edit.to_dict())
         notes += pick_backend(args, edit)
         validate_args(args)
+        notes += check_saving(args)
         allow_packing_in_a_pipeline(args)
         engine, engine_notes = plan_engine(args)
         notes += engine_notes

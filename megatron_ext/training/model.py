@@ -7,27 +7,15 @@ from typing import Any
 
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnBackend
-from megatron.core.transformer.multi_token_prediction import get_mtp_num_layers_to_build, get_mtp_ranks
+from megatron.core.transformer.multi_token_prediction import get_mtp_num_layers_to_build
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, _get_block_submodules
 from megatron.training.models.gpt import GPTModelConfig, _te_or_local_layer_spec, default_layer_spec
 
 from ..checkpoints.record import METADATA_KEY
 from ..geometry.edit import Edit
-from ..geometry.errors import DirgeoError
 from ..mcore import add_edit
 from ..mcore.attention import with_core_attention
-
-
-def check_model_can_be_saved(model: GPTModelConfig) -> None:
-    """Megatron gives such a last stage a second output weight, and asserts on it at the first save."""
-    last = model.transformer.pipeline_model_parallel_size - 1
-    predicting = get_mtp_ranks(list(range(last + 1)), model.transformer)
-    if last and last in predicting and model.share_embeddings_and_output_weights:
-        raise DirgeoError(
-            "Megatron cannot save or load tied embeddings with --mtp-num-layers in a pipeline. "
-            "Pass --untie-embeddings-and-output-weights, or use one pipeline stage."
-        )
 
 
 def put_edit(model: GPTModelConfig, edit: Edit) -> None:

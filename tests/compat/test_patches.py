@@ -23,8 +23,8 @@ NEEDED = {
     "cpu._no_compilation": (1, ("",), "fail_on_recompile"),
     "cpu._uncached_rotary_embedding": (1, ("",), "_get_cached_emb"),
     "cpu._expert_splits_as_numpy": (2, (EXPERTS,), "all_to_all|split"),
-    "common_state.install": (2, ("--fp16 --initial-loss-scale 1024",), "Unpickl"),
     "dataset_helpers.install": (1, ("",), "make|Failed to compile"),
+    "tensor_pickles.install": (2, ("--fp16 --initial-loss-scale 1024",), "Unpickl"),
     "token_prediction.install": (1, (MODELS["MTP"],), "isinstance"),
     "torch_norm.install": (2, (SP,), "sequence parallel"),
     "torch_adamw._create_state_before_loading": (1, (DISTRIBUTED,), "AssertionError"),
@@ -36,6 +36,7 @@ SILENT = "torch_adamw._unshare_loaded_step"
 # Patches that a plain run does not need -> the file with their test.
 ELSEWHERE = {
     "backend_keys": "training/test_backends.py",
+    "cpu_initialization": "compat/test_patches.py",
     "gpu_libraries": "compat/test_prepare.py",
     "latent_attention": "training/test_pretrain.py",
     "llmcompressor_cpu": "analysis/test_compressors.py",
@@ -105,6 +106,26 @@ def test_a_resume_is_silently_wrong_with_a_shared_step(train, tmp_path):
     resume = *flags, "--ckpt-step 3 --load", tmp_path / "saved"
     assert train(*resume).losses == whole
     assert train(*resume, before=partial(without, SILENT)).losses != pytest.approx(whole, abs=1e-4)
+
+
+def test_flags_that_pickle_tensors_save_and_resume(train, tmp_path):
+    flags = "--dirgeo-site value-full --data-parallel-random-init --hidden-dropout 0.1 --train-iters 3"
+    whole = train(flags, "--save-interval 2 --save", tmp_path / "saved", ranks=2)
+    resumed = train(flags, "--ckpt-fully-parallel-load --ckpt-step 2 --load", tmp_path / "saved", ranks=2)
+    assert resumed.losses == whole.losses[2:]
+
+
+@pytest.mark.slow
+def test_a_model_initialised_on_the_cpu_is_sent_to_the_device(train):
+    def report_moves(patch):
+        import torch
+
+        without(patch)
+        torch.nn.Module.cuda = lambda module, device: print(f"moved {type(module).__name__}") or module
+
+    flags = "--dirgeo-site none --use-cpu-initialization --train-iters 1"
+    assert "moved GPTModel" in train(flags, before=partial(report_moves, None)).log
+    assert "moved" not in train(flags, before=partial(report_moves, "cpu_initialization.install")).log
 
 
 def test_no_patch_lacks_a_case():

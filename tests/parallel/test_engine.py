@@ -211,3 +211,22 @@ def test_a_zero_3_tp_2_checkpoint_is_saved_without_gathering_and_exports(train, 
     report = json.loads(done.stdout)
     assert report["agreement"]["difference"] < 1e-4
     assert "value-exclude-self" in report["edit"]["sites"]
+
+
+@pytest.mark.slow
+def test_the_engine_takes_device_0_where_the_scheduler_shows_each_rank_one(train):
+    def local_rank(context):
+        return context.optimizer.engine.local_rank
+
+    flags = "--dirgeo-site none --train-iters 1", zero(1)
+    assert train(*flags, ranks=2, inspect=local_rank).values == [0, 1]
+    assert train(*flags, "--external-gpu-device-mapping", ranks=2, inspect=local_rank).values == [0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_fully_parallel_load_resumes_the_engine(train, tmp_path, stage):
+    flags = EVERYTHING, zero(stage)
+    whole = train(*flags, "--save-interval 3 --save", tmp_path / "saved", ranks=2)
+    resumed = train(*flags, "--ckpt-fully-parallel-load --ckpt-step 3 --load", tmp_path / "saved", ranks=2)
+    assert resumed.losses == whole.losses[3:]

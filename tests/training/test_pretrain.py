@@ -109,10 +109,12 @@ def test_a_resumed_run_has_its_edit_and_the_same_losses(train, tmp_path):
         ("--dirgeo-site value-full value-exclude-self", "one value site at most"),
         ("--dirgeo-site value-full --dirgeo-layers 4", "from 0 to 3"),
         ("--dirgeo-site none --fp8-format hybrid", "needs Transformer Engine"),
+        ("--dirgeo-site none --bf16 --fp32-residual-connection", "needs Transformer Engine"),
         ("--dirgeo-site none --context-parallel-size 2", "needs Transformer Engine's attention"),
         ("--dirgeo-site value-full --qk-clip", "needs Transformer Engine's attention"),
         ("--dirgeo-site none --log-max-attention-logit", "needs Transformer Engine's attention"),
         ("--dirgeo-site none --data-path missing", "missing.idx does not exist"),
+        ("--dirgeo-site none --async-save --save saved", "nvidia-resiliency-ext"),
         ("--dirgeo-site none --full-validation", "Add --multiple-validation-sets"),
         ("--dirgeo-site none --load missing", "holds no checkpoint"),
         ("--dirgeo-site none --tensor-model-parallel-size 3", "Megatron refuses these flags: world size"),
@@ -143,6 +145,19 @@ def test_transformer_engines_attention_backends_mean_nothing_without_it(train):
         len({train(flags, "--attention-backend", name).losses[0] for name in ("auto", "flash", "unfused")})
         == 1
     )
+
+
+def test_fp8_that_would_not_resume_is_named_at_the_start():
+    def notes():
+        from argparse import Namespace
+
+        from megatron_ext.training.save_checks import check_saving
+
+        run = {"async_save": False, "save": "saved", "fp8": "hybrid"}
+        return [check_saving(Namespace(**run, fp8_recipe=recipe)) for recipe in ("delayed", "tensorwise")]
+
+    (delayed,), tensorwise = on_ranks(notes)[0]
+    assert "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE=1" in delayed and not tensorwise
 
 
 def test_latent_attention_takes_every_site(train):

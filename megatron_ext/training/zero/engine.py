@@ -47,14 +47,21 @@ def _start(
         if parameter.dtype != config.params_dtype:
             raise DirgeoError(f"ZeRO would round {name}, which Megatron keeps in fp32. Drop --deepspeed.")
     adam = _adam(settings, config, _get_param_groups(chunks, config, config_overrides))
-    # Only a launcher sets it, and DeepSpeed picks its GPU by it.
-    os.environ.setdefault("LOCAL_RANK", str(get_args().local_rank))
+    _keep_megatrons_device()
     deepspeed.init_distributed(torch.distributed.get_backend())
     if settings[ZERO]["stage"] == 3:
         _partition(model.module, settings, config.params_dtype)
     engine, *_ = deepspeed.initialize(model=model.module, optimizer=adam, config=settings, mpu=GRID)
     model.attach(engine)
     return ZeroOptimizer(engine, model, config)
+
+
+def _keep_megatrons_device() -> None:
+    """DeepSpeed picks its GPU by LOCAL_RANK, and asserts that Open MPI's name for it agrees."""
+    args = get_args()
+    os.environ["LOCAL_RANK"] = str(0 if args.external_gpu_device_mapping else args.local_rank)
+    if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
+        os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = os.environ["LOCAL_RANK"]
 
 
 def _adam(settings: dict[str, Any], config: OptimizerConfig, groups: list[dict[str, Any]]) -> Any:

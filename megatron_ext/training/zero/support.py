@@ -70,7 +70,7 @@ def _rules(args: Namespace, stage: int, offload: bool) -> Iterator[tuple[object,
     yield args.loss_scale and not args.fp16, "--loss-scale but no --fp16", "Drop --loss-scale"
     yield args.ckpt_format != "torch_dist", f"--ckpt-format {args.ckpt_format}", "Use torch_dist"
     yield args.non_persistent_ckpt_type == "local", "--non-persistent-ckpt-type local", "Use global"
-    # An asynchronous save copies only what is on a GPU before training goes on.
+    # Not every mode of an asynchronous save copies what is on the host before training goes on.
     yield args.async_save and offload, "--async-save and offload", EITHER
     for name, key in OWN_SHARDING.items():
         yield getattr(args, name), _flag(name), f"Drop it: the JSON's {key} does that"
