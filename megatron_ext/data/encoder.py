@@ -71,7 +71,7 @@ def load_encoder(name: str, append_eod: bool, special_tokens: bool, trust_remote
         special_tokens=special_tokens,
         before=before,
         after=after,
-        appended=[eod] if append_eod and eod not in after else [],
+        appended=[eod] if append_eod and eod is not None and eod not in after else [],
     )
 
 
