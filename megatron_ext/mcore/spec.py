@@ -13,6 +13,7 @@ from ..geometry.errors import DirgeoError
 from ..geometry.projection import Projection
 from .attention import editable_attention
 from .mixins import is_subclass, mixed
+from .record import record_edit
 from .residual import EditedResidual
 from .support import check_supported
 
@@ -59,6 +60,7 @@ class EditedLayer(TransformerLayer):
         attention = editable_attention(submodules.self_attention, edit)
         super().__init__(config, replace(submodules, self_attention=attention), *args, **kwargs)
         check_supported(config, edit)
+        record_edit(edit)
         if self.is_mtp_layer or self.layer_number - 1 not in edit.layer_indices(config.num_layers):
             return
         if edit.value_site:
