@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from .plots import figure_bytes
 
+_LONGEST_UNBROKEN = 20
 _CSS = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff; max-width: 60rem;
        margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
@@ -18,6 +19,7 @@ figcaption { color: #555; font-size: .9rem } summary { cursor: pointer; color: #
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: .9rem }
 th, td { padding: .2rem .7rem; text-align: left; vertical-align: top; border-bottom: 1px solid #eee }
 th { border-bottom: 1px solid #888; vertical-align: bottom } .number { text-align: right }
+td.number, td.short { white-space: nowrap }
 """
 
 
@@ -78,11 +80,12 @@ def _block(block: Block) -> str:
 def _table(table: Table) -> str:
     numeric = [all(_is_number(row[index]) for row in table.rows) for index in range(len(table.columns))]
 
+    def element(tag: str, cell: object, number: bool) -> str:
+        kind = "number" if number else "short" if len(str(cell)) <= _LONGEST_UNBROKEN else "text"
+        return f'<{tag} class="{kind}">{escape(str(cell))}</{tag}>'
+
     def line(tag: str, cells: Sequence[object]) -> str:
-        starts = (f'<{tag} class="number">' if number else f"<{tag}>" for number in numeric)
-        return "".join(
-            f"{start}{escape(str(cell))}</{tag}>" for start, cell in zip(starts, cells, strict=True)
-        )
+        return "".join(element(tag, cell, number) for cell, number in zip(cells, numeric, strict=True))
 
     rows = "\n".join(f"<tr>{line('td', row)}</tr>" for row in table.rows)
     return f"<table><thead><tr>{line('th', table.columns)}</tr></thead><tbody>\n{rows}\n</tbody></table>"

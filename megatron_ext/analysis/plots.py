@@ -85,9 +85,10 @@ def _power_of_ten(value: float, position: float) -> str:
     return f"10{str(int(exponent)).translate(str.maketrans('-0123456789', '⁻⁰¹²³⁴⁵⁶⁷⁸⁹'))}"
 
 
-def layer_axis(axes: Axes) -> None:
-    axes.set_xlabel("Layer")
-    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+def counting_axis(axes: Axes, label: str) -> None:
+    """An x axis of whole numbers."""
+    axes.set_xlabel(label)
+    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
 
 
 def legend_above(figure: Figure, *all_axes: Axes, columns: int) -> None:

@@ -12,7 +12,7 @@ from megatron_ext.analysis.evaluation.results import Evaluation, Row, Score
 from megatron_ext.cli.main import main
 
 
-def write_run(folder, edit, seed, losses, seconds=1.0, accuracy=None, **arguments):
+def write_run(folder, edit, seed, losses, seconds=1.0, accuracy=None, examples=None, **arguments):
     """Validation every 10 steps; the batch doubles after step 10."""
     with SummaryWriter(folder / "tensorboard") as writer:
         settings = {"seed": seed, "seq_length": 8, "lr": 0.1, "save": folder, "dirgeo_edit": edit.to_dict()}
@@ -26,7 +26,8 @@ def write_run(folder, edit, seed, losses, seconds=1.0, accuracy=None, **argument
                 writer.add_scalar(tag, value, 10 * index)
         writer.add_scalar("lm loss validation", 99, 10 * len(losses))  # as Megatron logs its test loss
     if accuracy is not None:
-        scores = {"task": Score("acc", accuracy, 0.01, 0, 2, "digest", {}, [accuracy] * 2)}
+        examples = examples or [accuracy] * 2
+        scores = {"task": Score("acc", accuracy, 0.01, 0, len(examples), "digest", {}, examples)}
         Evaluation([Row("hf", edit, "float32", scores)], {"mean": {"task": 1.0}}, {}).save(
             folder / "zero-shot.json"
         )
@@ -59,6 +60,20 @@ def test_differences_are_paired_by_seed(tmp_path, capsys):
     assert full["zero_shot"]["mean"]["difference"]["by_seed"] == {str(s): g / 2 for s, g in gains.items()}
     assert residual["zero_shot"]["mean"]["score"] is None
     assert full["geometry"] == {"self-attention-weight": dict.fromkeys(("10", "20", "30"), 2.5)}
+
+
+def test_seeds_that_agree_by_chance_do_not_make_a_zero_shot_gain_certain(tmp_path, capsys):
+    base, edited = [1, 0, 0, 1, 0], [1, 1, 1, 0, 0]
+    for seed in (1, 2):
+        write_run(tmp_path / f"a{seed}", Edit("none"), seed, [5], accuracy=0.4, examples=base)
+        write_run(tmp_path / f"b{seed}", Edit("value-full"), seed, [4], accuracy=0.6, examples=edited)
+    scores = compare(capsys, tmp_path)["arms"][1]["zero_shot"]["mean"]
+    assert scores["difference"]["margin"] == 0
+    expected = stats.norm.ppf(0.975) * stats.sem([a - b for a, b in zip(edited, base, strict=True)])
+    assert scores["example_margin"] == pytest.approx(expected)
+    for runs in ([tmp_path], [tmp_path / "a1", tmp_path / "b1"]):
+        assert main(["compare", *map(str, runs)]) == 0
+        assert f"+20.0% ± {expected:.1%}" in capsys.readouterr().out
 
 
 def test_what_would_mislead_is_warned_about(tmp_path, capsys):

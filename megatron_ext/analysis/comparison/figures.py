@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from ...telemetry_tags import MEASURES, tag_prefix
 from ..curves import Curve
-from ..plots import GREY, legend_above, panels, series_style, site_style
+from ..plots import GREY, counting_axis, legend_above, panels, series_style, site_style
 from .paired import Arm, Comparison
 
 _MOST_MARKERS, _MOST_POINTS = 20, 500
@@ -28,8 +28,12 @@ def loss_figure(comparison: Comparison) -> Figure:
             differences.fill_between(steps, low, high, color=style["color"], alpha=0.12, linewidth=0)
             seeds = [list(pair.by_seed.values()) for pair in pairs]
             differences.plot(steps, seeds, ".", color=style["color"], markersize=2, alpha=0.6)
-    curves.set(xlabel="Step", ylabel=comparison.loss_name.capitalize())
-    differences.set(xlabel="Step", ylabel="Difference from the baseline")
+    for axes, label in (
+        (curves, comparison.loss_name.capitalize()),
+        (differences, "Difference from the baseline"),
+    ):
+        axes.set(ylabel=label)
+        counting_axis(axes, "Step")
     _legend(figure, curves)
     return figure
 
@@ -43,9 +47,10 @@ def geometry_figure(comparison: Comparison) -> Figure | None:
         curves = [geometry.get(measure, {}) for geometry in measured]
         for curve, style in zip(curves, _styles(comparison, max(map(len, curves))), strict=True):
             axes.plot(list(curve), list(curve.values()), **style)
-        axes.set(title=title, ylim=(0, None))
+        # Flat curves have no margin of their own, and would lie on the frame.
+        axes.set(title=title, ylim=(0, 1.05 * axes.get_ylim()[1]))
     for axes in grid[2:]:
-        axes.set(xlabel="Step")
+        counting_axis(axes, "Step")
     _legend(figure, grid[0])
     return figure
 

@@ -116,6 +116,20 @@ class Comparison:
 
         return self._pair(arm, difference)
 
+    def zero_shot_example_margin(self, arm: Arm, name: str = MEAN) -> float | None:
+        """Half the difference's interval over the choice of examples, which more seeds do not narrow.
+
+        It takes the seeds' mean standard error, which is at least that of their mean.
+        """
+
+        def stderr(run: Run, base: Run) -> float | None:
+            if not (run.zero_shot and base.zero_shot and name in self.zero_shot_names()):
+                return None
+            return run.zero_shot.difference(run.zero_shot.rows[0], name, base.zero_shot.rows[0]).stderr
+
+        errors = self._pair(arm, stderr)
+        return None if errors is None else statistics.NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * errors.mean
+
     def _score(self, run: Run, name: str) -> float | None:
         if run.zero_shot is None or name not in self.zero_shot_names():
             return None

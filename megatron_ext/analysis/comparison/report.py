@@ -35,15 +35,18 @@ def summary_table(comparison: Comparison) -> Table:
                 _cell(comparison.step_time_ratio(arm), "+.1%", offset=-1),
             ]
         )
-    if any(comparison.zero_shot(arm) for arm in comparison.arms):
-        columns += ["zero-shot", "difference"]
-        for row, arm in zip(rows, comparison.arms, strict=True):
-            row += _score_cells(comparison, arm, MEAN)
     caption = (
         f"At step {comparison.step}, against {comparison.baseline.label}, paired by seed; ± is the "
         f"{CONFIDENCE:.0%} confidence interval. Tokens to match: the share of the baseline's tokens after "
         "which its last loss is reached."
     )
+    if any(comparison.zero_shot(arm) for arm in comparison.arms):
+        columns += ["zero-shot", "difference"]
+        caption += " Zero-shot takes the wider of the intervals over seeds and over examples."
+        for row, arm in zip(rows, comparison.arms, strict=True):
+            score, change, margins, style = _scores(comparison, arm, MEAN)
+            widest = max((margin for margin in margins if margin is not None), default=None)
+            row += [score, change if widest is None else f"{change} ± {widest:{style}}"]
     return Table(columns, rows, caption)
 
 
@@ -63,6 +66,7 @@ def to_dict(comparison: Comparison) -> dict[str, Any]:
                 name: {
                     "score": stored(comparison.zero_shot(arm, name)),
                     "difference": stored(comparison.zero_shot_difference(arm, name)),
+                    "example_margin": comparison.zero_shot_example_margin(arm, name),
                 }
                 for name in comparison.zero_shot_names()
             },
@@ -97,15 +101,29 @@ def write_report(comparison: Comparison, folder: Path) -> None:
 
 
 def _zero_shot_table(comparison: Comparison) -> Table:
-    rows = [
-        [name, arm.label, *_score_cells(comparison, arm, name)]
-        for name in comparison.zero_shot_names()
-        for arm in comparison.arms
-    ]
-    caption = (
-        "Intervals are over seeds. `dirgeo eval` gives the error that comes from the choice of examples."
+    names = comparison.zero_shot_names()
+    rows = []
+    for name in names[:1] if names[1:] == [MEAN] else names:  # the mean of one task would repeat it
+        for arm in comparison.arms:
+            score, change, margins, style = _scores(comparison, arm, name)
+            rows.append(
+                [name, arm.label, score, change, *("" if m is None else f"{m:{style}}" for m in margins)]
+            )
+    caption = "The luck of a seed and the choice of examples are separate errors. A real gain exceeds both."
+    return Table(["task", "edit", "score", "difference", "± over seeds", "± over examples"], rows, caption)
+
+
+def _scores(comparison: Comparison, arm: Arm, name: str) -> tuple[str, str, list[float | None], str]:
+    """The cells of the score and its difference, the margins over seeds and examples, and their format."""
+    score, change = comparison.zero_shot(arm, name), comparison.zero_shot_difference(arm, name)
+    style = ".1%" if score is None or 0 <= score.mean <= 1 else ".2f"
+    margins = [change.margin if change else None, comparison.zero_shot_example_margin(arm, name)]
+    return (
+        f"{score.mean:{style}}" if score else "",
+        f"{change.mean:+{style}}" if change else "",
+        margins,
+        style,
     )
-    return Table(["task", "edit", "score", "difference"], rows, caption)
 
 
 def _runs_table(comparison: Comparison) -> Table:
@@ -116,15 +134,6 @@ def _runs_table(comparison: Comparison) -> Table:
         for seed, run in arm.runs.items()
     ]
     return Table(["folder", "edit", "seed", "tokens", comparison.loss_name], rows)
-
-
-def _score_cells(comparison: Comparison, arm: Arm, name: str) -> list[str]:
-    score = comparison.zero_shot(arm, name)
-    style = ".1%" if score is None or 0 <= score.mean <= 1 else ".2f"
-    return [
-        f"{score.mean:{style}}" if score else "",
-        _cell(comparison.zero_shot_difference(arm, name), f"+{style}"),
-    ]
 
 
 def _cell(paired: Paired | None, style: str, offset: float = 0) -> str:

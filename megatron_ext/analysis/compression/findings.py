@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 from ..output import PARTS, Findings, number
 from ..page import Block, Picture, Section, Table
 from ..passes import Perplexity
-from ..plots import GREY, drawable, layer_axis, legend_above, panels, paper_style, series_style
+from ..plots import GREY, counting_axis, drawable, legend_above, panels, paper_style, series_style
 from .candidates import Calibration
 from .scores import Curve, Score, ranked
 
@@ -90,7 +90,7 @@ def _layers(scores: list[Score]) -> Picture:
             axes.plot(getattr(score.errors[part], component).by_layer, markersize=2, **_style(index, score))
     for top, bottom, title in zip(all_axes[:3], all_axes[3:], PARTS.values(), strict=True):
         top.set_title(title)
-        layer_axis(bottom)
+        counting_axis(bottom, "Layer")
     for axes, label in zip(all_axes[::3], _COMPONENTS.values(), strict=True):
         axes.set(ylabel=f"{label} error", ylim=(0, None))
     legend_above(figure, all_axes[0], columns=_legend_columns(scores))
@@ -106,7 +106,7 @@ def _control(scores: list[Score]) -> Picture:
         isotropic = scores[0].errors[part].parallel.isotropic_share
         axes.axhline(isotropic, color=GREY, linestyle="--", linewidth=0.9, label="Isotropic")
         axes.set_title(title)
-        layer_axis(axes)
+        counting_axis(axes, "Layer")
     all_axes[0].set(ylabel="Parallel error / total error", ylim=(0, None))
     all_axes[0].yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     legend_above(figure, all_axes[0], columns=_legend_columns(scores))

@@ -12,8 +12,8 @@ from ..output import PARTS, Findings, mean, number
 from ..page import Picture, Section, Table
 from ..plots import (
     GREY,
+    counting_axis,
     drawable,
-    layer_axis,
     legend_above,
     log_axis,
     panels,
@@ -71,7 +71,7 @@ def _layers(by_layer: Means) -> Picture:
     value.set(title="Against the token's own value")
     for axes in residual, value:
         axes.axhline(1, color=GREY, linestyle=":", linewidth=0.9)
-        layer_axis(axes)
+        counting_axis(axes, "Layer")
         log_axis(axes)
     legend_above(figure, residual, value, columns=5)
     return Picture(figure, "The mean parallel ratio. In value space, each head is split alone.")
