@@ -25,7 +25,7 @@ COMPANIONS = (
 )
 
 
-def attach_edit(folder: Path, edit: Edit) -> None:
+def attach_edit(folder: str | Path, edit: Edit) -> None:
     """Turn the folder of a stock model into one that carries `edit`. The weights are not touched.
 
     Call it last, once `config.json` and the tokenizer, if there is one, are in place.
@@ -43,12 +43,13 @@ def attach_edit(folder: Path, edit: Edit) -> None:
 
 def save_edited(
     path_or_name: str | Path,
-    out: Path,
+    out: str | Path,
     edit: Edit,
     overwrite: bool = False,
     track: Callable[[list[Path]], Iterable[Path]] = iter,
 ) -> None:
     """Copy a stock model to `out`, file by file, and attach `edit`. `track` wraps the list of files."""
+    out = Path(out)
     check_output_folder(out, overwrite, MODEL, [path_or_name])
     check_editable(path_or_name, edit)
     sources = weight_files(path_or_name)

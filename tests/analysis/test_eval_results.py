@@ -38,8 +38,8 @@ def test_scores_on_different_prompts_are_not_paired():
 
 
 def test_a_stored_result_reads_back(tmp_path):
-    evaluation().save(path := tmp_path / "scores.json")
-    assert Evaluation.load(path) == evaluation()
+    evaluation().save(str(path := tmp_path / "scores.json"))
+    assert Evaluation.load(str(path)) == evaluation()
     stored = json.loads(path.read_text())
     assert stored["rows"][1]["summary"]["mean"]["difference"] == {"value": 0.125, "stderr": 0.125}
     for text, message in [

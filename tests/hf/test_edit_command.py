@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from megatron_ext import Edit
 from megatron_ext.cli.main import main
-from megatron_ext.hf import load_model, load_tokenizer, read_config
+from megatron_ext.hf import load_model, load_tokenizer, read_config, save_edited
 from tests.support.hf_models import byte_tokenizer, densely_edited, tiny_model, tokens
 
 
@@ -30,6 +30,11 @@ def test_the_copy_has_the_same_weight_files_and_the_edit(stock, tmp_path, capsys
     assert_close(load_model("out [1]")(tokens()).logits, expected, atol=1e-4, rtol=0)
     assert load_tokenizer("out [1]")("é").input_ids == byte_tokenizer()("é").input_ids
     assert read_config("stock")[1].is_none
+
+
+def test_the_function_takes_paths_as_text(stock):
+    save_edited("stock", "out", Edit("residual-mlp"))
+    assert read_config("out")[1] == Edit("residual-mlp")
 
 
 def test_mistakes_are_named_and_lose_nothing(stock, tmp_path, capsys):

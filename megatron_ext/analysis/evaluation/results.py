@@ -98,14 +98,14 @@ class Evaluation:
         stored = {"settings": self.settings, "averages": self.averages, "rows": rows}
         return {"format": FORMAT, "version": FORMAT_VERSION, **stored}
 
-    def save(self, path: Path, overwrite: bool = False) -> None:
-        with staged(path, overwrite) as draft:
+    def save(self, path: str | Path, overwrite: bool = False) -> None:
+        with staged(Path(path), overwrite) as draft:
             draft.write_text(json.dumps(self.to_dict()) + "\n")
 
     @classmethod
-    def load(cls, path: Path) -> "Evaluation":
+    def load(cls, path: str | Path) -> "Evaluation":
         try:
-            stored = json.loads(path.read_bytes())
+            stored = json.loads(Path(path).read_bytes())
             if (found := (stored["format"], stored["version"])) == (FORMAT, FORMAT_VERSION):
                 return cls([_read_row(row) for row in stored["rows"]], stored["averages"], stored["settings"])
         except (ValueError, LookupError, TypeError, AttributeError):
