@@ -12,5 +12,5 @@ def workshop(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def undrawn(monkeypatch):
     """Drawing takes most of a command's time on a tiny model, so only one test of each command does it."""
-    for module in "report", "output":
+    for module in "page", "output":
         monkeypatch.setattr(f"megatron_ext.analysis.{module}.figure_bytes", lambda *args: b"")
