@@ -1,4 +1,5 @@
 import json
+import random
 import subprocess
 import sys
 import sysconfig
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from megatron_ext.cli.main import main
+from megatron_ext.demo import corpus
 from megatron_ext.demo.corpus import PASSAGE_CHARS, read_passages
 from tests.support.training import read_curves
 
@@ -17,6 +19,16 @@ def test_own_text_is_cut_into_passages_and_none_is_lost(tmp_path):
     passages = read_passages([text])
     assert max(map(len, passages)) <= PASSAGE_CHARS
     assert sum(map(len, passages)) == len("\n".join(lines)) + 1
+
+
+@pytest.mark.parametrize("words", [["one ", "two ", "three, ", "four\n"], [*"山川草木日月", "。"]])
+def test_the_length_of_a_choice_does_not_give_the_answer_away(tmp_path, words):
+    passages = ["".join(random.Random(seed).choices(words, k=2000)) for seed in range(3)]
+    tokenizer = corpus._train_tokenizer(passages, tmp_path)
+    for question in corpus._questions(passages, tokenizer):
+        prompt = question["query"] + " " * (not question["query"][-1].isspace())
+        assert len(set(question["choices"])) == 4
+        assert len({(len(x), len(tokenizer.encode(prompt + x))) for x in question["choices"]}) == 1
 
 
 def test_mistakes_touch_nothing(tmp_path, capsys):

@@ -6,6 +6,7 @@ import re
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -20,7 +21,7 @@ PASSAGE_CHARS = 2000
 # Enough for every split to fill its batches, and no more than a few minutes of training can read.
 FEWEST_CHARS, MOST_CHARS = 100_000, 6_000_000
 HELD_OUT_PASSAGES = 32
-QUERY_CHARS, CHOICE_CHARS, CHOICES = 240, 24, 4
+QUERY_CHARS, CHOICE_CHARS, CHOICES, SHUFFLES = 240, 24, 4, 30
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,12 @@ def build_corpus(passages: list[str], folder: Path) -> Corpus:
     held_out = min(HELD_OUT_PASSAGES, len(passages) // 5)
     validation, training = passages[:held_out], passages[held_out:]
     folder.mkdir(parents=True)
-    _train_tokenizer(training, folder / "tokenizer")
+    tokenizer = _train_tokenizer(training, folder / "tokenizer")
     prefixes = []
     for name, texts in ("training", training), ("validation", validation):
         source = _write_lines(folder / f"{name}.jsonl", ({"text": text} for text in texts))
         prefixes.append(preprocess(source, folder / "tokenizer", folder / name, workers=1).outputs[0].prefix)
-    questions = _questions(validation)
+    questions = _questions(validation, tokenizer)
     task = _write_lines(folder / "continuation.jsonl", questions)
     return Corpus(folder / "tokenizer", prefixes[0], prefixes[1], task, validation[0][:80])
 
@@ -85,7 +86,7 @@ def _passages(texts: Iterable[str]) -> Iterator[str]:
         yield pending
 
 
-def _train_tokenizer(texts: list[str], folder: Path) -> None:
+def _train_tokenizer(texts: list[str], folder: Path) -> Tokenizer:
     from transformers import PreTrainedTokenizerFast
 
     tokenizer = Tokenizer(models.BPE())
@@ -99,9 +100,10 @@ def _train_tokenizer(texts: list[str], folder: Path) -> None:
     )
     tokenizer.train_from_iterator(texts, trainer)
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END_OF_TEXT).save_pretrained(folder)
+    return tokenizer
 
 
-def _questions(passages: list[str]) -> list[dict[str, object]]:
+def _questions(passages: list[str], tokenizer: Tokenizer) -> list[dict[str, object]]:
     """In which order do the next words come? Telling one topic from another is beyond so small a model."""
     chance = random.Random(0)
     questions: list[dict[str, object]] = []
@@ -109,9 +111,8 @@ def _questions(passages: list[str]) -> list[dict[str, object]]:
         for start in range(0, len(text) - 2 * QUERY_CHARS, 2 * QUERY_CHARS):
             cut = _word_end(text, start + QUERY_CHARS)
             query, answer = text[start:cut], text[cut : cut + CHOICE_CHARS].strip()
-            pieces = re.findall(r"\w{1,12}|\W+", answer)
-            others = {"".join(chance.sample(pieces, len(pieces))).strip() for _ in range(CHOICES - 1)}
-            if query.strip() and len(choices := sorted(others - {answer})) == CHOICES - 1:
+            choices = _reorderings(query, answer, tokenizer, chance)
+            if query.strip() and len(choices) == CHOICES - 1:
                 choices.insert(gold := chance.randrange(CHOICES), answer)
                 questions.append({"query": query, "choices": choices, "gold": gold})
     if not questions:
@@ -119,6 +120,19 @@ def _questions(passages: list[str]) -> list[dict[str, object]]:
             "The text repeats itself too much to make a task from. Give --text more varied text."
         )
     return questions
+
+
+def _reorderings(query: str, answer: str, tokenizer: Tokenizer, chance: random.Random) -> list[str]:
+    """Each is as long as the answer, in tokens too. Shuffled text takes more, and any model prefers fewer."""
+    prompt = query if query[-1:].isspace() else f"{query} "
+
+    def size(choice: str) -> tuple[int, int]:
+        return len(choice), len(tokenizer.encode(prompt + choice))
+
+    spaced = f" {answer}" if " " in answer else answer  # so that the first word can move like the others
+    pieces, wanted = re.findall(r"\s*(?:\w{1,12}|[^\w\s]+)", spaced), size(answer)
+    shuffled = dict.fromkeys("".join(chance.sample(pieces, len(pieces))).strip() for _ in range(SHUFFLES))
+    return list(islice((text for text in shuffled if text != answer and size(text) == wanted), CHOICES - 1))
 
 
 def _word_end(text: str, start: int) -> int:
