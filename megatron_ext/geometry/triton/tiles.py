@@ -105,20 +105,24 @@ def locate(tiling):
 
 
 @triton.jit
-def load(view, tokens, head):
-    """Rows in fp32. Whatever is past the tensor's edge reads as zero, and so does a tensor that is None."""
+def load(view, tokens, head, where=None):
+    """Rows in fp32. Whatever is past the tensor's edge reads as zero, and so does a tensor that is None.
+
+    `where` is a boolean that broadcasts against the rows. Where it is false, nothing is read.
+    """
     if view is None:
         rows = 0.0
     else:
-        pointers, inside = _address(view, tokens, head)
+        pointers, inside = _address(view, tokens, head, where)
         rows = tl.load(pointers, inside, other=0.0).to(tl.float32)
     return rows
 
 
 @triton.jit
-def store(view, tokens, head, rows):
+def store(view, tokens, head, rows, where=None):
+    """Write rows in the tensor's dtype. Where `where` is false, the tensor keeps what it held."""
     if view is not None:
-        pointers, inside = _address(view, tokens, head)
+        pointers, inside = _address(view, tokens, head, where)
         tl.store(pointers, rows.to(view.data.dtype.element_ty), inside)
 
 
@@ -128,9 +132,11 @@ def dot(a, b):
 
 
 @triton.jit
-def _address(view, tokens, head):
+def _address(view, tokens, head, where):
     outer, inner, exists = tokens
     row = outer * view.outer_stride + inner * view.inner_stride + tl.cast(head, tl.int64) * view.head_stride
     column = tl.arange(0, view.block)[None, None, :]
     inside = exists & (head < view.heads) & (column < view.width)
+    if where is not None:
+        inside = inside & where
     return view.data + (row * view.unit + column.to(tl.int64) * view.column_stride), inside
