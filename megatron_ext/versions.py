@@ -1,6 +1,13 @@
-"""The versions that a bug report needs, read without importing the packages."""
+"""The version of the code that Python will import, for version checks and bug reports.
 
-from importlib.metadata import PackageNotFoundError, version
+pip's metadata is no guide: a source checkout on PYTHONPATH has none, and hides the copy that pip describes.
+"""
+
+from collections.abc import Callable
+from importlib import import_module, metadata
+from importlib.util import find_spec
+from pathlib import Path
+from runpy import run_path
 
 PACKAGES = (
     "dirgeo",
@@ -12,17 +19,57 @@ PACKAGES = (
     "apex",
     "transformers",
 )
+UNKNOWN = "unknown"
+
+
+def version_of(package: str) -> str | None:
+    """The version of a package, named as pip names it, or None where it is not installed."""
+    try:
+        return _READERS.get(package, _stated_version)(package)
+    except ImportError:
+        return None
+    except (OSError, KeyError, AttributeError):  # a release that keeps its version elsewhere
+        return UNKNOWN
 
 
 def installed_versions() -> dict[str, str | None]:
-    versions: dict[str, str | None] = {}
-    for package in PACKAGES:
-        try:
-            versions[package] = version(package)
-        except PackageNotFoundError:
-            versions[package] = None
-    return versions
+    return {package: version_of(package) for package in PACKAGES}
 
 
 def describe_versions() -> str:
     return ", ".join(f"{package} {found}" for package, found in installed_versions().items() if found)
+
+
+def _stated_version(module: str) -> str:
+    return str(import_module(module).__version__)
+
+
+def _folder_of(module: str) -> Path:
+    if (spec := find_spec(module)) is None or spec.origin is None:
+        raise ModuleNotFoundError(module)
+    return Path(spec.origin).parent
+
+
+def _megatron_version(package: str) -> str:
+    # Its `__version__` ends in the commit of whichever git repository surrounds the folder.
+    info = run_path(str(_folder_of("megatron.core") / "package_info.py"))
+    return info["__shortversion__"] + info["PRE_RELEASE"]
+
+
+def _deepspeed_version(package: str) -> str:
+    folder = _folder_of("deepspeed")
+    if (built := folder / "git_version_info_installed.py").exists():
+        return run_path(str(built))["version"]
+    return (folder.parent / "version.txt").read_text().strip()
+
+
+_READERS: dict[str, Callable[[str], str]] = {
+    "dirgeo": lambda package: _stated_version(__package__),
+    # These two are read from their files. An import would load the GPU libraries before they can be hidden.
+    "megatron-core": _megatron_version,
+    "deepspeed": _deepspeed_version,
+    # The code of these holds no version. The first two ask pip for it, and do not import without an answer.
+    "transformer-engine": metadata.version,
+    "lm_eval": metadata.version,
+    "apex": metadata.version,
+}

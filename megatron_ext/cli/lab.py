@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -21,6 +20,7 @@ from ..files import check_output_folder
 from ..geometry.errors import DirgeoError
 from ..hf import load_model, load_tokenizer, read_config
 from ..hf.families import family_of
+from ..versions import version_of
 from . import console
 from .model_flags import device_and_dtype
 from .text_flags import read_options, text_sources
@@ -77,7 +77,7 @@ class Lab:
             words=text.words,
             whole_text=text.whole,
             context=text.context,
-            versions={name: version(name) for name in ("dirgeo", "torch", "transformers")},
+            versions={name: str(version_of(name)) for name in ("dirgeo", "torch", "transformers")},
             arguments={
                 name: str(x) if isinstance(x, Path) else x for name, x in vars(args).items() if name != "run"
             },

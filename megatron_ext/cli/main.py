@@ -9,8 +9,8 @@ import importlib
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
+from .. import __version__
 from ..geometry.errors import DirgeoError
 
 # Command name -> module in this package.
@@ -33,7 +33,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dirgeo", description="Tools around pretraining with parallel removal."
     )
-    parser.add_argument("--version", action="version", version=f"dirgeo {version('dirgeo')}")
+    parser.add_argument("--version", action="version", version=f"dirgeo {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module_name in COMMANDS.items():
         module = importlib.import_module(f".{module_name}", __package__)

@@ -5,9 +5,9 @@ A patch says which upstream behaviour needs it, applies only where needed, and c
 
 from functools import cache
 from importlib import import_module
-from importlib.metadata import version
 
 from ..geometry.errors import DirgeoError
+from ..versions import version_of
 
 MEGATRON_VERSION = "0.21.0"
 MEGATRON_PATCHES = (
@@ -25,11 +25,11 @@ MEGATRON_PATCHES = (
 
 def require_version(package: str, *supported: str) -> None:
     """Refuse to patch a release that the patch was not written for. "1.2" stands for every 1.2.x."""
-    installed = version(package).partition("+")[0]
+    installed = (version_of(package) or "none").partition("+")[0]
     if not any(installed == prefix or installed.startswith(f"{prefix}.") for prefix in supported):
         raise DirgeoError(
             f"dirgeo supports {package} {' and '.join(supported)}, and {installed} is installed. "
-            f"Run: pip install '{package}=={supported[-1]}.*'"
+            f"Run `pip install '{package}=={supported[-1]}.*'`, and take any other copy off PYTHONPATH."
         )
 
 

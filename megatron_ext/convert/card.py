@@ -1,8 +1,8 @@
 """The README.md of an exported model."""
 
-from importlib.metadata import version
 from textwrap import indent
 
+from .. import __version__
 from ..geometry.edit import Edit
 from .verify import Agreement
 
@@ -41,7 +41,7 @@ tags: [dirgeo, megatron]
 
 # {family} model with {parameters:,} parameters
 
-Exported from a Megatron-Core checkpoint{trained} by dirgeo {version("dirgeo")}. {checked}
+Exported from a Megatron-Core checkpoint{trained} by dirgeo {__version__}. {checked}
 
 {about}
 

@@ -13,7 +13,7 @@ from megatron_ext import DirgeoError, compat
     ("installed", "accepted"), [("0.20.3+cpu", True), ("0.2.0", False), ("0.201", False)]
 )
 def test_a_patch_takes_only_its_own_releases(monkeypatch, installed, accepted):
-    monkeypatch.setattr(compat, "version", lambda package: installed)
+    monkeypatch.setattr(compat, "version_of", lambda package: installed)
     if accepted:
         compat.require_version("deepspeed", "0.20")
     else:

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
@@ -14,6 +13,7 @@ from ...geometry.errors import DirgeoError
 from ...hf import apply_edit, load_model, load_tokenizer, read_config
 from ...hf.loading import check_editable
 from ...hf.model_files import weight_files
+from ...versions import version_of
 from .harness import score_model, seed_like_the_harness
 from .results import Evaluation, Row
 from .settings import Settings
@@ -54,7 +54,7 @@ def evaluate_models(
                     scores = score_model(model, tokenizer, suite, settings)
                 rows.append(Row(str(name), shown, str(model.dtype).removeprefix("torch."), scores))
             del model  # before the next one is loaded
-    stored = {"tasks": list(map(str, tasks)), **asdict(settings), "lm_eval": version("lm_eval")}
+    stored = {"tasks": list(map(str, tasks)), **asdict(settings), "lm_eval": version_of("lm_eval")}
     return Evaluation(rows, suite.averages(rows[0].scores), stored)
 
 
