@@ -56,11 +56,11 @@ class Running:
     def __init__(self) -> None:
         self._sums = torch.zeros((), dtype=torch.float64)
 
-    def add(self, values: Tensor, counted: Tensor) -> None:
-        """`values` is `[windows, tokens]` or `[windows, tokens, heads]`, and `counted` broadcasts to it."""
-        values, counted = torch.broadcast_tensors(values, counted)
-        kept = torch.where(counted, values, 0.0)
-        sums = torch.stack([x.sum((0, 1)) for x in (counted.to(kept.dtype), kept, kept.square())])
+    def add(self, values: Tensor, weights: Tensor) -> None:
+        """`values` is `[windows, tokens]` or `[windows, tokens, heads]`, and `weights` broadcasts to it."""
+        values, weights = torch.broadcast_tensors(values, weights.to(values.dtype))
+        kept = torch.where(weights > 0, values, 0.0)
+        sums = torch.stack([x.sum((0, 1)) for x in (weights, weights * kept, weights * kept.square())])
         self._sums = self._sums + sums.cpu().double()
 
     @property

@@ -8,24 +8,36 @@ from torch import Tensor
 from .projection import MIN_SQUARED_NORM
 from .torch_passes import widen
 
-MAX_RATIO = 1e3
+MAX_RATIO = 100.0
+"""Rounding to bf16 alone gives a parallel update a ratio of about 600."""
+MIN_LENGTH = 1e-4
+"""Of an update, over that of its reference. Rounding in fp32 alone leaves about 1e-7 of a removed one."""
 
 
 @dataclass(frozen=True)
 class Parts:
-    """The lengths of an update's two parts, one of each a token."""
+    """The lengths of an update's two parts and of its reference, one of each per token."""
 
     parallel: Tensor
     perp: Tensor
+    reference: Tensor
 
     def ratio(self) -> tuple[Tensor, Tensor]:
-        """The parallel ratio, and where it counts toward a mean; it is 0 elsewhere.
+        """The parallel ratio, and each token's weight in a mean. Where the weight is 0, so is the ratio.
 
-        An update with no perpendicular part has no ratio. That is common: a sequence's first token sees only
-        itself, so attention returns its own value, and the quotient would be one of rounding errors.
+        Most tokens weigh 1. Two kinds weigh 0, because their ratio would measure only rounding errors:
+
+        - The update has no perpendicular part. Attention returns the token's own value where the token sees
+          only itself, as a document's first token does, or attends to little else.
+        - There is no update. That is what `value-full` leaves of the same token's attention output.
+
+        The weight falls linearly near each limit, so that rounding cannot make the mean jump.
         """
-        counted = self.parallel < MAX_RATIO * self.perp
-        return torch.where(counted, self.parallel / self.perp, 0.0), counted
+        ratio = self.parallel / self.perp
+        length = torch.hypot(self.parallel, self.perp) / self.reference
+        weight = (2 - 2 * ratio / MAX_RATIO).clamp(0, 1) * (length / MIN_LENGTH - 1).clamp(0, 1)
+        weight = weight.nan_to_num(0.0)
+        return torch.where(weight > 0, ratio, 0.0), weight
 
 
 def split(update: Tensor, reference: Tensor) -> Parts:
@@ -34,4 +46,4 @@ def split(update: Tensor, reference: Tensor) -> Parts:
     length = torch.linalg.vector_norm(r, dim=-1, keepdim=True)
     alpha = (y * r).sum(-1, keepdim=True) / length.square().clamp_min(MIN_SQUARED_NORM)
     perp = torch.linalg.vector_norm(torch.addcmul(y, r, alpha, value=-1), dim=-1)
-    return Parts((alpha.abs() * length).squeeze(-1), perp)
+    return Parts((alpha.abs() * length).squeeze(-1), perp, length.squeeze(-1))

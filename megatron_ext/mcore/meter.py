@@ -1,6 +1,6 @@
 """Measure each layer's geometry, before any edit, without touching what the layer computes."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -41,20 +41,24 @@ def why_attention_is_unmeasurable(config: TransformerConfig, packed_tokens: int 
 
 
 class GeometryMeter:
-    """Running sums over this rank's tokens and heads.
+    """Weighted sums over this rank's tokens and heads.
 
-    Sums and counts add up over all ranks to the same mean under every layout: what several ranks hold
+    Sums and weights add up over all ranks to the same mean under every layout: what several ranks hold
     alike is counted as often in both.
     """
 
     def __init__(self, num_layers: int, device: torch.device | int, with_attention: bool = True) -> None:
         self.with_attention = with_attention
         self.totals = torch.zeros(num_layers, len(MEASURES), 2, dtype=torch.float64, device=device)
+        self.padding: Tensor | None = None
+        """`[batch, tokens]`, True for the tokens that Megatron added to the present micro-batch."""
 
     @contextmanager
-    def attached(self, models: Iterable[torch.nn.Module]) -> Iterator[None]:
+    def attached(self, models: Sequence[torch.nn.Module]) -> Iterator[None]:
         layers = (m for model in models for m in model.modules() if isinstance(m, TransformerLayer))
         with ExitStack() as stack:
+            for model in models:
+                stack.enter_context(model.register_forward_pre_hook(self._note_padding, with_kwargs=True))
             for layer in layers:
                 if layer.is_mtp_layer:
                     continue
@@ -65,6 +69,9 @@ class GeometryMeter:
                 for slot, measure in (("self_attn_bda", ATTN), ("mlp_bda", MLP)):
                     stack.enter_context(_watching(layer, slot, partial(self._measure_update, layer, measure)))
             yield
+
+    def _note_padding(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.padding = kwargs.get("padding_mask")
 
     @torch.no_grad()
     def _measure_attention(
@@ -96,8 +103,14 @@ class GeometryMeter:
                 layer, measure, *split(update if bias is None else widen(update) + bias, stream).ratio()
             )
 
-    def _add(self, layer: Any, measure: int, values: Tensor, counted: Tensor) -> None:
-        sums = [x.sum(dtype=torch.float64) for x in (values, counted)]
+    def _add(self, layer: Any, measure: int, values: Tensor, weights: Tensor) -> None:
+        """Both tensors are `[tokens, batch, ...]`."""
+        if self.padding is not None:
+            padding = self.padding.T
+            if len(padding) > len(weights):  # sequence parallelism has split the tokens
+                padding = padding.chunk(layer.tp_group.size())[layer.tp_group.rank()]
+            weights = weights.masked_fill(padding.reshape(*padding.shape, *[1] * (weights.dim() - 2)), 0)
+        sums = [x.sum(dtype=torch.float64) for x in (torch.where(weights > 0, values * weights, 0), weights)]
         self.totals[layer.layer_number - 1, measure] += torch.stack(sums)
 
 

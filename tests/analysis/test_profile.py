@@ -50,9 +50,12 @@ def test_the_profile_matches_one_made_from_the_attention_matrix(workshop):
     for (name, layer), pieces in values.items():
         stored, by_token = result["profile"][name], torch.cat(pieces)
         # A window that opens with one token twice gives layer 0 an output with no perpendicular part.
-        by_token = by_token.where(by_token < 1e3, torch.nan).numpy()
-        assert stored["mean"][layer] == pytest.approx(np.nanmean(by_token, 0).tolist(), rel=1e-4)
-        assert stored["deviation"][layer] == pytest.approx(np.nanstd(by_token, 0).tolist(), rel=1e-3)
+        by_token = by_token.nan_to_num(100, posinf=100).double().numpy()
+        weights = np.interp(by_token, (50, 100), (1, 0))
+        mean = np.average(by_token, 0, weights)
+        deviation = np.average((by_token - mean) ** 2, 0, weights) ** 0.5
+        assert stored["mean"][layer] == pytest.approx(mean.tolist(), rel=1e-4)
+        assert stored["deviation"][layer] == pytest.approx(deviation.tolist(), rel=1e-3)
     assert len(list((workshop.folder / "out").glob("profile-*.png"))) == 3
 
 

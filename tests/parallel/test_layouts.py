@@ -114,8 +114,6 @@ def test_a_layout_follows_one_rank(ten_steps, case):
     print(f"\n| {case.name} | {case.model} | {case.edit} | {loss:.0e} | {norm:.0e} | {telemetry:.0e} |")
     assert loss <= LOSS and norm <= GRADIENT_NORM
     assert_copies_identical(result.values)
-    if telemetry > TELEMETRY and (case.name, case.edit) == ("EP 2", "value-full, head"):
-        pytest.xfail(f"telemetry is off by {telemetry:.0e}, for a reason not yet found")
     assert telemetry <= TELEMETRY
 
 

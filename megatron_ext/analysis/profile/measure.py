@@ -43,12 +43,12 @@ def value_updates(seen: Attention) -> dict[str, Tensor]:
 
 
 def _add_update(profile: Profile, measured: Tensor, seen: Update) -> None:
-    ratio, counted = split(seen.update, seen.stream).ratio()
-    profile[seen.part][seen.layer].add(ratio, counted & measured)
+    ratio, weight = split(seen.update, seen.stream).ratio()
+    profile[seen.part][seen.layer].add(ratio, weight * measured)
 
 
 def _add_attention(profile: Profile, measured: Tensor, seen: Attention) -> None:
     for site, update in value_updates(seen).items():
-        ratio, counted = split(update, seen.value).ratio()
-        profile[site][seen.layer].add(ratio, counted & measured)
+        ratio, weight = split(update, seen.value).ratio()
+        profile[site][seen.layer].add(ratio, weight * measured)
     profile[SELF_WEIGHT][seen.layer].add(seen.self_weight, measured)
