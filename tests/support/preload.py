@@ -1,6 +1,7 @@
 """What the fork server imports once, so that a rank starts in a second and not in twenty."""
 
 import argparse
+import atexit
 import contextlib
 import gc
 import importlib
@@ -46,3 +47,4 @@ def remember_flag_help():
 
 remember_flag_help()
 gc.freeze()
+atexit.register(gc.unfreeze)  # or Triton's bindings report what is frozen as leaked

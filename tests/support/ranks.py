@@ -1,7 +1,8 @@
 """Run a function on the ranks of a CPU job.
 
 Megatron's process groups and our patches are process-wide, so they never enter pytest's own process. Ranks
-are forked from a server that has done the imports.
+are forked from a server that has done the imports. With `te`, a release of Transformer Engine, they come
+from a server that has imported that release too: see `tests.support.on_te`.
 """
 
 import os
@@ -12,13 +13,18 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
 from pathlib import Path
+from unittest import mock
 
 import dill
 import multiprocess
+from multiprocess import forkserver
+
+from tests.support.on_te import releases
 
 CONTEXT = multiprocess.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tests.support.preload"])
 ROOT = Path(__file__).parents[2]
 
 
@@ -48,19 +54,19 @@ def free_port():
 class Job:
     """The running ranks. `wait` ends the others when one fails, as a launcher does."""
 
-    def __init__(self, function, ranks=1):
+    def __init__(self, function, ranks=1, te=None):
+        server = _server(te)
         self.scratch = tempfile.TemporaryDirectory()
         self.folder = Path(self.scratch.name)
         shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         self.processes = [
-            CONTEXT.Process(target=_rank, args=(function, rank, shared, self.folder)) for rank in range(ranks)
+            CONTEXT.Process(target=_rank, args=(function, rank, shared, self.folder, te))
+            for rank in range(ranks)
         ]
-        # The server takes its import path from the environment, not from this process.
-        paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        if str(ROOT) not in paths:
-            os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, paths)])
-        for process in self.processes:
-            process.start()
+        # multiprocess knows of only one server.
+        with mock.patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process):
+            for process in self.processes:
+                process.start()
 
     @property
     def log(self):
@@ -85,15 +91,38 @@ class Job:
             process.kill()
 
 
-def on_ranks(function, ranks=1):
+def on_ranks(function, ranks=1, te=None):
     """What `function()` returns on each rank."""
-    return Job(function, ranks).wait().checked().values
+    return Job(function, ranks, te).wait().checked().values
 
 
-def _rank(function, rank, shared, folder):
+def _preloads(te):
+    return [*(["tests.support.on_te.preload"] if te else []), "tests.support.preload"]
+
+
+@cache
+def _server(te):
+    if te:
+        releases.unpacked_or_skip(te)
+    # The server takes its import path from the environment, not from this process.
+    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if str(ROOT) not in paths:
+        os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, paths)])
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(_preloads(te))
+    with mock.patch.dict(os.environ, {releases.VARIABLE: te} if te else {}):
+        server.ensure_running()
+    return server
+
+
+def _rank(function, rank, shared, folder, te):
     os.environ.update(shared, RANK=str(rank), LOCAL_RANK=str(rank))
     with (folder / f"{rank}.log").open("w") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     sys.stdout.reconfigure(line_buffering=True)
+    if te:  # a rank is given the import path of pytest's process
+        sys.path.append(str(releases.unpacked(te)))
+    for name in _preloads(te):  # the server hides an ImportError, and would run the test without TE
+        import_module(name)
     (folder / f"{rank}.result").write_bytes(dill.dumps(function()))

@@ -74,7 +74,7 @@ class Trainer:
     """Flags are strings, split as a shell would, or paths. Later ones override `TINY`.
 
     `before` runs on every rank ahead of the script, to break something. `inspect` is given Megatron's
-    callback context after the last step.
+    callback context after the last step. `te` is a release of Transformer Engine to train on.
     """
 
     def __init__(self, tokens, folder):
@@ -88,9 +88,9 @@ class Trainer:
         words = [w for part in parts for w in (shlex.split(part) if isinstance(part, str) else [str(part)])]
         return [*words, "--tensorboard-dir", str(board)], board
 
-    def start(self, *flags, ranks=1, before=None, inspect=None):
+    def start(self, *flags, ranks=1, before=None, inspect=None, te=None):
         arguments, board = self.arguments(*flags)
-        return Job(lambda: _launch(arguments, before, inspect), ranks), board
+        return Job(lambda: _launch(arguments, before, inspect), ranks, te), board
 
     def __call__(self, *flags, **options):
         job, board = self.start(*flags, **options)

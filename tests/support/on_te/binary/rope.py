@@ -1,0 +1,58 @@
+"""Rotary position embeddings. These kernels do follow their input's strides."""
+
+import torch
+
+from .enums import word
+from .memory import FLOATS, kernel, require, require_contiguous, require_dtype, require_offsets, uninitialised
+from .packed_cp import positions_of_rank
+
+__all__ = ["fused_rope_backward", "fused_rope_forward"]
+
+
+@kernel
+def fused_rope_forward(x, angles, start_positions, qkv_format, interleaved, offsets, cp_size, cp_rank):
+    require(start_positions is None, "start positions are for inference, which the stand-in lacks")
+    return _rotate(x, angles, word(qkv_format), interleaved, offsets, cp_size, cp_rank, backward=False)
+
+
+@kernel
+def fused_rope_backward(x, angles, start_positions, qkv_format, interleaved, offsets, cp_size, cp_rank):
+    return _rotate(x, angles, word(qkv_format), interleaved, offsets, cp_size, cp_rank, backward=True)
+
+
+def _rotate(x, angles, axes, interleaved, offsets, cp_size, cp_rank, backward):
+    require_dtype(FLOATS, x)
+    require_dtype([torch.float32], angles)
+    require_contiguous(angles)
+    require(angles.dim() == 4 and angles.shape[1:3] == (1, 1), "angles must be [positions, 1, 1, channels]")
+    require(x.dim() == len(axes) and x.size(-1) >= angles.size(-1), f"{x.shape} does not fit {axes}")
+    if axes == "thd":
+        require_offsets(offsets)
+        lengths = offsets.diff().tolist()
+    else:
+        lengths = [x.size(axes.index("s")) * cp_size]
+    require(max(lengths) <= len(angles), f"{len(angles)} angles for {max(lengths)} positions")
+    angles = angles[torch.cat([positions_of_rank(length, cp_size, cp_rank) for length in lengths]), 0]
+
+    output = uninitialised(x.shape, x.dtype)
+    source, target = x, output.data
+    if axes == "thd":  # rows after the last sequence are not written
+        require(len(angles) <= len(x), f"the offsets name {len(angles)} tokens, of {len(x)}")
+        source, target = source[: len(angles)], target[: len(angles)]
+    elif axes == "sbhd":
+        angles = angles[:, None]
+    width = angles.size(-1)
+    head = source[..., :width].float()
+    if backward:
+        turned = head * angles.cos() - _partners(head * angles.sin(), interleaved)
+    else:
+        turned = head * angles.cos() + _partners(head, interleaved) * angles.sin()
+    target[..., :width], target[..., width:] = turned, source[..., width:]
+    return output
+
+
+def _partners(x, interleaved):
+    """Each pair of channels (a, b) becomes (-b, a)."""
+    pair_axis = -1 if interleaved else -2
+    a, b = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(pair_axis)
+    return torch.stack([-b, a], pair_axis).flatten(-2)

@@ -1,0 +1,63 @@
+"""The GPU that Transformer Engine is told about. Megatron, DeepSpeed and dirgeo still see none."""
+
+import os
+import sys
+from dataclasses import dataclass
+
+import torch
+
+CPU = torch.device("cpu")
+AMPERE, HOPPER, RTX_BLACKWELL = (8, 0), (9, 0), (12, 0)
+
+
+@dataclass
+class Properties:
+    major: int
+    minor: int
+    name: str = "stand-in"
+    multi_processor_count: int = 132
+    total_memory: int = 80 * 2**30
+
+
+PROPERTIES = Properties(*map(int, os.environ.get("DIRGEO_TEST_GPU", "9.0").split(".")))
+
+
+def capability():
+    return PROPERTIES.major, PROPERTIES.minor
+
+
+def set_capability(wanted):
+    """Change the GPU of a forked rank. `AMPERE` and `RTX_BLACKWELL` keep packed statistics by sequence."""
+    from transformer_engine.pytorch import utils
+    from transformer_engine.pytorch.attention.dot_product_attention import dot_product_attention
+
+    PROPERTIES.major, PROPERTIES.minor = wanted
+    utils._get_device_compute_capability.cache_clear()
+    dot_product_attention._attention_backends["attention_params"] = None
+
+
+def describe():
+    """TE asks what the GPU is while it is imported."""
+    torch.cuda.get_device_properties = lambda device=None: PROPERTIES
+    torch.cuda.get_device_capability = lambda device=None: capability()
+    torch.cuda.get_device_name = lambda device=None: PROPERTIES.name
+    torch.cuda.current_device = lambda: CPU
+
+
+def show_to_transformer_engine():
+    """TE asserts that CUDA is there and that its inputs are on it, so the answer depends on who asks."""
+    torch.cuda.is_available = _te_is_asking
+    torch.Tensor.is_cuda = property(_te_is_asking)
+    torch.cuda.Event = lambda *args, **kwargs: torch.cpu.Event()
+    _dummy_weight_gradients_on_the_cpu()
+
+
+def _te_is_asking(tensor=None):
+    return sys._getframe(1).f_globals.get("__name__", "").startswith("transformer_engine.")
+
+
+def _dummy_weight_gradients_on_the_cpu():
+    """TE 2.21 makes them on `torch.device("cuda", index)`, with a factory that compat.cpu leaves alone."""
+    zeros = torch._efficientzerotensor
+    torch._efficientzerotensor = lambda *args, device=None, **kwargs: zeros(*args, **kwargs)
+    torch.cuda.current_device = lambda: 0 if sys._getframe(1).f_code.co_name == "get_dummy_wgrad" else CPU
