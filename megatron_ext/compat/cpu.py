@@ -11,6 +11,7 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
+from megatron.core.models.common.embeddings.rope_utils import get_pos_emb_on_this_cp_rank
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe import token_dispatcher
@@ -54,13 +55,14 @@ def _no_architecture_rules() -> None:
 
 
 def _tensors_stay_on_the_cpu() -> None:
-    """Megatron writes `device="cuda"` and `.cuda()`, and knows dtypes as torch.cuda.FloatTensor."""
+    """Megatron writes `device="cuda"` and `.cuda()`, pins memory, and knows dtypes as torch.cuda.*."""
 
     def redirected(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         @wraps(factory)
         def make(*args: Any, **kwargs: Any) -> torch.Tensor:
             if str(kwargs.get("device")).startswith("cuda"):
                 kwargs["device"] = CPU
+            kwargs.pop("pin_memory", None)
             return factory(*args, **kwargs)
 
         return make
@@ -123,8 +125,13 @@ def _no_compilation() -> None:
 def _uncached_rotary_embedding() -> None:
     """The cache is keyed on a CUDA stream and device."""
 
-    def compute(rotary: Any, length: int, offset: int, *args: Any) -> Any:
-        return rotary._get_emb_and_scale(length, offset)
+    def compute(rotary: Any, length: int, offset: int, packed_seq: bool, cp_group: Any) -> Any:
+        angles, scale = rotary._get_emb_and_scale(length, offset)
+        group = rotary.cp_group if cp_group is None else cp_group
+        # Under context parallelism a rank rotates its own positions. Packed sequences are cut later.
+        if group is not None and group.size() > 1 and not packed_seq:
+            angles = get_pos_emb_on_this_cp_rank(angles, 0, group)
+        return angles, scale
 
     _set(RotaryEmbedding, _get_cached_emb=compute)
 
