@@ -27,7 +27,11 @@ def capability():
 
 
 def set_capability(wanted):
-    """Change the GPU of a forked rank. `AMPERE` and `RTX_BLACKWELL` keep packed statistics by sequence."""
+    """Change the GPU of a forked rank.
+
+    On `RTX_BLACKWELL` the statistics of packed sequences are `[batch, heads, longest, 1]`. So they are on
+    `AMPERE`, where cuDNN takes packed sequences only from TE 2.21, and TE prefers flash-attn.
+    """
     from transformer_engine.pytorch import utils
     from transformer_engine.pytorch.attention.dot_product_attention import dot_product_attention
 

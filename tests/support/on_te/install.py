@@ -1,6 +1,6 @@
 """Import Transformer Engine over the stand-ins, in the order that works. This changes the whole process."""
 
-import importlib
+import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -16,10 +16,11 @@ def install(release):
     # With the wheel's metadata beside it. Last, so that it hides nothing else.
     sys.path.append(str(unpacked(release)))
 
-    from tests.support.on_te import apex, binary, gloo, gpu
+    from tests.support.on_te import apex, binary, flash_attn, gloo, gpu
 
     sys.modules["transformer_engine_torch"] = binary
     sys.modules["fused_weight_gradient_mlp_cuda"] = apex
+    sys.modules["flash_attn"] = sys.modules["flash_attn.flash_attn_interface"] = flash_attn
     gpu.describe()
     _import_transformer_engine()
     _run_megatron_on_the_cpu()
@@ -34,7 +35,7 @@ def _import_transformer_engine():
     if not hasattr(torch.jit, "script"):  # torch 2.16 has dropped it, and TE up to 2.19 names it
         torch.jit.script = lambda function: function
     common = _import_common_without_libraries()
-    with _mocked("onnx", "onnxscript"):  # for TE's exporter, which nothing here calls
+    with _optional_packages():
         importlib.import_module("transformer_engine.pytorch")
     sys.modules["transformer_engine"].common = common
 
@@ -51,11 +52,20 @@ def _import_common_without_libraries():
 
 
 @contextmanager
-def _mocked(*packages):
-    missing = [name for name in packages if not importlib.util.find_spec(name)]
-    sys.modules.update({name: mock.MagicMock() for name in missing})
-    yield
-    for name in missing:
+def _optional_packages():
+    """What only TE may find: flash-attn's version, and the packages that it imports and never calls here."""
+    from tests.support.on_te import flash_attn
+
+    def version(package, installed_version=importlib.metadata.version):
+        return flash_attn.__version__ if package == "flash-attn" else installed_version(package)
+
+    unused = [
+        name for name in ("flash_attn_2_cuda", "onnx", "onnxscript") if not importlib.util.find_spec(name)
+    ]
+    sys.modules.update({name: mock.MagicMock() for name in unused})
+    with mock.patch.object(importlib.metadata, "version", version):
+        yield
+    for name in unused:
         del sys.modules[name]
 
 

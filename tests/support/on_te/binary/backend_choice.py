@@ -35,14 +35,19 @@ class Problem:
         """Why cuDNN has no kernel for it, or an empty string."""
         widest = 256 if gpu.capability() == gpu.HOPPER else 128
         latent = (self.qk_dim, self.v_dim) == (192, 128) and gpu.capability() >= gpu.HOPPER
+        wide_and_unequal = min(self.qk_dim, self.v_dim) >= 128 and self.qk_dim != self.v_dim
         windowed = self.window[0] != -1 or self.window[1] > 0
         aligned_at_the_end = "bottom_right" in self.mask
         objections = {
             "it needs fp16 or bf16": self.dtype not in SIXTEEN_BITS,
             "head sizes must be multiples of 8": self.qk_dim % 8 or self.v_dim % 8,
             f"head sizes must be at most {widest}": max(self.qk_dim, self.v_dim) > widest and not latent,
+            "wide heads must be of one size, or 192 and 128": wide_and_unequal and not latent,
             "query heads must be a multiple of key heads": self.heads % self.kv_heads,
             "packed sequences need a padding mask": self.layout[0] == "t" and "padding" not in self.mask,
+            "packed sequences need Hopper": self.layout[0] == "t"
+            and gpu.capability() < gpu.HOPPER
+            and RELEASE < (2, 21),
             "a window allows no dropout": windowed and self.dropout,
             "a bottom-right mask allows no dropout": aligned_at_the_end and self.dropout,
             "there are more queries than keys": (windowed or aligned_at_the_end)
