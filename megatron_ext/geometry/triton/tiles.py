@@ -16,6 +16,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import launch_cache
+from .launch_cache import KnownLaunch
+
 # Two 16-byte loads a thread from each 16-bit tensor. With four, the backward fills its registers.
 ELEMENTS_PER_WARP = 512
 MIN_WARPS, MAX_WARPS = 4, 16
@@ -51,6 +54,23 @@ def launch(kernel: Any, heads: Tensor, groups: Tensor, whole_tokens: bool, *argu
 
     With `whole_tokens`, a tile holds every group, so that a program can sum over them.
     """
+    if heads.dim() > 4:  # before the key is made, since a copy has its own strides and address
+        token_shape = heads.shape[:-2]
+        arguments = tuple(_merge_tokens(x, token_shape) if isinstance(x, Tensor) else x for x in arguments)
+        heads = _merge_tokens(heads, token_shape)
+    work = kernel, heads.get_device(), heads.shape, groups.size(-2), whole_tokens
+    key = (*work, *launch_cache.describe(arguments))
+    with torch.cuda.device_of(heads):  # Triton launches on the current device, wherever the tensors are
+        if known := launch_cache.known.get(key):
+            known.repeat(arguments)
+        elif first := launch_through_triton(kernel, heads, groups, whole_tokens, *arguments):
+            launch_cache.remember(key, first)
+
+
+def launch_through_triton(
+    kernel: Any, heads: Tensor, groups: Tensor, whole_tokens: bool, *arguments: object
+) -> KnownLaunch | None:
+    """Plan the tiles and launch in Triton's ordinary way. Return how to repeat that, unless interpreted."""
     token_shape, group_count = heads.shape[:-2], groups.size(-2)
     views = [_view(x, token_shape) if isinstance(x, Tensor) else x for x in arguments]
     block = max(view.block.value for view in views if isinstance(view, View))
@@ -66,16 +86,26 @@ def launch(kernel: Any, heads: Tensor, groups: Tensor, whole_tokens: bool, *argu
         *_constants(token_block, group_block, programs_per_token, heads.size(-2) // group_count),
     )
     warps = min(MAX_WARPS, token_block * group_block * block // ELEMENTS_PER_WARP)
-    programs = -(-tokens // token_block) * programs_per_token
-    with torch.cuda.device_of(heads):  # Triton launches on the current device, wherever the tensors are
-        kernel[(programs,)](tiling, *views, num_warps=warps, enable_fp_fusion=True)
+    grid = -(-tokens // token_block) * programs_per_token, 1, 1
+    compiled = kernel[grid](tiling, *views, num_warps=warps, enable_fp_fusion=True)
+    if compiled is None:
+        return None
+    return KnownLaunch(compiled[grid], tiling, [x[1:] if isinstance(x, View) else None for x in views])
+
+
+def _check_tokens(x: Tensor, token_shape: torch.Size) -> None:
+    if x.shape[:-2] != token_shape:  # a kernel would read past the end
+        raise ValueError(f"Expected {tuple(token_shape)} tokens, got a tensor of shape {tuple(x.shape)}.")
+
+
+def _merge_tokens(x: Tensor, token_shape: torch.Size) -> Tensor:
+    """Leave two token dimensions, which is all that a `View` has. This copies if the strides do not merge."""
+    _check_tokens(x, token_shape)
+    return x.flatten(0, -4)
 
 
 def _view(x: Tensor, token_shape: torch.Size) -> View:
-    if x.shape[:-2] != token_shape:  # a kernel would read past the end
-        raise ValueError(f"Expected {tuple(token_shape)} tokens, got a tensor of shape {tuple(x.shape)}.")
-    if x.dim() > 4:
-        x = x.flatten(0, -4)
+    _check_tokens(x, token_shape)
     *token_strides, head_stride, column_stride = x.stride()
     outer_stride, inner_stride = (*token_strides, 0, 0)[:2]
     heads, width = x.shape[-2:]
