@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from .dispatch import passes_for
 from .functional import as_output
-from .projection import Diagonal, Passes, Projection
+from .projection import Diagonal, KernelNeeds, Passes, Projection
 
 
 class AttentionKernel(Protocol):
@@ -92,7 +92,9 @@ class _EditedAttention(torch.autograd.Function):
         kernel, projection, passes = ctx.kernel, ctx.projection, ctx.passes
         if projection is None:
             return *kernel.backward(grad, query, key, value, kept, state), None, None, None, None
-        grads = passes.value_backward(grad, kept, own(value, query), saved, projection, projection.invertible)
+        grads = passes.value_backward(
+            grad, kept, own(value, query), saved, projection, projection.invertible, KernelNeeds.ROW_SUMS
+        )
         d_query, d_key, d_value = kernel.backward(grads.output, query, key, value, grads.kernel_output, state)
         totals = d_query, own(d_key, query), own(d_value, query)
         passes.add_own_grads(totals, grads, query, own(key, query), kernel.scale)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .dispatch import passes_for
-from .projection import Passes, Projection
+from .projection import KernelNeeds, Passes, Projection
 
 
 def edit_value(output: Tensor, value: Tensor, projection: Projection, passes: Passes | None = None) -> Tensor:
@@ -22,9 +22,16 @@ def edit_residual(
     bias: Tensor | None = None,
     add: bool = True,
     passes: Passes | None = None,
+    result_is_kept: bool = False,
 ) -> Tensor:
-    """`stream + edit(update + bias, stream)` along the last dimension; without `add`, the edit alone."""
-    return _EditResidual.apply(update, bias, stream, projection, add, passes or passes_for(update, stream))
+    """`stream + edit(update + bias, stream)` along the last dimension; without `add`, the edit alone.
+
+    `result_is_kept` promises that the result stays unchanged until the backward pass, as the next norm's
+    input does. The update is then rebuilt from it where that is possible, and need not be saved.
+    """
+    keep_result = result_is_kept and projection.invertible and update.dtype == stream.dtype
+    passes = passes or passes_for(update, stream)
+    return _EditResidual.apply(update, bias, stream, projection, add, keep_result, passes)
 
 
 def as_output(x: Tensor) -> Tensor:
@@ -48,7 +55,9 @@ class _EditValue(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         output, value, *saved = ctx.saved_tensors
-        grads = ctx.passes.value_backward(grad, output, value, tuple(saved), ctx.projection, False)
+        grads = ctx.passes.value_backward(
+            grad, output, value, tuple(saved), ctx.projection, False, KernelNeeds.NOTHING
+        )
         return grads.output, grads.value, None, None
 
 
@@ -61,19 +70,21 @@ class _EditResidual(torch.autograd.Function):
         stream: Tensor,
         projection: Projection,
         add: bool,
+        keep_result: bool,
         passes: Passes,
     ) -> Tensor:
         result, saved = passes.residual_forward(update, bias, stream, projection, add)
-        ctx.save_for_backward(update, bias, stream, *saved)
-        ctx.projection, ctx.add, ctx.passes = projection, add, passes
+        ctx.save_for_backward(*((result, None) if keep_result else (update, bias)), stream, *saved)
+        ctx.settings, ctx.passes = (projection, add, keep_result), passes
+        ctx.bias_shape = None if bias is None else bias.shape
         return as_output(result)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        update, bias, stream, *saved = ctx.saved_tensors
+        kept, bias, stream, *saved = ctx.saved_tensors
         d_update, d_stream = ctx.passes.residual_backward(
-            grad, update, bias, stream, tuple(saved), ctx.projection, ctx.add
+            grad, kept, bias, stream, tuple(saved), *ctx.settings
         )
-        d_bias = d_update.sum_to_size(bias.shape) if ctx.needs_input_grad[1] else None
-        return d_update, d_bias, d_stream, None, None, None
+        d_bias = d_update.sum_to_size(ctx.bias_shape) if ctx.needs_input_grad[1] else None
+        return d_update, d_bias, d_stream, None, None, None, None

@@ -1,16 +1,17 @@
 """`Passes` in plain torch, for any device.
 
 Query heads are viewed as `[groups, heads a group]`, so that a group's `v` broadcasts and is never repeated.
+These passes never lend the edited output to attention's backward. They always rebuild the true one.
 """
 
 import torch
 from torch import Tensor
 
-from .projection import MIN_SQUARED_NORM, Diagonal, Projection, ValueGrads, stand_in_floor
+from .projection import MIN_SQUARED_NORM, Diagonal, KernelNeeds, Projection, ValueGrads, substitute_limits
 
 
 def value_forward(
-    output: Tensor, value: Tensor, projection: Projection, diagonal: Diagonal | None
+    output: Tensor, value: Tensor, projection: Projection, diagonal: Diagonal | None, in_place: bool = False
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     o, v = _by_group(output, value), _by_group(value, value)
     dot, norm = _dot(o, v), _squared_norm(v)
@@ -24,7 +25,8 @@ def value_forward(
     alpha = dot / norm.clamp_min(MIN_SQUARED_NORM)
     edited = _scale_add(o, projection.perp_scale, v, _coefficient(alpha, weight, projection))
     saved = (alpha, norm) if weight is None else (alpha, norm, weight)
-    return edited.flatten(-3, -2).to(output.dtype).contiguous(), saved
+    edited = edited.flatten(-3, -2)
+    return output.copy_(edited) if in_place else edited.to(output.dtype).contiguous(), saved
 
 
 def value_backward(
@@ -34,6 +36,7 @@ def value_backward(
     saved: tuple[Tensor, ...],
     projection: Projection,
     kept_is_edited: bool,
+    needs: KernelNeeds = KernelNeeds.OUTPUT,
 ) -> ValueGrads:
     alpha, norm = saved[:2]
     weight = saved[2] if len(saved) > 2 else None
@@ -58,17 +61,22 @@ def value_backward(
         own_norm = _squared_norm(v) if projection.joint else norm
         d_logit = (weight * ((1 - projection.perp_scale) * along - beta * own_norm)).flatten(-3)
         kernel_output = _carry_lse_grad(kernel_output, d_output, -d_logit.unsqueeze(-1))
-    rewritten = kept_is_edited or weight is not None
+    rewritten = needs is not KernelNeeds.NOTHING and (kept_is_edited or weight is not None)
     kernel_output = kernel_output.to(kept.dtype).contiguous() if rewritten else kept
     return ValueGrads(d_output, d_value.squeeze(-2).to(value.dtype), kernel_output, d_logit)
 
 
 def add_own_grads(
-    totals: tuple[Tensor, Tensor, Tensor], grads: ValueGrads, query: Tensor, key: Tensor, scale: float
+    totals: tuple[Tensor, Tensor, Tensor],
+    grads: ValueGrads,
+    query: Tensor | None,
+    key: Tensor | None,
+    scale: float,
 ) -> None:
     d_query, d_key, d_value = totals
     d_value.add_(grads.value)
     if grads.self_logit is not None:
+        assert query is not None and key is not None
         d_dot = _by_group(scale * grads.self_logit.unsqueeze(-1), key)
         d_query.unflatten(-2, (key.size(-2), -1)).addcmul_(_by_group(key, key), d_dot)
         if query.size(-2) == key.size(-2):
@@ -89,20 +97,24 @@ def residual_forward(
 
 def residual_backward(
     grad: Tensor,
-    update: Tensor,
+    kept: Tensor,
     bias: Tensor | None,
     stream: Tensor,
     saved: tuple[Tensor, ...],
     projection: Projection,
     add: bool,
+    kept_is_edited: bool = False,
 ) -> tuple[Tensor, Tensor]:
     alpha, norm = saved
-    g, y, z = widen(grad), _biased(update, bias), widen(stream)
+    g, y, z = widen(grad), _biased(kept, bias), widen(stream)
+    coefficient = projection.shift * alpha + float(add)
+    if kept_is_edited:
+        y = _scale_add(y, 1 / projection.perp_scale, z, coefficient / -projection.perp_scale)
     beta = projection.shift * _dot(g, z) / norm.clamp_min(MIN_SQUARED_NORM)
     d_update = _scale_add(g, projection.perp_scale, z, beta)
-    d_stream = (g * (projection.shift * alpha + float(add))).addcmul_(y, beta)
+    d_stream = (g * coefficient).addcmul_(y, beta)
     d_stream.addcmul_(z, beta * alpha * (norm >= MIN_SQUARED_NORM), value=-2)
-    return d_update.to(update.dtype), d_stream.to(stream.dtype)
+    return d_update.to(kept.dtype), d_stream.to(stream.dtype)
 
 
 def self_attention_weight(diagonal: Diagonal) -> Tensor:
@@ -118,15 +130,17 @@ def widen(x: Tensor) -> Tensor:
 
 
 def _carry_lse_grad(output: Tensor, d_output: Tensor, d_lse: Tensor) -> Tensor:
-    """`O − dL·dO/|dO|²`, lifting vanishing rows of `d_output` in place. See `stand_in_floor`."""
-    relative, absolute = stand_in_floor(d_output.dtype)
-    floor = (relative * d_lse.abs()).clamp_min(absolute).to(d_output.dtype)
-    peak = torch.maximum(d_output.amax(-1, keepdim=True), -d_output.amin(-1, keepdim=True))
-    first = d_output[..., :1]
-    first.copy_(torch.where((peak < floor) & (d_lse != 0), floor, first))
-    peak = widen(torch.maximum(peak, floor))
-    unit = d_output / peak  # so that the square cannot underflow
-    return torch.addcmul(output, unit, d_lse / peak / _squared_norm(unit).clamp_min(1.0), value=-1)
+    """`O'`, lifting vanishing rows of `d_output` in place. See `substitute_limits`."""
+    largest_move, smallest = substitute_limits(d_output.dtype)
+    d_o = widen(d_output)
+    size = d_o.abs()
+    direction = d_o / size.amax(-1, keepdim=True).clamp_min(smallest)  # so that no square underflows
+    vanishes = _dot(direction, d_o) * largest_move < d_lse.abs()
+    floor = (d_lse.abs() / (largest_move * d_o.size(-1))).clamp_min(smallest).to(d_output.dtype)
+    d_o = torch.maximum(size, floor * vanishes).copysign_(d_o)
+    d_output.copy_(d_o)
+    direction = torch.where(vanishes, d_o.sign(), direction)
+    return torch.addcmul(output, direction, d_lse / _dot(direction, d_o).clamp_min(smallest), value=-1)
 
 
 def _coefficient(alpha: Tensor, weight: Tensor | None, projection: Projection) -> Tensor:

@@ -1,27 +1,16 @@
 """Value edits in front of a core attention that is not ours."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from ..geometry.attention import own
-from ..geometry.functional import edit_value
-from ..geometry.projection import Projection
-
-
-def edit_output(output: Tensor, query: Tensor, value: Tensor, projection: Projection | None) -> Tensor:
-    """`value-full` on core attention's `[..., heads * dim]` output.
-
-    Head counts come from the tensors, which with more ranks than KV heads differ from the config's.
-    """
-    if projection is None:
-        return output
-    by_head = output.unflatten(-1, (query.size(-2), value.size(-1)))
-    return edit_value(by_head, own(value, query), projection).flatten(-2)
+from ..geometry.opaque_attention import edit_around
+from ..geometry.projection import KernelNeeds, Projection
 
 
 class OutputEdit:
-    """Edits what the class behind it returns, and so keeps all that the class can do."""
+    """Applies `value-full` to what the class behind it returns, and so keeps all that the class can do."""
 
     projection: Projection | None = None
 
@@ -29,8 +18,16 @@ class OutputEdit:
         self.projection = projection
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        output = super().forward(query, key, value, *args, **kwargs)  # type: ignore[misc]
-        return edit_output(output, query, value, self.projection)
+        forward = super().forward  # type: ignore[misc]
+        if self.projection is None:
+            return forward(query, key, value, *args, **kwargs)
+        return self.edit(lambda *qkv: forward(*qkv, *args, **kwargs), query, key, value, self.projection)
+
+    def edit(
+        self, attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, projection: Projection
+    ) -> Tensor:
+        # An attention that we do not know may use its output for anything, so it gets that back in full.
+        return edit_around(attend, query, key, value, projection, needs=KernelNeeds.OUTPUT)
 
 
 class TEValueEdit(OutputEdit):
@@ -43,3 +40,19 @@ class TEValueEdit(OutputEdit):
             exclude_self_on(self, projection)  # type: ignore[arg-type]  # mixed into a module
         else:
             self.projection = projection
+
+    def edit(
+        self, attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, projection: Projection
+    ) -> Tensor:
+        if not _are_interleaved(query, value):
+            value = value.contiguous()  # TE would make this copy for itself; made here, it serves us both
+        # FP8 attention rounds dO so coarsely that it is no longer perpendicular to v.
+        in_fp8 = getattr(getattr(self, "config", None), "fp8_dot_product_attention", False)
+        needs = KernelNeeds.OUTPUT if in_fp8 else KernelNeeds.ROW_SUMS
+        return edit_around(attend, query, key, value, projection, needs=needs)
+
+
+def _are_interleaved(query: Tensor, value: Tensor) -> bool:
+    """Whether q, k and v still alternate in the fused buffer, where TE reads them without a copy."""
+    alike = query.shape == value.shape and query.stride() == value.stride()
+    return alike and value.storage_offset() == query.storage_offset() + 2 * value.size(-1)

@@ -20,6 +20,8 @@ class EditedResidual:
 
     replaced: Callable[[bool, bool], AddToStream]
     projection: Projection
+    result_is_kept: bool = False
+    """Whether the new stream stays in memory until the backward pass, as the next norm's input."""
 
     def __call__(self, training: bool, fused: bool) -> AddToStream:
         return partial(self._add, training, fused)
@@ -29,6 +31,6 @@ class EditedResidual:
     ) -> Tensor:
         update, bias = update_with_bias
         if self.replaced is get_bias_dropout_add and not (training and dropout > 0):
-            return edit_residual(update, stream, self.projection, bias)
+            return edit_residual(update, stream, self.projection, bias, result_is_kept=self.result_is_kept)
         edited = edit_residual(update, stream, self.projection, bias, add=False)
         return self.replaced(training, fused)((edited, None), stream, dropout)

@@ -1,15 +1,18 @@
 """Solve a tiny problem on a backend and compare it with the dense reference, gradients included."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ..geometry import reference
 from ..geometry.attention import edited_attention
-from ..geometry.edit import VALUE_EXCLUDE_SELF, VALUE_SITES, Edit
+from ..geometry.edit import NONE, VALUE_EXCLUDE_SELF, VALUE_SITES, Edit
 from ..geometry.functional import edit_residual
 from ..geometry.projection import Projection
 from ..geometry.torch_attention import torch_kernel
@@ -21,7 +24,18 @@ TORCH, TRANSFORMER_ENGINE = "torch", "transformer_engine"
 # Several times the dtype's rounding error. A lost log-sum-exp gradient or a skipped edit is above 0.1.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 6e-3, torch.bfloat16: 3e-2}
 LENGTH, GROUPS = 64, 2
-FIRST_DOCUMENT = 24
+
+
+@dataclass(frozen=True)
+class ContextParallel:
+    """The ranks that share each sequence. All of them must solve the problem together."""
+
+    group: dist.ProcessGroup
+    comm_type: str = "p2p"
+    levels: tuple[dist.ProcessGroup, ...] = ()
+    """For a2a+p2p: the ranks that trade heads, and the ring."""
+    contiguous: bool = False
+    """A rank holds one piece of a packed batch, and not two chunks of each sequence."""
 
 
 @dataclass(frozen=True)
@@ -34,32 +48,78 @@ class Problem:
     window: int | None = None
     packed: bool = False
     """Two documents in one row, for which Transformer Engine lays out its statistics differently."""
+    value_dim: int | None = None
+    """Where it differs from `head_dim`, as in latent attention."""
+    context: ContextParallel | None = None
+
+    @property
+    def length(self) -> int:
+        step = 16 * (self.context.group.size() if self.context else 1)
+        return math.ceil(LENGTH / step) * step
+
+    @property
+    def bounds(self) -> list[int]:
+        return [0, self.length * 3 // 8, self.length] if self.packed else [0, self.length]
+
+    @property
+    def groups(self) -> int:
+        """Key-value heads: at least one for each rank that they are dealt out to."""
+        if self.context is None or "a2a" not in self.context.comm_type:
+            return GROUPS
+        return (self.context.levels or (self.context.group,))[0].size()
+
+
+def tolerance(problem: Problem) -> float:
+    """In fp32 Transformer Engine multiplies in TF32, which has the precision of fp16."""
+    in_tf32 = problem.backend == TRANSFORMER_ENGINE and problem.dtype == torch.float32
+    return TOLERANCE[torch.float16 if in_tf32 else problem.dtype]
 
 
 def worst_error(problem: Problem, edit: Edit, site: str) -> float:
-    """The largest relative error among the output and the gradients; NaN counts as infinite."""
-    heads, dim = GROUPS * problem.heads_per_group, problem.head_dim
-    batch = 1 if problem.packed else 2
+    """The largest relative error among this rank's output and gradients; NaN counts as infinite.
+
+    The site `none` stands for attention without an edit.
+    """
+    heads, length, batch = (
+        problem.groups * problem.heads_per_group,
+        problem.length,
+        1 if problem.packed else 2,
+    )
+    dim, value_dim = problem.head_dim, problem.value_dim or problem.head_dim
     shapes: list[tuple[int, ...]]
     fast: Callable[..., Tensor]
     plain: Callable[..., Tensor]
-    if site in VALUE_SITES:
-        shapes = [(LENGTH, batch, count, dim) for count in (heads, GROUPS, GROUPS)]
-        fast, plain = partial(_attention, problem, edit), partial(_dense_attention, problem, edit)
+    if site == NONE or site in VALUE_SITES:
+        sizes = (heads, value_dim), (heads, dim), (problem.groups, dim), (problem.groups, value_dim)
+        shapes, mine = [(length, batch, *size) for size in sizes], _own_tokens(problem)
+        settings = problem, edit, None if site == NONE else site
+        fast, plain = partial(_attention, *settings), partial(_dense_attention, *settings)
     else:
-        shapes = [(LENGTH, batch, heads * dim)] * 2 + [(heads * dim,)]
+        shapes, mine = [(length, batch, heads * dim)] * 3 + [(heads * dim,)], slice(None)
         fast, plain = partial(_residual, edit), partial(_dense_residual, edit)
     generator = torch.Generator().manual_seed(0)
-    incoming, *inputs = (torch.randn(s, generator=generator).to(problem.dtype) for s in [shapes[0], *shapes])
+    incoming, *inputs = (torch.randn(shape, generator=generator).to(problem.dtype) for shape in shapes)
     # Fused kernels advance the generator even without dropout.
     with torch.random.fork_rng([problem.device] if problem.device.type == "cuda" else []):
-        results = _with_grads(fast, [x.to(problem.device) for x in inputs], incoming)
-    expected = _with_grads(plain, [x.double() for x in inputs], incoming)
+        results = _with_grads(fast, [x[mine].to(problem.device) for x in inputs], incoming[mine])
+    expected = (x[mine] for x in _with_grads(plain, [x.double() for x in inputs], incoming))
     errors = [
         (got.cpu() - wanted).norm() / wanted.norm().clamp_min(1.0)
         for got, wanted in zip(results, expected, strict=True)
     ]
     return float(torch.stack(errors).nan_to_num(float("inf")).max())
+
+
+def _own_tokens(problem: Problem) -> Tensor | slice:
+    """Written apart from `token_places`, which this checks."""
+    if problem.context is None:
+        return slice(None)
+    ranks, rank = problem.context.group.size(), problem.context.group.rank()
+    tokens = torch.arange(problem.length)
+    if problem.context.contiguous:
+        return tokens.chunk(ranks)[rank]
+    documents = tokens.tensor_split(problem.bounds[1:-1])
+    return torch.cat([x.chunk(2 * ranks)[index] for x in documents for index in (rank, -1 - rank)])
 
 
 @torch.enable_grad()
@@ -69,49 +129,65 @@ def _with_grads(function: Callable[..., Tensor], inputs: list[Tensor], incoming:
     return [output.detach(), *torch.autograd.grad(output, leaves, incoming.to(output))]
 
 
-def _attention(problem: Problem, edit: Edit, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    projection, exclude_self = Projection.of(edit), edit.value_site == VALUE_EXCLUDE_SELF
+def _attention(
+    problem: Problem, edit: Edit, site: str | None, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    projection, exclude_self = Projection.of(edit) if site else None, site == VALUE_EXCLUDE_SELF
     if problem.backend == TORCH:
         kernel = torch_kernel(query, key, problem.head_dim**-0.5, _mask(problem, query))
         return edited_attention(query, key, value, kernel, projection, exclude_self)
-    from transformer_engine.pytorch import DotProductAttention
+    attention, shape = _te_attention(problem), (*query.shape[:-1], value.size(-1))
+    if projection:
+        attention.start_editing(projection, exclude_self)
+    if not problem.packed:
+        return attention(query, key, value).view(shape)
+    bounds = torch.tensor(problem.bounds, dtype=torch.int32, device=query.device)
+    lengths: dict[str, Any] = {}
+    for side in ("q", "kv"):
+        lengths |= {f"cu_seqlens_{side}": bounds, f"max_seqlen_{side}": problem.length}
+        lengths |= {f"cu_seqlens_{side}_padded": bounds} if problem.context else {}
+    return attention(query.squeeze(1), key.squeeze(1), value.squeeze(1), **lengths).view(shape)
 
-    attention = mixed(TEValueEdit, DotProductAttention)(
-        query.size(2),
-        problem.head_dim,
-        num_gqa_groups=GROUPS,
+
+def _te_attention(problem: Problem) -> Any:
+    import transformer_engine.pytorch as te
+
+    attention = mixed(TEValueEdit, te.DotProductAttention)(
+        problem.groups * problem.heads_per_group,
+        (problem.head_dim, problem.value_dim or problem.head_dim),
+        num_gqa_groups=problem.groups,
         attn_mask_type="padding_causal" if problem.packed else "causal",
         qkv_format="thd" if problem.packed else "sbhd",
         window_size=(-1 if problem.window is None else problem.window, 0),
     )
-    attention.start_editing(projection, exclude_self)
-    if not problem.packed:
-        return attention(query, key, value).view(query.shape)
-    bounds = torch.tensor([0, FIRST_DOCUMENT, LENGTH], dtype=torch.int32, device=query.device)
-    lengths = {
-        "cu_seqlens_q": bounds,
-        "cu_seqlens_kv": bounds,
-        "max_seqlen_q": LENGTH,
-        "max_seqlen_kv": LENGTH,
-    }
-    return attention(query.squeeze(1), key.squeeze(1), value.squeeze(1), **lengths).view(query.shape)
+    if context := problem.context:
+        attention.set_context_parallel_group(
+            list(context.levels) or context.group,
+            dist.get_process_group_ranks(context.group),
+            torch.cuda.Stream(),
+            context.comm_type,
+            *([te.CPLoadBalancingStrategy.NO_LOAD_BALANCE] if context.contiguous else []),
+        )
+    return attention
 
 
-def _dense_attention(problem: Problem, edit: Edit, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    settings = edit.value_site, edit.parallel_scale, edit.perp_scale, edit.scope
+def _dense_attention(
+    problem: Problem, edit: Edit, site: str | None, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    settings = site, edit.parallel_scale, edit.perp_scale, edit.scope
     return reference.attention(query, key, value, problem.head_dim**-0.5, *settings, _mask(problem, query))
 
 
 def _mask(problem: Problem, query: Tensor) -> Tensor | None:
     if problem.window is None and not problem.packed:
         return None
-    position = torch.arange(LENGTH, device=query.device)
-    distance, second = position[:, None] - position, (position >= FIRST_DOCUMENT) & problem.packed
-    return (distance >= 0) & (distance <= (problem.window or LENGTH)) & (second[:, None] == second)
+    position = torch.arange(problem.length, device=query.device)
+    distance, second = position[:, None] - position, position >= problem.bounds[1]
+    return (distance >= 0) & (distance <= (problem.window or problem.length)) & (second[:, None] == second)
 
 
 def _residual(edit: Edit, update: Tensor, stream: Tensor, bias: Tensor) -> Tensor:
-    return edit_residual(*_correlated(update, stream), Projection.of(edit), bias)
+    return edit_residual(*_correlated(update, stream), Projection.of(edit), bias, result_is_kept=True)
 
 
 def _dense_residual(edit: Edit, update: Tensor, stream: Tensor, bias: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from .attention import editable_attention
 from .mixins import is_subclass, mixed
 from .record import record_edit
 from .residual import EditedResidual
+from .slow_passes import report_slow_passes
 from .support import check_supported
 
 
@@ -61,6 +62,7 @@ class EditedLayer(TransformerLayer):
         super().__init__(config, replace(submodules, self_attention=attention), *args, **kwargs)
         check_supported(config, edit)
         record_edit(edit)
+        report_slow_passes(config, edit)
         if self.is_mtp_layer or self.layer_number - 1 not in edit.layer_indices(config.num_layers):
             return
         if edit.value_site:
@@ -68,7 +70,8 @@ class EditedLayer(TransformerLayer):
             self.self_attention.core_attention.start_editing(
                 Projection.of(edit, group), exclude_self=edit.value_site == VALUE_EXCLUDE_SELF
             )
+        stays = not (config.fine_grained_activation_offloading or config.cpu_offloading)
         if RESIDUAL_ATTN in edit.sites:
-            self.self_attn_bda: Any = EditedResidual(self.self_attn_bda, Projection.of(edit))
+            self.self_attn_bda: Any = EditedResidual(self.self_attn_bda, Projection.of(edit), stays)
         if RESIDUAL_MLP in edit.sites:
-            self.mlp_bda: Any = EditedResidual(self.mlp_bda, Projection.of(edit))
+            self.mlp_bda: Any = EditedResidual(self.mlp_bda, Projection.of(edit), stays)

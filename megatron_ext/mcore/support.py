@@ -71,15 +71,16 @@ def _exclude_self_rules(config: TransformerConfig) -> Iterator[Rule]:
         "a fused kernel does not say whether it dropped the diagonal",
         "Pass --attention-dropout 0 (Megatron's default is 0.1)",
     )
-    ring = "the log-sum-exp stays inside Transformer Engine's exchange"
-    yield Rule(config.context_parallel_size > 1, "--context-parallel-size", ring, "Set it to 1")
-    yield Rule(config.dynamic_context_parallel, "--dynamic-context-parallel", ring)
+    yield Rule(
+        config.attention_cp_layout == "contiguous" and config.context_parallel_size > 1,
+        "--attention-cp-layout contiguous",
+        "it reads the log-sum-exp only in the zigzag layout",
+        "Drop the flag",
+    )
     yield Rule(config.fp8_dot_product_attention, "fp8_dot_product_attention", logit)
     yield Rule(config.attn_logit_softcapping is not None, "--attn-logit-softcapping", logit)
     yield Rule(config.softmax_type != "vanilla", "--softmax-type", "sinks are untested", "Set it to vanilla")
     yield Rule(config.batch_invariant_mode, "--batch-invariant-mode", "it needs another kernel")
-    yield Rule(config.qk_clip, "--qk-clip", "the largest logit is not returned")
-    yield Rule(config.log_max_attention_logit, "--log-max-attention-logit", "it is not returned")
     if uses_transformer_engine_attention(config):
         yield Rule(
             config.attention_backend != AttnBackend.fused,

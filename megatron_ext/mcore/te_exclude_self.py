@@ -1,27 +1,28 @@
 """`value-exclude-self` on Transformer Engine, whose public attention does not return its log-sum-exp.
 
 TE's `DotProductAttention` checks its inputs, picks a backend and calls a child module for it. The child for
-cuDNN, `fused_attention`, has no state and is replaced here. It is private to TE, hence the version range.
+cuDNN, `fused_attention`, has no state and is wrapped here. It saves the log-sum-exp for its backward pass,
+which is where we read it. Both the child and what it saves are private to TE, hence the version range.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import fields
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from packaging.version import Version
 from torch import Tensor, nn
 
-from ..geometry.attention import edited_attention
 from ..geometry.errors import DirgeoError
+from ..geometry.opaque_attention import SelfWeights, edit_around
 from ..geometry.projection import Projection
-from .te_kernel import TEKernel
+from .head_exchange import HeadExchange
+from .te_statistics import Statistics
 
 OLDEST_TE, NEWEST_TE = (2, 15), (2, 21)
 
-# Every keyword that TE passes to the child is in one of these, or is read by name in `_check`.
-_FOR_KERNEL = {field.name for field in fields(TEKernel)} - {"scale", "deterministic"}
+# Every keyword that TE passes to the child is in one of these. An unknown one might change the logits.
 _MUST_BE_OFF = {
     "core_attention_bias": "an attention bias",
     "fp8": "FP8 attention",
@@ -32,13 +33,15 @@ _MUST_BE_OFF = {
     "score_mod": "score_mod",
     "softmax_offset": "attention sinks",
 }
-_WITHOUT_EFFECT = {
-    *("attention_mask", "pad_between_seqs"),  # by now expressed in the cumulative lengths
-    *("cp_comm_type", "cp_global_ranks", "cp_stream", "load_balancing_strategy"),
-    *("bf16_backward", "fp8_meta", "quantizers"),
+_PASSED_ON = {
+    *("qkv_layout", "attn_mask_type", "window_size", "bottom_right_diagonal", "core_attention_bias_type"),
+    *("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded"),
+    *("max_seqlen_q", "max_seqlen_kv", "attention_mask", "pad_between_seqs"),
+    *("cp_group", "cp_comm_type", "cp_global_ranks", "cp_stream", "load_balancing_strategy"),
+    *("fused_attention_backend", "fast_zero_fill", "bf16_backward", "fp8_meta", "quantizers"),
     *("score_mod_bprop", "score_mod_bprop_tensors", "score_mod_tensors"),
 }
-_KNOWN = {*_FOR_KERNEL, *_MUST_BE_OFF, *_WITHOUT_EFFECT, "core_attention_bias_type", "cp_group", "qkv_layout"}
+_KNOWN = {*_MUST_BE_OFF, *_PASSED_ON}
 
 
 def exclude_self_on(te_attention: nn.Module, projection: Projection) -> None:
@@ -58,7 +61,7 @@ def exclude_self_on(te_attention: nn.Module, projection: Projection) -> None:
 
 
 class ExcludeSelfFusedAttention(nn.Module):
-    """Stands in for TE's `FusedAttention`, whose settings it takes."""
+    """Takes the place of TE's `FusedAttention`, and calls it."""
 
     def __init__(self, original_child: Any, projection: Projection) -> None:
         super().__init__()
@@ -68,29 +71,77 @@ class ExcludeSelfFusedAttention(nn.Module):
             {
                 "cross-attention": original_child.attention_type != "self",
                 "attention sinks": original_child.softmax_type != "vanilla",
-                "qk-clip or logging of the largest logit": original_child.return_max_logit,
             }
         )
-        self.original = original_child  # never called; its hook still reads old checkpoints
+        self.original = original_child
         self.softmax_scale = original_child.softmax_scale
         self.projection = projection
         self.was_called = False
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, **options: Any
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        if torch.is_inference_mode_enabled():  # in which TE could not save the statistics for us to read
+            with torch.inference_mode(False), torch.no_grad():
+                options = {name: _savable(x) if isinstance(x, Tensor) else x for name, x in options.items()}
+                return self.forward(_savable(query), _savable(key), _savable(value), **options)
         self._check(query, key, options)
-        if query.dim() == 4:  # TE's own child trusts the shapes over these four
-            options["max_seqlen_q"], options["max_seqlen_kv"] = query.size(0), key.size(0)
-            for name in ("cu_seqlens_q", "cu_seqlens_kv"):
-                options[name] = options[name][: query.size(1) + 1]
-        kernel = TEKernel(
-            self.softmax_scale, self.original.deterministic, **{name: options[name] for name in _FOR_KERNEL}
-        )
-        # The kernel advances a random generator even without dropout. This picks the one TE would use.
-        with self.original.attention_dropout_ctx():
-            qkv = query.contiguous(), key.contiguous(), value.contiguous()  # once for both directions
-            edited = edited_attention(*qkv, kernel, self.projection, exclude_self=True)
         self.was_called = True
-        return edited.flatten(-2)
+        head_group, options = _without_head_exchange(options)
+        if head_group is None:
+            output, largest_logit = self._attend(query, key, value, self.projection, options)
+        else:
+            output, largest_logit = self._attend_by_head(query, key, value, head_group, options)
+        return output if largest_logit is None else (output, largest_logit)
+
+    def _attend_by_head(
+        self, query: Tensor, key: Tensor, value: Tensor, group: dist.ProcessGroup, options: dict[str, Any]
+    ) -> tuple[Tensor, Tensor | None]:
+        """Do the all-to-all ourselves. TE would keep the statistics on other ranks than their tokens."""
+        if key.size(-2) % group.size():
+            raise DirgeoError(
+                f"--cp-comm-type a2a cannot deal {key.size(-2)} key-value heads out to {group.size()} ranks. "
+                "Use p2p or all_gather."
+            )
+        starts = _starts(options) if query.dim() == 3 else None
+        if starts is not None and options["cp_group"] is not None:
+            starts = starts // options["cp_group"].size()  # the ring has cut each sequence already
+        exchange = HeadExchange.of(group, query, starts)
+        separate = {"qkv_layout": "_".join(["thd" if query.dim() == 3 else "sbhd"] * 3)}
+        output, largest_logit = self._attend(
+            *exchange.to_heads(query, key, value), self.projection.split_over(group), options | separate
+        )
+        if largest_logit is not None:
+            mine, largest_logit = largest_logit.detach(), largest_logit.new_empty(query.size(-2))
+            dist.all_gather(list(largest_logit.chunk(group.size())), mine, group=group)
+        (output,) = exchange.to_tokens(output.unflatten(-1, (-1, value.size(-1))))
+        return output.flatten(-2), largest_logit
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, projection: Projection, options: dict[str, Any]
+    ) -> tuple[Tensor, Tensor | None]:
+        """The edited output, and each head's largest logit where qk-clip asks for it."""
+        group, largest_logit = options["cp_group"], None
+        statistics = Statistics(
+            query.shape[:-1],
+            options["cu_seqlens_q"] if "padding" in options["attn_mask_type"] else None,
+            _starts(options) if query.dim() == 3 else None,
+            *(() if group is None else (options["cp_comm_type"], group.size(), group.rank())),
+        )
+
+        def attend(*qkv: Tensor) -> Tensor:
+            nonlocal largest_logit
+            output = self.original(*qkv, **options)
+            if self.original.return_max_logit:
+                output, largest_logit = output
+            if (padding := statistics.dense_padding()) is not None:
+                output.data.masked_fill_(padding, 0)  # TE clears only a packed output itself
+            return output
+
+        if group is not None:  # TE would copy them, and we would keep the views alive beside its copies
+            query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+        self_weights = SelfWeights(statistics.read_lse, self.softmax_scale)
+        return edit_around(attend, query, key, value, projection, self_weights), largest_logit
 
     def _check(self, query: Tensor, key: Tensor, options: Mapping[str, Any]) -> None:
         if unknown := sorted(options.keys() - _KNOWN):
@@ -98,7 +149,7 @@ class ExcludeSelfFusedAttention(nn.Module):
                 f"This Transformer Engine passes its attention {', '.join(unknown)}, which "
                 "value-exclude-self does not know. Upgrade dirgeo, or use value-full."
             )
-        groups = options["cp_group"] if isinstance(options["cp_group"], list) else [options["cp_group"]]
+        balancing = getattr(options.get("load_balancing_strategy"), "name", "DUAL_CHUNK_SWAP")
         padded = "padding" in options["attn_mask_type"]
         queries_last = query.size(0) < key.size(0) and options["bottom_right_diagonal"] and not padded
         layout = options["qkv_layout"]  # such as "sbh3d", "thd_t2hd" or "sbhd_sbhd_sbhd"
@@ -108,7 +159,7 @@ class ExcludeSelfFusedAttention(nn.Module):
                 **{what: _is_on(options.get(name)) for name, what in _MUST_BE_OFF.items()},
                 "ALiBi or another bias type": options["core_attention_bias_type"] != "no_bias",
                 "attention dropout": self.training and self.original.attention_dropout > 0,
-                "context parallelism": any(group is not None and group.size() > 1 for group in groups),
+                "the contiguous layout of context parallelism": balancing != "DUAL_CHUNK_SWAP",
                 f"the {layout} layout": not all(x.startswith(token_order) for x in layout.split("_")),
                 "queries that are not the last keys": query.size(0) != key.size(0) and not queries_last,
             }
@@ -120,6 +171,29 @@ class ExcludeSelfFusedAttention(nn.Module):
                 theirs = options["cu_seqlens_kv"] if theirs is None else theirs
                 message = "value-exclude-self needs the same sequence lengths for queries and keys"
                 torch._assert_async((ours == theirs).all(), message)
+
+
+def _without_head_exchange(options: dict[str, Any]) -> tuple[dist.ProcessGroup | None, dict[str, Any]]:
+    """The ranks that trade heads, if any, and the options for the context parallelism that remains."""
+    group, comm_type, ranks = options["cp_group"], options["cp_comm_type"], options["cp_global_ranks"]
+    heads = None
+    if isinstance(group, list):  # a2a+p2p
+        (heads, group), comm_type = group, "p2p"
+        ranks = ranks[heads.rank() :: heads.size()]
+    elif comm_type == "a2a":
+        heads, group = group, None
+    heads, group = (None if x is None or x.size() == 1 else x for x in (heads, group))
+    return heads, options | {"cp_group": group, "cp_comm_type": comm_type, "cp_global_ranks": ranks}
+
+
+def _savable(x: Tensor) -> Tensor:
+    """An ordinary tensor over the memory of one that was made in inference mode."""
+    return x.new_empty(0).set_(x.untyped_storage(), x.storage_offset(), x.size(), x.stride())
+
+
+def _starts(options: Mapping[str, Any]) -> Tensor:
+    padded = options["cu_seqlens_q_padded"]
+    return options["cu_seqlens_q"] if padded is None else padded
 
 
 def _is_on(option: object) -> bool:

@@ -1,6 +1,8 @@
 """Core attention on torch's fused kernels, for runs without Transformer Engine."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +14,10 @@ from torch import Tensor
 
 from ..geometry.attention import edited_attention
 from ..geometry.errors import DirgeoError
+from ..geometry.opaque_attention import edit_around
 from ..geometry.projection import Projection
 from ..geometry.torch_attention import torch_kernel
 from .masks import visible_keys, window_of
-from .output_edit import edit_output
 
 
 class TorchAttention(DotProductAttention):
@@ -58,10 +60,14 @@ class TorchAttention(DotProductAttention):
     ) -> Tensor:
         if not self.fusable or attention_bias is not None:
             # Megatron's dense attention does these, and refuses a bias.
-            output = super().forward(
-                query, key, value, attention_mask, attn_mask_type, attention_bias, packed_seq_params
+            dense = partial(
+                super().forward,
+                attention_mask=attention_mask,
+                attn_mask_type=attn_mask_type,
+                attention_bias=attention_bias,
+                packed_seq_params=packed_seq_params,
             )
-            return edit_output(output, query, value, self.projection)
+            return self._edit_output(dense, query, key, value)
         visible = visible_keys(query, key, attention_mask, self.window, packed_seq_params)
         if query.dim() == 3:
             return self._attend(query[:, None], key[:, None], value[:, None], visible).squeeze(1)
@@ -69,10 +75,16 @@ class TorchAttention(DotProductAttention):
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
         if self.training and self.attention_dropout.p > 0:
-            output = self._attend_with_dropout(query, key, value, visible)
-            return edit_output(output, query, value, self.projection)
+            return self._edit_output(partial(self._attend_with_dropout, visible=visible), query, key, value)
         kernel = torch_kernel(query, key, self.scale, visible)
         return edited_attention(query, key, value, kernel, self.projection, self.exclude_self).flatten(-2)
+
+    def _edit_output(
+        self, attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor
+    ) -> Tensor:
+        if self.projection is None:
+            return attend(query, key, value)
+        return edit_around(attend, query, key, value, self.projection)
 
     def _attend_with_dropout(
         self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None

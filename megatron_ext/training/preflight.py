@@ -2,19 +2,14 @@
 
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
-from megatron.core.transformer.utils import set_attention_backend
 from megatron.training import print_rank_0
 from megatron.training.callbacks import Callback, CallbackContext
 
 from ..checkpoints.locate import how_to_track
 from ..checkpoints.metadata import check_shards, saved_arguments
 from ..geometry.errors import DirgeoError
-from ..mcore.selfcheck import LENGTH, TOLERANCE, TORCH, TRANSFORMER_ENGINE, Problem, worst_error
-from ..mcore.support import uses_transformer_engine_attention
-from ..versions import describe_versions
-from .batch import is_packed
+from .backend_check import check_backend
 from .configure import Run
 from .model_changes import model_changes
 
@@ -27,8 +22,7 @@ class Preflight(Callback):
         self.check_ranks_agree()
         self.check_checkpoint()
         self.report_model_changes()
-        if torch.cuda.is_available():
-            self.check_backend(torch.device("cuda", torch.cuda.current_device()))
+        check_backend(self.run.config, self.run.edit)
 
     def check_ranks_agree(self) -> None:
         """Nodes can be given different flags, or see different folders, and would train on regardless."""
@@ -58,29 +52,6 @@ class Preflight(Callback):
         if run.start and dist.get_rank() == 0 and (saved := saved_arguments(run.start.folder)):
             for change in model_changes(saved, run.args, run.config.tokenizer.padded_vocab_size):
                 print_rank_0(f"dirgeo: WARNING: {change}")
-
-    def check_backend(self, device: torch.device) -> None:
-        config, edit = self.run.config.model.transformer, self.run.edit
-        if edit.is_none:
-            return
-        set_attention_backend(config)
-        problem = Problem(
-            TRANSFORMER_ENGINE if uses_transformer_engine_attention(config) else TORCH,
-            device,
-            config.params_dtype,
-            config.kv_channels,
-            config.num_attention_heads // config.num_query_groups,
-            LENGTH // 4 if config.window_size else None,
-            is_packed(self.run.config),
-        )
-        for site in edit.sites:
-            if (error := worst_error(problem, edit, site)) > TOLERANCE[problem.dtype]:
-                raise DirgeoError(
-                    f"{site} on the {problem.backend} backend is {error:.1e} away from the dense reference "
-                    f"in {problem.dtype}; the limit is {TOLERANCE[problem.dtype]:.0e}.\n"
-                    f"{describe_versions()}. `dirgeo doctor` shows which backends work here."
-                )
-            print_rank_0(f"dirgeo: {site} matches the dense reference to {error:.1e}, gradients included")
 
 
 def _fault_in(folder: Path) -> str | None:

@@ -9,7 +9,15 @@ from megatron_ext.geometry.attention import edited_attention
 from megatron_ext.geometry.functional import edit_value
 from megatron_ext.geometry.projection import Projection
 from megatron_ext.geometry.torch_attention import CudaEfficient, CudaFlash, causal_mask, torch_kernel
-from tests.support.numerics import SCALE, TOLERANCE, assert_matches, dense, random_qkv, with_grads
+from tests.support.numerics import (
+    SCALE,
+    TOLERANCE,
+    assert_matches,
+    dense,
+    random_qkv,
+    with_grads,
+    worst_relative_error,
+)
 
 SITES = ["value-full", "value-exclude-self"]
 SCOPES = ["head", "joint"]
@@ -45,6 +53,19 @@ def test_matches_the_reference(site, scope, groups, dtype):
 def test_sixteen_bits_stay_near_their_rounding_error(site, scope, dtype):
     for scales in SCALES:
         check(random_qkv(37, dim=32), dtype, site, scales, scope)
+
+
+@pytest.mark.parametrize("dim", [8, 128])
+@pytest.mark.parametrize("scope", SCOPES)
+@pytest.mark.parametrize("site", SITES)
+def test_fp16_with_values_in_the_hundreds(site, scope, dim):
+    q, k, v = random_qkv(37, dim=dim)
+    inputs = q * (8 / dim) ** 0.5, k, 500 * v
+    for scales in SCALES:
+        if scales == (0, 0) and site == "value-full":
+            continue  # all zeros
+        settings = site, scales, scope
+        assert worst_relative_error(fused(*settings), dense(*settings), inputs, torch.float16) < 1e-2, scales
 
 
 @given(

@@ -5,7 +5,7 @@ from megatron_ext.geometry import reference
 from megatron_ext.geometry.diagnostics import split
 from megatron_ext.geometry.functional import edit_residual
 from megatron_ext.geometry.projection import Projection
-from tests.support.numerics import assert_matches
+from tests.support.numerics import assert_matches, worst_relative_error
 
 
 def random_inputs():
@@ -21,14 +21,14 @@ def test_a_worked_example():
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("add", [True, False])
+@pytest.mark.parametrize(("add", "kept"), [(True, False), (True, True), (False, False)])
 @pytest.mark.parametrize("scales", [(0, 1), (1, 1), (0, 0), (-1, 2)])
-def test_matches_the_reference(scales, add, dtype):
+def test_matches_the_reference(scales, add, kept, dtype):
     update, stream, bias = random_inputs()
     stream[2] = 0
 
     def fast(y, z, b=None):
-        return edit_residual(y, z, Projection(*scales), b, add)
+        return edit_residual(y, z, Projection(*scales), b, add, result_is_kept=kept)
 
     def plain(y, z, b=0):
         return add * z + reference.edit(y + b, z, *scales)
@@ -64,3 +64,18 @@ def test_an_update_with_no_perpendicular_part_has_no_ratio():
         ratio, counted = split(update, stream).ratio()
         assert not counted.any()
         assert not ratio.any()
+
+
+def test_an_update_rebuilt_from_a_far_larger_stream_costs_no_accuracy():
+    """The rebuilt update is mostly rounding error, but it counts only in proportion to the stream."""
+    update, stream, _ = random_inputs()
+
+    def error(kept):
+        return worst_relative_error(
+            lambda y, z: edit_residual(y, z, Projection(), result_is_kept=kept),
+            lambda y, z: z + reference.edit(y, z, 0, 1),
+            (update, 1000 * stream),
+            torch.bfloat16,
+        )
+
+    assert error(kept=True) < 1.1 * error(kept=False) < 4e-3

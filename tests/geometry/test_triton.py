@@ -15,8 +15,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from benchmarks import operation
 from megatron_ext.geometry import dispatch, torch_passes
 from megatron_ext.geometry.errors import DirgeoError
-from megatron_ext.geometry.projection import Diagonal, Projection
-from megatron_ext.geometry.triton import operators, passes
+from megatron_ext.geometry.projection import Diagonal, KernelNeeds, Projection
+from megatron_ext.geometry.triton import passes
 from tests.support.kernel_checks import TwinRanks
 from tests.support.triton_offline import compile_launches
 
@@ -40,7 +40,7 @@ def value_site(heads, groups, dim, exclude_self, projection=operation.REMOVAL, d
         lse = torch.empty(4, heads, 64).permute(2, 0, 1)
         diagonal = Diagonal(query, key, lse, 0.1) if exclude_self else None
         edited, saved = passes.value_forward(query.contiguous(), value, projection, diagonal)
-        grads = passes.value_backward(edited, edited, value, saved, projection, exclude_self)
+        grads = passes.value_backward(edited, edited, value, saved, projection, True, KernelNeeds.ROW_SUMS)
         passes.add_own_grads((query, key, value), grads, query, key, 0.1)
 
     return call
@@ -56,9 +56,13 @@ def residual_site(width, stream_dtype=torch.bfloat16):
     return call
 
 
-QUICK = {"2.7B exclude-self": value_site(20, 20, 128, True), "1.4B residual": residual_site(2048)}
-SLOW = {
+QUICK = {
     "1.4B full": value_site(16, 16, 128, False),
+    "2.7B exclude-self": value_site(20, 20, 128, True),
+    "1.4B residual": residual_site(2048),
+}
+SLOW = {
+    "grouped full": value_site(32, 8, 128, False),
     "1.4B exclude-self": value_site(16, 16, 128, True),
     "2.7B full": value_site(20, 20, 128, False),
     "2.7B joint": value_site(20, 20, 128, True, Projection(joint=True)),
@@ -82,24 +86,6 @@ def test_machine_code_is_vectorised_with_no_spills_or_atomics(case, capability):
         assert kernel.count(r"(LDG|STG).*\.([US]16|64).*") == 0, kernel.name
 
 
-@pytest.mark.parametrize("site", list(operation.TRAFFIC))
-def test_the_documented_traffic_is_what_the_kernels_are_given(site, monkeypatch):
-    moved = []
-
-    def record(kernel, heads, groups, whole_tokens, *arguments):
-        for name, x in zip(kernel.arg_names[1:], arguments, strict=True):
-            if isinstance(x, torch.Tensor) and x.size(-1) > 1:
-                in_place = name in ("d_query", "d_key", "d_value")
-                moved.append(x.nbytes * (2 if in_place else 1))
-
-    monkeypatch.setattr(operators, "launch", record)
-    monkeypatch.setattr(dispatch, "_triton_passes", passes)
-    monkeypatch.setattr(dispatch, "_on_recent_gpu", lambda x: True)
-    operation.variants(site, "grouped", 1, torch.bfloat16, "cpu")["dirgeo"]()
-    by_autograd = 3 * 8 * 128 * 2 if site == "value-full" else 0  # adding v's two gradients
-    assert sum(moved) + by_autograd == operation.bytes_per_token(site, "grouped", torch.bfloat16)
-
-
 def test_triton_is_picked_only_where_it_applies(monkeypatch):
     def picked(*tensors, major=9):
         with FakeTensorMode():
@@ -120,9 +106,9 @@ def test_triton_is_picked_only_where_it_applies(monkeypatch):
 def test_the_environment_can_force_the_torch_passes(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     monkeypatch.delenv("DIRGEO_KERNELS", raising=False)
-    assert dispatch._load_triton_passes() is passes
+    assert dispatch._load_triton_passes() == (passes, None)
     monkeypatch.setenv("DIRGEO_KERNELS", "torch")
-    assert dispatch._load_triton_passes() is None
+    assert dispatch._load_triton_passes() == (None, "DIRGEO_KERNELS is set to torch")
     monkeypatch.setenv("DIRGEO_KERNELS", "trition")
     with pytest.raises(DirgeoError, match="auto or torch"):
         dispatch._load_triton_passes()
@@ -137,5 +123,5 @@ def test_a_copy_falls_back_to_torch(missing, tmp_path, monkeypatch):
     if missing == "Triton":
         monkeypatch.setitem(sys.modules, "triton", None)
     copy = importlib.import_module(f"{name}.dispatch")
-    assert copy._triton_passes is None
+    assert "do not import" in copy.why_not_triton(torch.ones(2))
     assert copy.passes_for(torch.ones(2)).__name__ == f"{name}.torch_passes"

@@ -1,19 +1,11 @@
-import re
-from pathlib import Path
-
 import pytest
 
+from tests.support.checks import check_names, run_check
 from tests.support.ranks import on_ranks
 
-CHECKS = re.findall(r"^def (check_\w+)", Path(__file__).with_name("checks_spec.py").read_text(), re.MULTILINE)
+CHECKS = "tests.mcore.checks_spec"
 
 
-def run_check(name):
-    from tests.mcore import checks_spec
-
-    getattr(checks_spec, name)()
-
-
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize("name", check_names(CHECKS))
 def test_spec(name):
-    on_ranks(lambda: run_check(name))
+    on_ranks(lambda: run_check(CHECKS, name))

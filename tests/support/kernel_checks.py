@@ -8,10 +8,11 @@ import torch
 from megatron_ext.geometry import reference, torch_passes
 from megatron_ext.geometry.attention import edited_attention
 from megatron_ext.geometry.functional import edit_residual, edit_value
+from megatron_ext.geometry.opaque_attention import SelfWeights, edit_around
 from megatron_ext.geometry.projection import Diagonal, Projection
 from megatron_ext.geometry.torch_attention import torch_kernel
 from megatron_ext.geometry.triton import passes
-from tests.support.numerics import SCALE, assert_matches, dense, random_qkv, with_grads
+from tests.support.numerics import SCALE, assert_matches, dense, random_qkv, with_grads, worst_relative_error
 
 FULL, EXCLUDE_SELF = "value-full", "value-exclude-self"
 COMPILE_CASES = ["residual", "value", "attention", "attention-joint"]
@@ -28,6 +29,32 @@ def attend(site, projection, visible=None, passes=passes):
         return edited_attention(q, k, v, kernel, projection, site == EXCLUDE_SELF, passes)
 
     return function
+
+
+def flash_attention(q, k, v):
+    """Unedited. Like any fused attention, it saves q, k, v, its output and its log-sum-exp."""
+    return edited_attention(q, k, v, torch_kernel(q, k, SCALE), None).flatten(-2)
+
+
+def around(site, projection, passes=passes, attention=flash_attention, **options):
+    """The edit around an attention of which it knows nothing but where that saves its log-sum-exp."""
+
+    def function(q, k, v):
+        weights = SelfWeights(lambda saved: saved[4][..., : len(saved[0])].permute(2, 0, 1), SCALE)
+        weights = weights if site == EXCLUDE_SELF else None
+        output = edit_around(attention, q, k, v, projection, weights, passes=passes, **options)
+        return output.unflatten(-1, (q.size(-2), -1))
+
+    return function
+
+
+def with_clamped_values(length=7):
+    """Rows of v that are zero, far below the clamp on v·v, and just below it, where it matters most."""
+    q, k, v = random_qkv(length, heads=6, groups=2, dim=12)
+    v[2] = 0
+    v[4] *= 1e-8
+    v[5, 0, 1] *= 7e-7 / v[5, 0, 1].norm()
+    return q, k, v
 
 
 def plain_edit_value(scales, scope):
@@ -58,10 +85,53 @@ class PassesChecks:
     @pytest.mark.parametrize("scope", ["head", "joint"])
     @pytest.mark.parametrize("site", [FULL, EXCLUDE_SELF])
     def test_attention_with_zero_and_vanishing_values(self, site, scope, scales):
-        q, k, v = random_qkv(7, heads=6, groups=2, dim=12)
-        v[2] = 0
-        v[4] *= 1e-8  # below the clamp on v·v
-        self.check_attention((q, k, v), torch.float32, site, scales, scope)
+        self.check_attention(with_clamped_values(), torch.float32, site, scales, scope)
+
+    @pytest.mark.parametrize(
+        ("site", "scales", "scope"),
+        [
+            (FULL, (0, 1), "head"),
+            (FULL, (0.5, 1.5), "joint"),
+            (FULL, (1, 0), "head"),
+            (EXCLUDE_SELF, (0, 1), "head"),
+        ],
+    )
+    def test_around_an_opaque_attention(self, site, scales, scope):
+        fast = around(site, Projection(*scales, joint=scope == "joint"))
+        assert_matches(fast, dense(site, scales, scope), with_clamped_values(), torch.float32, self.device)
+
+    def test_the_default_edit_lends_its_output_and_gets_it_back(self):
+        seen = {}
+
+        class Watched(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, output):
+                ctx.save_for_backward(output)
+                seen["forward"] = output.data_ptr()
+                return output
+
+            @staticmethod
+            def backward(ctx, grad):
+                seen["backward"] = ctx.saved_tensors[0].data_ptr()
+                return grad
+
+        inputs = [x.to(self.device, torch.float32).requires_grad_() for x in with_clamped_values()]
+        output = around(FULL, Projection(), attention=lambda *qkv: Watched.apply(flash_attention(*qkv)))(
+            *inputs
+        )
+        before = output.detach().clone()
+        first, second = (
+            torch.autograd.grad(output, inputs, before.flip(0), retain_graph=True) for _ in range(2)
+        )
+        assert seen["forward"] == seen["backward"] == output.data_ptr()
+        torch.testing.assert_close(output, before)  # a delayed weight gradient reads it afterwards
+        torch.testing.assert_close(first, second, rtol=1e-4, atol=1e-5)
+
+    @pytest.mark.parametrize("scales", [(0, 1), (0, 0)])
+    def test_fp16_with_values_in_the_hundreds(self, scales):
+        q, k, v = random_qkv(9, dim=24)
+        fast, plain = attend(EXCLUDE_SELF, Projection(*scales)), dense(EXCLUDE_SELF, scales)
+        assert worst_relative_error(fast, plain, (q, k, 500 * v), torch.float16, self.device) < 1e-2
 
     @pytest.mark.parametrize("scales", [(0, 1), (0, 0)])
     @pytest.mark.parametrize("dtype", SIXTEEN_BITS)
@@ -151,6 +221,7 @@ class PassesChecks:
         [
             ((7, 2, 24), torch.float32, (0, 1), True),
             ((7, 2, 24), torch.float32, (0, 0), False),
+            ((7, 2, 24), torch.float32, (0.5, 1.5), True),
             ((4, 2560), torch.float32, (-1, 2), False),
             *(((5, 1, 200), dtype, (0, 1), True) for dtype in SIXTEEN_BITS),
         ],
@@ -160,7 +231,7 @@ class PassesChecks:
         stream[2] = 0
 
         def fast(y, z, b=None):
-            return edit_residual(y, z, Projection(*scales), b, add, passes)
+            return edit_residual(y, z, Projection(*scales), b, add, passes, result_is_kept=b is not None)
 
         def plain(y, z, b=0):
             return add * z + reference.edit(y + b, z, *scales)

@@ -38,5 +38,14 @@ def assert_matches(fast, plain, inputs, dtype, device="cpu"):
         assert error <= TOLERANCE[dtype], f"{name} is off by {error:.2e} in {dtype}"
 
 
+def worst_relative_error(fast, plain, inputs, dtype, device="cpu"):
+    """Over the output and the gradients, each as a whole: for inputs whose size is far from 1."""
+    rounded = [x.to(dtype) for x in inputs]
+    results = with_grads(fast, [x.to(device) for x in rounded])
+    expected = with_grads(plain, [x.double() for x in rounded])
+    errors = [(got.cpu() - x).norm() / x.norm() for got, x in zip(results, expected, strict=True)]
+    return torch.stack(errors).max().item()
+
+
 def dense(site, scales=(0, 1), scope="head", visible=None):
     return lambda q, k, v: reference.attention(q, k, v, SCALE, site, *scales, scope, visible)

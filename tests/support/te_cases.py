@@ -13,10 +13,10 @@ def cumulative(lengths, device="cpu"):
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
 
 
-def dense(scales=(0, 1), scope="head", window=None):
+def dense(scales=(0, 1), scope="head", window=None, site="value-exclude-self"):
     def function(q, k, v):
         visible = causal_mask(len(q), len(k), q.device, window)
-        return reference.attention(q, k, v, SCALE, "value-exclude-self", *scales, scope, visible).flatten(-2)
+        return reference.attention(q, k, v, SCALE, site, *scales, scope, visible).flatten(-2)
 
     return function
 

@@ -1,44 +1,67 @@
-"""The start-up check's Transformer Engine branch, down to TE's real Python."""
-
-import sys
-import types
+"""The start-up check on Transformer Engine: it passes, and it stops each fault that only a GPU could have."""
 
 import pytest
-import torch
 
-from megatron_ext import Edit
-from megatron_ext.mcore import selfcheck
-from tests.support.te_wheel import VERSIONS, Parent, find, load, parent_class
+from tests.support.on_te.releases import CI_RELEASE
 
-
-def stand_in(version, backend):
-    """Takes what TE's public class takes, by name, and resolves it as that class does."""
-
-    def parameters(method):
-        arguments = find(parent_class(version), method).args
-        return {argument.arg for argument in arguments.args + arguments.kwonlyargs}
-
-    class DotProductAttention(Parent):
-        def __init__(self, num_attention_heads, kv_channels, **settings):
-            assert settings.keys() <= parameters("__init__")
-            super().__init__(version, backend, kv_channels**-0.5)
-            self.settings = {name: settings[name] for name in ("attn_mask_type", "window_size")}
-
-        def forward(self, query, key, value, **lengths):
-            assert lengths.keys() <= parameters("forward")
-            return super().forward(query, key, value, **self.settings, **lengths)
-
-    return DotProductAttention
+MODEL = "--bf16 --num-layers 2 --hidden-size 64 --train-iters 1"
+CP = "--context-parallel-size 2 --cp-comm-type"
 
 
-@pytest.mark.parametrize("version", VERSIONS)
-@pytest.mark.parametrize(("packed", "window"), [(False, None), (True, None), (True, 16)])
-def test_exclude_self_passes_and_a_lost_gradient_does_not(version, packed, window, monkeypatch):
-    public = types.SimpleNamespace(DotProductAttention=stand_in(version, load(version, monkeypatch)[1]))
-    monkeypatch.setitem(sys.modules, "transformer_engine.pytorch", public)
-    cpu, edit = torch.device("cpu"), Edit("value-exclude-self")
-    problem = selfcheck.Problem(selfcheck.TRANSFORMER_ENGINE, cpu, torch.bfloat16, 64, 2, window, packed)
-    limit = selfcheck.TOLERANCE[torch.bfloat16]
-    assert selfcheck.worst_error(problem, edit, edit.value_site) < limit / 2
-    monkeypatch.setattr("megatron_ext.geometry.torch_passes._carry_lse_grad", lambda output, *_: output)
-    assert selfcheck.worst_error(problem, edit, edit.value_site) > 3 * limit
+def backward_reads_o(change):
+    """Make the stand-in's backward see `change(O, dO)`, whatever O it is given."""
+
+    def sabotage():
+        import transformer_engine_torch as binary
+
+        real = binary.fused_attn_bwd
+
+        def backward(*arguments):
+            arguments = list(arguments)
+            output = [index for index, x in enumerate(arguments) if getattr(x, "ndim", 0) >= 3][3]
+            arguments[output] = change(*arguments[output : output + 2])
+            return real(*arguments)
+
+        binary.fused_attn_bwd = backward
+
+    return sabotage
+
+
+def lose_the_lse_gradient_on_rank_1():
+    import os
+
+    from megatron_ext.geometry import torch_passes
+
+    if os.environ["RANK"] == "1":
+        torch_passes._carry_lse_grad = lambda output, d_output, d_lse: output
+
+
+@pytest.mark.parametrize("site", ["none", "residual-mlp"])
+def test_attention_is_checked_without_a_value_edit(train, site):
+    broken = backward_reads_o(lambda output, grad: 0 * output)
+    message = train.refusal(MODEL, f"--dirgeo-site {site}", te=CI_RELEASE, before=broken)
+    assert "attention on the transformer_engine backend is" in message
+
+
+def test_each_exchange_of_a_run_is_checked_and_one_wrong_rank_stops_all(train):
+    flags = MODEL, "--dirgeo-site value-exclude-self", CP
+    checked = train(*flags, "a2a all_gather", te=CI_RELEASE, ranks=2)
+    assert checked.log.count("value-exclude-self matches the dense reference") == 1
+    job, _ = train.start(
+        *flags, "all_gather p2p", te=CI_RELEASE, ranks=2, before=lose_the_lse_gradient_on_rank_1
+    )
+    outcome = job.wait(grace=30)
+    assert outcome.codes == [1, 1] and outcome.log.count("with --cp-comm-type all_gather, is") == 2
+
+
+def test_a_backend_that_cannot_run_is_named_without_a_traceback(train):
+    def no_kernel():
+        import transformer_engine_torch as binary
+
+        def fail(*arguments):
+            raise RuntimeError("No execution plans support the graph")
+
+        binary.fused_attn_fwd = fail
+
+    message = train.refusal(MODEL, "--dirgeo-site value-full", te=CI_RELEASE, before=no_kernel)
+    assert "fails on a tiny problem" in message and "No execution plans" in message

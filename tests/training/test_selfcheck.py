@@ -1,4 +1,4 @@
-"""The check before the money is spent. It runs at start-up only on a GPU, so here it is asked for."""
+"""The check before the money is spent."""
 
 import json
 
@@ -11,15 +11,13 @@ def lose_the_lse_gradient():
     torch_passes._carry_lse_grad = lambda output, d_output, d_lse: output
 
 
-def check_at_start_up():
-    import torch
-
+def without_the_check():
     from megatron_ext.compat import prepare_megatron
 
     prepare_megatron()
-    from megatron_ext.training.preflight import Preflight
+    from megatron_ext.training import preflight
 
-    Preflight.on_setup_start = lambda self, context: self.check_backend(torch.device("cpu"))
+    preflight.check_backend = lambda run, edit: None
 
 
 def doctor(before=lambda: None):
@@ -38,10 +36,11 @@ def doctor(before=lambda: None):
 
 def test_start_up_check_leaves_the_run_alone_and_stops_a_wrong_gradient(train):
     flags = "--dirgeo-site value-exclude-self residual-mlp --hidden-dropout 0.1 --bf16 --train-iters 2"
-    checked = train(flags, before=check_at_start_up)
+    checked = train(flags)
     assert checked.log.count("matches the dense reference") == 2
-    assert checked.losses == train(flags).losses
-    message = train.refusal(flags, before=lambda: (check_at_start_up(), lose_the_lse_gradient()))
+    assert checked.log.count("the Triton kernels are not used") == 1
+    assert checked.losses == train(flags, before=without_the_check).losses
+    message = train.refusal(flags, before=lose_the_lse_gradient)
     assert "value-exclude-self on the torch backend" in message
     assert "megatron-core 0.21.0" in message
 

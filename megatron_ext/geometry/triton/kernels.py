@@ -89,16 +89,17 @@ def backward(
     d_reference,
     kernel_output,
     d_logit,
+    loan,
     perp,
     shift,
     add,
-    relative_floor,
-    absolute_floor,
+    largest_move,
+    smallest,
     KEPT_IS_EDITED: tl.constexpr,
     JOINT: tl.constexpr,
     SUMMED: tl.constexpr,
 ):
-    """`grad_sums` carries the total of `g·r` through the all-reduce."""
+    """`grad_sums` carries the total of `g·r` through the all-reduce. `loan` gets `Loan.coefficients`."""
     tokens, group = locate(tiling)
     r = load(reference, tokens, group)
     if SUMMED:
@@ -128,22 +129,35 @@ def backward(
             c = (1 - perp) * a + shift * alpha + add
             if KEPT_IS_EDITED:
                 y = (y - c * r) * (1 / perp)
+            if loan is not None:
+                undone = tl.where(norm < MIN_SQUARED_NORM, c, 0.0)
+                store(loan, tokens, head, undone)
+                store(kept, tokens, head, y, undone != 0)
             pull = tl.where(norm >= MIN_SQUARED_NORM, alpha, 0.0) + a
             d_r += c * g + beta * y - 2 * beta * pull * r
             d_y = perp * g + beta * r
             if weights is not None:
                 d_self = a * ((1 - perp) * along - beta * own_norm)
                 store(d_logit, tokens, head, d_self)
-                y, d_y = _carry_lse_grad(y, d_y, -d_self, relative_floor, absolute_floor, d_update)
+                y, d_y = _carry_lse_grad(y, d_y, -d_self, largest_move, smallest, d_update)
             store(d_update, tokens, head, d_y)
             store(kernel_output, tokens, head, y)
         store(d_reference, tokens, group, d_r)
 
 
 @triton.jit
-def add_own_grads(tiling, own_d_value, d_logit, query, key, d_query, d_key, d_value, scale):
+def add_own_grads(
+    tiling, own_d_value, d_logit, query, key, d_query, d_key, d_value, loan, lent, value, scale
+):
+    """`lent` and `value` are touched only in the rows that `loan` marks, which are next to none."""
     tokens, group = locate(tiling)
     d_v = load(d_value, tokens, group) + load(own_d_value, tokens, group)
+    if loan is not None:
+        for member in range(tiling.per_group):
+            head = group * tiling.per_group + member
+            c = load(loan, tokens, head)
+            edited = load(lent, tokens, head, c != 0) + c * load(value, tokens, group, c != 0)
+            store(lent, tokens, head, edited, c != 0)
     if d_logit is not None:
         k = load(key, tokens, group)
         d_k = load(d_key, tokens, group)
@@ -167,15 +181,17 @@ def _self_weight(query, k, lse, scale, tokens, head):
 
 
 @triton.jit
-def _carry_lse_grad(o, d_o, d_lse, relative_floor, absolute_floor, destination):
-    """`O − dL·dO/|dO|²`, and dO with its vanishing rows lifted. See `stand_in_floor`."""
+def _carry_lse_grad(o, d_o, d_lse, largest_move, smallest, destination):
+    """`O'`, and dO with its vanishing rows lifted. See `substitute_limits`."""
     # Attention's backward will see dO rounded, so the substitute is built from that.
     d_o = d_o.to(destination.data.dtype.element_ty).to(tl.float32)
-    floor = tl.maximum(relative_floor * tl.abs(d_lse), absolute_floor)
+    direction = d_o * (
+        1 / tl.maximum(tl.max(tl.abs(d_o), 2, keep_dims=True), smallest)
+    )  # no square underflows
+    vanishes = dot(direction, d_o) * largest_move < tl.abs(d_lse)
+    floor = tl.maximum(tl.abs(d_lse) / (largest_move * destination.width), smallest)
     floor = floor.to(destination.data.dtype.element_ty).to(tl.float32)
-    peak = tl.max(tl.abs(d_o), 2, keep_dims=True)
-    first = tl.arange(0, destination.block)[None, None, :] == 0
-    d_o = tl.where(first & (peak < floor) & (d_lse != 0), floor, d_o)
-    inverse = 1 / tl.maximum(peak, floor)
-    unit = d_o * inverse  # so that the square cannot underflow
-    return o - unit * (d_lse * inverse / tl.maximum(dot(unit, unit), 1.0)), d_o
+    lifted = vanishes & (tl.arange(0, destination.block)[None, None, :] < destination.width)
+    direction = tl.where(lifted, tl.where(d_o < 0, -1.0, 1.0), direction)
+    d_o = tl.where(lifted, direction * tl.maximum(tl.abs(d_o), floor), d_o)
+    return o - direction * (d_lse / tl.maximum(dot(direction, d_o), smallest)), d_o

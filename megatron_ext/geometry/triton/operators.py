@@ -1,7 +1,8 @@
 """The kernels as functions of tensors, which write to outputs that the caller allocates.
 
 `torch.compile` sees each as an opaque operator. Traced into, a launch would have its strides frozen at
-their traced values, which the compiler is free to change.
+their traced values, which the compiler is free to change. A `Loan` writes to an input, and so is never made
+in compiled code.
 """
 
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..projection import stand_in_floor
+from ..projection import substitute_limits
 from . import kernels
 from .tiles import launch
 
@@ -71,6 +72,7 @@ def edit_backward(
     kept_is_edited: bool = False,
     joint: bool = False,
     summed: bool = False,
+    loan: Tensor | None = None,
 ) -> None:
     tensors = (
         grad,
@@ -84,21 +86,26 @@ def edit_backward(
         d_reference,
         kernel_output,
         d_logit,
+        loan,
     )
-    numbers = map(float, (perp, shift, add, *stand_in_floor(kept.dtype)))
+    numbers = map(float, (perp, shift, add, *substitute_limits(kept.dtype)))
     launch(kernels.backward, grad, reference, joint, *tensors, *numbers, kept_is_edited, joint, summed)
 
 
 @_operator("d_query", "d_key", "d_value")
 def add_own_grads(
     own_d_value: Tensor,
-    d_logit: Tensor | None,
-    query: Tensor,
-    key: Tensor,
-    d_query: Tensor,
-    d_key: Tensor,
     d_value: Tensor,
-    logit_scale: float,
+    d_query: Tensor | None,
+    d_key: Tensor | None,
+    d_logit: Tensor | None = None,
+    query: Tensor | None = None,
+    key: Tensor | None = None,
+    logit_scale: float = 0.0,
+    lent: Tensor | None = None,
+    value: Tensor | None = None,
+    loan: Tensor | None = None,
 ) -> None:
-    tensors = own_d_value, d_logit, query, key, d_query, d_key, d_value
-    launch(kernels.add_own_grads, query, key, False, *tensors, float(logit_scale))
+    heads = next(x for x in (query, lent, d_value) if x is not None)
+    tensors = own_d_value, d_logit, query, key, d_query, d_key, d_value, loan, lent, value
+    launch(kernels.add_own_grads, heads, d_value, False, *tensors, float(logit_scale))

@@ -1,0 +1,104 @@
+"""Compare this run's attention and edit with the dense reference, before the model is built."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.transformer.transformer_config import TransformerConfig
+from megatron.core.transformer.utils import is_layer_window_attention, set_attention_backend
+from megatron.training import print_rank_0
+from megatron.training.config import PretrainConfigContainer
+
+from ..geometry.dispatch import why_not_triton
+from ..geometry.edit import NONE, VALUE_SITES, Edit
+from ..geometry.errors import DirgeoError
+from ..mcore.selfcheck import (
+    LENGTH,
+    TORCH,
+    TRANSFORMER_ENGINE,
+    ContextParallel,
+    Problem,
+    tolerance,
+    worst_error,
+)
+from ..mcore.support import uses_transformer_engine_attention
+from ..versions import describe_versions
+from .batch import is_packed
+
+
+def check_backend(run: PretrainConfigContainer, edit: Edit) -> None:
+    """Attention is checked under every edit, since a baseline on a broken kernel is as costly."""
+    config = run.model.transformer
+    set_attention_backend(config)
+    problems = list(dict.fromkeys(_attention_problems(config, is_packed(run))))
+    cases = {edit.value_site or NONE: problems}
+    cases |= {site: problems[:1] for site in edit.sites if site not in (NONE, *VALUE_SITES)}
+    for site, its_problems in cases.items():
+        error = max(_checked_error(problem, edit, site) for problem in its_problems)
+        print_rank_0(f"dirgeo: {_name(site)} matches the dense reference to {error:.1e}, gradients included")
+
+
+def _attention_problems(config: TransformerConfig, packed: bool) -> Iterator[Problem]:
+    """One for each layer. Layers can differ in their window and in how they exchange context."""
+    on_gpu = torch.cuda.is_available()
+    problem = Problem(
+        TRANSFORMER_ENGINE if uses_transformer_engine_attention(config) else TORCH,
+        torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"),
+        config.params_dtype,
+        config.kv_channels,
+        config.num_attention_heads // config.num_query_groups,
+        packed=packed,
+    )
+    if config.multi_latent_attention:
+        head_dim = config.qk_head_dim + config.qk_pos_emb_head_dim
+        # Megatron pads the values of a packed batch to the size of the keys.
+        problem = replace(problem, head_dim=head_dim, value_dim=None if packed else config.v_head_dim)
+    for layer in range(config.num_layers):
+        windowed = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer + 1)
+        ours = replace(problem, window=LENGTH // 4 if windowed and config.window_size[0] >= 0 else None)
+        if config.context_parallel_size > 1:
+            context = _context(config, layer)
+            # The reference is quadratic in the length, which grows with the ranks.
+            heads_per_group = min(problem.heads_per_group, 2)
+            ours = replace(
+                ours, context=context, packed=packed or context.contiguous, heads_per_group=heads_per_group
+            )
+        yield ours
+
+
+def _context(config: TransformerConfig, layer: int) -> ContextParallel:
+    comm_type = config.cp_comm_type[layer] if isinstance(config.cp_comm_type, list) else config.cp_comm_type
+    levels = parallel_state.get_hierarchical_context_parallel_groups() if comm_type == "a2a+p2p" else ()
+    contiguous = config.attention_cp_layout == "contiguous"
+    comm_type = comm_type or ("all_gather" if contiguous else "p2p")
+    return ContextParallel(parallel_state.get_context_parallel_group(), comm_type, tuple(levels), contiguous)
+
+
+def _checked_error(problem: Problem, edit: Edit, site: str) -> float:
+    """The worst over all ranks, which stop together if it is too large."""
+    where = f"{_name(site)} on the {problem.backend} backend"
+    where += f", with --cp-comm-type {problem.context.comm_type}," if problem.context else ""
+    advice = f"{describe_versions()}. `dirgeo doctor` shows which backends work here."
+    if site != NONE and why_not_triton(torch.empty(1, dtype=problem.dtype, device=problem.device)) is None:
+        advice += " DIRGEO_KERNELS=torch rules out the Triton kernels and the edit in place."
+    try:
+        error = torch.tensor(worst_error(problem, edit, site), device=problem.device)
+    except (AssertionError, OSError, RuntimeError, ValueError) as failure:
+        if isinstance(failure, DirgeoError):
+            raise
+        raise DirgeoError(
+            f"{where} fails on a tiny problem: {type(failure).__name__}: {failure}\n{advice}"
+        ) from failure
+    dist.all_reduce(error, dist.ReduceOp.MAX)
+    if error > tolerance(problem):
+        raise DirgeoError(
+            f"{where} is {error:.1e} away from the dense reference in {problem.dtype}; "
+            f"the limit is {tolerance(problem):.0e}.\n{advice}"
+        )
+    return float(error)
+
+
+def _name(site: str) -> str:
+    return "attention" if site == NONE else site
