@@ -15,7 +15,7 @@ from torch import Tensor
 from megatron_ext.geometry import reference
 from megatron_ext.geometry.attention import edited_attention
 from megatron_ext.geometry.dispatch import passes_for
-from megatron_ext.geometry.functional import edit_residual, edit_value
+from megatron_ext.geometry.functional import edit_residual
 from megatron_ext.geometry.projection import Projection
 
 from .timing import Call, argument_parser, compare, report
@@ -25,6 +25,9 @@ SHAPES = {"small": (6, 6, 64), "1.4B": (16, 16, 128), "2.7B": (20, 20, 128), "gr
 TRAFFIC = {"value-full": (5, 6), "value-exclude-self": (10, 10), "residual": (8, 0)}
 """How many times a tensor of the queries' size, and one of the keys' size, is read or written."""
 REMOVAL = Projection()
+GPU_TOKENS = 65536
+"""So many that the host's time for the launches does not count."""
+COPY, OURS, COMPILED, EAGER = "copy of the same bytes", "dirgeo", "plain, torch.compile", "plain, eager"
 
 
 @dataclass
@@ -100,11 +103,9 @@ def variants(site: str, shape: str, tokens: int, dtype: torch.dtype, device: str
         incoming, plain, exclude_self = random(heads), plain_value, site == "value-exclude-self"
 
         def forward(edit: Callable[..., Tensor] | None) -> Tensor:
-            if exclude_self and not edit:
-                return edited_attention(q, k, v, kernel, REMOVAL, exclude_self=True)
-            output, lse = Attend.apply(kernel, q, k, v)
             if not edit:
-                return edit_value(output, v, REMOVAL)
+                return edited_attention(q, k, v, kernel, REMOVAL, exclude_self)
+            output, lse = Attend.apply(kernel, q, k, v)
             return edit(output, v, (q, k, lse, kernel.scale) if exclude_self else None)
 
     def both_ways(edit: Callable[..., Tensor] | None) -> Call:
@@ -115,10 +116,10 @@ def variants(site: str, shape: str, tokens: int, dtype: torch.dtype, device: str
     destination = torch.empty_like(source)
     torch.compiler.reset()
     return {
-        "copy of the same bytes": lambda: destination.copy_(source),
-        "dirgeo": both_ways(None),
-        "plain, torch.compile": both_ways(torch.compile(plain, fullgraph=True, dynamic=False)),
-        "plain, eager": both_ways(plain),
+        COPY: lambda: destination.copy_(source),
+        OURS: both_ways(None),
+        COMPILED: both_ways(torch.compile(plain, fullgraph=True, dynamic=False)),
+        EAGER: both_ways(plain),
     }
 
 
@@ -126,13 +127,13 @@ def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--sites", nargs="+", choices=list(TRAFFIC), default=list(TRAFFIC))
     parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), help="default: small; GPU: 1.4B 2.7B")
-    parser.add_argument("--tokens", type=int, help="default: 4096; GPU: 65536, so that launches do not count")
+    parser.add_argument("--tokens", type=int, help=f"default: 4096; GPU: {GPU_TOKENS}")
     options = parser.parse_args()
     if options.tokens is not None and options.tokens < 1:
         parser.error(f"--tokens must be positive, not {options.tokens}")
     on_gpu = options.device == "cuda"
     shapes = options.shapes or (["1.4B", "2.7B"] if on_gpu else ["small"])
-    tokens = options.tokens or (65536 if on_gpu else 4096)
+    tokens = options.tokens or (GPU_TOKENS if on_gpu else 4096)
     dtype = torch.bfloat16 if on_gpu else torch.float32
 
     torch.manual_seed(0)

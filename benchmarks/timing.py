@@ -11,18 +11,23 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
-from matplotlib.figure import Figure
 
 from megatron_ext.cli import console
 from megatron_ext.files import staged
 
 from .memory import peak_tensor_bytes
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 FORMAT_VERSION = 1
 SAMPLE_SECONDS = 0.02
 """A sample repeats a call until it lasts this long, so that the timer and the final wait do not count."""
+SPARE_SECONDS = 2
+"""What `compare` leaves its caller before a deadline, beyond the time of one more round."""
 
 Call = Callable[[], object]
 
@@ -50,6 +55,7 @@ class Timing:
     """To the first variant, taken within each round, so that a machine's drift cancels."""
     peak_bytes: int | None
     """The most GPU memory that a call allocates beyond what was held before it."""
+    rounds: int
 
 
 def argument_parser(description: str | None, rounds: int = 30) -> argparse.ArgumentParser:
@@ -69,15 +75,24 @@ def argument_parser(description: str | None, rounds: int = 30) -> argparse.Argum
     return parser
 
 
-def compare(title: str, variants: Mapping[str, Call], options: argparse.Namespace) -> dict[str, Timing]:
-    """Time each variant once a round, in shuffled order. The first one is the baseline."""
+def compare(
+    title: str, variants: Mapping[str, Call], options: argparse.Namespace, deadline: float = math.inf
+) -> dict[str, Timing]:
+    """Time each variant once a round, in shuffled order. The first one is the baseline.
+
+    After two rounds it stops early if it must, to return before `time.monotonic()` reaches `deadline`.
+    """
     on_gpu = options.device == "cuda"
     samples: dict[str, list[float]] = {name: [] for name in variants}
     with console.progress() as progress:
         task = progress.add_task(title, total=options.rounds)
         repeats = {name: _warm_up(call, on_gpu) for name, call in variants.items()}
-        shuffler = random.Random(0)
-        for _ in range(options.rounds):
+        peaks = {name: peak_tensor_bytes(call, "cuda") for name, call in variants.items() if on_gpu}
+        shuffler, started = random.Random(0), time.monotonic()
+        for done in range(options.rounds):
+            now = time.monotonic()
+            if done >= 2 and now + 2 * (now - started) / done + SPARE_SECONDS > deadline:
+                break
             for name in shuffler.sample(list(variants), len(variants)):
                 samples[name].append(1e3 * _seconds(variants[name], repeats[name], on_gpu))
             progress.advance(task)
@@ -86,7 +101,8 @@ def compare(title: str, variants: Mapping[str, Call], options: argparse.Namespac
         name: Timing(
             Spread.of(own),
             Spread.of([a / b for a, b in zip(own, baseline, strict=True)]),
-            peak_tensor_bytes(variants[name], options.device) if on_gpu else None,
+            peaks.get(name),
+            len(own),
         )
         for name, own in samples.items()
     }
@@ -162,7 +178,9 @@ def _machine(device: str) -> str:
     return f"{model[1] if model else platform.machine()} (threads: {torch.get_num_threads()})"
 
 
-def _plot(cases: Mapping[str, Mapping[str, Timing]], title: str) -> Figure:
+def _plot(cases: Mapping[str, Mapping[str, Timing]], title: str) -> "Figure":
+    from matplotlib.figure import Figure  # here, since `make qualify` runs without matplotlib
+
     heights = [len(timings) + 2 for timings in cases.values()]
     figure = Figure(figsize=(8, 0.8 + 0.28 * sum(heights)), layout="constrained")
     figure.suptitle(title, parse_math=False)

@@ -7,10 +7,11 @@ turns in Megatron's own `train_step`.
 import argparse
 import contextlib
 import itertools
+import math
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,15 +25,19 @@ COMMON = """
 --dirgeo-site none --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
 --attention-dropout 0 --hidden-dropout 0 --lr 1e-5 --lr-decay-style constant --train-iters 1000
 --eval-iters 0 --eval-interval 1000 --mock-data --tokenizer-type NullTokenizer --num-workers 0
---attention-backend fused
+--attention-backend fused --max-position-embeddings 2048
 """
-_LARGE = "--seq-length 2048 --vocab-size 50304 --micro-batch-size 2 --global-batch-size 16 --bf16"
+_LARGE = "--seq-length 2048 --vocab-size 50304 --global-batch-size 16 --bf16"
 SHAPES = {
+    "tiny": "--num-layers 2 --hidden-size 128 --num-attention-heads 2 --seq-length 64 --vocab-size 128 "
+    "--micro-batch-size 2 --global-batch-size 4 --bf16",
     # A small vocabulary, so that the output layer does not dilute the cost.
     "cpu": "--num-layers 4 --hidden-size 384 --num-attention-heads 6 --seq-length 512 --vocab-size 1024 "
     "--micro-batch-size 4 --global-batch-size 4",
-    "1.4B": f"--num-layers 24 --hidden-size 2048 --num-attention-heads 16 {_LARGE}",
-    "2.7B": f"--num-layers 32 --hidden-size 2560 --num-attention-heads 20 {_LARGE}",
+    # The recipe's micro-batch where it fits in 80 GB beside an unsharded optimizer. With a small one, the GPU
+    # waits for the host, and the time says little about the kernels.
+    "1.4B": f"--num-layers 24 --hidden-size 2048 --num-attention-heads 16 --micro-batch-size 4 {_LARGE}",
+    "2.7B": f"--num-layers 32 --hidden-size 2560 --num-attention-heads 20 --micro-batch-size 2 {_LARGE}",
 }
 EDITS = {
     "none": Edit("none"),
@@ -42,6 +47,7 @@ EDITS = {
     "residual-attn": Edit("residual-attn"),
     "residual-mlp": Edit("residual-mlp"),
 }
+LAYER, STEP = "one layer", "training step"
 
 
 def main() -> None:
@@ -55,12 +61,23 @@ def main() -> None:
     if options.device == "cpu" and torch.cuda.is_available():
         parser.error("Megatron uses any GPU that it sees. Set CUDA_VISIBLE_DEVICES= to time the CPU.")
     shape = options.shape or "cpu"
-    flags = [*COMMON.split(), *SHAPES[shape].split(), "--max-position-embeddings", "2048"]
-    cases = measure(flags, options)
+    flags = flags_of(shape)
+    cases = measure(flags, options, [LAYER, STEP], with_stock=options.device == "cpu")
     timing.report(f"training-step-{shape}", cases, {"flags": " ".join(flags)}, options)
 
 
-def measure(flags: list[str], options: argparse.Namespace) -> dict[str, dict[str, timing.Timing]]:
+def flags_of(shape: str) -> list[str]:
+    return [*COMMON.split(), *SHAPES[shape].split()]
+
+
+def measure(
+    flags: list[str],
+    options: argparse.Namespace,
+    names: Sequence[str],
+    deadline: float = math.inf,
+    with_stock: bool = False,
+) -> dict[str, dict[str, timing.Timing]]:
+    """Launch Megatron, and compare the edits in each of the named cases, `LAYER` and `STEP`."""
     from megatron_ext.compat import prepare_megatron
 
     prepare_megatron()
@@ -70,10 +87,11 @@ def measure(flags: list[str], options: argparse.Namespace) -> dict[str, dict[str
 
     class Measure(Callback):
         def on_train_start(self, context: Any) -> None:
-            variants = _variants(context.model[0], with_stock=options.device == "cpu")
-            for name, timed in ("one layer", _layer_call), ("training step", _step_call):
+            variants = _variants(context.model[0], with_stock)
+            for name in names:
+                timed = {LAYER: _layer_call, STEP: _step_call}[name]
                 calls = {variant: timed(context, layers) for variant, layers in variants.items()}
-                cases[name] = timing.compare(name, calls, options)
+                cases[name] = timing.compare(name, calls, options, deadline)
             sys.exit()
 
     sys.argv[1:] = flags
