@@ -1,4 +1,4 @@
-"""Report the versions and GPUs here, and check every available backend against the dense reference."""
+"""Check that this machine is set up for training, and each backend against the dense reference."""
 
 import argparse
 
@@ -20,6 +20,10 @@ def run(args: argparse.Namespace) -> None:
         packages = [(name, found or "not installed") for name, found in report["versions"].items()]
         console.print_table(
             ["component", "found"], [*packages, ("GPUs", ", ".join(report["gpus"]) or "none")]
+        )
+        console.print_table(
+            ["machine", "found", "remedy"],
+            ([row["name"], row["found"], row["remedy"] or "-"] for row in report["machine"]),
         )
         console.print_table(
             ["backend", "device", "dtype", "site", "error", "limit", "result"],

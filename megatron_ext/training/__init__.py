@@ -12,12 +12,17 @@ def main(callbacks: Sequence[Any] = ()) -> None:
     """Train as `sys.argv` says. `callbacks` are Megatron's, and run after dirgeo's own."""
     started = time.time()
     try:
-        from ..compat import prepare_megatron
+        from .cuda_connections import limit_connections
 
+        notes = limit_connections(sys.argv[1:])  # before any import can start CUDA
+        from ..compat import prepare_megatron
+        from .machine import require_importable_transformer_engine
+
+        require_importable_transformer_engine()
         prepare_megatron()
         from .launch import launch
 
-        launch(started, callbacks)
+        launch(started, callbacks, notes)
     except DirgeoError as error:
         # On every rank: the launcher kills the others as soon as one exits, so none can be left to print.
         sys.exit(f"dirgeo: {error}")

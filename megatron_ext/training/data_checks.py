@@ -7,6 +7,10 @@ from megatron.training.config import PretrainConfigContainer
 from megatron.training.config.dataset_config import DataConfig
 
 from ..geometry.errors import DirgeoError
+from .process_limits import MORE_OPEN_FILES, allow_open_files
+
+OTHER_OPEN_FILES = 128
+"""The least that a rank needs beside its data: sockets, devices, logs and the data loader's pipes."""
 
 
 def check_data(run: PretrainConfigContainer) -> None:
@@ -16,6 +20,7 @@ def check_data(run: PretrainConfigContainer) -> None:
             "Add --multiple-validation-sets, which works with one set too."
         )
     _check_paths(run.data)
+    _make_room_for_shards(run.data)
 
 
 def check_enough_samples(run: PretrainConfigContainer, training: Sized | None, wanted: int | None) -> None:
@@ -29,13 +34,42 @@ def check_enough_samples(run: PretrainConfigContainer, training: Sized | None, w
         )
 
 
+def files_held_open(data: DataConfig) -> int:
+    """How many files the shards keep open in a rank that finds their indexes in the cache.
+
+    The rank that builds the indexes holds fewer, so a run could start, and then fail to resume.
+    """
+    if _reads_json(data):
+        return 0
+    dataset = data.dataset
+    if dataset.blend:
+        shards, splits = len(dataset.blend[0]), sum(split is not None for split in dataset.split_matrix)
+    else:
+        shards, splits = sum(len(blend[0]) for blend in dataset.blend_per_split or () if blend), 1
+    if dataset.defer_npy_index_mmap:
+        splits = 1  # a worker of the data loader maps only the split that it reads
+    # One for the .idx, two for a mapped .bin, and three for each split's indexes.
+    return shards * (1 + 2 * dataset.mmap_bin_files + 3 * splits)
+
+
+def _make_room_for_shards(data: DataConfig) -> None:
+    files = files_held_open(data)
+    if files + OTHER_OPEN_FILES > (limit := allow_open_files(files)):
+        raise DirgeoError(
+            f"The data's shards keep {files:,} files open, and this process may open {limit:,} in all. "
+            f"{MORE_OPEN_FILES} Or preprocess the text into fewer shards."
+        )
+
+
+def _reads_json(data: DataConfig) -> bool:
+    """Whether the data is JSON, and not an indexed dataset."""
+    is_varlen = data.yields_unpacked_samples() or getattr(data.dataset, "varlen_sbhd_validation", False)
+    return data.is_sft() or is_varlen
+
+
 def _check_paths(data: DataConfig) -> None:
-    if (
-        data.is_sft()
-        or data.yields_unpacked_samples()
-        or getattr(data.dataset, "varlen_sbhd_validation", False)
-    ):
-        return  # these read JSON, not an indexed dataset
+    if _reads_json(data):
+        return
     blends = [data.dataset.blend, *(data.dataset.blend_per_split or ())]
     prefixes = [prefix for blend in blends if blend for prefix in blend[0] if "://" not in prefix]
     # The first and last catch a mistyped folder, without thousands of ranks each looking up a whole blend.

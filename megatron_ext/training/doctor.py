@@ -1,11 +1,11 @@
-"""What `dirgeo doctor` finds: the start-up check, for every backend, dtype and site."""
+"""What `dirgeo doctor` finds: the state of the machine, and the start-up check for every backend."""
 
 import os
 import platform
 import sys
 import warnings
 from contextlib import redirect_stdout
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,12 +14,15 @@ from ..compat import prepare_megatron
 from ..geometry.edit import NONE, SCOPES, TRAINING_SITES, Edit
 from ..geometry.errors import DirgeoError
 from ..versions import describe_versions, installed_versions
+from .machine import examine_machine, require_importable_transformer_engine
 
 if TYPE_CHECKING:
     from ..mcore.selfcheck import Problem
 
 
 def examine() -> dict[str, Any]:
+    require_importable_transformer_engine()
+    machine = [asdict(finding) for finding in examine_machine()]
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     # Megatron warns at length of each missing library, which the report says in a line.
     with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
@@ -28,6 +31,7 @@ def examine() -> dict[str, Any]:
         "versions": {"python": platform.python_version(), **installed_versions()},
         "gpus": gpus,
         "checks": checks,
+        "machine": machine,
     }
 
 

@@ -1,10 +1,14 @@
 """From the command line to `megatron.training.pretrain`."""
 
+import os
+import socket
+import sys
 import time
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from megatron.core.enums import ModelType
 from megatron.core.transformer.multi_token_prediction import get_mtp_ranks
 from megatron.training import get_run_config, pretrain, print_rank_0, set_startup_timestamps
@@ -18,32 +22,49 @@ from .configure import configure
 from .data_checks import check_enough_samples
 from .first_save import FirstSaveMarker
 from .forward import ForwardStep
+from .machine import infiniband
 from .preflight import Preflight
+from .process_limits import allow_locked_memory
+from .shutdown import Shutdown
 from .telemetry import Telemetry
 
 
-def launch(started: float, callbacks: Sequence[Callback]) -> None:
+def launch(started: float, callbacks: Sequence[Callback], notes: Sequence[str] = ()) -> None:
+    """Train. `notes` say what was picked for the user before Megatron was imported."""
     set_startup_timestamps(program_start=started, main_entry=time.time())
     rendezvous.adopt_scheduler_ranks()
     run = configure()
-    for line in (f"edit: {run.edit}", *run.notes):
+    shutdown = Shutdown(run.args)
+    for line in (f"edit: {run.edit}", *notes, *run.notes):
         print_rank_0(f"dirgeo: {line}")
+    allow_locked_memory()
+    _warn_about_infiniband(run.args)
     set_run_config(run.config)
     if run.engine:
         from .zero.engine import use_engine
 
         use_engine(run.engine)
     train, store = rendezvous.connect(pretrain, run.args)
-    train(
-        run.config,
-        _datasets,
-        ModelType.encoder_or_decoder,
-        ForwardStep(build_loss_func(run.config)),
-        get_embedding_ranks=_embedding_ranks,
-        store=store,
-        callbacks=[Preflight(run), FirstSaveMarker(), *_telemetry(run.args), *callbacks],
-    )
-    rendezvous.disconnect()
+    with shutdown:
+        train(
+            run.config,
+            _datasets,
+            ModelType.encoder_or_decoder,
+            ForwardStep(build_loss_func(run.config)),
+            get_embedding_ranks=_embedding_ranks,
+            store=store,
+            # Shutdown is last: a user's callback that exits may do so on one rank alone.
+            callbacks=[Preflight(run), FirstSaveMarker(), *_telemetry(run.args), *callbacks, shutdown],
+        )
+
+
+def _warn_about_infiniband(args: Namespace) -> None:
+    """In a job of several nodes, one rank on each reports, since a single node can be the faulty one."""
+    if args.world_size > torch.cuda.device_count() and os.environ.get("LOCAL_RANK", "0") == "0":
+        for finding in infiniband():
+            if finding.remedy:
+                fault = f"{finding.name} on {socket.gethostname()}: {finding.found}"
+                print(f"dirgeo: WARNING: {fault}. {finding.remedy}", file=sys.stderr)
 
 
 def _telemetry(args: Namespace) -> list[Callback]:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from megatron.training import inprocess_restart
 
 from ..geometry.errors import DirgeoError
+from .network import interface_toward
 from .orphans import stop_with_the_launcher
 
 LOOPBACK = ("127.0.0.1", "localhost")
@@ -40,11 +41,10 @@ def adopt_scheduler_ranks() -> None:
 def connect(pretrain: Callable[..., None], args: Namespace) -> tuple[Callable[..., None], dist.Store | None]:
     """The function to train with, and its store. With None, torch makes one from the environment."""
     stop_with_the_launcher(args.exit_signal if args.exit_signal_handler else signal.SIGTERM)
+    choose_gloo_interface(args.world_size)
     if args.inprocess_restart:
         return inprocess_restart.maybe_wrap_for_inprocess_restart(pretrain)
     address, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
-    if args.world_size == 1 or address in LOOPBACK:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if args.world_size == 1:
         return pretrain, dist.HashStore()
     if not (address and port):
@@ -57,11 +57,19 @@ def connect(pretrain: Callable[..., None], args: Namespace) -> tuple[Callable[..
     return pretrain, _loopback_store(int(port), args)
 
 
-def disconnect() -> None:
-    """Without the barrier, rank 0 could take the store away from a rank that still needs it."""
-    if dist.is_initialized():
-        dist.barrier()
-        dist.destroy_process_group()
+def choose_gloo_interface(world_size: int) -> None:
+    """Set GLOO_SOCKET_IFNAME, unless the user has. Megatron uses Gloo beside NCCL.
+
+    Left alone, Gloo listens on the address of the host's name, which the other nodes often cannot reach.
+    """
+    if "GLOO_SOCKET_IFNAME" in os.environ:
+        return
+    address = os.environ.get("MASTER_ADDR")
+    ranks_here = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")  # torchrun, deepspeed
+    if world_size == 1 or address in LOOPBACK or ranks_here == str(world_size):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    elif address and (interface := interface_toward(address)):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
 
 
 def _loopback_store(port: int, args: Namespace) -> dist.Store:
