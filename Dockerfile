@@ -1,4 +1,4 @@
-# docker build -t dirgeo .     Then, on a GPU: docker run --rm --gpus all dirgeo dirgeo doctor
+# docker build -t dirgeo .     Then, on a GPU: docker run --rm --gpus all --ipc=host dirgeo dirgeo doctor
 ARG NGC_TAG=26.09-py3
 FROM nvcr.io/nvidia/pytorch:${NGC_TAG}
 
@@ -19,7 +19,8 @@ COPY docker/install_dependencies.py docker/
 RUN python docker/install_dependencies.py
 
 # Editable, so that the launch script, the recipes and the dirgeo command share one copy of the code.
+# The base image's pins would apply to the build's own setuptools too.
 COPY . .
-RUN python -m pip install --no-cache-dir --no-deps --editable . \
+RUN env -u PIP_CONSTRAINT python -m pip install --no-cache-dir --no-deps --editable . \
     && python -m compileall -q megatron_ext \
     && dirgeo --version

@@ -4,6 +4,7 @@ Run it from the folder that holds pyproject.toml and constraints.txt.
 """
 
 import importlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -66,6 +67,8 @@ def main() -> None:
     if missing := [name for name in REQUIRED if name not in image]:
         sys.exit(f"dirgeo: The base image lacks {', '.join(missing)}. Build on NVIDIA's PyTorch image.")
     before, wanted = fingerprints(), requirements(image)
+    # NVIDIA's image pins all its packages through this variable, even those that are too old for us.
+    os.environ.pop("PIP_CONSTRAINT", None)
 
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as pins:
         print(*constraints(image, wanted), sep="\n", file=pins, flush=True)

@@ -63,6 +63,11 @@ spec:
           resources:
             limits:
               nvidia.com/gpu: 8
+          # For InfiniBand or RoCE, uncomment the next three lines, with your cluster's name for the resource.
+          # Without them NCCL uses TCP between the nodes. IPC_LOCK lifts the limit on locked memory.
+          #     rdma/rdma_shared_device_a: 1
+          # securityContext:
+          #   capabilities: { add: [IPC_LOCK] }
           volumeMounts:
             - { name: shared, mountPath: /shared }
             - { name: shm, mountPath: /dev/shm }

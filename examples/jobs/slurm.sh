@@ -25,13 +25,21 @@ begin_job "$@"
 
 srun=(srun --export=ALL --kill-on-bad-exit)
 if [[ ${CONTAINER:-} ]]; then
+  # A container may not see the home folder, so the cache is named, and mounted below.
+  usual_cache=${XDG_CACHE_HOME:-$HOME/.cache}/huggingface
+  [[ -w $usual_cache ]] || usual_cache=$OUTPUT_DIR/huggingface
+  HF_HOME=$(realpath -ms -- "${HF_HOME:-$usual_cache}")
+  export HF_HOME
+  mkdir -p -- "$HF_HOME"
   # Each folder keeps its path, so that the variables mean the same on both sides.
   mounts=${CONTAINER_MOUNTS:-}
   while IFS= read -r folder; do
     [[ ! -d $folder ]] || mounts+=${mounts:+,}$folder:$folder
   done < <(realpath -ms -- "$ROOT" "$PWD" "$OUTPUT_DIR" "$(dirname -- "${recipe[0]}")" "$(dirname -- "$DATA_PATH")" \
-    "${PRETRAINED:-.}" "${TOKENIZER:-.}" "${HF_HOME:-.}" | grep -vx / | sort -u)
+    "${PRETRAINED:-.}" "${TOKENIZER:-.}" "$HF_HOME" | grep -vx / | sort -u)
   srun+=(--container-image "$CONTAINER" --container-mounts "$mounts" --container-workdir "$PWD")
+  # enroot's root is read-only by default, and libraries write their caches under it.
+  srun+=(--container-writable)
 fi
 
 if ((SLURM_JOB_NUM_NODES == 1)); then

@@ -49,6 +49,20 @@ find_data() {
   fi
 }
 
+# Triton's default is in the home folder, which nodes share and race to write, and a container may lack.
+use_local_triton_cache() {
+  local folder
+  folder=${TMPDIR:-/tmp}/dirgeo-triton-$UID-$(uname -n) # TMPDIR can be on a shared disk
+  [[ -z ${TRITON_CACHE_DIR:-}${TRITON_HOME:-} ]] || return 0
+  # Triton loads code from there, so the folder must be this user's own, on a disk that may hold programs.
+  if mkdir -p -- "$folder" && [[ -O $folder && ! -L $folder ]] && chmod 700 -- "$folder" &&
+    touch -- "$folder/program" && chmod +x -- "$folder/program" && [[ -x $folder/program ]]; then
+    export TRITON_CACHE_DIR=$folder
+  else
+    note "Triton cannot keep its cache in $folder. Set TRITON_CACHE_DIR to a folder on the node's own disk."
+  fi
+}
+
 # Usage: launch FLAG...
 launch() {
   local data=(--mock-data) sharding=() sites program command output=${OUTPUT_DIR:-}
@@ -81,6 +95,7 @@ launch() {
     quote "${command[@]}"
   else
     use_dirgeo
+    use_local_triton_cache
     exec "${command[@]}"
   fi
 }

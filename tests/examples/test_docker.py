@@ -66,6 +66,9 @@ class Image:
 
     def build(self):
         offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(self.folder), "PIP_CONFIG_FILE": os.devnull}
+        # As in NVIDIA's image, which pins each of its packages.
+        (self.folder / "pins.txt").write_text("".join(f"{name}=={v}\n" for name, v in self.versions.items()))
+        offline["PIP_CONSTRAINT"] = str(self.folder / "pins.txt")
         command = [self.folder / "env/bin/python", ROOT / "docker/install_dependencies.py"]
         return subprocess.run(command, cwd=self.folder, env=offline, capture_output=True, text=True)
 

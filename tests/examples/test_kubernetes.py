@@ -1,6 +1,7 @@
 """The manifest, against Kubernetes' own API server on loopback. It has no nodes, so nothing is run."""
 
 import os
+import re
 import secrets
 import subprocess
 from contextlib import ExitStack
@@ -13,6 +14,10 @@ from tests.support.launchers import wait_for
 from tests.support.ranks import ROOT, free_port
 
 MANIFEST = JOBS / "kubernetes.yaml"
+
+
+def with_rdma():
+    return re.sub(r"# (?= *(rdma/|securityContext:|capabilities:))", "", MANIFEST.read_text())
 
 
 @pytest.fixture
@@ -50,6 +55,8 @@ def test_the_api_server_accepts_the_manifest_and_refuses_a_misspelt_one(kubectl,
     check = "apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "--filename"
     result = kubectl(*check, MANIFEST)
     assert result.returncode == 0 and result.stdout.count("created") == 2, result.stderr
+    (tmp_path / "rdma.yaml").write_text(with_rdma())
+    assert kubectl(*check, "rdma.yaml").returncode == 0
     (tmp_path / "wrong.yaml").write_text(MANIFEST.read_text().replace("onExitCodes", "onExitCode"))
     assert "unknown field" in kubectl(*check, "wrong.yaml").stderr
 
@@ -65,3 +72,10 @@ def test_what_the_manifest_must_state_twice_agrees():
     assert pod["subdomain"] == service["metadata"]["name"]
     for script in container["args"]:
         assert os.access(ROOT / script.removeprefix("/opt/dirgeo/"), os.X_OK)
+
+
+def test_the_lines_for_infiniband_work_when_uncommented():
+    _, job = yaml.safe_load_all(with_rdma())
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": 8, "rdma/rdma_shared_device_a": 1}
+    assert container["securityContext"] == {"capabilities": {"add": ["IPC_LOCK"]}}

@@ -194,3 +194,19 @@ def test_a_folder_is_its_shards_by_size_with_their_tokenizer(tmp_path):
 def test_a_mistake_gets_one_line(name, changes, message, tmp_path):
     result = run(RECIPES / f"{name}.sh", cwd=tmp_path, DRY_RUN=1, **SOME | changes)
     assert result.returncode == 1 and message in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_triton_gets_a_private_cache_on_the_node(tmp_path):
+    def cache(**variables):
+        launcher = """sh -c 'printf %s "$TRITON_CACHE_DIR"'"""
+        result = run(RECIPES / "296m.sh", LAUNCHER=launcher, TMPDIR=tmp_path, **SOME, **variables)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    assert cache(TRITON_CACHE_DIR="/chosen") == "/chosen" and cache(TRITON_HOME="/chosen") == ""
+    chosen = cache()
+    (folder,) = tmp_path.iterdir()
+    assert chosen == cache() == str(folder) and folder.stat().st_mode & 0o777 == 0o700
+    folder.rename(tmp_path / "elsewhere")
+    folder.symlink_to("elsewhere")
+    assert cache() == ""

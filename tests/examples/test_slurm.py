@@ -100,15 +100,37 @@ def test_a_cancelled_job_saves_and_stays_cancelled(slurm, job, output):
     assert (output / "checkpoints/iter_0000001").exists() and not lines(output / "commands")
 
 
-def test_the_container_sees_the_folders_under_their_own_paths(tmp_path):
-    (tmp_path / "srun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+@pytest.fixture
+def container(tmp_path):
+    """What a job with a container tells a stand-in for srun: its words, its mounts, and HF_HOME."""
+    (tmp_path / "srun").write_text('#!/bin/sh\nprintf "%s\\n" "$@" "$HF_HOME"\n')
     (tmp_path / "srun").chmod(0o755)
     (tmp_path / "scontrol").symlink_to("/bin/true")
     (tmp_path / "data").mkdir()
     variables = {"DATA_PATH": "data/corpus", "OUTPUT_DIR": "run", "DIRGEO_ROOT": ROOT, "SLURM_JOB_ID": 1}
     variables |= {"SLURM_JOB_NUM_NODES": 1, "CONTAINER": "image.sqsh", "CONTAINER_MOUNTS": "/a:/b"}
-    variables |= {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
-    words = run(JOBS / "slurm.sh", RECIPES / "2.7b.sh", cwd=tmp_path, **variables).stdout.splitlines()
-    assert words[words.index("--container-image") + 1] == "image.sqsh"
-    mounts = set(words[words.index("--container-mounts") + 1].split(","))
+    variables |= {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", "HOME": tmp_path, "HF_HOME": ""}
+
+    def container(**more):
+        result = run(JOBS / "slurm.sh", RECIPES / "2.7b.sh", cwd=tmp_path, **variables | more)
+        *words, cache = result.stdout.splitlines()
+        return words, set(words[words.index("--container-mounts") + 1].split(",")), cache
+
+    return container
+
+
+def test_the_container_is_writable_and_sees_the_folders_under_their_own_paths(container, tmp_path):
+    words, mounts, _ = container()
+    assert words[words.index("--container-image") + 1] == "image.sqsh" and "--container-writable" in words
     assert mounts >= {"/a:/b", *(f"{path}:{path}" for path in (ROOT, tmp_path / "data", tmp_path / "run"))}
+
+
+def test_the_container_gets_a_hugging_face_cache_that_outlives_it(container, tmp_path):
+    def check(expected, **variables):
+        _, mounts, cache = container(**variables)
+        assert cache == str(tmp_path / expected) and f"{cache}:{cache}" in mounts
+
+    check("run/huggingface")
+    (tmp_path / ".cache/huggingface").mkdir(parents=True)
+    check(".cache/huggingface")
+    check("not made yet", HF_HOME="not made yet")
