@@ -275,8 +275,8 @@ def test_the_other_kernels_refuse_dtypes_strides_and_sizes():
     overflow = torch.zeros(1, dtype=torch.int32)
     refused("dtype", tex.multi_tensor_l2norm, 2048, overflow, [[x, x.float()]], False)
     refused("contiguous", tex.multi_tensor_l2norm, 2048, overflow, [[x[:, :4]]], False)
-    with pytest.raises(NotImplementedError, match="quantize"):
-        tex.quantize(x, None)
+    with pytest.raises(NotImplementedError, match="group_quantize"):
+        tex.group_quantize(x, None)
 
 
 @on_te

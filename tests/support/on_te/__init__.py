@@ -9,5 +9,5 @@
 In a test, pass `te=CI_RELEASE` to `train` or `on_ranks`.
 
 Only compiled code is replaced, by the plain torch in `binary/`. So a result says nothing about the real
-kernels, streams, NCCL, FP8, CUDA graphs, or speed.
+kernels, streams, NCCL, CUDA graphs, or speed. FP8 is there with one scale for each tensor, and no finer.
 """

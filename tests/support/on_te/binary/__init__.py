@@ -1,4 +1,4 @@
-"""A stand-in for `transformer_engine_torch`, TE's compiled extension, in plain torch and without FP8.
+"""A stand-in for `transformer_engine_torch`, TE's compiled extension, in plain torch.
 
 It is no kinder than the binary:
 - What the binary refuses raises `RuntimeError` here too.
@@ -14,6 +14,8 @@ The arguments are those of `csrc/extensions.h` in the `transformer-engine-torch`
 from .attention import *
 from .backend_choice import *
 from .enums import *
+from .fp8 import *
+from .fp8_attention import *  # after the 16-bit kernels, which it wraps
 from .gemm import *
 from .norms import *
 from .optimizer import *

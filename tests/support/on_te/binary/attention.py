@@ -39,6 +39,7 @@ def fused_attn_fwd(
     rng_state = new_rng_state()
     sinks = [] if word(softmax_type) == "vanilla_softmax" else [sinks]
     attention = _attention(scale, word(mask), window, bottom_right, dropout * is_training, rng_state, *sinks)
+    attention.s_quantizer = s_quantizer
 
     o_axes = word(o_format)
     (output,) = _allocate_results(o_axes, [_reordered((*q.shape[:-1], v.size(-1)), axes[0], o_axes)], dtype)
@@ -71,6 +72,7 @@ def fused_attn_bwd(
     lse = _read_statistics(lse, queries.statistics_shape(q, axes[0]))
     sinks = [] if word(softmax_type) == "vanilla_softmax" else [rest[0]]
     attention = _attention(scale, word(mask), window, bottom_right, dropout, rng_state, *sinks)
+    attention.s_quantizer, attention.dp_quantizer = s_quantizer, dp_quantizer
 
     d_axes = axes_of(word(gradients_layout))
     shapes = [_reordered(x.shape, *orders) for x, *orders in zip((q, k, v), axes, d_axes, strict=True)]

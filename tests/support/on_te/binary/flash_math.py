@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from . import fp8
+
 
 @dataclass
 class Attention:
@@ -20,6 +22,9 @@ class Attention:
     dropout: float
     seed: int
     sinks: torch.Tensor | None = None
+    s_quantizer: object = None
+    dp_quantizer: object = None
+    """For FP8: how the weights and their gradients are rounded."""
 
     def forward(self, index, q, k, v):
         """The output, the log-sum-exp and the largest logit."""
@@ -29,7 +34,7 @@ class Attention:
         shift = torch.maximum(largest, sinks).nan_to_num(neginf=0)
         weights = (logits - shift).exp()
         total = weights.sum(-1, keepdim=True) + (sinks - shift).exp()
-        output = _rounded(weights * self._kept(index, logits), q) @ _by_head(v, q)
+        output = _rounded(weights * self._kept(index, logits), q, self.s_quantizer) @ _by_head(v, q)
         output = torch.where(total == 0, 0, output / total)  # a query that sees no key
         return output.transpose(0, 1), (shift + total.log())[..., 0], largest[..., 0]
 
@@ -39,10 +44,11 @@ class Attention:
         weights = torch.where(logits == -torch.inf, 0, (logits - lse).exp())
         kept = self._kept(index, logits)
         row_sums = (d_output * _by_head(output, q)).sum(-1, keepdim=True)
-        d_logits = _rounded(weights * (kept * (d_output @ _by_head(v, q).mT) - row_sums), q)
+        d_logits = weights * (kept * (d_output @ _by_head(v, q).mT) - row_sums)
+        d_logits = _rounded(d_logits, q, self.dp_quantizer)
         d_q = self.scale * d_logits @ _by_head(k, q)
         d_k = self.scale * d_logits.mT @ _by_head(q, q)
-        d_v = _rounded(weights * kept, q).mT @ d_output
+        d_v = _rounded(weights * kept, q, self.s_quantizer).mT @ d_output
         d_k, d_v = (d.unflatten(0, (k.size(1), -1)).sum(1) for d in (d_k, d_v))
         d_sinks = (
             0 if self.sinks is None else -((self.sinks.view(-1, 1, 1) - lse).exp() * row_sums).sum((1, 2))
@@ -74,5 +80,5 @@ def _by_head(x, q):
     return x.float().transpose(0, 1).repeat_interleave(q.size(1) // x.size(1), 0)
 
 
-def _rounded(x, like):
-    return x.to(like.dtype).float()
+def _rounded(x, like, quantizer):
+    return x.to(like.dtype).float() if quantizer is None else fp8.rounded(x, quantizer)

@@ -1,5 +1,6 @@
 """Matrix products. cuBLAS stores by columns, so in torch's terms each is `op(B) @ op(A)`."""
 
+from . import fp8
 from .enums import TORCH_DTYPES
 from .memory import FLOATS, as_matrix, fresh, kernel, require, require_contiguous, require_dtype, write
 
@@ -21,7 +22,8 @@ def generic_gemm(
     comm_overlap=None, comm_type=None, extra_output=None, bulk_overlap=False, alpha=1.0, beta=None,
 ):  # fmt: skip
     if quantizer is not None or comm_overlap is not None or gelu:
-        raise NotImplementedError("The stand-in has no FP8, no overlap of communication and no fused GELU")
+        raise NotImplementedError("The stand-in has no FP8 output, no overlap and no fused GELU")
+    require(not (fp8.is_fp8(a) and bias is not None and is_gradient), "FP8 gives no gradient of the bias")
     require(accumulate or not beta, "beta needs an output to accumulate into")
     product = alpha * _product(a, transpose_a, b, transpose_b)
     dtype = a.dtype if out_dtype is None else TORCH_DTYPES[out_dtype]
@@ -64,6 +66,7 @@ def te_general_grouped_gemm(
 
 
 def _product(a, transpose_a, b, transpose_b):
+    a, b = fp8.operands(a, transpose_a, b, transpose_b)
     require_dtype(FLOATS, a, b)
     left, right = as_matrix(b), as_matrix(a)
     left, right = left.T if transpose_b else left, right.T if transpose_a else right

@@ -2,6 +2,7 @@
 
 import torch
 
+from . import fp8
 from .enums import TORCH_DTYPES
 from .memory import FLOATS, as_matrix, fresh, kernel, require, require_contiguous, require_dtype, write
 
@@ -60,7 +61,11 @@ def _normalise(x, mean, weight, eps, zero_centered):
 
 def _store(values, x, out, quantizer, out_dtype):
     if quantizer is not None:
-        raise NotImplementedError("The stand-in has no FP8")
+        # Current scaling takes two kernels, with 16 bits between them.
+        dtype = TORCH_DTYPES[out_dtype]
+        out = fp8.create_empty_quantized_tensor(quantizer, x.shape, dtype) if out is None else out
+        values = values if fp8.is_delayed(quantizer) else values.to(dtype)
+        return fp8.quantize(values.view(x.shape), quantizer, out)
     if out is None:
         return fresh(values, TORCH_DTYPES[out_dtype], x.shape)
     require_contiguous(out)
