@@ -144,8 +144,7 @@ class _EditOutput(torch.autograd.Function):
         if not ctx.needs_input_grad[1]:
             return result
 
-        if not any(_share_memory(x, value) for x in theirs):
-            ours[0] = value.contiguous()  # a view would keep the whole fused QKV alive
+        ours[0] = _cheapest_to_keep(value, theirs)
         # Each tensor once, or offloading would copy it twice.
         unique: dict[int, Tensor] = {}
         ctx.ours = [_index(x, unique) for x in (result if projection.invertible else output, *ours)]
@@ -176,6 +175,25 @@ class _EditOutput(torch.autograd.Function):
 def _own_rows(x: Tensor, query: Tensor) -> Tensor:
     """`own`, but the very same tensor where that is all of it."""
     return x if x.size(0) == query.size(0) else own(x, query)
+
+
+def _cheapest_to_keep(value: Tensor, theirs: list[Tensor]) -> Tensor:
+    """The values, if possible in memory that attention keeps anyway."""
+    if any(_share_memory(x, value) for x in theirs):
+        return value
+    for x in theirs:
+        if _is_batch_first_copy(x, value):
+            return x.transpose(0, 1)
+    return value.contiguous()  # a view would keep the whole fused QKV alive
+
+
+def _is_batch_first_copy(x: Tensor, value: Tensor) -> bool:
+    """Whether autograd knows `x` as `value.transpose(0, 1).contiguous()`, as flash-attn is given it."""
+    if x.grad_fn is None or x.grad_fn.name() != "CloneBackward0":
+        return False
+    node: Any = x.grad_fn.next_functions[0][0]
+    swaps = node.name() == "TransposeBackward0" and {node._saved_dim0, node._saved_dim1} == {0, 1}
+    return swaps and node.next_functions[0] == (value.grad_fn, value.output_nr)
 
 
 def _share_memory(a: Tensor, b: Tensor) -> bool:

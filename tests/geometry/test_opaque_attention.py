@@ -44,7 +44,23 @@ def trimmed(q, k, v):
     return flash_attention(*(torch.cat([x, x[:, :1]], 1) for x in (q, k)), padded)[:, :-1]
 
 
+class BatchFirst(torch.autograd.Function):
+    """Saves `[batch, sequence, ...]` copies, the keys' ahead of the values', as flash-attn does."""
+
+    @staticmethod
+    def forward(ctx, *qkv):
+        ctx.save_for_backward(*qkv)
+        return flash_attention(*(x.transpose(0, 1) for x in qkv)).clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            qkv = [x.detach().requires_grad_() for x in ctx.saved_tensors]
+            return torch.autograd.grad(flash_attention(*(x.transpose(0, 1) for x in qkv)), qkv, grad)
+
+
 ATTENTIONS = {
+    "saves batch-first copies": lambda *qkv: BatchFirst.apply(*(x.transpose(0, 1).contiguous() for x in qkv)),
     "saves a permuted view": torchs_own,
     "saves no output": lambda *qkv: dense(None)(*qkv).flatten(-2),
     "saves a copy": lambda *qkv: flash_attention(*qkv).clone(),
