@@ -93,7 +93,9 @@ def variants(site: str, shape: str, tokens: int, dtype: torch.dtype, device: str
         incoming, plain = random(heads).flatten(1), plain_residual
 
         def forward(edit: Callable[..., Tensor] | None) -> Tensor:
-            return edit(*inputs) if edit else edit_residual(inputs[0], inputs[1], REMOVAL)
+            return (
+                edit(*inputs) if edit else edit_residual(inputs[0], inputs[1], REMOVAL, result_is_kept=True)
+            )
     else:
         q, k, v = inputs = [random(count).requires_grad_() for count in (heads, groups, groups)]
         lse = torch.full((tokens, heads), 5.0, device=device)

@@ -1,0 +1,162 @@
+"""Collect the results, reach a verdict, and rewrite the JSON and the table after every change.
+
+A check with no result yet is written as not measured, so the files are true whenever the run stops.
+"""
+
+import io
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import redirect_stdout
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megatron_ext.cli import console
+from megatron_ext.files import staged
+
+from .checks import Result, Status
+
+FORMAT_VERSION = 1
+WHOLE_STAGE = "(whole stage)"
+UNFINISHED = Result(Status.NOT_MEASURED, "the run did not get this far")
+
+
+class Verdict(NamedTuple):
+    name: str
+    exit_status: int
+    meaning: str
+
+
+# Status 2 is argparse's. A gap outranks a missed target, so that status 4 always means "correct".
+FAILED = Verdict("failed", 1, "A check gave a wrong result or crashed. Do not train with what it names.")
+INCOMPLETE = Verdict("incomplete", 3, "No check failed, but some were not measured.")
+MISSED = Verdict("missed target", 4, "The results are correct, but a speed or memory target was missed.")
+PASSED = Verdict("passed", 0, "The results are correct, and the targets are met.")
+CPU_ONLY = Verdict("passed on a CPU", 0, "No GPU was used, so this says nothing about a GPU or about speed.")
+
+
+@dataclass
+class _StageRecord:
+    results: dict[str, Result | None] = field(default_factory=lambda: {WHOLE_STAGE: None})
+    limit_seconds: float | None = None
+    seconds: float | None = None
+
+    def checks(self) -> list[tuple[str, Result]]:
+        return [(name, result or UNFINISHED) for name, result in self.results.items()]
+
+
+class Report:
+    def __init__(self, folder: Path, stages: Iterable[str], left_out: Sequence[str] = ()) -> None:
+        self.json_path, self.table_path, self.log_path = (
+            folder / f"qualify.{suffix}" for suffix in ("json", "txt", "log")
+        )
+        self.stages, self.left_out = {name: _StageRecord() for name in stages}, left_out
+        self.machine: dict[str, Any] = {}
+        self.started = datetime.now(UTC).isoformat(timespec="seconds")
+        self._write()
+        self.log_path.write_text("")
+
+    def start(self, stage: str, limit_seconds: float) -> None:
+        self.stages[stage].limit_seconds = round(limit_seconds, 1)
+        console.note(f"{stage}: started, with {limit_seconds:.0f} s")
+
+    def plan(self, stage: str, checks: Iterable[str]) -> None:
+        self.stages[stage].results = dict.fromkeys(checks)
+        self._write()
+
+    def waiting(self, stage: str) -> list[str]:
+        return [name for name, result in self.stages[stage].results.items() if result is None]
+
+    def record(self, stage: str, check: str, result: Result) -> None:
+        self.stages[stage].results[check] = result
+        self._write()
+
+    def abandon(self, stage: str, result: Result) -> None:
+        """Give `result` to each check of the stage that has none."""
+        self.stages[stage].results |= dict.fromkeys(self.waiting(stage), result)
+        self._write()
+
+    def finish(self, stage: str, seconds: float, log: Path) -> None:
+        record = self.stages[stage]
+        record.seconds = round(seconds, 1)
+        self._write()
+        with self.log_path.open("ab") as logs:
+            logs.write(f"\n===== {stage} =====\n".encode() + log.read_bytes())
+        console.note(f"{stage}: {_tally(record)}, in {seconds:.0f} s")
+
+    @property
+    def verdict(self) -> Verdict:
+        found = {result.status for record in self.stages.values() for _, result in record.checks()}
+        if Status.FAILED in found:
+            return FAILED
+        if Status.NOT_MEASURED in found or found == {Status.UNAVAILABLE}:
+            return INCOMPLETE
+        if Status.MISSED in found:
+            return MISSED
+        return PASSED if self.machine.get("gpu") else CPU_ONLY
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "version": FORMAT_VERSION,
+            "started": self.started,
+            "machine": self.machine,
+            "verdict": self.verdict._asdict(),
+            "stages_left_out": self.left_out,
+            "stages": {
+                stage: {
+                    "seconds": record.seconds,
+                    "limit_seconds": record.limit_seconds,
+                    "checks": {name: asdict(result) for name, result in record.checks()},
+                }
+                for stage, record in self.stages.items()
+            },
+        }
+
+    def print_table(self, brief: bool = False) -> None:
+        """With `brief`, a stage's many rows that passed, or that share one fate, become one row."""
+        versions = self.machine.get("versions", {})
+        print(f"dirgeo qualify, started {self.started}")
+        if self.machine:
+            print(f"GPU: {self.machine['gpu'] or 'none'}. The edit's kernels: {self.machine['kernels']}.")
+            print(", ".join(f"{name} {version}" for name, version in versions.items() if version))
+        rows = [
+            (stage, *row)
+            for stage, record in self.stages.items()
+            for row in (_brief_rows(record) if brief else _rows(record))
+        ]
+        console.print_table(["stage", "check", "result", "detail"], rows)
+        if self.left_out:
+            print(f"Left out by --stages: {', '.join(self.left_out)}.")
+        print(f"Verdict: {self.verdict.name}. {self.verdict.meaning}")
+
+    def _write(self) -> None:
+        with staged(self.json_path, overwrite=True) as draft:
+            draft.write_text(json.dumps(self.as_json(), indent=2, allow_nan=False) + "\n")
+        with redirect_stdout(io.StringIO()) as table:
+            self.print_table()
+        with staged(self.table_path, overwrite=True) as draft:
+            lines = (line.rstrip() + "\n" for line in table.getvalue().splitlines())
+            draft.write_text("".join(lines), encoding="utf-8")
+
+
+def _tally(record: _StageRecord) -> str:
+    counts = Counter(result.status for _, result in record.checks())
+    return ", ".join(f"{count} {status}" for status, count in counts.items())
+
+
+def _rows(record: _StageRecord) -> list[tuple[str, str, str]]:
+    return [(name, result.status, result.detail) for name, result in record.checks()]
+
+
+def _brief_rows(record: _StageRecord) -> list[tuple[str, str, str]]:
+    alike: dict[tuple[str, str], list[str]] = {}
+    for name, result in record.checks():
+        within_limit = result.status == Status.PASSED and "error" in result.values
+        detail = "within the limit of error" if within_limit else result.detail
+        alike.setdefault((result.status, detail), []).append(name)
+    return [
+        (names[0] if len(names) == 1 else f"{len(names)} checks", status, detail)
+        for (status, detail), names in alike.items()
+    ]

@@ -1,0 +1,87 @@
+"""The stage that trains a tiny model in bf16, through the real launch script, on data that it makes."""
+
+import math
+import runpy
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy
+import torch
+
+from megatron_ext.analysis.curves import TRAINING_LOSS, read_log
+from megatron_ext.compat import prepare_megatron
+from megatron_ext.geometry.edit import NONE, Edit
+
+from .checks import Checks, Context, Result, Status
+
+SCRIPT = Path(__file__).parents[2] / "pretrain_gpt_dirgeo.py"
+VOCABULARY, STEPS = 96, 30
+REQUIRED_FALL = 0.5
+"""The last loss must be below this share of the first. Tokens are equally frequent, so counts cannot help."""
+CLOSER = 0.3
+"""A layer's distance from the edited reference must be below this share of that from the unedited one."""
+
+# The recipes' model and optimizer, cut down to head and sequence sizes that every fused kernel takes.
+FLAGS = f"""
+--bf16 --num-layers 2 --hidden-size 256 --ffn-hidden-size 256 --num-attention-heads 4
+--group-query-attention --num-query-groups 2 --normalization RMSNorm --swiglu --disable-bias-linear
+--untie-embeddings-and-output-weights --position-embedding-type rope
+--seq-length 64 --max-position-embeddings 64 --attention-dropout 0 --hidden-dropout 0
+--micro-batch-size 2 --global-batch-size 4 --train-iters {STEPS} --lr 1e-3 --lr-decay-style constant
+--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather
+--tokenizer-type NullTokenizer --vocab-size {VOCABULARY} --split 90,10,0 --num-workers 0
+--eval-iters 0 --eval-interval 1000 --log-interval 1 --dirgeo-log-interval 2
+"""
+
+
+def checks(context: Context, *sites: str) -> Checks:
+    write_tokens(context.scratch / "tokens")
+    from .layer_probe import LayerProbe
+
+    edit, probe = Edit(sites), LayerProbe()
+
+    def applies(site: str) -> Result:
+        if not probe.seen:
+            return Result(Status.NOT_MEASURED, "no layer ran")
+        unedited = Edit([other for other in sites if other != site] or NONE)
+        error, without = probe.distance(site, edit), probe.distance(site, unedited)
+        detail = f"{error:.1e} from the reference, and {without:.1e} from one without this site"
+        return Result(Status.PASSED if error < CLOSER * without else Status.FAILED, detail)
+
+    return {
+        "the loss falls": partial(_train, context.scratch, sites),
+        **{f"a layer applies {site}": partial(applies, site) for site in sites},
+    }
+
+
+def write_tokens(prefix: Path | str) -> None:
+    """Write an indexed dataset in which each token is followed by one of the next three."""
+    prepare_megatron()
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    random = numpy.random.default_rng(0)
+    builder = IndexedDatasetBuilder(f"{prefix}.bin", numpy.uint16)
+    for _ in range(100):
+        walk = random.integers(VOCABULARY) + random.integers(1, 4, 200).cumsum()
+        builder.add_document(torch.from_numpy(walk % VOCABULARY), [len(walk)])
+    builder.finalize(f"{prefix}.idx")
+
+
+def _train(folder: Path, sites: tuple[str, ...]) -> Result:
+    from megatron.training import get_args, get_tensorboard_writer
+
+    paths = {"--data-path": "tokens", "--data-cache-path": "cache", "--tensorboard-dir": "tensorboard"}
+    sys.argv = [str(SCRIPT), *FLAGS.split(), "--dirgeo-site", *sites]
+    sys.argv += [word for flag, name in paths.items() for word in (flag, str(folder / name))]
+    runpy.run_path(str(SCRIPT), run_name="__main__")
+    get_tensorboard_writer().flush()
+    losses = list(read_log(folder / "tensorboard")[0][TRAINING_LOSS].values())
+    if len(losses) != STEPS or not all(map(math.isfinite, losses)):
+        return Result(Status.FAILED, f"{sum(map(math.isfinite, losses))} of {STEPS} steps have a finite loss")
+    limit, backend = REQUIRED_FALL * losses[0], get_args().transformer_impl
+    return Result(
+        Status.PASSED if losses[-1] < limit else Status.FAILED,
+        f"from {losses[0]:.2f} to {losses[-1]:.2f} in {STEPS} steps ({backend}); limit {limit:.2f}",
+        {"losses": losses, "backend": backend},
+    )
