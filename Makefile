@@ -2,7 +2,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 UV = $$(command -v uv || echo .uv/bin/uv)
 
-.PHONY: setup demo test test-full test-compress test-gpu lint bench bench-memory constraints
+.PHONY: setup demo test test-full test-compress test-gpu test-bundle lint qualify bundle bench bench-memory constraints
 
 setup: $(READY)
 
@@ -31,14 +31,20 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# These two measure the machine's own torch and Transformer Engine, so in the container they need no .venv.
+# These three measure the machine's own torch and Transformer Engine, so in the container they need no .venv.
+# On an offline machine, the bundle adds what its Python lacks.
 HAS_TE := python3 -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("transformer_engine"))'
-PYTHON ?= $(shell $(HAS_TE) 2>/dev/null && echo python3 || echo $(BIN)/python)
+BUNDLED := $(wildcard bundle/run.py)
+PYTHON ?= $(shell if $(HAS_TE) 2>/dev/null || { test -n "$(BUNDLED)" && ! test -x $(BIN)/python; }; \
+	then echo python3 $(BUNDLED); else echo $(BIN)/python; fi)
 ENVIRONMENT = $(if $(filter $(BIN)/%,$(PYTHON)),$(READY))
+
+qualify: $(ENVIRONMENT)
+	$(PYTHON) -m benchmarks.qualify $(ARGS)
 
 test-gpu: $(ENVIRONMENT)
 	$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "No GPU is visible.")'
-	$(PYTHON) -m pytest -m gpu
+	$(PYTHON) -m pytest -m gpu tests/gpu $(ARGS)
 
 bench: $(ENVIRONMENT)
 	$(PYTHON) -m benchmarks.operation
@@ -48,6 +54,12 @@ bench-memory: $(READY)
 	$(BIN)/python -m benchmarks.attention_memory
 	$(BIN)/python -m benchmarks.preprocess_memory
 	$(BIN)/python -m benchmarks.export_memory
+
+bundle: $(READY)
+	$(BIN)/python scripts/bundle.py
+
+test-bundle: bundle
+	UV=$(UV) scripts/test_bundle.sh
 
 constraints: $(READY)
 	$(UV) pip compile --quiet --no-header --no-annotate --extra dev pyproject.toml -o constraints.txt

@@ -1,23 +1,33 @@
-"""The launch script in bf16, on whichever backends this machine has. Only the `gpu` cases use a GPU."""
+"""The launch script in bf16, on whichever backends this machine has. Only the `gpu` cases use a GPU.
+
+It uses none of the `train` fixture, whose imports the offline bundle does not hold.
+"""
 
 import json
+import os
 import subprocess
 import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from benchmarks.qualify.short_training import SCRIPT, VOCABULARY
+from megatron_ext.analysis.curves import TRAINING_LOSS, read_log
 from megatron_ext.geometry.edit import TRAINING_SITES, Edit
-from tests.support.launchers import SCRIPT, run_all
-from tests.support.training import Result, read_curves
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ON_GPU = [pytest.mark.gpu, NEEDS_GPU]
 NEEDS_TE = pytest.mark.skipif(not find_spec("transformer_engine"), reason="needs Transformer Engine")
 # Head and sequence sizes that every fused kernel takes.
-MODEL = """--bf16 --num-layers 2 --hidden-size 256 --seq-length 64 --max-position-embeddings 64
---init-method-std 0.05 --lr 1e-3 --dirgeo-log-interval 2"""
+MODEL = f"""
+--bf16 --num-layers 2 --hidden-size 256 --num-attention-heads 4 --group-query-attention --num-query-groups 2
+--seq-length 64 --max-position-embeddings 64 --position-embedding-type rope --init-method-std 0.05
+--micro-batch-size 2 --global-batch-size 8 --train-iters 6 --lr 1e-3 --lr-decay-style constant
+--attention-dropout 0 --hidden-dropout 0 --eval-iters 0 --eval-interval 1000 --log-interval 1 --num-workers 0
+--tokenizer-type NullTokenizer --vocab-size {VOCABULARY} --split 90,10,0 --dirgeo-log-interval 2
+"""
 CASES = [
     *(pytest.param("local", site, marks=ON_GPU) for site in TRAINING_SITES),
     *(pytest.param("transformer_engine", site, marks=[*ON_GPU, NEEDS_TE]) for site in TRAINING_SITES),
@@ -25,12 +35,31 @@ CASES = [
 ]
 
 
+def python(*arguments):
+    """What a successful run printed to standard output."""
+    command, environment = [sys.executable, *arguments], os.environ | {"OMP_NUM_THREADS": "1"}
+    run = subprocess.run(
+        command, cwd=SCRIPT.parent, env=environment, capture_output=True, text=True, timeout=600
+    )
+    assert run.returncode == 0, run.stdout[-2000:] + run.stderr[-4000:]
+    return run.stdout
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    prefix = tmp_path_factory.mktemp("data") / "tokens"
+    python("-c", f"from benchmarks.qualify.short_training import write_tokens; write_tokens({str(prefix)!r})")
+    return prefix
+
+
 @pytest.fixture
-def launch(train, tmp_path):
-    def run(*flags):
-        arguments, board = train.arguments(MODEL, *flags)
-        run_all([[sys.executable, SCRIPT, *arguments]], tmp_path)
-        return Result((tmp_path / "launcher-1.log").read_text(), read_curves(board), [])
+def launch(data, tmp_path_factory):
+    def run(flags, folder):
+        board = tmp_path_factory.mktemp("tensorboard")
+        paths = "--data-path", data, "--data-cache-path", data.with_name("cache"), "--tensorboard-dir", board
+        log = python(SCRIPT, *MODEL.split(), *paths, *flags.split(), folder)
+        curves = read_log(board)[0]
+        return SimpleNamespace(log=log, curves=curves, losses=list(curves[TRAINING_LOSS].values()))
 
     return run
 
@@ -56,7 +85,5 @@ def test_trains_measures_and_resumes(launch, tmp_path, backend, site):
 @pytest.mark.gpu
 @NEEDS_GPU
 def test_doctor():
-    report = json.loads(
-        subprocess.check_output([sys.executable, "-m", "megatron_ext.cli", "doctor", "--json"])
-    )
+    report = json.loads(python("-m", "megatron_ext.cli", "doctor", "--json"))
     assert {(check["device"], check["problem"]) for check in report["checks"]} == {("cuda", None)}

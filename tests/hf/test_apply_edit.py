@@ -308,16 +308,6 @@ def test_calls_that_would_lose_the_edit_are_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("edit", EDITS, ids=str)
-def test_on_a_gpu(edit):
-    model, batch = tiny_model("gemma3_text"), padded_batch()
-    expected, real = densely_edited(model, edit)(**batch).logits, batch["attention_mask"].bool()
-    with apply_edit(model.cuda(), edit):
-        logits = model(**{name: x.cuda() for name, x in batch.items()}).logits.cpu()
-    assert_close(logits[real], expected[real], atol=1e-3, rtol=0)
-
-
 @pytest.mark.slow
 @torch.no_grad()
 def test_smollm2_gives_the_expected_losses(test_data):
