@@ -11,10 +11,12 @@ from ..versions import version_of
 
 MEGATRON_VERSION = "0.21.0"
 MEGATRON_PATCHES = (
+    "adam_steps",
     "backend_keys",
     "cpu_initialization",
     "dataset_helpers",
     "latent_attention",
+    "qk_l2_norm",
     "tensor_pickles",
     "token_prediction",
     "torch_adamw",

@@ -1,8 +1,8 @@
-"""Let Transformer Engine's layers load a checkpoint of the local backend. Megatron handles the reverse.
+"""Let each backend load the other's checkpoints. Megatron does so only for the keys of a plain dense layer.
 
-They ask for two things that such a checkpoint lacks. One is an `_extra_state` entry for each norm, which
-holds nothing but FP8 scaling history. The other is the norm before experts under its own name, where the
-local backend saves it under the name that it has when fused into a dense MLP.
+Transformer Engine's norms ask for an `_extra_state` entry, which holds nothing but FP8 scaling history and
+which torch's do not save. That includes the final norm, which is Transformer Engine's wherever it is
+installed. Some norms also have two names: their own, and the one they have when fused into a linear layer.
 """
 
 from dataclasses import replace
@@ -13,7 +13,11 @@ from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, S
 from megatron.core.dist_checkpointing.serialization import load_sharded_metadata
 from megatron.training import checkpointing
 
-OWN_NAME, FUSED_NAME = ".pre_mlp_layernorm.", ".mlp.linear_fc1.layer_norm_"
+FUSED_NAMES = {
+    ".pre_mlp_layernorm.": ".mlp.linear_fc1.layer_norm_",
+    ".q_layernorm.": ".linear_q_up_proj.layer_norm_",
+    ".kv_layernorm.": ".linear_kv_up_proj.layer_norm_",
+}
 
 
 def install() -> None:
@@ -21,9 +25,8 @@ def install() -> None:
 
     def remap_both_ways(models: Any, request: Any, folder: str, sharded_strategy: Any = None) -> None:
         remap(models, request, folder, sharded_strategy=sharded_strategy)
-        if models[0].config.transformer_impl != "local":
-            stored = {entry.key for entry in load_sharded_metadata(folder, sharded_strategy).values()}
-            dict_list_map_inplace(lambda entry: _as_stored(entry, stored), request)
+        stored = {entry.key for entry in load_sharded_metadata(folder, sharded_strategy).values()}
+        dict_list_map_inplace(lambda entry: _as_stored(entry, stored), request)
 
     checkpointing.remap_sharded_state_dict_for_load = remap_both_ways
 
@@ -33,5 +36,8 @@ def _as_stored(entry: Any, stored: set[str]) -> Any:
         return entry
     if isinstance(entry, ShardedObject) and entry.key.endswith("_extra_state"):
         return LocalNonpersistentObject(entry.data)  # the module keeps the state that it was built with
-    fused = entry.key.replace(OWN_NAME, FUSED_NAME)
-    return replace(entry, key=fused) if fused in stored else entry
+    for own, fused in FUSED_NAMES.items():
+        for key in (entry.key.replace(own, fused), entry.key.replace(fused, own)):
+            if key in stored:
+                return replace(entry, key=key)
+    return entry

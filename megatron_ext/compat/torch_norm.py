@@ -1,7 +1,7 @@
-"""Without Transformer Engine and Apex, Megatron's norm refuses sequence parallelism.
+"""Megatron's wrapper of torch's norms refuses sequence parallelism and --apply-layernorm-1p.
 
-A norm works token by token, so all that it lacks is the mark that has its gradients summed over the
-tensor-parallel ranks.
+A norm works token by token, so all that it lacks for the first is the mark that has its gradients summed
+over the tensor-parallel ranks. The second stores the gain less 1.
 """
 
 import copy
@@ -9,19 +9,41 @@ from typing import Any
 
 import torch
 from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
+from torch import Tensor
+from torch.nn import functional
 
 
 def install() -> None:
     build = WrappedTorchNorm.__new__
 
-    def build_marked(cls: type, config: Any, *args: Any, **kwargs: Any) -> torch.nn.Module:
-        if not config.sequence_parallel:
-            return build(cls, config, *args, **kwargs)
-        unsplit = copy.copy(config)
-        unsplit.sequence_parallel = False
-        norm = build(cls, unsplit, *args, **kwargs)
-        for parameter in norm.parameters():
-            parameter.sequence_parallel = True
+    def build_with_both(cls: type, config: Any, *args: Any, **kwargs: Any) -> torch.nn.Module:
+        plain = copy.copy(config)
+        plain.sequence_parallel = plain.layernorm_zero_centered_gamma = False
+        norm = build(cls, plain, *args, **kwargs)
+        if config.layernorm_zero_centered_gamma:
+            norm.__class__ = _ZERO_CENTRED[type(norm)]
+            torch.nn.init.zeros_(norm.weight)
+        if config.sequence_parallel:
+            for parameter in norm.parameters():
+                parameter.sequence_parallel = True
         return norm
 
-    WrappedTorchNorm.__new__ = staticmethod(build_marked)
+    WrappedTorchNorm.__new__ = staticmethod(build_with_both)
+
+
+# Both work in fp32, as Transformer Engine does: in bf16, adding 1 would round a small weight away.
+
+
+class ZeroCentredLayerNorm(torch.nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        gain, bias = self.weight.float() + 1, self.bias.float()
+        return functional.layer_norm(x.float(), self.normalized_shape, gain, bias, self.eps).to(x.dtype)
+
+
+class ZeroCentredRMSNorm(torch.nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        gain = self.weight.float() + 1
+        return functional.rms_norm(x.float(), self.normalized_shape, gain, self.eps).to(x.dtype)
+
+
+_ZERO_CENTRED = {torch.nn.LayerNorm: ZeroCentredLayerNorm, torch.nn.RMSNorm: ZeroCentredRMSNorm}

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from megatron.core import mpu
@@ -19,6 +20,8 @@ from megatron.training.config import PretrainConfigContainer
 from megatron.training.training import update_seqlen_stats_from_cu_seqlens
 from megatron.training.utils import is_first_or_last_pipeline_stage
 from torch import Tensor
+
+from .documents import pad_documents, pads_documents
 
 TOKEN_KEYS = ("tokens", "labels", "loss_mask", "attention_mask", "position_ids")
 PACKING_KEYS = ("cu_seqlens", "cu_seqlens_padded", "max_seqlen", "local_cp_size", "dynamic_cp_group")
@@ -39,7 +42,11 @@ class Batch(NamedTuple):
 def allow_packing_in_a_pipeline(args: Namespace) -> None:
     """A packed micro-batch is one long row. Unless told its shape, later stages would take it for several."""
     packed = args.sft or args.dataloader_inter_document_masking
-    if packed and args.micro_batch_size > 1 and args.pipeline_model_parallel_size > 1:
+    if (
+        packed
+        and (args.micro_batch_size > 1 or pads_documents(args))
+        and args.pipeline_model_parallel_size > 1
+    ):
         args.variable_seq_lengths = True
 
 
@@ -76,6 +83,8 @@ def next_batch(
     if not (needs_tokens or run.data.has_cu_seqlens()):
         return Batch()
     batch = flatten_batch_for_packed_sequences(_broadcast_next(data, groups, has_mtp))
+    if run.data.use_per_sequence_balancing() and groups.cp.size() > 1:
+        return _cut_by_document(batch, groups, vp_stage)
     if not needs_tokens:
         return Batch(packed=_packing(batch))
     batch = get_batch_on_this_cp_rank(
@@ -83,10 +92,20 @@ def next_batch(
         dynamic_cp=config.dynamic_context_parallel,
         cp_group=groups.cp,
         dynamic_cp_group_func=mpu.get_dynamic_data_context_parallel_groups,
-        use_per_sequence_balancing=run.data.use_per_sequence_balancing(),
         use_contiguous_cp=config.attention_cp_layout == "contiguous" and groups.cp.size() > 1,
     )
     return Batch(**{key: batch[key] for key in TOKEN_KEYS}, packed=_packing(batch))
+
+
+def _cut_by_document(batch: dict[str, Any], groups: ProcessGroupCollection, vp_stage: int | None) -> Batch:
+    config = get_run_config().model.transformer
+    batch = get_batch_on_this_cp_rank(pad_documents(batch, config), dynamic_cp=False, cp_group=groups.cp)
+    padding = batch["padding_mask"]
+    if config.sequence_parallel and not mpu.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage):
+        # The model splits this mask only where it embeds the tokens.
+        padding = padding.chunk(groups.tp.size(), 1)[groups.tp.rank()]
+    packed = replace(_packing(batch), tokens_per_sample=None)
+    return Batch(**{key: batch[key] for key in TOKEN_KEYS}, packed=packed, padding_mask=padding)
 
 
 def _broadcast_next(

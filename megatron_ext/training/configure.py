@@ -22,12 +22,13 @@ from ..edit_flags import given_edit_flags
 from ..geometry.edit import Edit
 from ..geometry.errors import DirgeoError
 from ..mcore.support import check_supported
-from .backend import pick_backend
+from .backend import local_attention_allowed, pick_backend
 from .batch import allow_packing_in_a_pipeline
 from .data_checks import check_data
 from .flags import PREFIX, add_flags
 from .model import put_edit
 from .optimizer_state import check_layout
+from .other_backend import check_other_backend
 from .resume import Start, find_start, resolve_edit
 from .save_checks import check_model_can_be_saved, check_saving
 from .telemetry import check_telemetry
@@ -69,7 +70,8 @@ def configure() -> Run:
         edit = resolve_edit(given_edit_flags(args, PREFIX), start, args.num_layers)
         setattr(args, ARGUMENT, edit.to_dict())
         notes += pick_backend(args, edit)
-        validate_args(args)
+        with local_attention_allowed(args):
+            validate_args(args)
         notes += check_saving(args)
         allow_packing_in_a_pipeline(args)
         engine, engine_notes = plan_engine(args)
@@ -85,6 +87,7 @@ def configure() -> Run:
         config = pretrain_cfg_container_from_args(args, model, data_cfg=gpt_data_config_from_args(args))
         config.validate()
     check_data(config)
+    check_other_backend(start, args)
     check_layout(start, args)
     check_engine_can_load(start, args, zero=engine is not None)
     if args.dirgeo_log_interval:

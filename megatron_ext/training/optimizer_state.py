@@ -1,4 +1,4 @@
-"""Whether a checkpoint's optimizer state fits this run's backend and layout."""
+"""Whether a checkpoint's optimizer state fits this run's layout."""
 
 from argparse import Namespace
 from typing import Any
@@ -30,12 +30,6 @@ def check_layout(start: Start | None, args: Namespace) -> None:
     """Refuse optimizer state that does not fit this run, before the model is built."""
     if start is None or (saved := optimizer_origin(start, args)) is None:
         return
-    # The backends order their parameters differently, and flat optimizer buffers would load regardless.
-    if (backend := saved["model"]["transformer"]["transformer_impl"]) != args.transformer_impl:
-        raise DirgeoError(
-            f"{start.folder} has optimizer state for --transformer-impl {backend}, and this run uses "
-            f"{args.transformer_impl}. Pass --no-load-optim to go on from its weights."
-        )
     # Megatron would notice this one, but it names the wrong flag.
     reshardable = (
         args.ckpt_format == "fsdp_dtensor" or saved["checkpoint"]["dist_ckpt_optim_fully_reshardable"]

@@ -58,7 +58,7 @@ def without_the_transformer_engine_checks():
 
     from megatron_ext.training import backend
 
-    backend._refuse_transformer_engine_features = backend._refuse_its_attention_features = lambda args: None
+    backend.check_backend = lambda *args: None
     version_check = transformer_config.is_te_min_version
     transformer_config.is_te_min_version = lambda v, *args: v == "2.9.0" or version_check(v, *args)
 
