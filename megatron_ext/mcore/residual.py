@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
 
 from ..geometry.functional import edit_residual
@@ -12,6 +13,12 @@ from ..geometry.projection import Projection
 
 UpdateWithBias = tuple[Tensor, Tensor | None]
 AddToStream = Callable[[UpdateWithBias, Tensor, float], Tensor]
+
+
+def stream_stays_in_place(config: TransformerConfig) -> bool:
+    """These features free or reuse the memory of tensors by hand, without asking who else has saved them."""
+    offloading = config.fine_grained_activation_offloading or config.cpu_offloading
+    return not (offloading or config.overlap_moe_expert_parallel_comm or config.cuda_graph_impl != "none")
 
 
 @dataclass(frozen=True)

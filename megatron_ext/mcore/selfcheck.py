@@ -34,8 +34,6 @@ class ContextParallel:
     comm_type: str = "p2p"
     levels: tuple[dist.ProcessGroup, ...] = ()
     """For a2a+p2p: the ranks that trade heads, and the ring."""
-    contiguous: bool = False
-    """A rank holds one piece of a packed batch, and not two chunks of each sequence."""
 
 
 @dataclass(frozen=True)
@@ -116,8 +114,6 @@ def _own_tokens(problem: Problem) -> Tensor | slice:
         return slice(None)
     ranks, rank = problem.context.group.size(), problem.context.group.rank()
     tokens = torch.arange(problem.length)
-    if problem.context.contiguous:
-        return tokens.chunk(ranks)[rank]
     documents = tokens.tensor_split(problem.bounds[1:-1])
     return torch.cat([x.chunk(2 * ranks)[index] for x in documents for index in (rank, -1 - rank)])
 
@@ -166,7 +162,6 @@ def _te_attention(problem: Problem) -> Any:
             dist.get_process_group_ranks(context.group),
             torch.cuda.Stream(),
             context.comm_type,
-            *([te.CPLoadBalancingStrategy.NO_LOAD_BALANCE] if context.contiguous else []),
         )
     return attention
 

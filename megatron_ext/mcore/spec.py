@@ -14,7 +14,7 @@ from ..geometry.projection import Projection
 from .attention import editable_attention
 from .mixins import is_subclass, mixed
 from .record import record_edit
-from .residual import EditedResidual
+from .residual import EditedResidual, stream_stays_in_place
 from .slow_passes import report_slow_passes
 from .support import check_supported
 
@@ -70,7 +70,7 @@ class EditedLayer(TransformerLayer):
             self.self_attention.core_attention.start_editing(
                 Projection.of(edit, group), exclude_self=edit.value_site == VALUE_EXCLUDE_SELF
             )
-        stays = not (config.fine_grained_activation_offloading or config.cpu_offloading)
+        stays = stream_stays_in_place(config)
         if RESIDUAL_ATTN in edit.sites:
             self.self_attn_bda: Any = EditedResidual(self.self_attn_bda, Projection.of(edit), stays)
         if RESIDUAL_MLP in edit.sites:

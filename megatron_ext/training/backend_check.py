@@ -58,22 +58,29 @@ def _attention_problems(config: TransformerConfig, packed: bool) -> Iterator[Pro
     for layer in range(config.num_layers):
         windowed = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer + 1)
         ours = replace(problem, window=LENGTH // 4 if windowed and config.window_size[0] >= 0 else None)
-        if config.context_parallel_size > 1:
-            context = _context(config, layer)
+        if config.context_parallel_size == 1 or config.dynamic_context_parallel:
+            yield ours
+        if group := _context_group(config):
+            context = _context(config, layer, group)
             # The reference is quadratic in the length, which grows with the ranks.
             heads_per_group = min(problem.heads_per_group, 2)
-            ours = replace(
-                ours, context=context, packed=packed or context.contiguous, heads_per_group=heads_per_group
-            )
-        yield ours
+            yield replace(ours, context=context, heads_per_group=heads_per_group)
 
 
-def _context(config: TransformerConfig, layer: int) -> ContextParallel:
+def _context_group(config: TransformerConfig) -> dist.ProcessGroup | None:
+    """The ranks that share a sequence. Where that changes with each batch, the fewest that can."""
+    if not config.dynamic_context_parallel:
+        return parallel_state.get_context_parallel_group() if config.context_parallel_size > 1 else None
+    ranks = parallel_state.get_data_parallel_world_size(with_context_parallel=True)
+    sizes = parallel_state.get_valid_dynamic_context_parallel_group_sizes(ranks)
+    size = min((x for x in sizes if x >= max(2, config.min_dynamic_context_parallel_size)), default=None)
+    return parallel_state.get_dynamic_data_context_parallel_groups(group_size=size) if size else None
+
+
+def _context(config: TransformerConfig, layer: int, group: dist.ProcessGroup) -> ContextParallel:
     comm_type = config.cp_comm_type[layer] if isinstance(config.cp_comm_type, list) else config.cp_comm_type
     levels = parallel_state.get_hierarchical_context_parallel_groups() if comm_type == "a2a+p2p" else ()
-    contiguous = config.attention_cp_layout == "contiguous"
-    comm_type = comm_type or ("all_gather" if contiguous else "p2p")
-    return ContextParallel(parallel_state.get_context_parallel_group(), comm_type, tuple(levels), contiguous)
+    return ContextParallel(group, comm_type or "p2p", tuple(levels))
 
 
 def _checked_error(problem: Problem, edit: Edit, site: str) -> float:

@@ -1,8 +1,12 @@
 """The start-up check on Transformer Engine: it passes, and it stops each fault that only a GPU could have."""
 
+from pathlib import Path
+
 import pytest
 
-from tests.support.on_te.releases import CI_RELEASE
+from tests.support.launchers import BIN, run_all
+from tests.support.on_te.releases import CI_RELEASE, unpacked_or_skip
+from tests.support.ranks import ROOT, free_port
 
 MODEL = "--bf16 --num-layers 2 --hidden-size 64 --train-iters 1"
 CP = "--context-parallel-size 2 --cp-comm-type"
@@ -65,3 +69,21 @@ def test_a_backend_that_cannot_run_is_named_without_a_traceback(train):
 
     message = train.refusal(MODEL, "--dirgeo-site value-full", te=CI_RELEASE, before=no_kernel)
     assert "fails on a tiny problem" in message and "No execution plans" in message
+
+
+@pytest.mark.slow
+def test_the_edit_in_place_is_checked(tmp_path):
+    unpacked_or_skip(CI_RELEASE)
+    launcher = (
+        BIN / "torchrun",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    )
+    script = Path(__file__).with_name("triton_in_place.py")
+    run_all(
+        [[*launcher, "-m", "tests.support.on_te", script]],
+        tmp_path,
+        TRITON_INTERPRET="1",
+        PYTHONPATH=str(ROOT),
+    )
