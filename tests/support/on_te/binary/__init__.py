@@ -11,6 +11,7 @@ The arguments are those of `csrc/extensions.h` in the `transformer-engine-torch`
 
 # ruff: noqa: F403
 
+from .activations import *
 from .attention import *
 from .backend_choice import *
 from .enums import *
@@ -22,6 +23,7 @@ from .optimizer import *
 from .packed_cp import *
 from .rope import *
 from .softmax import *
+from .unpacking import *
 
 
 def __getattr__(name):
