@@ -140,7 +140,7 @@ def test_what_is_said_on_a_gpu(major, reason, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
     monkeypatch.setattr(torch, "empty", mock.Mock())
-    monkeypatch.setattr(machine.dispatch, "why_not_triton", lambda tensor: reason, raising=False)
+    monkeypatch.setattr(machine.dispatch, "why_not_triton", lambda tensor: reason)
     os.environ[CONNECTIONS] = "8"
     assert finding("Triton kernels").found == (f"not in use: {reason}" if reason else "in use")
     assert bool(finding(CONNECTIONS).remedy) == (major == 9)
