@@ -16,6 +16,7 @@ MEGATRON_PATCHES = (
     "cpu_initialization",
     "dataset_helpers",
     "latent_attention",
+    "latent_gradients",
     "qk_l2_norm",
     "tensor_pickles",
     "token_prediction",

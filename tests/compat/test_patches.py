@@ -35,11 +35,14 @@ NEEDED = {
 SILENT = "torch_adamw._unshare_loaded_step"
 # Patches that a plain run does not need -> the file with their test.
 ELSEWHERE = {
+    "adam_steps": "training/test_backends.py",
     "backend_keys": "training/test_backends.py",
     "cpu_initialization": "compat/test_patches.py",
     "gpu_libraries": "compat/test_prepare.py",
     "latent_attention": "training/test_pretrain.py",
+    "latent_gradients": "training/test_backend_flags.py",
     "llmcompressor_cpu": "analysis/test_compressors.py",
+    "qk_l2_norm": "training/test_backend_flags.py",
     "trackers": "training/test_faults.py",
 }
 
