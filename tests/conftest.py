@@ -36,3 +36,11 @@ def train(tokens, tmp_path):
     from tests.support.training import Trainer
 
     return Trainer(tokens, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def ten_steps(tokens, tmp_path_factory):
+    """`ten_steps("Llama", "--dirgeo-site none", ranks=2)`: see `FromOneCheckpoint`."""
+    from tests.parallel.runs import EngineTrainer, FromOneCheckpoint
+
+    return FromOneCheckpoint(EngineTrainer(tokens, tmp_path_factory.mktemp("layouts")))

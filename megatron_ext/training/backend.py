@@ -97,6 +97,9 @@ def _for_the_backend(args: Namespace, backend: Backend, edit: Edit) -> Picks:
         picks["no --tp-comm-overlap"] = "tp_comm_overlap", False
         picks["no --use-te-activation-func"] = "use_te_activation_func", False
         picks["no --use-transformer-engine-op-fuser"] = "use_transformer_engine_op_fuser", False
+    elif args.num_experts and args.moe_grouped_gemm and args.add_bias_linear:
+        # Grouped experts refuse this default when they have biases.
+        picks["--no-bias-dropout-fusion"] = "bias_dropout_fusion", False
     if backend.te_attention and (edit.value_site, args.attention_backend) == (
         VALUE_EXCLUDE_SELF,
         AttnBackend.auto,

@@ -37,7 +37,12 @@ class Rule(NamedTuple):
 def check_backend(args: Namespace, backend: Backend) -> None:
     """Raise with every conflict at once, so that one trip through a job queue finds them all."""
     attention = _te_attention_rules(args) if backend.te_attention else _torch_attention_rules(args)
-    rules = [*_te_only_features(args, backend), *_mask_rules(args, backend), *attention]
+    rules = [
+        *_te_only_features(args, backend),
+        *_mlp_rules(args, backend),
+        *_mask_rules(args, backend),
+        *attention,
+    ]
     if conflicts := dict.fromkeys(f"{rule.fault}. {rule.remedy}." for rule in rules if rule.broken):
         raise DirgeoError("\n".join(conflicts))
 
@@ -86,6 +91,29 @@ def _te_only_features(args: Namespace, backend: Backend) -> Iterator[Rule]:
             yield Rule(
                 used and not present, f"{flag} needs Transformer Engine{part}", f"Drop the flag, or {remedy}"
             )
+
+
+def _mlp_rules(args: Namespace, backend: Backend) -> Iterator[Rule]:
+    recomputed = args.recompute_granularity == "selective" and "mlp" in (args.recompute_modules or ())
+    has_dense_layers = not args.num_experts or args.moe_layer_freq != 1
+    yield Rule(
+        recomputed and has_dense_layers and args.add_bias_linear,
+        "--recompute-modules mlp never ends its first backward pass if the MLP has biases",
+        "Take mlp off the list, or use --recompute-granularity full",
+    )
+    biased = args.num_experts and args.add_bias_linear
+    tensor_ranks = args.expert_tensor_parallel_size or args.tensor_model_parallel_size
+    yield Rule(
+        biased and not backend.te_layers and tensor_ranks * args.expert_model_parallel_size == 1,
+        "Megatron's local backend fails on experts that have biases and are all on one rank",
+        "Pass --disable-bias-linear",
+    )
+    fused_gelu = args.bias_gelu_fusion and not (args.swiglu or args.squared_relu or args.quick_geglu)
+    yield Rule(
+        biased and backend.te_layers and args.moe_grouped_gemm and fused_gelu,
+        "--moe-grouped-gemm has no fused GELU",
+        "Drop the flag, or pass --no-bias-gelu-fusion for the exact GELU",
+    )
     yield Rule(
         backend.te_layers and args.moe_mlp_glu_interleave_size and not args.moe_grouped_gemm,
         "--moe-mlp-glu-interleave-size is ignored without grouped GEMM",

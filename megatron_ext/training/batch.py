@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from megatron.core import mpu
 from megatron.core.datasets.data_schedule import get_batch_on_this_rank_for_sequence_packing
@@ -104,7 +104,7 @@ def _cut_by_document(batch: dict[str, Any], groups: ProcessGroupCollection, vp_s
     if config.sequence_parallel and not mpu.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage):
         # The model splits this mask only where it embeds the tokens.
         padding = padding.chunk(groups.tp.size(), 1)[groups.tp.rank()]
-    packed = replace(_packing(batch), tokens_per_sample=None)
+    packed = replace(cast(PackedSeqParams, _packing(batch)), tokens_per_sample=None)
     return Batch(**{key: batch[key] for key in TOKEN_KEYS}, packed=packed, padding_mask=padding)
 
 

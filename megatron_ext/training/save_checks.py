@@ -19,10 +19,18 @@ def check_saving(args: Namespace) -> list[str]:
             f"--async-save needs another package: pip install 'nvidia-resiliency-ext>={NVRX_MIN_VERSION}'. "
             "Or drop the flag."
         )
-    if args.save and args.fp8 and args.fp8_recipe == "delayed" and TRUST_FP8_STATE not in os.environ:
+    fused = args.multi_latent_attention and args.mla_down_proj_fusion and args.transformer_impl != "local"
+    by_parameter = not args.use_distributed_optimizer or args.dist_ckpt_optim_fully_reshardable
+    if args.save and fused and by_parameter and args.ckpt_format == "torch_dist" and not args.no_save_optim:
+        raise DirgeoError(
+            "With --mla-down-proj-fusion, Megatron cannot save this optimizer's state. Drop the flag, or use "
+            "--use-distributed-optimizer without --dist-ckpt-optim-fully-reshardable."
+        )
+    if args.save and args.fp8 and args.fp8_recipe == "delayed" and os.environ.get(TRUST_FP8_STATE) != "1":
         return [
-            f"WARNING: Transformer Engine 2.21 resumes --fp8-recipe delayed only with {TRUST_FP8_STATE}=1, "
-            "as its state is a pickle. Set that if you trust the checkpoint's folder, or use another recipe."
+            "WARNING: Recent releases of Transformer Engine, such as 2.19, resume --fp8-recipe delayed only "
+            f"with {TRUST_FP8_STATE}=1, as its state is a pickle. "
+            "Set that if you trust the checkpoint's folder, or use another recipe."
         ]
     return []
 

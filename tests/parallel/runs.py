@@ -8,8 +8,12 @@ from tests.support.training import Trainer
 TP = "--tensor-model-parallel-size 2"
 SP = f"{TP} --sequence-parallel"
 PP = "--pipeline-model-parallel-size 2"
+INTERLEAVED = f"{PP} --num-layers-per-virtual-pipeline-stage 1"
+# Experts split by tensor as well need an uneven all-gather, which gloo lacks.
+EP = "--expert-tensor-parallel-size 1 --expert-model-parallel-size 2"
 DISTRIBUTED = "--use-distributed-optimizer"
 FULL_RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+SELECTIVE_RECOMPUTE = "--recompute-granularity selective"
 
 # The edit with the most to get wrong: a collective each way, the diagonal, and both residual sites.
 EVERYTHING = "--dirgeo-site value-exclude-self residual-attn residual-mlp --dirgeo-scope joint"
@@ -22,6 +26,9 @@ MODELS = {
     "one KV head": "--num-query-groups 1",
     "MoE": "--num-experts 4 --moe-router-topk 2 --moe-aux-loss-coeff 0.1 --moe-layer-freq 2 "
     "--moe-token-dispatcher-type alltoall --disable-bias-linear --swiglu --ffn-hidden-size 32",
+    "GPT-2": "--num-query-groups 4 --position-embedding-type learned_absolute",
+    "latent": "--multi-latent-attention --num-query-groups 4 --q-lora-rank 16 --kv-lora-rank 16 "
+    "--qk-head-dim 8 --qk-pos-emb-head-dim 8 --v-head-dim 8 --rope-type rope --no-rope-fusion",
     "MTP": "--mtp-num-layers 1",
     "untied MTP": "--mtp-num-layers 1 --untie-embeddings-and-output-weights",
 }
@@ -50,7 +57,10 @@ class EngineTrainer(Trainer):
                 words += ["--deepspeed --deepspeed_config", path]
             else:
                 words.append(flag)
-        return super().arguments(*words)
+        arguments, board = super().arguments(*words)
+        if "--multi-latent-attention" in arguments:
+            arguments.remove("--group-query-attention")
+        return arguments, board
 
 
 class FromOneCheckpoint:

@@ -6,9 +6,12 @@ import pytest
 
 from tests.parallel.runs import (
     DISTRIBUTED,
+    EP,
     EVERYTHING,
     FULL_RECOMPUTE,
+    INTERLEAVED,
     PP,
+    SELECTIVE_RECOMPUTE,
     SP,
     TP,
     assert_copies_identical,
@@ -33,12 +36,8 @@ COMBINED = {
     "layers 1 and 2": "--dirgeo-site value-exclude-self residual-mlp --dirgeo-layers 1,2 "
     "--dirgeo-parallel-scale 0.3 --dirgeo-perp-scale 0.8",
 }
-INTERLEAVED = f"{PP} --num-layers-per-virtual-pipeline-stage 1"
-SELECTIVE_RECOMPUTE = "--recompute-granularity selective"
 # Padded further, the vocabulary would have more logits than on one rank.
 TP_4 = "--tensor-model-parallel-size 4 --sequence-parallel --make-vocab-size-divisible-by 8"
-# Experts split by tensor as well need an uneven all-gather, which gloo lacks.
-EP = "--expert-tensor-parallel-size 1 --expert-model-parallel-size 2"
 
 
 class Case(NamedTuple):
