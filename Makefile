@@ -13,11 +13,15 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY)
 	$(BIN)/dirgeo demo --overwrite
 
+# Each worker takes whole files, since a file's tests share their checkpoints and baselines.
+WORKERS ?= 2
+PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
+
 test: $(READY)
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-full: $(READY)
-	$(BIN)/pytest -m 'not gpu'
+	$(PYTEST) -m 'not gpu'
 
 # llmcompressor caps torch and transformers, so AWQ's tests get an environment of their own.
 test-compress: $(READY)
@@ -48,6 +52,7 @@ test-gpu: $(ENVIRONMENT)
 
 bench: $(ENVIRONMENT)
 	$(PYTHON) -m benchmarks.operation
+	$(PYTHON) -m benchmarks.launch_time
 	$(PYTHON) -m benchmarks.training_step
 
 bench-memory: $(READY)
