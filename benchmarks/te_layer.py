@@ -65,9 +65,10 @@ def start() -> None:
         )
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
     backend, ranks = "nccl" if torch.cuda.is_available() else "gloo", int(os.environ.get("WORLD_SIZE", "1"))
-    dist.init_process_group(
-        backend, **({} if ranks > 1 else {"store": dist.HashStore(), "rank": 0, "world_size": 1})
-    )
+    if ranks > 1:
+        dist.init_process_group(backend)
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     parallel_state.initialize_model_parallel(context_parallel_size=ranks)
     model_parallel_cuda_manual_seed(0)
 

@@ -29,7 +29,7 @@ class LayerProbe:
             for name, update in (RESIDUAL_ATTN, seen["attention"]), (RESIDUAL_MLP, seen["mlp"]):
                 wanted = wanted + (reference.edit(update, wanted, *scales) if name in edit.sites else update)
         else:
-            qkv, scale = (seen[name] for name in "qkv"), seen["q"].size(-1) ** -0.5
+            qkv, scale = (seen["q"], seen["k"], seen["v"]), seen["q"].size(-1) ** -0.5
             got = seen["core"]
             wanted = reference.attention(*qkv, scale, edit.value_site, *scales, edit.scope).flatten(2)
         return float((got - wanted).norm() / wanted.norm())

@@ -76,6 +76,10 @@ class _View(NamedTuple):
     stride: tuple[int, ...]
     offset: int
 
+    @classmethod
+    def of(cls, x: Tensor) -> "_View":
+        return cls(x.size(), x.stride(), int(x.storage_offset()))
+
 
 @dataclass
 class _Call:
@@ -150,7 +154,7 @@ class _EditOutput(torch.autograd.Function):
         ctx.ours = [_index(x, unique) for x in (result if projection.invertible else output, *ours)]
         ctx.scalars = [_index(x, unique) for x in scalars]
         ctx.theirs = [
-            _View(x.size(), x.stride(), x.storage_offset()) if shares and replaceable else _index(x, unique)
+            _View.of(x) if shares and replaceable else _index(x, unique)
             for x, shares in zip(theirs, sharing, strict=True)
         ]
         ctx.save_for_backward(*unique.values())

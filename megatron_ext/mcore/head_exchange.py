@@ -60,7 +60,8 @@ class _Exchange(torch.autograd.Function):
 
 def _exchange(exchange: HeadExchange, to_heads: bool, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """One tensor travels while the next is being packed, or the last unpacked."""
-    ranks, transfers = exchange.group.size(), []
+    ranks = exchange.group.size()
+    transfers: list[tuple[Tensor, Any]] = []
     for x in tensors:
         if to_heads:
             parts = x.unflatten(-2, (ranks, -1)).movedim(-3, 0).contiguous()

@@ -47,12 +47,18 @@ class TEValueEdit(OutputEdit):
         if not _are_interleaved(query, value):
             value = value.contiguous()  # TE would make this copy for itself; made here, it serves us both
         # FP8 attention rounds dO so coarsely that it is no longer perpendicular to v.
-        in_fp8 = getattr(getattr(self, "config", None), "fp8_dot_product_attention", False)
-        needs = KernelNeeds.OUTPUT if in_fp8 else KernelNeeds.ROW_SUMS
+        needs = KernelNeeds.OUTPUT if _attention_is_in_fp8() else KernelNeeds.ROW_SUMS
         return edit_around(attend, query, key, value, projection, needs=needs)
+
+
+def _attention_is_in_fp8() -> bool:
+    """TE's recipe decides. Megatron's config does not know of an `autocast` that a script opens itself."""
+    from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
+
+    return FP8GlobalStateManager.is_fp8_enabled() and FP8GlobalStateManager.get_fp8_recipe().fp8_dpa
 
 
 def _are_interleaved(query: Tensor, value: Tensor) -> bool:
     """Whether q, k and v still alternate in the fused buffer, where TE reads them without a copy."""
     alike = query.shape == value.shape and query.stride() == value.stride()
-    return alike and value.storage_offset() == query.storage_offset() + 2 * value.size(-1)
+    return alike and int(value.storage_offset() - query.storage_offset()) == 2 * value.size(-1)

@@ -108,8 +108,9 @@ class ExcludeSelfFusedAttention(nn.Module):
             starts = starts // options["cp_group"].size()  # the ring has cut each sequence already
         exchange = HeadExchange.of(group, query, starts)
         separate = {"qkv_layout": "_".join(["thd" if query.dim() == 3 else "sbhd"] * 3)}
+        all_queries, all_keys, all_values = exchange.to_heads(query, key, value)
         output, largest_logit = self._attend(
-            *exchange.to_heads(query, key, value), self.projection.split_over(group), options | separate
+            all_queries, all_keys, all_values, self.projection.split_over(group), options | separate
         )
         if largest_logit is not None:
             mine, largest_logit = largest_logit.detach(), largest_logit.new_empty(query.size(-2))

@@ -70,7 +70,7 @@ def test_trains_measures_and_resumes(launch, tmp_path, backend, site):
     whole = launch(f"--transformer-impl {backend} --dirgeo-site {site} --save-interval 3 --save", saved)
     assert whole.losses[-1] < whole.losses[0]
     assert 0 < whole.curves["dirgeo/self-attention-weight/layer-01"][6] < 1
-    assert ("matches the dense reference" in whole.log) == (torch.cuda.is_available() and site != "none")
+    assert "matches the dense reference" in whole.log
     # Fused backward kernels add in no fixed order.
     resumed = launch(f"--transformer-impl {backend} --ckpt-step 3 --load", saved)
     assert resumed.losses == pytest.approx(whole.losses[3:], abs=2e-2)

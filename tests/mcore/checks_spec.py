@@ -209,7 +209,9 @@ def check_transformer_engines_class_is_subclassed_and_edited():
             type(make_block(add_edit(spec, Edit("none"))).layers[1].self_attention.core_attention) is StandIn
         )
     assert isinstance(block.layers[1].self_attention.core_attention, StandIn)
-    assert_same(block, block(stream(), None), dense_block(block, stream(), edit))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("megatron_ext.mcore.output_edit._attention_is_in_fp8", lambda: False)
+        assert_same(block, block(stream(), None), dense_block(block, stream(), edit))
 
 
 VALUE, EXCLUDE_SELF, RESIDUAL = (

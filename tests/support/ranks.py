@@ -73,7 +73,7 @@ class Job:
         return "".join(path.read_text(errors="replace") for path in sorted(self.folder.glob("*.log")))
 
     def wait(self, grace=1):
-        deadline = time.monotonic() + 600
+        deadline = time.monotonic() + 180
         while None in (codes := [process.exitcode for process in self.processes]):
             if any(codes):
                 deadline = min(deadline, time.monotonic() + grace)

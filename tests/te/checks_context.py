@@ -21,7 +21,8 @@ EDITS = [
     (EXCLUDE_SELF, (0, 1), "head"),
     (EXCLUDE_SELF, (0.5, 0.25), "joint"),
 ]
-PACKS_ALL_GATHER = Version(transformer_engine.__version__) >= Version("2.17")
+PACKS_EVERY_WAY = Version(transformer_engine.__version__) >= Version("2.18")
+"""Earlier releases take packed batches only with p2p and a2a."""
 
 
 def groups_of(size):
@@ -82,7 +83,7 @@ def layouts(comm_type):
     yield {}
     if comm_type != "p2p":
         yield {"window": 5}
-    if comm_type != "all_gather" or PACKS_ALL_GATHER:
+    if comm_type != "all_gather" or PACKS_EVERY_WAY:
         yield {"lengths": [24, 8, 32]}
         yield {"lengths": [17, 1, 30]}
 
@@ -106,7 +107,7 @@ def check_packed_statistics_in_the_dense_layout():
 
     dist.init_process_group("gloo")
     gpu.set_capability(gpu.RTX_BLACKWELL)
-    for comm_type in ("p2p", "a2a", *["all_gather"] * PACKS_ALL_GATHER):
+    for comm_type in ("p2p", "a2a", *["all_gather"] * PACKS_EVERY_WAY):
         assert error(comm_type, EDITS[2], dist.group.WORLD, lengths=[17, 1, 30]) < LIMIT, comm_type
 
 
@@ -129,7 +130,9 @@ def on_four_ranks():
     dist.init_process_group("gloo")
     neighbours, across = groups_of(2)
     for edit in EDITS:
-        assert error("a2a+p2p", edit, dist.group.WORLD, levels=[neighbours, across]) < LIMIT, edit
+        for lengths in (None, [17, 1, 30]) if PACKS_EVERY_WAY else (None,):
+            found = error("a2a+p2p", edit, dist.group.WORLD, [neighbours, across], lengths=lengths)
+            assert found < LIMIT, edit
         for comm_type in ("p2p", "a2a", "all_gather"):
             assert error(comm_type, edit, across, heads=neighbours) < LIMIT, (comm_type, edit)
     for comm_type in ("p2p", "a2a", "all_gather"):

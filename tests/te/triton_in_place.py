@@ -29,6 +29,7 @@ def error(problem, site, **settings):
 for problem in (ALONE, replace(ALONE, packed=True), *SHARED):
     for site in ("value-full", "value-exclude-self"):
         assert error(problem, site) < 0.5, (problem, site)
+assert error(ALONE, "residual-attn") < 0.5
 
 # A backward that also reads O in some other way, which gives nothing for the O that its forward returned.
 forward, backward, returned = binary.fused_attn_fwd, binary.fused_attn_bwd, []

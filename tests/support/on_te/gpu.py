@@ -54,6 +54,7 @@ def show_to_transformer_engine():
     torch.Tensor.is_cuda = property(_te_is_asking)
     torch.cuda.Event = lambda *args, **kwargs: torch.cpu.Event()
     _dummy_weight_gradients_on_the_cpu()
+    _masks_and_generators_on_the_cpu()
 
 
 def _te_is_asking(tensor=None):
@@ -65,3 +66,15 @@ def _dummy_weight_gradients_on_the_cpu():
     zeros = torch._efficientzerotensor
     torch._efficientzerotensor = lambda *args, device=None, **kwargs: zeros(*args, **kwargs)
     torch.cuda.current_device = lambda: 0 if sys._getframe(1).f_code.co_name == "get_dummy_wgrad" else CPU
+
+
+def _masks_and_generators_on_the_cpu():
+    """The unfused attention moves its padding mask to "cuda", and TE's recomputation saves that generator."""
+    from transformer_engine.pytorch import distributed
+
+    def move(tensor, *args, to=torch.Tensor.to, **kwargs):
+        return to(tensor, *args, **kwargs | ({"device": CPU} if kwargs.get("device") == "cuda" else {}))
+
+    torch.Tensor.to = move
+    distributed._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    distributed._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)

@@ -26,6 +26,7 @@ def install(release):
     _run_megatron_on_the_cpu()
     gpu.show_to_transformer_engine()
     gloo.allow_waiting_twice()
+    gloo.allow_a_barrier_on_the_cpu()
 
 
 def _import_transformer_engine():
