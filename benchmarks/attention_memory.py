@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from megatron_ext.cli import console
+from megatron_ext.cli.shared import console
 from megatron_ext.geometry import reference
 from megatron_ext.geometry.attention import edited_attention
 from megatron_ext.geometry.projection import Projection

@@ -16,13 +16,13 @@ from pathlib import Path
 import psutil
 import torch
 
-from megatron_ext.cli import console
+from megatron_ext.cli.shared import console
 from megatron_ext.convert import export_checkpoint
-from megatron_ext.convert.architecture import Architecture
-from megatron_ext.convert.flags import arguments_for
-from megatron_ext.convert.keys import place_to_write
-from megatron_ext.convert.shard_writer import ShardWriter
-from megatron_ext.convert.weights import weights_of
+from megatron_ext.convert.megatron.flags import arguments_for
+from megatron_ext.convert.megatron.keys import place_to_write
+from megatron_ext.convert.megatron.shard_writer import ShardWriter
+from megatron_ext.families import llama
+from megatron_ext.families.common.architecture import Architecture
 
 from .memory import peak_resident_mib
 
@@ -57,7 +57,7 @@ def write_checkpoint(folder: Path, layers: int) -> None:
     )
     folder.mkdir()
     writer = ShardWriter(folder)
-    for weight in weights_of(model):
+    for weight in llama.FAMILY.weights(model):
         row = torch.randn(weight.shape[-1], dtype=torch.bfloat16)
         writer.add_tensor(place_to_write(model, weight), row.expand(weight.shape))
     writer.finish({"args": Namespace(**arguments_for(model), tokenizer_type="NullTokenizer")})

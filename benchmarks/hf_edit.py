@@ -11,10 +11,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from megatron_ext import Edit
-from megatron_ext.cli import console
+from megatron_ext.cli.shared import console
+from megatron_ext.cli.shared.progress import ProgressDisplay
 from megatron_ext.geometry.edit import NONE, SITES, VALUE_EXCLUDE_SELF
 from megatron_ext.hf import apply_edit, load_model
-from megatron_ext.hf.families import find_decoder
+from megatron_ext.hf.layers import find_decoder
 
 from . import timing
 from .memory import peak_tensor_bytes
@@ -44,8 +45,8 @@ def report_memory(model: PreTrainedModel, options: argparse.Namespace) -> None:
     decoder, family = find_decoder(model)
     del getattr(decoder, family.layers)[MEMORY_LAYERS:]
     rows = []
-    with console.progress() as progress:
-        for length in progress.track(options.memory, description="Memory"):
+    with ProgressDisplay() as progress:
+        for length in progress.track("Memory", options.memory):
             ids = torch.randint(1000, (1, length), device=options.device)
             padding = (torch.arange(length, device=options.device) >= 8)[None]
             row = {"tokens": length}

@@ -20,7 +20,7 @@ import psutil
 import pyarrow.json
 import pyarrow.parquet
 
-from megatron_ext.cli import console
+from megatron_ext.cli.shared import console
 
 from .memory import peak_resident_mib
 
@@ -35,7 +35,7 @@ class Run:
 
 
 def write_corpus(path: Path, documents: int) -> None:
-    """Made-up words with Zipf's frequencies, about 100 characters a document."""
+    """Made-up words with Zipf's frequencies, about 100 characters per document."""
     generator = random.Random(0)
     words = [
         "".join(generator.choices(string.ascii_lowercase, k=generator.randint(2, 8))) for _ in range(50_000)

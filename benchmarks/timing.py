@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from megatron_ext.cli import console
+from megatron_ext.cli.shared import console
+from megatron_ext.cli.shared.progress import ProgressDisplay
 from megatron_ext.files import staged
 
 from .memory import peak_tensor_bytes
@@ -78,14 +79,13 @@ def argument_parser(description: str | None, rounds: int = 30) -> argparse.Argum
 def compare(
     title: str, variants: Mapping[str, Call], options: argparse.Namespace, deadline: float = math.inf
 ) -> dict[str, Timing]:
-    """Time each variant once a round, in shuffled order. The first one is the baseline.
+    """Time each variant once per round, in shuffled order. The first one is the baseline.
 
     After two rounds it stops early if it must, to return before `time.monotonic()` reaches `deadline`.
     """
     on_gpu = options.device == "cuda"
     samples: dict[str, list[float]] = {name: [] for name in variants}
-    with console.progress() as progress:
-        task = progress.add_task(title, total=options.rounds)
+    with ProgressDisplay() as progress:
         repeats = {name: _warm_up(call, on_gpu) for name, call in variants.items()}
         peaks = {name: peak_tensor_bytes(call, "cuda") for name, call in variants.items() if on_gpu}
         shuffler, started = random.Random(0), time.monotonic()
@@ -95,7 +95,7 @@ def compare(
                 break
             for name in shuffler.sample(list(variants), len(variants)):
                 samples[name].append(1e3 * _seconds(variants[name], repeats[name], on_gpu))
-            progress.advance(task)
+            progress.stage(title, (done + 1) / options.rounds)
     baseline = next(iter(samples.values()))
     return {
         name: Timing(

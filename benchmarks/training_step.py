@@ -149,7 +149,7 @@ def _step_call(context: Any, layers: torch.nn.ModuleList) -> Callable[[], None]:
     from megatron.training.losses import build_loss_func
     from megatron.training.training import train_step
 
-    from megatron_ext.training.forward import ForwardStep
+    from megatron_ext.training.step.forward import ForwardStep
 
     args, model = get_args(), unwrap_model(context.model[0])
     tokens, labels = torch.randint(args.vocab_size, (2, args.micro_batch_size, args.seq_length))

@@ -1,10 +1,11 @@
-"""The flags that describe an `Edit`, for the launch script (`--dirgeo-site`) and for commands (`--site`)."""
+"""Add the flags that describe an `Edit`: `--dirgeo-site` for the launch script, `--site` for commands."""
 
 import argparse
 import re
 from collections.abc import Sequence
 from typing import Any
 
+from .compat.patching import patch
 from .geometry.edit import SCOPES
 
 # `Edit` field -> flag, without its prefix.
@@ -19,7 +20,7 @@ FLAGS = {
 
 def accept_negative_values(parser: argparse.ArgumentParser) -> None:
     """Before Python 3.14 argparse takes "-4:" and "-1e-3" for unknown flags. This is its later rule."""
-    parser._negative_number_matcher = re.compile(r"-\.?\d")
+    patch(parser, _negative_number_matcher=re.compile(r"-\.?\d"))
 
 
 def add_edit_flags(parser: argparse.ArgumentParser, sites: Sequence[str], prefix: str = "") -> None:

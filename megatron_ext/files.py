@@ -1,4 +1,4 @@
-"""Output that appears whole or not at all."""
+"""Write output so that it appears whole or not at all, and replaces nothing by accident."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from .geometry.errors import DirgeoError
+from .errors import DirgeoError
 
 
 def refuse_existing(path: Path, overwrite: bool) -> None:
@@ -37,7 +37,7 @@ def check_disk(out: Path, needed: int) -> None:
 
 
 class FolderKind(NamedTuple):
-    """What a command writes, and so all that its `--overwrite` may delete."""
+    """Recognises a folder that a command wrote, which is all that its `--overwrite` may delete."""
 
     name: str
     matches: Callable[[list[Path]], bool]

@@ -1,4 +1,4 @@
-"""The names under which training logs a layer's geometry, and under which `dirgeo compare` reads it."""
+"""Name the tags under which training logs a layer's geometry, and `dirgeo compare` reads it."""
 
 # Measure -> its title in a figure.
 MEASURES = {

@@ -1,4 +1,4 @@
-"""The version of the code that Python will import, for version checks and bug reports.
+"""Find the version of the code that Python will import, for version checks and bug reports.
 
 pip's metadata is no guide: a source checkout on PYTHONPATH has none, and hides the copy that pip describes.
 """

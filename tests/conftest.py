@@ -41,6 +41,6 @@ def train(tokens, tmp_path):
 @pytest.fixture(scope="session")
 def ten_steps(tokens, tmp_path_factory):
     """`ten_steps("Llama", "--dirgeo-site none", ranks=2)`: see `FromOneCheckpoint`."""
-    from tests.parallel.runs import EngineTrainer, FromOneCheckpoint
+    from tests.support.layouts import EngineTrainer, FromOneCheckpoint
 
     return FromOneCheckpoint(EngineTrainer(tokens, tmp_path_factory.mktemp("layouts")))

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from megatron_ext import DirgeoError
-from megatron_ext.cli import console
+from megatron_ext.cli.shared import console
 from megatron_ext.files import check_writable
 
 from .report import Report

@@ -121,7 +121,7 @@ class Case:
         from transformer_engine.pytorch import DotProductAttention
 
         from megatron_ext.mcore.mixins import mixed
-        from megatron_ext.mcore.output_edit import TEValueEdit
+        from megatron_ext.mcore.te.value_edit import TEValueEdit
 
         heads, groups, dim = SHAPES[self.shape]
         attention = mixed(TEValueEdit, DotProductAttention)(heads, dim, num_gqa_groups=groups)

@@ -44,7 +44,7 @@ WINDOW = 16
 
 
 def doctor(context: Context) -> Checks:
-    from megatron_ext.training.doctor import examine
+    from megatron_ext.training.checks.doctor import examine
 
     def check() -> Result:
         report = examine()

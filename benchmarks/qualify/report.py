@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron_ext.cli import console
+from megatron_ext.cli.shared import console
 from megatron_ext.files import staged
 
 from .checks import Result, Status

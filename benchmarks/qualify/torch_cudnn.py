@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from megatron_ext.geometry.attention import Grads, State
+
 aten = torch.ops.aten
 
 
@@ -26,14 +28,8 @@ class CudnnKernel:
         return output.permute(2, 0, 1, 3), lse.flatten(2).permute(2, 0, 1), (lse, seed, offset)
 
     def backward(
-        self,
-        grad: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        output: Tensor,
-        state: tuple[Tensor, ...],
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, state: State
+    ) -> Grads:
         grads = aten._scaled_dot_product_cudnn_attention_backward(
             *_to_aten(grad, query, key, value, output),
             *state,

@@ -1,1 +1,1 @@
-"""Measurements of Hugging Face models and of finished runs. Nothing here imports Megatron."""
+"""Measure Hugging Face models and compare finished runs, without importing Megatron."""

@@ -1,4 +1,4 @@
-"""Passes of a model over a text, and the running statistics that they leave."""
+"""Run a model over a text in batches, and keep running statistics."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from .report.findings import finite
 from .text import UNSCORED, Batch, Text
 
 type Progress = Callable[[str, float], None]
@@ -32,7 +33,7 @@ class Perplexity:
 
 
 @dataclass(frozen=True)
-class Passes:
+class TextPasses:
     text: Text
     batch_size: int
     progress: Progress = lambda stage, fraction: None
@@ -67,12 +68,12 @@ class Running:
     def mean(self) -> Any:
         """A float, or a list of them by head; None where nothing was counted."""
         count, total, _ = self._sums
-        return _plain((total / count).tolist())
+        return finite((total / count).tolist())
 
     @property
     def deviation(self) -> Any:
         count, total, squares = self._sums
-        return _plain((squares / count - (total / count).square()).clamp_min(0).sqrt().tolist())
+        return finite((squares / count - (total / count).square()).clamp_min(0).sqrt().tolist())
 
 
 def _summed_loss(model: PreTrainedModel, batch: Batch) -> float:
@@ -89,9 +90,3 @@ def _exp(power: float) -> float | None:
         return math.exp(power)
     except OverflowError:
         return None
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return value if math.isfinite(value) else None

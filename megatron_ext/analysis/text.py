@@ -1,4 +1,4 @@
-"""Users' text as the windows of tokens that a model reads."""
+"""Cut the user's text into the windows of tokens that a model reads."""
 
 import re
 import sys
@@ -11,13 +11,13 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..data.documents import Documents, HubDataset, ReadOptions
-from ..geometry.errors import DirgeoError
+from ..errors import DirgeoError
 
 DEFAULT_CONTEXT = 2048
 UNSCORED = -100
 WIKITEXT = HubDataset("EleutherAI/wikitext_document_level", "wikitext-2-raw-v1")
 C4 = HubDataset("allenai/c4", "en")
-_CHARACTERS_A_TOKEN = 16  # a generous first guess
+_CHARACTERS_PER_TOKEN = 16  # a generous first guess
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Batch:
 
     @property
     def measured(self) -> Tensor:
-        """Where geometry is measured: once a token, and never at a window's start.
+        """Where geometry is measured: once per token, and never at a window's start.
 
         That position sees only itself, and models fill it with activations that would swamp a mean.
         """
@@ -155,7 +155,7 @@ class Reader:
 
     def _encode(self, text: str, limit: int) -> tuple[list[int], bool]:
         """At most `limit` tokens, and whether they are all. A long text is read only as far as needed."""
-        length = _CHARACTERS_A_TOKEN * (limit + 64)
+        length = _CHARACTERS_PER_TOKEN * (limit + 64)
         while True:
             ids = self.tokenizer(text[:length], add_special_tokens=False, verbose=False)["input_ids"]
             if length >= len(text) or len(ids) > limit + 32:  # the cut may have changed the last few

@@ -1,10 +1,10 @@
-"""Which iteration a checkpoint folder points at, by Megatron's own rules."""
+"""Find the iteration that a checkpoint folder points at, by Megatron's own rules."""
 
 from pathlib import Path
 
 import torch
 
-from ..geometry.errors import DirgeoError
+from ..errors import DirgeoError
 
 TEXT_TRACKER = "latest_checkpointed_iteration.txt"
 STATE_TRACKER = "latest_train_state.pt"
@@ -22,7 +22,7 @@ def saved_iterations(root: Path) -> list[int]:
 
 
 def tracked_folder(root: Path) -> Path | None:
-    """The folder that Megatron would load from `root`, or None if there is no tracker."""
+    """Return the folder that Megatron would load from `root`, or None if there is no tracker."""
     # Megatron prefers the state file, and reads the text file only without it.
     tracker = next((root / name for name in (STATE_TRACKER, TEXT_TRACKER) if (root / name).exists()), None)
     if tracker is None:

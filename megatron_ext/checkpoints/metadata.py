@@ -1,4 +1,4 @@
-"""A checkpoint's index and saved arguments, read without running the pickles that hold them.
+"""Read a checkpoint's index and saved arguments, without running the pickles that hold them.
 
 A name outside the allow-list is never imported: it becomes a `Placeholder`. Refusing it instead would turn
 away sound checkpoints, whose arguments hold Megatron's enums and whatever a user's script put there.
@@ -19,7 +19,7 @@ from typing import IO, Any
 import torch
 from torch.distributed.checkpoint import filesystem, metadata
 
-from ..geometry.errors import DirgeoError
+from ..errors import DirgeoError
 
 INDEX = ".metadata"
 FORMAT_FILE = "metadata.json"

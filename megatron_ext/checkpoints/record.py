@@ -1,4 +1,4 @@
-"""The edit as a checkpoint records it: under `model.extra_checkpoint_metadata.dirgeo` in run_config.yaml.
+"""Read a checkpoint's edit, from `model.extra_checkpoint_metadata.dirgeo` in its run_config.yaml.
 
 Megatron writes that file before the tracker, for every format and for asynchronous saves too, so a
 checkpoint is never committed without its edit. The saved arguments repeat it as `dirgeo_edit`, which
@@ -11,8 +11,9 @@ from typing import Any
 
 import yaml
 
+from ..errors import DirgeoError
+from ..formats import LAYER_EDITS
 from ..geometry.edit import Edit
-from ..geometry.errors import DirgeoError
 
 RUN_CONFIG = "run_config.yaml"
 METADATA_KEY = "dirgeo"
@@ -51,6 +52,12 @@ def recorded_edit(
     if (stored := (model.get("extra_checkpoint_metadata") or {}).get(METADATA_KEY)) is None:
         stored = getattr(saved_arguments(), ARGUMENT, None)
     try:
+        # Release 0.1 stored a sentence for such a model.
+        if isinstance(stored, str) or (isinstance(stored, dict) and stored.get("format") == LAYER_EDITS.name):
+            raise DirgeoError(
+                "Its layers have different edits, which dirgeo cannot export or resume. Run it with the "
+                "script that trained it. In a new run, give all layers one Edit, and choose with `layers`."
+            )
         return None if stored is None else Edit.from_dict(stored)
     except DirgeoError as error:
         raise DirgeoError(f"{folder}: {error}") from None

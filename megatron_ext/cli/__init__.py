@@ -1,1 +1,1 @@
-"""The `dirgeo` command: one small module a subcommand."""
+"""Provide the `dirgeo` command."""

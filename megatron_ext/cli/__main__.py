@@ -1,3 +1,5 @@
+"""Run `dirgeo` as `python -m megatron_ext.cli`."""
+
 import sys
 
 from .main import main

@@ -6,27 +6,19 @@ the other heavy libraries inside `run`, so that `dirgeo --help` answers at once.
 
 import argparse
 import importlib
+import keyword
 import signal
 import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..geometry.errors import DirgeoError
+from ..errors import DirgeoError, debug_traceback
 
-# Command name -> module in this package.
-COMMANDS: dict[str, str] = {
-    "preprocess": "preprocess",
-    "export": "export",
-    "import": "import_",
-    "eval": "eval",
-    "edit": "edit",
-    "sweep": "sweep",
-    "profile": "profile",
-    "compression": "compression",
-    "compare": "compare",
-    "demo": "demo",
-    "doctor": "doctor",
-}
+# Each is a module of `commands`. One that is named after a Python keyword ends in an underscore.
+COMMANDS = (
+    *("preprocess", "export", "import", "eval", "edit"),
+    *("sweep", "profile", "compression", "compare", "demo", "doctor"),
+)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -35,8 +27,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"dirgeo {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module_name in COMMANDS.items():
-        module = importlib.import_module(f".{module_name}", __package__)
+    for name in COMMANDS:
+        module = importlib.import_module(f".commands.{name}{'_' * keyword.iskeyword(name)}", __package__)
         description = module.__doc__ or ""
         command = subparsers.add_parser(name, help=description.partition("\n")[0], description=description)
         module.add_arguments(command)
@@ -46,6 +38,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a `dirgeo` command, and return its exit status."""
     args = build_parser().parse_args(argv)
     # Unwinding removes half-written output and stops child processes. Under nohup, SIGHUP stays ignored.
     previous = {
@@ -56,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args.run(args)
     except (DirgeoError, OSError) as error:
-        print(f"dirgeo {args.command}: {error}", file=sys.stderr)
+        print(f"{debug_traceback(error)}dirgeo {args.command}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(f"dirgeo {args.command}: interrupted", file=sys.stderr)

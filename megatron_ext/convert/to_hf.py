@@ -10,31 +10,22 @@ import torch
 import transformers
 from torch import Tensor
 
+from ..errors import DirgeoError
+from ..families.common.architecture import Architecture
+from ..families.common.family import ConvertibleFamily
+from ..families.common.weights import Weight
 from ..files import MODEL, check_disk, check_output_folder, staged
 from ..geometry.edit import Edit
-from ..geometry.errors import DirgeoError
 from ..hf import attach_edit
 from ..hf.modeling_dirgeo import stock_names
-from .architecture import Architecture
-from .card import model_card
-from .checkpoint import Checkpoint, find_iteration
-from .families import Family
-from .hf_config import choose_family, config_entries
-from .hf_writer import Planned, write_safetensors
-from .settings import architecture_from, check_settings, saved_settings
-from .shard_reader import ShardReader, embedding_entry
-from .tokenizer import find_tokenizer, is_replaced, real_vocabulary, special_ids
-from .verify import Agreement, Verifier, verifying
-from .weights import (
-    QKV,
-    Weight,
-    count_parameters,
-    family_shapes,
-    to_family,
-    weights_of,
-    with_a_group_for_each_head,
-    without_rotary_interleaving,
-)
+from .huggingface.card import model_card
+from .huggingface.config import choose_family, config_entries
+from .huggingface.tokenizer import find_tokenizer, is_replaced, real_vocabulary, special_ids
+from .huggingface.writer import write_safetensors
+from .megatron.architecture import architecture_from, check_settings, saved_settings
+from .megatron.checkpoint import Checkpoint, find_iteration
+from .megatron.shard_reader import ShardReader, embedding_entry
+from .verify.comparison import Agreement, Verifier, verifying
 
 
 @dataclass(frozen=True)
@@ -62,9 +53,9 @@ def export_checkpoint(
     overwrite: bool = False,
     track: Callable[[list[Weight]], Iterable[Weight]] = iter,
 ) -> Export:
-    """As `dirgeo export`. Exports that are given one `Verifier` share its import of Megatron.
+    """Export a Megatron checkpoint to the folder `out`. The options are those of `dirgeo export`.
 
-    `track` wraps the list of weights, to show progress.
+    Exports that are given the same `Verifier` share its import of Megatron. `track` can show progress.
     """
     out = Path(out)
     check_output_folder(out, overwrite, MODEL, [checkpoint])
@@ -76,15 +67,17 @@ def export_checkpoint(
     vocab_size, vocabulary_notes = real_vocabulary(saved.arguments, found_tokenizer, embedding.size[0])
     trained = architecture_from(settings, vocab_size)
     family, model = _family_for(trained, found_tokenizer if saved.edit.is_none else None, notes)
-    reader = ShardReader(saved, trained, skip_mtp=bool(settings.get("mtp_num_layers")))
+    reader = ShardReader(
+        saved, trained, family.weights(trained), skip_mtp=bool(settings.get("mtp_num_layers"))
+    )
     tensors = _Tensors(reader, settings, family, model, dtype or embedding.properties.dtype)
     notes += vocabulary_notes + tensors.notes()
     if found_tokenizer is None:
         notes.append("The export has no tokenizer, so it takes token ids only. --tokenizer adds one.")
-    plan, parameters = tensors.plan(), count_parameters(model)
+    plan, parameters = tensors.plan(), family.count_parameters(model)
     check_disk(out, sum(planned.nbytes for planned in plan.values()))
 
-    with verifying(verify, model) as verifier, staged(out, overwrite) as draft:
+    with verifying(verify, parameters) as verifier, staged(out, overwrite) as draft:
         draft.mkdir()
         _write_configs(draft, family, model, tensors.dtype, special_ids(saved.arguments, found_tokenizer))
         if found_tokenizer is not None:
@@ -94,6 +87,7 @@ def export_checkpoint(
         agreement = (
             verifier.compare(saved.folder, draft, model, tensors.dtype, ignore_settings) if verifier else None
         )
+        notes += agreement.notes if agreement else []
         card = model_card(family.name, parameters, saved.iteration, saved.edit, agreement, notes)
         (draft / "README.md").write_text(card, encoding="utf-8")
     return Export(
@@ -101,7 +95,9 @@ def export_checkpoint(
     )
 
 
-def _family_for(trained: Architecture, tokenizer: Any, notes: list[str]) -> tuple[Family, Architecture]:
+def _family_for(
+    trained: Architecture, tokenizer: Any, notes: list[str]
+) -> tuple[ConvertibleFamily, Architecture]:
     """Only a stock export needs to pass its tokenizer: an edited one has a model type of its own."""
     family, model = choose_family(trained)
     if tokenizer is None or not is_replaced(tokenizer, family.model_type):
@@ -123,13 +119,13 @@ class _Tensors:
 
     reader: ShardReader
     settings: Mapping[str, Any]
-    family: Family
+    family: ConvertibleFamily
     model: Architecture
     dtype: torch.dtype
 
     def notes(self) -> list[str]:
         notes = []
-        if len(weights_of(self.model)) > len(self.reader.places):
+        if len(self.family.weights(self.model)) > len(self.reader.places):
             notes.append(f"{self.family.name} has biases that the checkpoint does not. They are zeros.")
         if self._repeats_groups():
             notes.append(
@@ -139,16 +135,16 @@ class _Tensors:
             notes.append("The multi-token prediction layers are left out. The next token does not use them.")
         return notes
 
-    def plan(self) -> dict[str, Planned]:
+    def plan(self) -> dict[str, Tensor]:
         return {
-            name: Planned(shape, torch.float32 if self._is_zero_centred(weight) else self.dtype)
-            for weight in weights_of(self.model)
-            for name, shape in family_shapes(self.family, self.model, weight).items()
+            name: torch.empty(shape, dtype=self._dtype_of(weight), device="meta")
+            for weight in self.family.weights(self.model)
+            for name, shape in self.family.shapes(self.model, weight).items()
         }
 
     def stream(self, track: Callable[[list[Weight]], Iterable[Weight]]) -> Iterator[tuple[str, Tensor]]:
-        for weight in track(weights_of(self.model)):
-            yield from to_family(self.family, self.model, weight, self._read(weight)).items()
+        for weight in track(self.family.weights(self.model)):
+            yield from self.family.from_megatron(self.model, weight, self._read(weight)).items()
 
     def _read(self, weight: Weight) -> Tensor:
         if weight not in self.reader.places:
@@ -161,11 +157,14 @@ class _Tensors:
             )
         if self._is_zero_centred(weight):
             tensor = tensor.float() + 1  # in 16 bits, the sum would lose most of what was learnt
-        if weight.module == QKV and self._repeats_groups():
-            tensor = with_a_group_for_each_head(self.reader.model, tensor)
+        if self._repeats_groups():
+            tensor = self.family.attention.ungrouped(self.reader.model, weight, tensor)
         if self.settings.get("rotary_interleaved") and self.model.position_embedding_type == "rope":
-            tensor = without_rotary_interleaving(self.model, weight, tensor)
+            tensor = self.family.attention.deinterleaved(self.model, weight, tensor)
         return tensor
+
+    def _dtype_of(self, weight: Weight) -> torch.dtype:
+        return torch.float32 if self._is_zero_centred(weight) else self.dtype
 
     def _repeats_groups(self) -> bool:
         return self.model.num_query_groups != self.reader.model.num_query_groups
@@ -176,7 +175,11 @@ class _Tensors:
 
 
 def _write_configs(
-    folder: Path, family: Family, model: Architecture, dtype: torch.dtype, ids: Mapping[str, int | None]
+    folder: Path,
+    family: ConvertibleFamily,
+    model: Architecture,
+    dtype: torch.dtype,
+    ids: Mapping[str, int | None],
 ) -> None:
     eos, pad = ids["eos_token_id"], ids["pad_token_id"]
     config = {

@@ -13,20 +13,20 @@ from torch import Tensor
 
 from ..checkpoints.locate import RELEASE, TEXT_TRACKER
 from ..checkpoints.record import ARGUMENT
-from ..data.encoder import vocabulary_size
+from ..errors import DirgeoError
+from ..families.common.architecture import Architecture
+from ..families.common.weights import Weight
 from ..files import FolderKind, check_disk, check_output_folder, staged
 from ..geometry.edit import VALUE_EXCLUDE_SELF, Edit
-from ..geometry.errors import DirgeoError
 from ..hf import load_tokenizer, read_config
-from .architecture import Architecture
-from .flags import arguments_for, as_megatron_has_it, flags_for
-from .hf_config import architecture_of
-from .hf_reader import FamilyReader
-from .keys import extra_state_key, place_to_write
-from .shard_writer import ShardWriter
-from .tokenizer import ASSETS, HUGGING_FACE, NULL
-from .verify import Agreement, Verifier, verifying
-from .weights import Weight, count_parameters, weights_of
+from ..tokenizer import vocabulary_size
+from .huggingface.config import architecture_of
+from .huggingface.reader import FamilyReader
+from .huggingface.tokenizer import ASSETS, HUGGING_FACE, NULL
+from .megatron.flags import arguments_for, as_megatron_has_it, flags_for
+from .megatron.keys import extra_state_key, place_to_write
+from .megatron.shard_writer import ShardWriter
+from .verify.comparison import Agreement, Verifier, verifying
 
 FLAGS_FILE = "flags.txt"
 CHECKPOINT_VERSION = 3.1
@@ -54,7 +54,7 @@ def import_model(
     overwrite: bool = False,
     track: Callable[[list[Weight]], Iterable[Weight]] = iter,
 ) -> Import:
-    """As `dirgeo import`. `track` wraps the list of weights, to show progress."""
+    """Import a Hugging Face model to the folder `out`, as `dirgeo import` does. `track` can show progress."""
     out = Path(out)
     earlier = FolderKind.holding_only("an earlier import", RELEASE, FLAGS_FILE, TEXT_TRACKER)
     check_output_folder(out, overwrite, earlier, [source])
@@ -71,12 +71,12 @@ def import_model(
     arguments |= _tokenizer_arguments(tokenizer, config, out.absolute() / RELEASE / ASSETS)
     flags = [*flags_for(arguments), "--pretrained-checkpoint", str(out.absolute())]
     reader = FamilyReader(source, family, stored)
-    check_disk(out, count_parameters(model) * reader.dtype.itemsize)
+    check_disk(out, family.count_parameters(model) * reader.dtype.itemsize)
 
-    with verifying(verify, model) as verifier, staged(out, overwrite) as draft:
+    with verifying(verify, family.count_parameters(model)) as verifier, staged(out, overwrite) as draft:
         (folder := draft / RELEASE).mkdir(parents=True)
         writer = ShardWriter(folder)
-        for weight in track(weights_of(model)):
+        for weight in track(family.weights(model)):
             writer.add_tensor(place_to_write(model, weight), _read(reader, weight, rows))
             if key := extra_state_key(model, weight):
                 writer.add_object(key, None)
@@ -86,7 +86,10 @@ def import_model(
         (draft / FLAGS_FILE).write_text(shlex.join(flags) + "\n", encoding="utf-8")
         (draft / TEXT_TRACKER).write_text(RELEASE)
         agreement = verifier.compare(folder, source, model, reader.dtype) if verifier else None
-    return Import(str(source), out, family.name, count_parameters(stored), edit, agreement, notes, flags)
+    notes += agreement.notes if agreement else []
+    return Import(
+        str(source), out, family.name, family.count_parameters(stored), edit, agreement, notes, flags
+    )
 
 
 def _check_trainable(source: str | Path, config: Any, edit: Edit) -> None:

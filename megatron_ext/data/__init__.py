@@ -1,1 +1,1 @@
-"""Text to the indexed datasets that Megatron trains on."""
+"""Turn text into the indexed datasets that Megatron trains on."""

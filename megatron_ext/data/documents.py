@@ -1,4 +1,4 @@
-"""Users' text as a stream of documents. Imports neither torch, Megatron nor transformers.
+"""Read the user's text as a stream of documents, without importing torch, Megatron or transformers.
 
 for text in Documents(["notes.txt", "web/*.jsonl.zst"], ReadOptions(text_unit="file")):
     ...
@@ -8,7 +8,7 @@ import io
 import os
 from collections.abc import Generator, Iterable, Iterator
 
-from ..geometry.errors import DirgeoError
+from ..errors import DirgeoError
 from .sources import BadRecord, HubDataset, LocalInput, ReadOptions, Record, Source, find_inputs, too_long
 from .tables import dataset_records, parquet_records
 from .text_files import is_unicode, json_records, text_records

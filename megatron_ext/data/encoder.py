@@ -1,14 +1,13 @@
-"""Text to the ids that Megatron's `HuggingFaceTokenizer` gives, in a form that is cheap to pickle."""
+"""Encode text as Megatron's `HuggingFaceTokenizer` does, in a form that is cheap to pickle."""
 
 from array import array
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
 
-from ..geometry.errors import DirgeoError
-from .sources import summarize
+from ..errors import DirgeoError
+from ..tokenizer import end_of_document_id, read_tokenizer, vocabulary_size
 
 
 class Encoded(NamedTuple):
@@ -44,20 +43,8 @@ class Encoder:
         return Encoded(ids, lengths, len(texts) - len(lengths))
 
 
-def resolve_tokenizer(name: str) -> str:
-    """A folder's absolute path, or a name on the Hub as it is."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return str(path.absolute())
-    if path.exists() or name.startswith(("/", ".", "~")):
-        raise DirgeoError(
-            f"The tokenizer {name} is not a folder. Give one that save_pretrained wrote, or a Hub name."
-        )
-    return name
-
-
 def load_encoder(name: str, append_eod: bool, special_tokens: bool, trust_remote_code: bool) -> Encoder:
-    tokenizer = load_tokenizer(name, trust_remote_code)
+    tokenizer = read_tokenizer(name, trust_remote_code)
     before, after = _own_tokens(tokenizer) if special_tokens else ([], [])
     eod = end_of_document_id(tokenizer)
     if append_eod and eod is None:
@@ -73,32 +60,6 @@ def load_encoder(name: str, append_eod: bool, special_tokens: bool, trust_remote
         after=after,
         appended=[eod] if append_eod and eod is not None and eod not in after else [],
     )
-
-
-def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except Exception as error:  # anything from an HTTP error to a KeyError, by what the folder lacks
-        raise DirgeoError(
-            f"Cannot load the tokenizer {name}: {summarize(error)}\n"
-            "Give a folder that save_pretrained wrote, or a name on the Hub that you have access to."
-        ) from error
-    # From a folder with only a config.json, transformers builds a tokenizer with no vocabulary.
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise DirgeoError(f"The tokenizer {name} has no vocabulary. Check that its tokenizer.json is there.")
-    return tokenizer
-
-
-def vocabulary_size(tokenizer: Any) -> int:
-    """`tokenizer.vocab_size` leaves out added tokens, and `len(tokenizer)` any gaps between ids."""
-    return max(tokenizer.get_vocab().values()) + 1
-
-
-def end_of_document_id(tokenizer: Any) -> int | None:
-    """Megatron takes the separator where there is no end-of-text token."""
-    return tokenizer.sep_token_id if tokenizer.eos_token is None else tokenizer.eos_token_id
 
 
 def _own_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:

@@ -1,4 +1,4 @@
-"""Documents to the `.bin` and `.idx` files that Megatron trains on.
+"""Tokenize documents into the `.bin` and `.idx` files that Megatron trains on.
 
 result = preprocess(["corpus.jsonl.gz"], "openai-community/gpt2", "data/corpus")
 result.outputs[0].prefix, result.training_flags
@@ -13,10 +13,11 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 
+from ..errors import DirgeoError
 from ..files import staged
-from ..geometry.errors import DirgeoError
+from ..tokenizer import resolve_tokenizer
 from .documents import Documents
-from .encoder import Encoded, Encoder, load_encoder, resolve_tokenizer
+from .encoder import Encoded, Encoder, load_encoder
 from .sources import LocalInput, ReadOptions, Source
 from .workers import encode_in_order
 from .writer import token_dtype, write_dataset
@@ -43,6 +44,8 @@ class Output:
 
 @dataclass(frozen=True)
 class Preprocessed:
+    """What `preprocess` wrote, and the flags that train on it."""
+
     outputs: list[Output]
     vocab_size: int
     dtype: str
@@ -101,8 +104,7 @@ def preprocess(
 
 def _worker_count(workers: int | None) -> int:
     if workers is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(cores or 1, _MOST_DEFAULT_WORKERS)
+        return min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_WORKERS)
     if workers < 1:
         raise DirgeoError(f"--workers must be at least 1, not {workers}.")
     return workers

@@ -1,4 +1,4 @@
-"""Where documents come from, and the options that say how to read them."""
+"""Find the files and datasets to read, and define the options for reading them."""
 
 import glob
 import io
@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..geometry.errors import DirgeoError
+from ..errors import DirgeoError
 
 FORMATS = {
     "jsonl": (".jsonl", ".json", ".ndjson"),
     "parquet": (".parquet",),
     "text": (".txt", ".text", ".md", ".rst", ".raw", ".tokens"),
 }
-COMPRESSION_SUFFIXES = (".gz", ".zst", ".zstd")
+COMPRESSIONS = {".gz": "gz", ".zst": "zst", ".zstd": "zst"}
 TEXT_UNITS = ("paragraph", "line", "file")
 
 
@@ -90,12 +90,6 @@ def missing_key(key: str, present: Iterable[str]) -> str:
     return f"there is no key {key!r} (found {names}; choose with --json-keys)"
 
 
-def summarize(error: Exception) -> str:
-    """Another library's message, on one line."""
-    message = " ".join(str(error).split()) or type(error).__name__
-    return message if len(message) <= 400 else f"{message[:400]}..."
-
-
 def find_inputs(sources: Iterable[Source], options: ReadOptions) -> list[LocalInput | HubDataset]:
     """Expand patterns and check every path, so that a slip in the last one stops the work at its start."""
     inputs: list[LocalInput | HubDataset] = []
@@ -131,6 +125,10 @@ def _describe(path: Path, options: ReadOptions) -> LocalInput:
             f"{path} is a folder that save_to_disk did not write. Name its files, as in '{path}/**/*.jsonl'."
         )
     size = path.stat().st_size if path.is_file() else None
+    if size == 0 and path.suffix.lower() in COMPRESSIONS:
+        raise DirgeoError(
+            f"{path} is cut short or damaged: it has no bytes. Fetch it again, or leave it out."
+        )
     return LocalInput(path, options.format or _format_from_name(path), size)
 
 
@@ -140,7 +138,7 @@ def _is_saved_dataset(path: Path) -> bool:
 
 def _format_from_name(path: Path) -> str:
     name = Path(path.name.lower())
-    if name.suffix in COMPRESSION_SUFFIXES:
+    if name.suffix in COMPRESSIONS:
         name = Path(name.stem)
     for format_name, suffixes in FORMATS.items():
         if name.suffix in suffixes:

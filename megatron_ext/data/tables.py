@@ -1,12 +1,11 @@
-"""Records from one column of a Parquet file or a Hugging Face dataset, a few rows at a time."""
+"""Read one column of a Parquet file or a Hugging Face dataset, a few rows at a time."""
 
 import io
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from ..geometry.errors import DirgeoError
-from .sources import HubDataset, LocalInput, ReadOptions, Record, missing_key, summarize
+from ..errors import DirgeoError, explaining
+from .sources import HubDataset, LocalInput, ReadOptions, Record, missing_key
 
 _ROWS_AT_ONCE = 256
 
@@ -14,7 +13,7 @@ _ROWS_AT_ONCE = 256
 def parquet_records(file: io.BufferedReader, name: str, options: ReadOptions) -> Iterator[Record]:
     import pyarrow.parquet
 
-    with _reading(name, "Check that it is a whole Parquet file."):
+    with explaining(f"Cannot read {name}", "Check that it is a whole Parquet file."):
         # Without a buffer size, pyarrow loads a row group at once, and that can be the whole file.
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         _require_column(name, options.key, table.schema_arrow.names)
@@ -25,7 +24,7 @@ def parquet_records(file: io.BufferedReader, name: str, options: ReadOptions) ->
 def dataset_records(source: HubDataset | LocalInput, options: ReadOptions) -> Iterator[Record]:
     import datasets
 
-    with _reading(str(source), "Check its name, its --dataset-config and your access to it."):
+    with explaining(f"Cannot read {source}", "Check its name, its --dataset-config and your access to it."):
         if isinstance(source, HubDataset):
             dataset = datasets.load_dataset(source.name, source.config, streaming=True)
         else:
@@ -59,13 +58,3 @@ def _chosen_split(dataset: Any, name: str, split: str | None) -> Any:
 def _require_column(name: str, key: str, columns: Iterable[str]) -> None:
     if key not in columns:
         raise DirgeoError(f"{name}: {missing_key(key, columns)}.")
-
-
-@contextmanager
-def _reading(name: str, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except DirgeoError:
-        raise
-    except Exception as error:  # pyarrow, datasets and the Hub's client share no narrower base
-        raise DirgeoError(f"Cannot read {name}: {summarize(error)}\n{remedy}") from error

@@ -1,45 +1,41 @@
-"""Records from JSON Lines and plain text, compressed or not, in memory bounded by the document limit."""
+"""Read JSON Lines and plain text, compressed or not, in memory that the document limit bounds."""
 
-import codecs
-import gzip
 import io
 import json
-import sys
-import zlib
 from collections.abc import Iterator
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
-from ..geometry.errors import DirgeoError
-from .sources import COMPRESSION_SUFFIXES, BadRecord, ReadOptions, Record, missing_key, too_long
+from charset_normalizer.utils import identify_sig_or_bom
+from xopen import xopen
 
-# zstandard's reader takes a truncated file for a whole one. This one raises, as gzip does.
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from ..errors import DirgeoError
+from .sources import COMPRESSIONS, BadRecord, ReadOptions, Record, missing_key, too_long
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8": (codecs.BOM_UTF8,),
-}
-_GZIP_MAGIC = b"\x1f\x8b"
-_ZSTD_MAGIC = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd opens with a skippable frame
 _LONGEST_JSON_ESCAPE = len(r"\ud83d\ude00")
 _ROOM_FOR_OTHER_KEYS = 1 << 20
 
 type _Line = tuple[int, str | BadRecord]
 
 
-def json_records(file: io.BufferedReader, name: str, options: ReadOptions) -> Iterator[Record]:
+def json_objects(
+    file: io.BufferedReader, name: str, options: ReadOptions
+) -> Iterator[tuple[int, dict[str, Any] | BadRecord]]:
+    """Yield the number and the object of each line of a JSON Lines file. Blank lines are skipped."""
     limit = options.max_document_chars * _LONGEST_JSON_ESCAPE + _ROOM_FOR_OTHER_KEYS
     for number, line in _lines(file, name, options, limit):
         if isinstance(line, BadRecord):
             yield number, line
         elif line.strip():
-            yield number, _json_value(line, options.key)
+            yield number, _json_object(line)
+
+
+def json_records(file: io.BufferedReader, name: str, options: ReadOptions) -> Iterator[Record]:
+    for number, found in json_objects(file, name, options):
+        if isinstance(found, dict):
+            found = found[options.key] if options.key in found else BadRecord(missing_key(options.key, found))
+        yield number, found
 
 
 def text_records(file: io.BufferedReader, name: str, options: ReadOptions) -> Iterator[Record]:
@@ -52,7 +48,7 @@ def text_records(file: io.BufferedReader, name: str, options: ReadOptions) -> It
         yield from (_joined(run, options) for blank, run in groupby(lines, _is_blank) if not blank)
 
 
-def _json_value(line: str, key: str) -> object:
+def _json_object(line: str) -> dict[str, Any] | BadRecord:
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
@@ -61,8 +57,8 @@ def _json_value(line: str, key: str) -> object:
     except (RecursionError, ValueError):
         return BadRecord("the JSON is nested too deeply or holds too long a number")
     if not isinstance(record, dict):
-        return BadRecord("this is not a JSON object (`jq -c '.[]'` turns an array into one object a line)")
-    return record[key] if key in record else BadRecord(missing_key(key, record))
+        return BadRecord("this is not a JSON object (`jq -c '.[]'` turns an array into one object per line)")
+    return record
 
 
 def _is_blank(line: _Line) -> bool:
@@ -86,24 +82,19 @@ def _joined(lines: Iterator[_Line], options: ReadOptions) -> Record:
 def _lines(file: io.BufferedReader, name: str, options: ReadOptions, limit: int) -> Iterator[_Line]:
     number = 0
     try:
-        stream = _decompressed(file, name)
-        encoding = _encoding(stream.peek(4), options.encoding)
+        stream: Any = xopen(file, "rb", threads=0, format=COMPRESSIONS.get(Path(name).suffix.lower()))
+        encoding = identify_sig_or_bom(stream.peek(4))[0] or options.encoding
         # Undecodable bytes become surrogates, so that the fault is pinned to its line, and can be skipped.
-        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
-        try:
+        with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
             while line := text.readline(limit + 2):  # with room for a byte-order mark and the newline
+                content = _checked(line, encoding.replace("_", "-"))
                 if len(line) == limit + 2 and not line.endswith("\n"):
                     while line and not line.endswith("\n"):
                         line = text.readline(1 << 20)
-                    content: str | BadRecord = too_long(options)
-                else:
-                    content = _checked(line, encoding)
+                    content = too_long(options)
                 number += 1
                 yield number, content
-        finally:
-            if not text.closed:
-                text.detach()  # the caller owns the file
-    except (EOFError, OSError, UnicodeError, zlib.error, zstd.ZstdError) as error:
+    except Exception as error:  # each decompressor has errors of its own
         # Not a bad record: nobody can count what a damaged file has lost.
         raise DirgeoError(
             f"{name} is cut short or damaged after line {number} ({error}). Fetch it again, or leave it out."
@@ -126,19 +117,3 @@ def is_unicode(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
-
-
-def _decompressed(file: io.BufferedReader, name: str) -> Any:
-    start = file.peek(4)
-    if len(start) < 4 and name.lower().endswith(COMPRESSION_SUFFIXES):
-        raise EOFError("no room for a header")
-    if start.startswith(_GZIP_MAGIC):
-        return gzip.GzipFile(fileobj=file)
-    if start.startswith(_ZSTD_MAGIC):
-        window = zstd.DecompressionParameter.window_log_max  # `zstd --long` goes past the default
-        return zstd.ZstdFile(file, options={window: window.bounds()[1]})
-    return file
-
-
-def _encoding(start: bytes, default: str) -> str:
-    return next((name for name, marks in _BYTE_ORDER_MARKS.items() if start.startswith(marks)), default)

@@ -16,9 +16,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import islice
 from multiprocessing.connection import Connection
 
-from ..geometry.errors import DirgeoError
+from ..errors import DirgeoError, summarize
 from .encoder import Encoded, Encoder
-from .sources import summarize
 
 
 def encode_in_order(

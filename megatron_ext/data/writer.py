@@ -1,6 +1,6 @@
-"""Megatron's `IndexedDatasetBuilder`, in constant memory.
+"""Write an indexed dataset with Megatron's `IndexedDatasetBuilder`, in constant memory.
 
-The builder keeps three Python lists with an entry a document, which is over 100 GB for a billion documents.
+The builder keeps three Python lists with an entry per document, which is over 100 GB for a billion documents.
 Here it writes the tokens and the index's header. The lengths wait in a file, and the index's three arrays are
 streamed from there. The result is the builder's own, byte for byte.
 """

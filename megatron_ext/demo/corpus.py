@@ -1,4 +1,4 @@
-"""The demo's text, tokenizer and held-out task, with nothing downloaded."""
+"""Make the demo's text, tokenizer and held-out task, without downloading anything."""
 
 import json
 import random
@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from ..data.documents import Documents, ReadOptions
 from ..data.preprocess import preprocess
-from ..geometry.errors import DirgeoError
+from ..errors import DirgeoError
 
 VOCABULARY = 2048
 END_OF_TEXT = "<|endoftext|>"
@@ -25,7 +25,7 @@ QUERY_CHARS, CHOICE_CHARS, CHOICES, SHUFFLES = 240, 24, 4, 30
 
 
 @dataclass(frozen=True)
-class Corpus:
+class DemoCorpus:
     tokenizer: Path
     training: Path
     validation: Path
@@ -35,7 +35,7 @@ class Corpus:
 
 
 def read_passages(sources: Sequence[Path]) -> list[str]:
-    """The user's text or else Python's own, shuffled, in pieces of about one size."""
+    """Read the user's text, or else Python's own, as shuffled passages of about the same size."""
     texts = Documents(sources, ReadOptions(text_unit="line")) if sources else _python_texts()
     passages = list(_passages(texts))
     if (size := sum(map(len, passages))) < FEWEST_CHARS:
@@ -46,7 +46,8 @@ def read_passages(sources: Sequence[Path]) -> list[str]:
     return passages
 
 
-def build_corpus(passages: list[str], folder: Path) -> Corpus:
+def build_corpus(passages: list[str], folder: Path) -> DemoCorpus:
+    """Write a tokenizer, training and validation tokens, and a held-out task into a new folder."""
     held_out = min(HELD_OUT_PASSAGES, len(passages) // 5)
     validation, training = passages[:held_out], passages[held_out:]
     folder.mkdir(parents=True)
@@ -57,7 +58,7 @@ def build_corpus(passages: list[str], folder: Path) -> Corpus:
         prefixes.append(preprocess(source, folder / "tokenizer", folder / name, workers=1).outputs[0].prefix)
     questions = _questions(validation, tokenizer)
     task = _write_lines(folder / "continuation.jsonl", questions)
-    return Corpus(folder / "tokenizer", prefixes[0], prefixes[1], task, validation[0][:80])
+    return DemoCorpus(folder / "tokenizer", prefixes[0], prefixes[1], task, validation[0][:80])
 
 
 def _python_texts() -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Train tiny models through the `deepspeed` launcher, side by side, with their noise in log files."""
+"""Train tiny models side by side through the `deepspeed` launcher, with their output in log files."""
 
 import os
 import re
@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..analysis.comparison.runs import CHECKPOINTS, TENSORBOARD
-from ..geometry.errors import DirgeoError
-from .corpus import Corpus
+from ..errors import DirgeoError
+from .corpus import DemoCorpus
 
 LOG = "train.log"
 
@@ -33,11 +33,13 @@ MODEL = """
 
 @dataclass(frozen=True)
 class Launch:
+    """One training run of the demo's model."""
+
     site: str
     seed: int
     folder: Path
 
-    def command(self, corpus: Corpus, steps: int) -> list[str]:
+    def command(self, corpus: DemoCorpus, steps: int) -> list[str]:
         """The seed alone fixes the first weights and the order of the data, as an edit adds no parameter."""
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0]
         device = ["--include", f"localhost:{visible}"] if visible.isdecimal() else ["--num_gpus", "1"]
@@ -62,7 +64,7 @@ class Launch:
 
 
 def train_together(
-    launches: Sequence[Launch], corpus: Corpus, steps: int, on_step: Callable[[Launch, int, float], None]
+    launches: Sequence[Launch], corpus: DemoCorpus, steps: int, on_step: Callable[[Launch, int, float], None]
 ) -> None:
     """`on_step` is told each run's latest step and training loss, about once a second."""
     with ExitStack() as stack:

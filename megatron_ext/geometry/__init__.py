@@ -1,4 +1,4 @@
-"""The edit, its mathematics and its kernels.
+"""Define the edit, its mathematics and its kernels.
 
-The modules here import each other by flat relative name, so that an exported model can carry copies.
+An exported model carries copies of most modules here, so they must stay valid Python 3.10.
 """

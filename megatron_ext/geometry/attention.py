@@ -1,4 +1,4 @@
-"""One fused attention pass with a value edit, and its exact gradient, over any flash-style kernel."""
+"""Run fused attention with a value edit and its exact gradient, on any flash-style kernel."""
 
 from typing import Any, Protocol
 
@@ -9,6 +9,9 @@ from torch.autograd.function import once_differentiable
 from .dispatch import passes_for
 from .functional import as_output
 from .projection import Diagonal, KernelNeeds, Passes, Projection
+
+State = tuple[Tensor, ...]
+Grads = tuple[Tensor, Tensor, Tensor]
 
 
 class AttentionKernel(Protocol):
@@ -21,18 +24,12 @@ class AttentionKernel(Protocol):
     @property
     def scale(self) -> float: ...
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, State]:
         """The output, the log-sum-exp as `Diagonal.lse` wants it, and the state that `backward` needs."""
 
     def backward(
-        self,
-        grad: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        output: Tensor,
-        state: tuple[Tensor, ...],
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, state: State
+    ) -> Grads:
         """The gradients of query, key and value, which the caller may write to."""
 
 

@@ -1,4 +1,4 @@
-"""Measurements of an update against its reference."""
+"""Measure the parallel and perpendicular parts of an update."""
 
 from dataclasses import dataclass
 

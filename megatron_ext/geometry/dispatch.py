@@ -1,4 +1,4 @@
-"""Pick the code that makes the passes over some tensors."""
+"""Choose between the Triton kernels and plain torch for some tensors."""
 
 import importlib
 import os
@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..errors import DirgeoError
 from . import torch_passes
-from .errors import DirgeoError
 from .projection import Passes
 
 

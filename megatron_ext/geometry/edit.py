@@ -1,14 +1,13 @@
-"""The one value that travels from the flags through the spec and the checkpoint to an export."""
+"""Define `Edit`, the one value that goes from the flags to the spec, the checkpoint and the export."""
 
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from .errors import DirgeoError
+from ..errors import DirgeoError
+from ..formats import EDIT
 from .selection import ALL, normalise, resolve
-
-FORMAT_VERSION = 1
 
 NONE = "none"
 VALUE_FULL = "value-full"
@@ -84,7 +83,7 @@ class Edit:
 
     def to_dict(self) -> dict[str, Any]:
         """The stored form: plain JSON types, with a format version."""
-        return {"version": FORMAT_VERSION, **asdict(self), "sites": list(self.sites)}
+        return {"version": EDIT.version, **asdict(self), "sites": list(self.sites)}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Edit":
@@ -93,12 +92,7 @@ class Edit:
             raise DirgeoError(
                 f"The stored edit is damaged: expected a mapping with a version, got {stored!r}."
             )
-        settings = dict(stored)
-        if (version := settings.pop("version")) != FORMAT_VERSION:
-            raise DirgeoError(
-                f"The stored edit has format version {version!r}, and this dirgeo reads version "
-                f"{FORMAT_VERSION}. Upgrade dirgeo."
-            )
+        settings = EDIT.upgrade(stored, "The stored edit")
         if odd := settings.keys() ^ {field.name for field in fields(cls)}:
             raise DirgeoError(f"The stored edit is damaged: missing or unknown keys {sorted(odd)}.")
         return cls(**settings)

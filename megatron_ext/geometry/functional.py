@@ -1,4 +1,4 @@
-"""The differentiable edits that need nothing from inside attention."""
+"""Apply the differentiable edits that need nothing from inside attention."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A value edit around an attention whose autograd code is not ours, at no extra memory.
+"""Apply a value edit around another library's attention, without saving a second output.
 
 Such an attention saves its output `O` for its backward pass, and the next linear layer saves the edited
 output. To keep only one of the two, we catch everything that attention saves:
@@ -19,9 +19,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 
+from ..errors import DirgeoError
 from .attention import own
 from .dispatch import passes_for
-from .errors import DirgeoError
 from .projection import Diagonal, KernelNeeds, Passes, Projection, ValueGrads
 
 

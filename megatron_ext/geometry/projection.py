@@ -1,4 +1,4 @@
-"""The settings of one projection, and the contract between autograd and the code that makes the passes.
+"""Define one projection's settings, and the interface between autograd and the passes over memory.
 
 Tensors end in `[heads, dim]`, after one or two token dimensions. With `a` the token's attention to itself
 (0 except under exclude-self) and `δ = s∥ − s⊥`, every value edit is one scalar `c` a head:

@@ -1,4 +1,4 @@
-"""The definitions, written plainly, with the whole attention matrix and autograd's own backward.
+"""Compute the definitions plainly, with the whole attention matrix and autograd's own backward.
 
 Nothing here is shared with the fast paths, which are checked against it.
 """

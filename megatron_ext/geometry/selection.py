@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from .errors import DirgeoError
+from ..errors import DirgeoError
 
 ALL = "all"
 

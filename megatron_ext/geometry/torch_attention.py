@@ -1,4 +1,4 @@
-"""torch's own fused attention kernels, behind `AttentionKernel`.
+"""Offer torch's own fused attention kernels as an `AttentionKernel`.
 
 `scaled_dot_product_attention` runs the same operators but discards their log-sum-exp.
 """
@@ -8,12 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .attention import AttentionKernel
+from .attention import AttentionKernel, Grads, State
 
 aten = torch.ops.aten
 
-Forward = tuple[Tensor, Tensor, tuple[Tensor, ...]]
-Grads = tuple[Tensor, Tensor, Tensor]
+Forward = tuple[Tensor, Tensor, State]
 
 
 def torch_kernel(query: Tensor, key: Tensor, scale: float, visible: Tensor | None = None) -> AttentionKernel:
@@ -41,6 +40,25 @@ def causal_mask(queries: int, keys: int, device: torch.device, window: int | Non
     return visible if window is None else visible.triu_(keys - queries - window)
 
 
+def plain_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float, dropout: float
+) -> Tensor:
+    """Run torch's public attention, which has dropout but gives no log-sum-exp."""
+    if query.device.type != "cpu" and (visible is not None or query.element_size() > 2):
+        # Of a GPU's fused kernels only flash has grouped heads, and torch would fall back on the T×T one.
+        key, value = by_head(key, query), by_head(value, query)
+    return torch.nn.functional.scaled_dot_product_attention(
+        query.permute(1, 2, 0, 3),
+        key.permute(1, 2, 0, 3),
+        value.permute(1, 2, 0, 3),
+        attn_mask=visible,
+        dropout_p=dropout,
+        is_causal=visible is None and query.size(0) > 1,
+        scale=scale,
+        enable_gqa=key.size(2) < query.size(2),
+    ).permute(2, 0, 1, 3)
+
+
 @dataclass(frozen=True)
 class CpuFlash:
     scale: float
@@ -54,13 +72,7 @@ class CpuFlash:
         return _from_aten(output, value), _own_lse(lse, self.bias), (lse,)
 
     def backward(
-        self,
-        grad: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        output: Tensor,
-        state: tuple[Tensor, ...],
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, state: State
     ) -> Grads:
         dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *_to_aten(grad, query, key, value, output),
@@ -85,13 +97,7 @@ class CudaFlash:
         return _from_aten(output, value), _own_lse(lse, None), (lse, seed, offset)
 
     def backward(
-        self,
-        grad: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        output: Tensor,
-        state: tuple[Tensor, ...],
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, state: State
     ) -> Grads:
         lse, seed, offset = state
         dq, dk, dv = aten._scaled_dot_product_flash_attention_backward(
@@ -120,7 +126,7 @@ class CudaEfficient:
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Forward:
         output, lse, seed, offset = aten._scaled_dot_product_efficient_attention(
-            *_to_aten(query, _repeat(key, query), _repeat(value, query)),
+            *_to_aten(query, by_head(key, query), by_head(value, query)),
             self._expanded_bias(query),
             True,
             0.0,
@@ -131,17 +137,11 @@ class CudaEfficient:
         return _from_aten(output, value), _own_lse(unpadded, self.bias), (lse, seed, offset)
 
     def backward(
-        self,
-        grad: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        output: Tensor,
-        state: tuple[Tensor, ...],
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, state: State
     ) -> Grads:
         # This backward takes the row stride of `output` to be that of a contiguous [batch, sequence, ...].
         output = output.transpose(0, 1).contiguous().transpose(0, 1)
-        *inputs, output = _to_aten(grad, query, _repeat(key, query), _repeat(value, query), output)
+        *inputs, output = _to_aten(grad, query, by_head(key, query), by_head(value, query), output)
         dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
             *inputs,
             self._expanded_bias(query),
@@ -213,6 +213,7 @@ def _from_aten(x: Tensor, like: Tensor) -> Tensor:
     return x if x.size(-1) == like.size(-1) else x[..., : like.size(-1)]
 
 
-def _repeat(x: Tensor, query: Tensor) -> Tensor:
+def by_head(x: Tensor, query: Tensor) -> Tensor:
+    """Repeat each key or value head for the query heads that share it."""
     repeats = query.size(2) // x.size(2)
     return x if repeats == 1 else x.repeat_interleave(repeats, dim=2)

@@ -1,6 +1,6 @@
-"""`Passes` in plain torch, for any device.
+"""Implement `Passes` in plain torch, for any device.
 
-Query heads are viewed as `[groups, heads a group]`, so that a group's `v` broadcasts and is never repeated.
+Query heads are viewed as `[groups, heads per group]`, so that a group's `v` broadcasts and is never repeated.
 These passes never lend the edited output to attention's backward. They always rebuild the true one.
 """
 

@@ -1,4 +1,4 @@
-"""Edits on Hugging Face models: for the length of a block, or saved as a model that carries its edit."""
+"""Edit Hugging Face models, either inside a `with` block or saved as a model that carries its edit."""
 
 from .apply import apply_edit
 from .folder import attach_edit, save_edited

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..errors import DirgeoError
 from ..geometry.edit import Edit
-from ..geometry.errors import DirgeoError
 from .hooks import install, set_until
 
 

@@ -3,22 +3,31 @@
 import re
 from pathlib import Path
 
-ENTRY = "modeling_dirgeo"
+from ..families import EDIT_POINTS
 
-# transformers follows only imports of the form `from .sibling import`, and only within one folder.
-_IMPORT = re.compile(r"^from (\.\.geometry)?\.(\w+) import ", re.MULTILINE)
+ENTRY = "modeling_dirgeo"
+_IMPORT = re.compile(r"^from (\.+)((?:\w+\.)*)(\w+) import ", re.MULTILINE)
+# The families' modules also hold their conversion, so a saved model gets only this table of them.
+_FAMILIES = f'''"""The edit points of each family, as dirgeo had them when it saved this model."""
+
+from .edit_points import Branch, EditPoints
+
+EDIT_POINTS = {EDIT_POINTS!r}
+'''
 
 
 def write_code(folder: Path) -> None:
-    """Works alike from the installed package and from a saved model's own copies."""
-    pending, written = [Path(__file__).with_name(f"{ENTRY}.py")], set()
+    """Write the entry module and all that it imports, from this package or from a saved model's copies.
+
+    transformers follows only imports of the form `from .sibling import`, so every import becomes one.
+    """
+    pending, texts = [Path(__file__).with_name(f"{ENTRY}.py")], {"families.py": _FAMILIES}
     while pending:
-        if (source := pending.pop()) in written:
-            continue
-        written.add(source)
-        text = source.read_text(encoding="utf-8")
-        for in_geometry, name in _IMPORT.findall(text):
-            pending.append((source.parents[1] / "geometry" if in_geometry else source.parent) / f"{name}.py")
-        target = folder / source.name
-        target.unlink(missing_ok=True)  # it may be a link into the Hub's cache
-        target.write_text(_IMPORT.sub(r"from .\2 import ", text), encoding="utf-8")
+        if (source := pending.pop()).name not in texts:
+            text = source.read_text(encoding="utf-8")
+            texts[source.name] = _IMPORT.sub(r"from .\3 import ", text)
+            for dots, packages, name in _IMPORT.findall(text):
+                pending.append(source.parents[len(dots) - 1].joinpath(*packages.split("."), f"{name}.py"))
+    for name, text in texts.items():
+        (folder / name).unlink(missing_ok=True)  # it may be a link into the Hub's cache
+        (folder / name).write_text(text, encoding="utf-8")

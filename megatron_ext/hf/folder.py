@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..errors import DirgeoError
 from ..files import MODEL, check_output_folder, staged
 from ..geometry.edit import Edit
-from ..geometry.errors import DirgeoError
 from .carried_code import write_code
 from .loading import check_editable, load_tokenizer
 from .model_files import find_file, read_json, weight_files

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..errors import DirgeoError
+from ..families.common.edit_points import Branch, EditPoints
 from ..geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, Edit
-from ..geometry.errors import DirgeoError
 from ..geometry.functional import edit_residual
 from ..geometry.projection import Projection
 from ..geometry.selection import ALL
-from .families import Branch, Family, check_edit, find_decoder
 from .interface import pass_to_attention, route_attention
+from .layers import check_edit, find_decoder
 
 Arguments = tuple[Any, ...]
 
@@ -26,7 +27,7 @@ def install(model: nn.Module, edit: Edit) -> ExitStack:
     """Edit `model` until the result is closed."""
     if edit.is_none:
         return ExitStack()
-    decoder, family = find_decoder(model)
+    decoder, points = find_decoder(model)
     check_edit(decoder.config, edit)
     if present := getattr(decoder, "dirgeo_edit", None):
         raise DirgeoError(
@@ -36,9 +37,9 @@ def install(model: nn.Module, edit: Edit) -> ExitStack:
     with ExitStack() as undo:
         if edit.value_site:
             route_attention(decoder.config, undo)
-        layers = getattr(decoder, family.layers)
+        layers = getattr(decoder, points.layers)
         for index in edit.layer_indices(len(layers)):
-            _LayerEdit(edit, index, decoder.config.num_attention_heads).attach(layers[index], family, undo)
+            _LayerEdit(edit, index, decoder.config.num_attention_heads).attach(layers[index], points, undo)
         set_until(undo, decoder, "dirgeo_edit", edit)
         return undo.pop_all()
 
@@ -71,16 +72,16 @@ class BranchTap:
         self.stream = PerThread()
 
     def attach(self, layer: nn.Module, branch: Branch, undo: ExitStack, first: bool = False) -> None:
-        undo.enter_context(layer.get_submodule(branch.norm).register_forward_pre_hook(self._keep_stream))
-        end = layer.get_submodule(branch.end)
+        start, end = layer.get_submodule(branch.start), layer.get_submodule(branch.end)
+        undo.enter_context(start.register_forward_pre_hook(self._keep_stream, with_kwargs=True))
         if isinstance(end, nn.Dropout):
             undo.enter_context(end.register_forward_pre_hook(self._before_dropout, prepend=first))
         else:
             undo.enter_context(end.register_forward_hook(self._after_end, prepend=first))
 
     @torch.compiler.disable
-    def _keep_stream(self, norm: nn.Module, args: Arguments) -> None:
-        self.stream.value = args[0]
+    def _keep_stream(self, start: nn.Module, args: Arguments, kwargs: dict[str, Any]) -> None:
+        self.stream.value = args[0] if args else kwargs["hidden_states"]
 
     def _before_dropout(self, dropout: nn.Module, args: Arguments) -> Tensor:
         return self._visited(args[0])
@@ -103,14 +104,14 @@ class _LayerEdit:
         self.projection = Projection.of(edit)
         self.reached = PerThread()
 
-    def attach(self, layer: nn.Module, family: Family, undo: ExitStack) -> None:
+    def attach(self, layer: nn.Module, points: EditPoints, undo: ExitStack) -> None:
         if self.edit.value_site:
-            attention = layer.get_submodule(family.attention)
+            attention = layer.get_submodule(points.attention)
             undo.enter_context(attention.register_forward_pre_hook(self._offer_edit, with_kwargs=True))
         if RESIDUAL_ATTN in self.edit.sites:
-            BranchTap(self._edit_attention_update).attach(layer, family.attention_branch, undo)
+            BranchTap(self._edit_attention_update).attach(layer, points.attention_branch, undo)
         if RESIDUAL_MLP in self.edit.sites:
-            BranchTap(self._edit_mlp_update).attach(layer, family.mlp_branch, undo)
+            BranchTap(self._edit_mlp_update).attach(layer, points.mlp_branch, undo)
         undo.enter_context(layer.register_forward_pre_hook(self._begin))
         undo.enter_context(layer.register_forward_hook(self._verify))
 

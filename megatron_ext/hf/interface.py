@@ -1,4 +1,4 @@
-"""dirgeo's entry in transformers' table of attention implementations."""
+"""Register dirgeo's attention in transformers' table of attention implementations."""
 
 import zlib
 from collections.abc import Callable
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedConfig
 
+from ..errors import DirgeoError
 from ..geometry.edit import Edit
-from ..geometry.errors import DirgeoError
 from .masks import Mask, as_mask, describe_mask
 from .value_sites import attend
 

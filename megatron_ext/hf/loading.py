@@ -1,7 +1,6 @@
 """Read a stock or an edited model with the installed package. A folder's own code is never run."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +11,22 @@ from transformers import (
     CONFIG_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
-    AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
 from ..checkpoints.locate import TEXT_TRACKER
+from ..errors import DirgeoError, explaining
+from ..families import EDIT_POINTS
 from ..geometry.edit import NONE, Edit
-from ..geometry.errors import DirgeoError
-from .families import EDITED_PREFIX, FAMILIES, check_edit
+from ..tokenizer import read_tokenizer
+from .layers import EDITED_PREFIX, check_edit
 from .modeling_dirgeo import EDIT_KEY, edited_classes, identity, stock_names
 
 
 def read_config(path_or_name: str | Path) -> tuple[PreTrainedConfig, Edit]:
-    """The config of the stock architecture, and the model's edit, which is `none` for a stock model."""
+    """Return the stock architecture's config and the model's edit, which is `none` for a stock model."""
     stored = _stored_config(path_or_name)
     model_type = str(stored.get("model_type"))
     if not model_type.startswith(EDITED_PREFIX):
@@ -43,7 +43,7 @@ def read_config(path_or_name: str | Path) -> tuple[PreTrainedConfig, Edit]:
         with _reading("config", path_or_name):
             return AutoConfig.from_pretrained(str(path_or_name), trust_remote_code=False), Edit(NONE)
     edit = Edit.from_dict(stored.pop(EDIT_KEY, {}))
-    if (model_type := model_type.removeprefix(EDITED_PREFIX)) not in FAMILIES:
+    if (model_type := model_type.removeprefix(EDITED_PREFIX)) not in EDIT_POINTS:
         raise DirgeoError(f"{path_or_name} is an edited {model_type!r} model. Upgrade dirgeo to read it.")
     settings = {key: value for key, value in stored.items() if key not in identity(model_type)}
     settings["architectures"] = [stock_names(model_type)["AutoModelForCausalLM"]]
@@ -79,7 +79,7 @@ def _stored_config(path_or_name: str | Path) -> dict[str, Any]:
 def load_model(
     path_or_name: str | Path, dtype: torch.dtype | str | None = None, device: torch.device | str = "cpu"
 ) -> PreTrainedModel:
-    """The causal language model with its edit, if any, in eval mode; by default in its stored dtype."""
+    """Load a causal language model with its edit, if any, in eval mode and by default in its stored dtype."""
     config, edit = read_config(path_or_name)
     loader = (
         AutoModelForCausalLM if edit.is_none else edited_classes(config.model_type)["AutoModelForCausalLM"]
@@ -102,27 +102,14 @@ def load_model(
 
 
 def load_tokenizer(path_or_name: str | Path) -> PreTrainedTokenizerBase:
+    """Load the tokenizer of a stock or an edited model."""
     config, edit = read_config(path_or_name)
     # An edited model's tokenizer is the class that its own files name, as it is under remote code.
     hint = config if edit.is_none else PreTrainedConfig()
     remedy = "Save one into it, or export it again with --tokenizer."
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(str(path_or_name), config=hint, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises bare exceptions
-        cause = str(error).strip().partition("\n")[0]
-        raise DirgeoError(f"{path_or_name} has no tokenizer that can be read ({cause}).\n{remedy}") from error
-    # With no files to read, some families' classes come up with special tokens alone.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise DirgeoError(f"{path_or_name} has no tokenizer. {remedy}")
-    return tokenizer
+    return read_tokenizer(path_or_name, remedy=remedy, config=hint)
 
 
-@contextmanager
-def _reading(what: str, path_or_name: str | Path) -> Iterator[None]:
-    try:
-        yield
-    except DirgeoError:
-        raise
-    except (OSError, ValueError, SafetensorError, StrictDataclassError) as error:
-        cause = " ".join(line.strip() for line in str(error).strip().splitlines()[:2])
-        raise DirgeoError(f"Cannot read the {what} of {path_or_name}: {cause}") from error
+def _reading(what: str, path_or_name: str | Path) -> AbstractContextManager[None]:
+    kinds = OSError, ValueError, SafetensorError, StrictDataclassError
+    return explaining(f"Cannot read the {what} of {path_or_name}", kinds=kinds)

@@ -1,4 +1,4 @@
-"""Attention masks that are built a block of queries at a time, so that none is ever T×T."""
+"""Build attention masks for one block of queries at a time, so that none is ever T×T."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import sdpa_mask
 
-from ..geometry.errors import DirgeoError
+from ..errors import DirgeoError
 from ..geometry.torch_attention import causal_mask
 
 BLOCK_QUERIES = 512

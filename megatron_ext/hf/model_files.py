@@ -7,7 +7,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from transformers.utils import cached_file
 
-from ..geometry.errors import DirgeoError
+from ..errors import DirgeoError, explaining
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
@@ -32,18 +32,14 @@ def find_file(path_or_name: str | Path, name: str) -> Path | None:
 
 def read_json(path: Path) -> dict[str, Any]:
     """Empty if there is no such file."""
-    try:
+    with explaining(f"{path} is not valid JSON", kinds=(ValueError,)):
         return json.loads(path.read_bytes()) if path.exists() else {}
-    except ValueError as error:
-        raise DirgeoError(f"{path} is not valid JSON: {error}") from None
 
 
 def _checked(path: Path | None, path_or_name: str | Path, name: str) -> Path:
     if path is None:
         raise DirgeoError(f"{path_or_name} lacks {name}, which its index lists. Fetch it again.")
     if path.suffix == ".safetensors":
-        try:
+        with explaining(f"{path} is truncated or damaged", "Fetch it again.", (SafetensorError,)):
             safe_open(path, "pt")
-        except SafetensorError as error:
-            raise DirgeoError(f"{path} is truncated or damaged ({error}). Fetch it again.") from None
     return path

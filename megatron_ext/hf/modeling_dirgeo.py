@@ -1,4 +1,4 @@
-"""A model that carries its edit: the family's stock class, with the edit of `config.json` installed.
+"""Define the classes of an edited model: the family's stock classes, with the edit of `config.json`.
 
 A saved model holds a copy of this file and of those that it imports, and needs only torch and transformers.
 """
@@ -15,10 +15,11 @@ from transformers.conversion_mapping import (
     register_checkpoint_conversion_mapping,
 )
 
+from ..families import EDIT_POINTS
 from ..geometry.edit import Edit
 from .carried_code import ENTRY, write_code
-from .families import EDITED_PREFIX, FAMILIES
 from .hooks import install
+from .layers import EDITED_PREFIX
 
 EDIT_KEY = "dirgeo_edit"
 
@@ -30,9 +31,9 @@ STOCK_CLASS_GUARDS = {"attn_implementation": _REFUSAL, "experts_implementation":
 
 def stock_names(model_type: str) -> dict[str, str]:
     """The family's classes in transformers, by the auto class that loads each."""
-    family = FAMILIES[model_type]
-    endings = {"AutoConfig": family.config, "AutoModel": family.base, "AutoModelForCausalLM": family.head}
-    return {auto: family.name + ending for auto, ending in endings.items()}
+    points = EDIT_POINTS[model_type]
+    endings = {"AutoConfig": points.config, "AutoModel": points.base, "AutoModelForCausalLM": points.head}
+    return {auto: points.prefix + ending for auto, ending in endings.items()}
 
 
 def identity(model_type: str) -> dict[str, Any]:
@@ -56,7 +57,7 @@ def edited_classes(model_type: str) -> dict[str, Any]:
 
 
 def __getattr__(name: str) -> type:
-    for model_type in FAMILIES:
+    for model_type in EDIT_POINTS:
         for auto, stock in stock_names(model_type).items():
             if name == f"Dirgeo{stock}":
                 return edited_classes(model_type)[auto]

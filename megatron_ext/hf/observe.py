@@ -15,13 +15,13 @@ from torch import Tensor, nn
 
 from ..geometry.attention import own
 from ..geometry.projection import Diagonal
-from ..geometry.torch_attention import torch_kernel
+from ..geometry.torch_attention import by_head, torch_kernel
 from ..geometry.torch_passes import self_attention_weight, widen
-from .families import find_decoder
 from .hooks import Arguments, BranchTap
 from .interface import pass_to_attention, route_attention
+from .layers import find_decoder
 from .masks import Mask
-from .value_sites import attention_weights, by_head
+from .value_sites import attention_weights
 
 
 @dataclass(frozen=True)
@@ -55,17 +55,17 @@ def observe(
     on_attention: Callable[[Attention], None] | None = None,
 ) -> Iterator[None]:
     """Call back from every layer while the block lasts. `on_attention` costs a second attention pass."""
-    decoder, family = find_decoder(model)
+    decoder, points = find_decoder(model)
     with ExitStack() as undo:
         if on_attention:
             route_attention(decoder.config, undo)
-        for index, layer in enumerate(getattr(decoder, family.layers)):
+        for index, layer in enumerate(getattr(decoder, points.layers)):
             if on_attention:
                 hook = partial(_offer_watch, partial(_report_attention, on_attention, index))
-                attention = layer.get_submodule(family.attention)
+                attention = layer.get_submodule(points.attention)
                 undo.enter_context(attention.register_forward_pre_hook(hook, with_kwargs=True))
             if on_update:
-                for part, branch in ("attention", family.attention_branch), ("mlp", family.mlp_branch):
+                for part, branch in ("attention", points.attention_branch), ("mlp", points.mlp_branch):
                     tap = BranchTap(partial(_report_update, on_update, index, part))
                     tap.attach(layer, branch, undo, first=True)
                 undo.enter_context(layer.register_forward_hook(partial(_report_block, on_update, index)))

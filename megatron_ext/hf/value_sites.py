@@ -1,4 +1,4 @@
-"""Attention under a value edit, on tensors of `[sequence, batch, heads, dim]`."""
+"""Compute attention under a value edit, on tensors of `[sequence, batch, heads, dim]`."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from ..geometry.attention import edited_attention, own
 from ..geometry.edit import DROP_DIAGONAL, VALUE_EXCLUDE_SELF, VALUE_FULL, Edit
 from ..geometry.functional import edit_value
 from ..geometry.projection import Projection
-from ..geometry.torch_attention import torch_kernel
+from ..geometry.torch_attention import by_head, plain_attention, torch_kernel
 from ..geometry.torch_passes import widen
 from .masks import Mask
 
@@ -48,33 +48,15 @@ def _attend_alike(
         if visible is not None and unfused:
             output = _exclude_self_unfused(q, k, v, visible, scale, dropout, projection)
         elif visible is not None and site == DROP_DIAGONAL:
-            output = _sdpa(q, k, v, _without_diagonal(visible), scale, dropout)
+            output = plain_attention(q, k, v, _without_diagonal(visible), scale, dropout)
         elif site == VALUE_EXCLUDE_SELF:
             output = edited_attention(q, k, v, torch_kernel(q, k, scale, visible), projection, True)
         elif site == VALUE_FULL:
-            output = edit_value(_sdpa(q, k, v, visible, scale, dropout), own(v, q), projection)
+            output = edit_value(plain_attention(q, k, v, visible, scale, dropout), own(v, q), projection)
         else:
-            output = _sdpa(q, k, v, visible, scale, dropout)
+            output = plain_attention(q, k, v, visible, scale, dropout)
         outputs.append(output)
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-
-
-def _sdpa(
-    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float, dropout: float
-) -> Tensor:
-    if query.device.type != "cpu" and (visible is not None or query.element_size() > 2):
-        # Of a GPU's fused kernels only flash has grouped heads, and torch would fall back on the T×T one.
-        key, value = by_head(key, query), by_head(value, query)
-    return torch.nn.functional.scaled_dot_product_attention(
-        query.permute(1, 2, 0, 3),
-        key.permute(1, 2, 0, 3),
-        value.permute(1, 2, 0, 3),
-        attn_mask=visible,
-        dropout_p=dropout,
-        is_causal=visible is None and query.size(0) > 1,
-        scale=scale,
-        enable_gqa=key.size(2) < query.size(2),
-    ).permute(2, 0, 1, 3)
 
 
 def _exclude_self_unfused(
@@ -104,7 +86,3 @@ def _without_diagonal(visible: Tensor) -> Tensor:
 
 def _diagonal(matrix: Tensor) -> Tensor:
     return matrix.diagonal(matrix.size(-1) - matrix.size(-2), -2, -1)
-
-
-def by_head(x: Tensor, query: Tensor) -> Tensor:
-    return x if x.size(2) == query.size(2) else x.repeat_interleave(query.size(2) // x.size(2), dim=2)

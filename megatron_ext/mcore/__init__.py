@@ -1,4 +1,4 @@
-"""The edit as a Megatron-Core layer spec."""
+"""Add the edit to a Megatron-Core layer spec."""
 
 from .spec import add_edit
 

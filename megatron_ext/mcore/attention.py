@@ -9,11 +9,12 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.spec_utils import ModuleSpec, get_module
 
+from ..errors import DirgeoError
 from ..geometry.edit import VALUE_EXCLUDE_SELF, Edit
-from ..geometry.errors import DirgeoError
+from .local.attention import TorchAttention
 from .mixins import is_subclass, mixed
-from .output_edit import OutputEdit, TEValueEdit
-from .torch_attention import TorchAttention
+from .output_edit import OutputEdit
+from .te.value_edit import TEValueEdit
 
 
 def editable_attention(spec: Any, edit: Edit) -> Any:

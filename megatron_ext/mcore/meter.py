@@ -11,12 +11,13 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
+from ..compat.patching import patch
 from ..geometry.diagnostics import split
 from ..geometry.projection import Diagonal
 from ..geometry.torch_attention import torch_kernel
 from ..geometry.torch_passes import self_attention_weight, widen
 from ..telemetry_tags import MEASURES
-from .masks import visible_keys, window_of
+from .local.masks import visible_keys, window_of
 from .residual import AddToStream, UpdateWithBias
 
 VALUE, ATTN, MLP, SELF_WEIGHT = range(len(MEASURES))
@@ -128,11 +129,11 @@ def _watching(layer: Any, slot: str, watch: Callable[[UpdateWithBias, Tensor], N
     if isinstance(original, torch.nn.Module):  # a layer without this sub-layer holds an identity module
         yield
         return
-    setattr(layer, slot, watched)
+    patch(layer, **{slot: watched})
     try:
         yield
     finally:
-        setattr(layer, slot, original)
+        patch(layer, **{slot: original})
 
 
 def _is_recomputing() -> bool:

@@ -1,4 +1,4 @@
-"""Subclasses made when a spec is edited, from whichever classes it names."""
+"""Subclass whichever classes a spec names, when the spec is edited."""
 
 from functools import cache
 

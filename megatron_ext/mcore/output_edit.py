@@ -1,4 +1,4 @@
-"""Value edits in front of a core attention that is not ours."""
+"""Apply `value-full` to the output of any core attention class."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,37 +28,3 @@ class OutputEdit:
     ) -> Tensor:
         # An attention that we do not know may use its output for anything, so it gets that back in full.
         return edit_around(attend, query, key, value, projection, needs=KernelNeeds.OUTPUT)
-
-
-class TEValueEdit(OutputEdit):
-    """Transformer Engine keeps its log-sum-exp to itself, so exclude-self goes in one level down."""
-
-    def start_editing(self, projection: Projection, exclude_self: bool) -> None:
-        if exclude_self:
-            from .te_exclude_self import exclude_self_on
-
-            exclude_self_on(self, projection)  # type: ignore[arg-type]  # mixed into a module
-        else:
-            self.projection = projection
-
-    def edit(
-        self, attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, projection: Projection
-    ) -> Tensor:
-        if not _are_interleaved(query, value):
-            value = value.contiguous()  # TE would make this copy for itself; made here, it serves us both
-        # FP8 attention rounds dO so coarsely that it is no longer perpendicular to v.
-        needs = KernelNeeds.OUTPUT if _attention_is_in_fp8() else KernelNeeds.ROW_SUMS
-        return edit_around(attend, query, key, value, projection, needs=needs)
-
-
-def _attention_is_in_fp8() -> bool:
-    """TE's recipe decides. Megatron's config does not know of an `autocast` that a script opens itself."""
-    from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
-
-    return FP8GlobalStateManager.is_fp8_enabled() and FP8GlobalStateManager.get_fp8_recipe().fp8_dpa
-
-
-def _are_interleaved(query: Tensor, value: Tensor) -> bool:
-    """Whether q, k and v still alternate in the fused buffer, where TE reads them without a copy."""
-    alike = query.shape == value.shape and query.stride() == value.stride()
-    return alike and int(value.storage_offset() - query.storage_offset()) == 2 * value.size(-1)

@@ -1,4 +1,4 @@
-"""The residual sites, in a layer's bias-dropout-add slot."""
+"""Apply the residual sites in a layer's bias-dropout-add slot."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -17,7 +17,7 @@ from ..geometry.functional import edit_residual
 from ..geometry.projection import Projection
 from ..geometry.torch_attention import torch_kernel
 from .mixins import mixed
-from .output_edit import TEValueEdit
+from .te.value_edit import TEValueEdit
 
 TORCH, TRANSFORMER_ENGINE = "torch", "transformer_engine"
 

@@ -8,19 +8,19 @@ from megatron.core.transformer.transformer_block import TransformerBlock, Transf
 from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
+from ..errors import DirgeoError
 from ..geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, VALUE_EXCLUDE_SELF, Edit
-from ..geometry.errors import DirgeoError
 from ..geometry.projection import Projection
 from .attention import editable_attention
+from .kernel_notice import report_slow_passes
 from .mixins import is_subclass, mixed
 from .record import record_edit
+from .refusals import check_supported
 from .residual import EditedResidual, stream_stays_in_place
-from .slow_passes import report_slow_passes
-from .support import check_supported
 
 
 def add_edit[Spec: ModuleSpec | TransformerBlockSubmodules](spec: Spec, edit: Edit) -> Spec:
-    """A copy of a layer or block spec whose layers apply `edit`.
+    """Return a copy of a layer or block spec whose layers apply `edit`.
 
     The layers gain no parameters and keep their checkpoint keys. They refuse, when they are built, any
     setting under which the edit would be skipped or wrong. Multi-token prediction layers stay unedited.
@@ -61,9 +61,11 @@ class EditedLayer(TransformerLayer):
         attention = editable_attention(submodules.self_attention, edit)
         super().__init__(config, replace(submodules, self_attention=attention), *args, **kwargs)
         check_supported(config, edit)
-        record_edit(edit)
         report_slow_passes(config, edit)
-        if self.is_mtp_layer or self.layer_number - 1 not in edit.layer_indices(config.num_layers):
+        if self.is_mtp_layer:
+            return
+        record_edit(config, edit, self.layer_number - 1)
+        if self.layer_number - 1 not in edit.layer_indices(config.num_layers):
             return
         if edit.value_site:
             group = self.tp_group if self.tp_group is not None and self.tp_group.size() > 1 else None

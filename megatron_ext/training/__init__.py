@@ -1,22 +1,22 @@
-"""Pretraining on Megatron's own loop."""
+"""Pretrain with an edit, on Megatron's own loop."""
 
 import sys
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from ..geometry.errors import DirgeoError
+from ..errors import DirgeoError, debug_traceback
 
 
 def main(callbacks: Sequence[Any] = ()) -> None:
     """Train as `sys.argv` says. `callbacks` are Megatron's, and run after dirgeo's own."""
     started = time.time()
     try:
-        from .cuda_connections import limit_connections
+        from .cluster.cuda_connections import limit_connections
 
         notes = limit_connections(sys.argv[1:])  # before any import can start CUDA
         from ..compat import prepare_megatron
-        from .machine import require_importable_transformer_engine
+        from .checks.machine import require_importable_transformer_engine
 
         require_importable_transformer_engine()
         prepare_megatron()
@@ -25,4 +25,4 @@ def main(callbacks: Sequence[Any] = ()) -> None:
         launch(started, callbacks, notes)
     except DirgeoError as error:
         # On every rank: the launcher kills the others as soon as one exits, so none can be left to print.
-        sys.exit(f"dirgeo: {error}")
+        sys.exit(f"{debug_traceback(error)}dirgeo: {error}")

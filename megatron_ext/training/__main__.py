@@ -1,4 +1,4 @@
-"""`deepspeed --module megatron_ext.training`: the launch script, for an installation with no checkout."""
+"""Run the launch script without a checkout: `deepspeed --module megatron_ext.training`."""
 
 from . import main
 

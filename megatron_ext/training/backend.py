@@ -12,7 +12,7 @@ from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.transformer.enums import AttnBackend
 
 from ..geometry.edit import VALUE_EXCLUDE_SELF, Edit
-from .backend_rules import Backend, check_backend
+from .checks.backend_flags import Backend, check_backend
 
 type Picks = dict[str, tuple[str, Any]]
 """What each pick looks like as a flag -> the argument and its value."""

@@ -1,5 +1,6 @@
 """Turn the command line into a checked run, before any rank connects or any memory is taken."""
 
+import traceback
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,26 +20,24 @@ from megatron.training.global_vars import set_args
 
 from ..checkpoints.record import ARGUMENT
 from ..edit_flags import given_edit_flags
+from ..errors import DirgeoError
 from ..geometry.edit import Edit
-from ..geometry.errors import DirgeoError
-from ..mcore.support import check_supported
+from ..mcore.refusals import check_supported
 from .backend import local_attention_allowed, pick_backend
-from .batch import allow_packing_in_a_pipeline
-from .data_checks import check_data
+from .checks.data import check_data
+from .checks.saving import check_model_can_be_saved, check_saving
 from .flags import PREFIX, add_flags
 from .model import put_edit
-from .optimizer_state import check_layout
-from .other_backend import check_other_backend
-from .resume import Start, find_start, resolve_edit
-from .save_checks import check_model_can_be_saved, check_saving
+from .resume.compatibility import check_checkpoint_fits
+from .resume.start import Start, find_start, resolve_edit
+from .step.batch import allow_packing_in_a_pipeline
 from .telemetry import check_telemetry
 from .zero.config import plan_engine
 from .zero.flags import check_zero_flags
-from .zero.resume import check_engine_can_load
 
 
 @dataclass(frozen=True)
-class Run:
+class RunPlan:
     args: Namespace
     config: PretrainConfigContainer
     edit: Edit
@@ -49,7 +48,7 @@ class Run:
     """What was picked for the user, to be printed once."""
 
 
-def configure() -> Run:
+def configure() -> RunPlan:
     """Read `sys.argv`, and register the arguments with Megatron.
 
     These are the steps of Megatron's `parse_and_validate_args`, which leaves no room between the two.
@@ -87,20 +86,24 @@ def configure() -> Run:
         config = pretrain_cfg_container_from_args(args, model, data_cfg=gpt_data_config_from_args(args))
         config.validate()
     check_data(config)
-    check_other_backend(start, args)
-    check_layout(start, args)
-    check_engine_can_load(start, args, zero=engine is not None)
+    if start:
+        check_checkpoint_fits(start, args, zero=engine is not None)
     if args.dirgeo_log_interval:
         notes += check_telemetry(config)
-    return Run(args, config, edit, start, engine, notes)
+    return RunPlan(args, config, edit, start, engine, notes)
 
 
 @contextmanager
 def _as_users_mistake() -> Iterator[None]:
-    """Megatron rejects flags by assertion. One with no message keeps its traceback, as the only clue."""
+    """Turn Megatron's own rejection of the flags into a short message.
+
+    An error that was raised elsewhere is a bug, and one with no message has no other clue. Both keep their
+    traceback.
+    """
     try:
         yield
     except (AssertionError, ValueError) as error:
-        if isinstance(error, DirgeoError) or not str(error):
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if not (str(error) and frame.f_globals.get("__name__", "").startswith("megatron.")):
             raise
         raise DirgeoError(f"Megatron refuses these flags: {error}") from None

@@ -1,4 +1,4 @@
-"""The flags that the launch script adds to Megatron's."""
+"""Add dirgeo's flags to Megatron's parser."""
 
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 
@@ -11,16 +11,11 @@ PREFIX = "dirgeo-"
 
 def add_flags(parser: ArgumentParser) -> ArgumentParser:
     add_edit_flags(parser, TRAINING_SITES, PREFIX)
-    group = parser.add_argument_group("dirgeo launch")
-    group.add_argument(
-        "--dirgeo-log-interval",
-        type=_interval,
-        default=0,
-        help="steps between geometry measurements (default 0, off)",
+    add = parser.add_argument_group("dirgeo launch").add_argument
+    add(
+        "--dirgeo-log-interval", type=_interval, default=0, help="steps between measurements (default 0, off)"
     )
-    group.add_argument(
-        "--local_rank", type=int, default=SUPPRESS, help="the deepspeed launcher's spelling of --local-rank"
-    )
+    add("--local_rank", type=int, default=SUPPRESS, help="the deepspeed launcher's spelling of --local-rank")
     add_zero_flags(parser)
     # Megatron's usage runs to hundreds of lines, which would bury the message about a mistyped flag.
     parser.usage = "%(prog)s <Megatron flags> --dirgeo-site SITE [SITE ...]  (--help lists every flag)"

@@ -1,4 +1,4 @@
-"""From the command line to `megatron.training.pretrain`."""
+"""Configure a run, connect its ranks, and call `megatron.training.pretrain`."""
 
 import os
 import socket
@@ -17,15 +17,15 @@ from megatron.training.datasets.providers import build_gpt_datasets, is_dataset_
 from megatron.training.global_vars import set_run_config
 from megatron.training.losses import build_loss_func
 
-from . import rendezvous
+from .checks.data import check_enough_samples
+from .checks.machine import infiniband
+from .checks.preflight import Preflight
+from .cluster import rendezvous
+from .cluster.process_limits import allow_locked_memory
+from .cluster.shutdown import Shutdown
 from .configure import configure
-from .data_checks import check_enough_samples
-from .first_save import FirstSaveMarker
-from .forward import ForwardStep
-from .machine import infiniband
-from .preflight import Preflight
-from .process_limits import allow_locked_memory
-from .shutdown import Shutdown
+from .resume.first_save import FirstSaveMarker
+from .step.forward import ForwardStep
 from .telemetry import Telemetry
 
 

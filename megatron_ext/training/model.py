@@ -32,15 +32,15 @@ def put_edit(model: GPTModelConfig, edit: Edit) -> None:
 def edited_block_spec(
     model: GPTModelConfig, vp_stage: int | None = None, *, base: Any = None
 ) -> TransformerBlockSubmodules:
-    """The spec that Megatron would build, or the user's `--spec`, with the edit that will be saved."""
+    """Add the edit that will be saved to Megatron's default spec, or to the user's `--spec`."""
     block = _get_block_submodules(model.transformer, _unedited(model, base, vp_stage), vp_stage)
     return _edited(model, block)
 
 
 def prediction_layer_spec(model: GPTModelConfig, *, base: Any = None) -> TransformerBlockSubmodules:
-    """The layer that Megatron would pick for multi-token prediction. It takes our attention, and no edit.
+    """Return Megatron's layer for multi-token prediction, with our attention and no edit.
 
-    In a block, because Megatron accepts no subclass of the layer outside one.
+    It is wrapped in a block, because Megatron accepts no subclass of the layer outside one.
     """
     config = model.transformer
     count = config.virtual_pipeline_model_parallel_size

@@ -7,10 +7,10 @@ from megatron.training import get_run_config, get_tensorboard_writer, get_wandb_
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.config import PretrainConfigContainer
 
-from ..geometry.errors import DirgeoError
+from ..errors import DirgeoError
 from ..mcore.meter import GeometryMeter, why_attention_is_unmeasurable
 from ..telemetry_tags import MEASURES, tag_prefix
-from .batch import is_packed
+from .step.batch import is_packed
 
 
 def check_telemetry(run: PretrainConfigContainer) -> list[str]:

@@ -9,8 +9,8 @@ import torch
 from megatron_ext import Edit
 from megatron_ext.analysis.compression.errors import isotropic_shares, measure_errors
 from megatron_ext.hf import attach_edit, load_model, read_config
-from megatron_ext.hf.families import layers_of
-from tests.analysis.lab import lengths, lone_windows, passes
+from megatron_ext.hf.layers import layers_of
+from tests.analysis.workshop import lengths, lone_windows, passes
 from tests.support.hf_models import CONFIGS, save_tiny_model, tiny_model
 
 MAKE = "compression model --calibration text.jsonl --make"

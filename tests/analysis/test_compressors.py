@@ -12,13 +12,13 @@ from megatron_ext.analysis.compression import awq
 from megatron_ext.analysis.compression.errors import measure_errors
 from megatron_ext.analysis.compression.methods import METHODS
 from megatron_ext.analysis.compression.wanda import prune
-from megatron_ext.compat.llmcompressor_cpu import unpinned_without_accelerator
+from megatron_ext.compat.without_gpu.pinned_memory import unpinned_without_accelerator
 from megatron_ext.hf import apply_edit, load_model
-from megatron_ext.hf.families import layers_of
-from tests.analysis.lab import passes
-from tests.support.hf_models import byte_tokenizer, tiny_model, tokens
+from megatron_ext.hf.layers import layers_of
+from tests.analysis.record_wanda import CALIBRATION, MASKS, STRUCTURES, pruned_weights
+from tests.analysis.workshop import passes
+from tests.support.hf_models import byte_tokenizer, tiny_model
 
-CALIBRATION = tokens(length=16, batch=5)
 needs_llmcompressor = pytest.mark.skipif(
     find_spec("llmcompressor") is None, reason="llmcompressor, of the `compress` extra, is not installed"
 )
@@ -57,15 +57,11 @@ def test_wanda_matches_its_definition(family, block):
     torch.testing.assert_close(pruned(model, block).state_dict(), wanda_by_hand(model, block).state_dict())
 
 
-@pytest.mark.parametrize(("block", "structure"), [(None, "0:0"), (8, "4:8"), (4, "2:4")])
-def test_wanda_matches_the_one_that_llmcompressor_had(workshop, block, structure):
-    wanda = pytest.importorskip("llmcompressor.modifiers.pruning.wanda", reason="needs llmcompressor 0.14")
-    theirs = load_model("model")
-    recipe = wanda.WandaPruningModifier(
-        sparsity=0.5, mask_structure=structure, targets=["Linear"], ignore=["re:.*lm_head"]
-    )
-    one_shot(theirs, recipe)
-    torch.testing.assert_close(pruned(workshop.model, block).state_dict(), theirs.state_dict())
+@pytest.mark.parametrize(("block", "structure"), STRUCTURES.items())
+def test_wanda_prunes_the_weights_that_llmcompressor_did(block, structure):
+    theirs = {name: mask for name, mask in load_file(MASKS).items() if name.startswith(structure)}
+    assert len(theirs) == 21
+    torch.testing.assert_close(pruned_weights(pruned(tiny_model("llama"), block), structure), theirs)
 
 
 def one_shot(model, recipe):

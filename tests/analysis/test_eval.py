@@ -245,7 +245,7 @@ def test_a_query_and_its_answer_are_one_space_apart(query, choice, cue, prompt):
         ('{"query": "q", "choices": ["a", ""], "gold": 0}', "none of them empty"),
         ('{"question": "q"}', "expected"),
         ('{"context": "q", "continuation": "a"}', "one kind of task"),
-        ('{"query": ', "one JSON object a line"),
+        ('{"query": ', "one JSON object per line"),
     ],
 )
 def test_a_bad_line_is_named(line, message):

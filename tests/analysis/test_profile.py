@@ -8,8 +8,8 @@ from megatron_ext import DirgeoError, Edit
 from megatron_ext.analysis.profile.diagonal import Probe, diagonal_view
 from megatron_ext.analysis.profile.measure import measure_profile
 from megatron_ext.hf import apply_edit, attach_edit
-from tests.analysis.lab import lengths, lone_windows, passes
 from tests.analysis.pages import AWKWARD, Page
+from tests.analysis.workshop import lengths, lone_windows, passes
 from tests.support.hf_models import CONFIGS, tiny_model, tokens
 
 

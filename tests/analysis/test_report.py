@@ -2,8 +2,8 @@ import base64
 
 import matplotlib
 
-from megatron_ext.analysis import plots
-from megatron_ext.analysis.page import Picture, Section, Table, render_page
+from megatron_ext.analysis.report import plots
+from megatron_ext.analysis.report.page import Picture, Section, Table, render_page
 from megatron_ext.geometry.edit import SITES
 from tests.analysis.pages import AWKWARD, Page
 

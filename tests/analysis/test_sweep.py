@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from megatron_ext import Edit
-from megatron_ext.analysis.passes import Passes
+from megatron_ext.analysis.passes import TextPasses
 from megatron_ext.analysis.sweep.grid import Grid
 from megatron_ext.hf import attach_edit
-from tests.analysis.lab import DOCUMENTS, passes
+from tests.analysis.workshop import DOCUMENTS, passes
 from tests.support.hf_models import densely_edited, save_tiny_model
 
 SMALL = "sweep model --parallel-scales -1 0 --perp-scales 0.5"
@@ -55,7 +55,7 @@ def test_the_default_grid_varies_one_scale_at_a_time():
 @pytest.fixture
 def interrupted(workshop, undrawn, monkeypatch):
     """A sweep that stopped in its third point. The list holds the stages that have begun."""
-    stages, perplexity = [], Passes.perplexity
+    stages, perplexity = [], TextPasses.perplexity
 
     def counted(self, model, stage):
         stages.append(stage)
@@ -63,7 +63,7 @@ def interrupted(workshop, undrawn, monkeypatch):
             raise KeyboardInterrupt
         return perplexity(self, model, stage)
 
-    monkeypatch.setattr(Passes, "perplexity", counted)
+    monkeypatch.setattr(TextPasses, "perplexity", counted)
     workshop.run(ONE_SITE, status=130)
     assert not (workshop.folder / "out").exists()
     return stages
@@ -121,7 +121,7 @@ def test_a_text_file_reads_the_same_however_it_was_saved(workshop, undrawn):
     ],
 )
 def test_mistakes_are_refused_before_the_model_is_loaded(workshop, monkeypatch, flags, message):
-    monkeypatch.setattr("megatron_ext.cli.lab.load_model", None)
+    monkeypatch.setattr("megatron_ext.cli.shared.analysis_setup.load_model", None)
     assert message in workshop.refusal("sweep model", *flags.split())
     assert (workshop.folder / "model/config.json").exists()
 

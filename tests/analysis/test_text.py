@@ -6,10 +6,10 @@ from tokenizers.processors import TemplateProcessing
 
 from megatron_ext import DirgeoError
 from megatron_ext.analysis import text as text_module
-from megatron_ext.analysis.passes import Passes, Running
+from megatron_ext.analysis.passes import Running, TextPasses
 from megatron_ext.analysis.text import Corpus, Reader
 from megatron_ext.data.documents import HubDataset
-from tests.analysis.lab import CONTEXT, DOCUMENTS, START, passes, prose
+from tests.analysis.workshop import CONTEXT, DOCUMENTS, START, passes, prose
 from tests.support.hf_models import byte_tokenizer, tiny_model
 
 
@@ -33,7 +33,7 @@ def test_the_default_text_scores_as_in_the_harness(tmp_path, monkeypatch):
     scored = zip(pages, harness.loglikelihood_rolling(requests, disable_tqdm=True), strict=True)
     expected = weighted_perplexity([process_results(page, [x])["word_perplexity"] for page, x in scored])
 
-    result = Passes(reader().text(text_module.wikitext(), 1000), 4).perplexity(model)
+    result = TextPasses(reader().text(text_module.wikitext(), 1000), 4).perplexity(model)
     assert math.log(result.word_perplexity) == pytest.approx(math.log(expected), rel=1e-6)
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from megatron_ext.checkpoints.metadata import check_shards, is_placeholder, read_index, saved_arguments
-from megatron_ext.geometry.errors import DirgeoError
+from megatron_ext.errors import DirgeoError
 from tests.support.pickles import MakesFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -1,49 +1,50 @@
 """Each patch is needed: a run that trains with it fails, or goes wrong, without it."""
 
 import importlib
-import pkgutil
 import re
 from functools import partial
+from pathlib import Path
 
 import pytest
 
 from megatron_ext import compat
-from tests.parallel.runs import DISTRIBUTED, MODELS, SP, TP, EngineTrainer, zero
+from tests.support.layouts import DISTRIBUTED, MODELS, SP, TP, EngineTrainer, zero
 from tests.support.ranks import on_ranks
 
 EXPERTS = f"{MODELS['MoE']} --expert-model-parallel-size 2"
+PARTITIONED = "training.zero.model.patch"
 
 # The patch -> the ranks and flags that need it, and what the failure says.
 NEEDED = {
-    "cpu._one_device": (1, ("",), "CUDA"),
-    "cpu._no_architecture_rules": (2, (TP,), "get_device_arch_version"),
-    "cpu._tensors_stay_on_the_cpu": (1, ("",), "NVIDIA|CUDA"),
-    "cpu._one_generator": (1, ("",), "rng_state"),
-    "cpu._no_streams": (1, ("",), "[sS]tream"),
-    "cpu._no_compilation": (1, ("",), "fail_on_recompile"),
-    "cpu._uncached_rotary_embedding": (1, ("",), "_get_cached_emb"),
-    "cpu._expert_splits_as_numpy": (2, (EXPERTS,), "all_to_all|split"),
-    "dataset_helpers.install": (1, ("",), "make|Failed to compile"),
-    "tensor_pickles.install": (2, ("--fp16 --initial-loss-scale 1024",), "Unpickl"),
-    "token_prediction.install": (1, (MODELS["MTP"],), "isinstance"),
-    "torch_norm.install": (2, (SP,), "sequence parallel"),
-    "torch_adamw._create_state_before_loading": (1, (DISTRIBUTED,), "AssertionError"),
-    "zero_engine._no_shared_memory_op": (2, (zero(1),), "compiling deepspeed_shm_comm"),
-    "zero_engine._fp16_on_any_cpu": (1, (zero(1), "--fp16"), "fp16 is not supported"),
-    "zero_engine.replace_sharded_state_dict": (1, (zero(3),), "shape|size|ZeroDivisionError"),
+    "without_gpu.cuda_calls._one_device": (1, ("",), "CUDA"),
+    "without_gpu.cuda_calls._no_architecture_rules": (2, (TP,), "get_device_arch_version"),
+    "without_gpu.cuda_calls._tensors_stay_on_the_cpu": (1, ("",), "NVIDIA|CUDA"),
+    "without_gpu.cuda_calls._one_generator": (1, ("",), "rng_state"),
+    "without_gpu.cuda_calls._no_streams": (1, ("",), "[sS]tream"),
+    "without_gpu.cuda_calls._no_compilation": (1, ("",), "fail_on_recompile"),
+    "without_gpu.cuda_calls._uncached_rotary_embedding": (1, ("",), "_get_cached_emb"),
+    "without_gpu.cuda_calls._expert_splits_as_numpy": (2, (EXPERTS,), "all_to_all|split"),
+    "always.dataset_helpers.install": (1, ("",), "make|Failed to compile"),
+    "always.tensor_pickles.install": (2, ("--fp16 --initial-loss-scale 1024",), "Unpickl"),
+    "without_te.token_prediction.install": (1, (MODELS["MTP"],), "isinstance"),
+    "always.torch_norm.install": (2, (SP,), "sequence parallel"),
+    "without_te.torch_adamw._create_state_before_loading": (1, (DISTRIBUTED,), "AssertionError"),
+    "under_zero._no_shared_memory_op": (2, (zero(1),), "compiling deepspeed_shm_comm"),
+    "under_zero._fp16_on_any_cpu": (1, (zero(1), "--fp16"), "fp16 is not supported"),
+    PARTITIONED: (1, (zero(3),), "shape|size|ZeroDivisionError"),
 }
-SILENT = "torch_adamw._unshare_loaded_step"
+SILENT = "without_te.torch_adamw._unshare_loaded_step"
 # Patches that a plain run does not need -> the file with their test.
 ELSEWHERE = {
-    "adam_steps": "training/test_backends.py",
-    "backend_keys": "training/test_backends.py",
-    "cpu_initialization": "compat/test_patches.py",
-    "gpu_libraries": "compat/test_prepare.py",
-    "latent_attention": "training/test_pretrain.py",
-    "latent_gradients": "training/test_backend_flags.py",
-    "llmcompressor_cpu": "analysis/test_compressors.py",
-    "qk_l2_norm": "training/test_backend_flags.py",
-    "trackers": "training/test_faults.py",
+    "always.adam_steps": "training/resume/test_backends.py",
+    "always.backend_keys": "training/resume/test_backends.py",
+    "always.cpu_initialization": "compat/test_patches.py",
+    "always.latent_gradients": "training/checks/test_backend_flags.py",
+    "always.qk_l2_norm": "training/checks/test_backend_flags.py",
+    "always.trackers": "training/resume/test_faults.py",
+    "without_gpu.gpu_libraries": "compat/test_prepare.py",
+    "without_gpu.pinned_memory": "analysis/test_compressors.py",
+    "without_te.latent_attention": "training/test_pretrain.py",
 }
 
 
@@ -64,11 +65,16 @@ def without(patch):
     OpBuilder.jit_load = refuse
     deepspeed.get_accelerator().is_fp16_supported = lambda: False  # as on most CPUs
     torch.compiler.set_stance("fail_on_recompile")
-    if patch:
-        module_name, name = patch.split(".")
+    if patch == PARTITIONED:
+        compat.prepare_megatron()
+        importlib.import_module("megatron_ext.training.zero.model").patch = lambda *args, **kwargs: None
+    elif patch:
+        module_name, _, name = patch.rpartition(".")
         module = importlib.import_module(f"megatron_ext.compat.{module_name}")
         if hasattr(module, "PATCHES"):
             module.PATCHES.remove(getattr(module, name))
+        elif name.startswith("_") and module_name.endswith("adamw"):
+            setattr(module, name, lambda original, *args: original(*args))
         else:
             setattr(module, name, lambda *args: None)
 
@@ -128,15 +134,17 @@ def test_a_model_initialised_on_the_cpu_is_sent_to_the_device(train):
 
     flags = "--dirgeo-site none --use-cpu-initialization --train-iters 1"
     assert "moved GPTModel" in train(flags, before=partial(report_moves, None)).log
-    assert "moved" not in train(flags, before=partial(report_moves, "cpu_initialization.install")).log
+    assert "moved" not in train(flags, before=partial(report_moves, "always.cpu_initialization.install")).log
 
 
 def test_no_patch_lacks_a_case():
     def names():
-        from megatron_ext.compat import cpu, torch_adamw
+        from megatron_ext.compat.without_gpu import cuda_calls
 
-        return {f"{p.__module__.rpartition('.')[2]}.{p.__name__}" for p in cpu.PATCHES + torch_adamw.PATCHES}
+        return {f"without_gpu.cuda_calls.{patch.__name__}" for patch in cuda_calls.PATCHES}
 
-    assert on_ranks(names)[0] <= {*NEEDED, SILENT}
-    modules = {module.name for module in pkgutil.iter_modules(compat.__path__)}
-    assert modules == {*ELSEWHERE, *(patch.partition(".")[0] for patch in NEEDED)}
+    assert on_ranks(names)[0] <= NEEDED.keys()
+    folder = Path(compat.__file__).parent
+    modules = {".".join(path.relative_to(folder).with_suffix("").parts) for path in folder.rglob("[a-z]*.py")}
+    cases = {*ELSEWHERE, *(patch.rpartition(".")[0] for patch in NEEDED if patch != PARTITIONED)}
+    assert modules - {"patching", "private_names"} == cases

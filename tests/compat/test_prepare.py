@@ -3,22 +3,24 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from megatron_ext import DirgeoError, compat
+from megatron_ext import DirgeoError
+from megatron_ext.compat import patching
 
 
 @pytest.mark.parametrize(
     ("installed", "accepted"), [("0.20.3+cpu", True), ("0.2.0", False), ("0.201", False)]
 )
 def test_a_patch_takes_only_its_own_releases(monkeypatch, installed, accepted):
-    monkeypatch.setattr(compat, "version_of", lambda package: installed)
+    monkeypatch.setattr(patching, "version_of", lambda package: installed)
     if accepted:
-        compat.require_version("deepspeed", "0.20")
+        patching.require_version("deepspeed", "0.20")
     else:
         with pytest.raises(DirgeoError, match=f"{installed} is installed"):
-            compat.require_version("deepspeed", "0.20")
+            patching.require_version("deepspeed", "0.20")
 
 
 @pytest.mark.slow
@@ -28,12 +30,23 @@ def test_with_no_gpu_megatron_never_imports_the_gpu_libraries(tmp_path):
         (tmp_path / f"{name}.py").write_text(f"raise SystemExit('{name} was imported')")
 
     def prepare(before):
-        code = (
-            f"from megatron_ext.compat import gpu_libraries, prepare_megatron; {before}; prepare_megatron()"
-        )
+        imports = "from megatron_ext.compat import prepare_megatron"
+        imports += "; from megatron_ext.compat.without_gpu import gpu_libraries"
+        code = f"{imports}; {before}; prepare_megatron()"
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
         command = [sys.executable, "-c", code]
         return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
 
     assert prepare("pass").returncode == 0
     assert "was imported" in prepare("gpu_libraries.hide_gpu_libraries = lambda: None").stderr
+
+
+def test_a_patch_fails_by_name_when_its_target_has_moved():
+    library = SimpleNamespace(__name__="library", double=lambda x: 2 * x)
+    patching.wrap(library, "double")(lambda double, x: double(x) + 1)
+    assert library.double(3) == 7
+    with pytest.raises(DirgeoError, match=r"library\.triple"):
+        patching.patch(library, triple=None)
+    with pytest.raises(DirgeoError, match=r"library\.triple"):
+        patching.wrap(library, "triple")
+    assert not hasattr(library, "triple")

@@ -43,7 +43,7 @@ class ForkedVerifier(Verifier):
             from megatron_ext.compat import prepare_megatron
 
             prepare_megatron()
-            from megatron_ext.convert.reference import save_outputs
+            from megatron_ext.convert.verify.reference import save_outputs
 
             save_outputs(**request)
 

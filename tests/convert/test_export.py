@@ -10,7 +10,7 @@ import torch
 from megatron_ext.checkpoints.metadata import read_index
 from megatron_ext.cli.main import main
 from megatron_ext.convert import Verifier
-from megatron_ext.geometry.errors import DirgeoError
+from megatron_ext.errors import DirgeoError
 from megatron_ext.hf import load_model
 from tests.convert.conversions import LAST, assert_same_weights, change_arguments, export, weights_in
 from tests.support.pickles import MakesFolder
@@ -43,7 +43,7 @@ def test_the_command_prints_json_and_takes_an_iteration(checkpoint, tmp_path, ca
 
 def test_shards_hold_what_one_file_would(checkpoint, tmp_path, monkeypatch):
     export(checkpoint, tmp_path / "whole", verify=False)
-    monkeypatch.setattr("megatron_ext.convert.hf_writer.SHARD_BYTES", 20_000)
+    monkeypatch.setattr("megatron_ext.convert.huggingface.writer.SHARD_BYTES", 20_000)
     export(checkpoint, tmp_path / "sharded", verify=False)
     assert len(list((tmp_path / "sharded").glob("model-0000?-of-0000?.safetensors"))) > 3
     assert_same_weights(*(load_model(tmp_path / name).state_dict() for name in ("whole", "sharded")))
@@ -103,7 +103,7 @@ def test_neither_export_nor_verification_runs_a_pickle(checkpoint, tmp_path):
 
 
 def test_a_model_too_big_to_verify_or_to_store(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr("megatron_ext.convert.verify.available_memory", lambda: 10**9)
+    monkeypatch.setattr("megatron_ext.convert.verify.comparison.available_memory", lambda: 10**9)
     with pytest.raises(DirgeoError, match=r"GB of memory.*--no-verify"):
         export(checkpoint, tmp_path / "out")
     full = shutil.disk_usage(tmp_path)._replace(free=1000)

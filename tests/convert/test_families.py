@@ -2,8 +2,8 @@
 
 import pytest
 
+from megatron_ext.errors import DirgeoError
 from megatron_ext.geometry.edit import TRAINING_SITES
-from megatron_ext.geometry.errors import DirgeoError
 from tests.convert.conversions import (
     FAMILIES,
     config_of,

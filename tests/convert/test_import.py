@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 
 from megatron_ext.cli.main import main
 from megatron_ext.convert import import_model
+from megatron_ext.errors import DirgeoError
 from megatron_ext.geometry.edit import Edit
-from megatron_ext.geometry.errors import DirgeoError
 from megatron_ext.hf import attach_edit, load_model, read_config
 from tests.convert.conversions import (
     ForkedVerifier,
@@ -156,7 +156,7 @@ def test_old_files_in_several_shards(tmp_path, monkeypatch, capsys):
     old |= {"lm_head.weight": old["wte.weight"], "h.0.attn.bias": torch.ones(4, 4, dtype=torch.bool)}
     (source / "model.safetensors").unlink()
     torch.save(old, source / "pytorch_model.bin")
-    monkeypatch.setattr("megatron_ext.convert.shard_writer.SHARD_BYTES", 20_000)
+    monkeypatch.setattr("megatron_ext.convert.megatron.shard_writer.SHARD_BYTES", 20_000)
     assert main(["import", str(source), str(tmp_path / "run"), "--no-verify", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["flags"] == shlex.split(
         (tmp_path / "run/flags.txt").read_text()

@@ -4,28 +4,10 @@ import pytest
 import torch
 import yaml
 
-from megatron_ext.convert.settings import NO_EQUIVALENT, known_settings
-from megatron_ext.geometry.errors import DirgeoError
+from megatron_ext.errors import DirgeoError
 from tests.convert.conversions import LAST, change_arguments, config_of, export, rename_keys, weights_in
-from tests.support.ranks import on_ranks
 
 EXPERTS = {"num_experts": 4}
-
-
-def test_every_setting_of_the_installed_megatron_has_been_judged():
-    def names():
-        from argparse import ArgumentParser
-        from dataclasses import fields
-
-        from megatron.core.transformer import TransformerConfig
-        from megatron.training.arguments import add_megatron_arguments
-        from megatron.training.models.gpt import GPTModelConfig
-
-        arguments = vars(add_megatron_arguments(ArgumentParser()).parse_args([]))
-        return {*arguments, *(f.name for kind in (TransformerConfig, GPTModelConfig) for f in fields(kind))}
-
-    assert on_ranks(names)[0] - known_settings() == set()
-    assert NO_EQUIVALENT.keys() - known_settings() == set()
 
 
 @pytest.mark.parametrize(

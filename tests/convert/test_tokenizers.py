@@ -6,7 +6,7 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
-from megatron_ext.geometry.errors import DirgeoError
+from megatron_ext.errors import DirgeoError
 from megatron_ext.hf import load_tokenizer
 from tests.convert.conversions import FAMILIES, LAST, change_arguments, config_of, export, save_checkpoint
 from tests.support.hf_models import byte_tokenizer

@@ -8,8 +8,8 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from megatron_ext.errors import DirgeoError
 from megatron_ext.geometry import torch_passes
-from megatron_ext.geometry.errors import DirgeoError
 from megatron_ext.geometry.opaque_attention import edit_around
 from megatron_ext.geometry.projection import KernelNeeds, Projection
 from tests.support.kernel_checks import EXCLUDE_SELF, FULL, around, flash_attention, with_clamped_values

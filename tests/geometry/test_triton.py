@@ -13,8 +13,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from benchmarks import operation
+from megatron_ext.errors import DirgeoError
 from megatron_ext.geometry import dispatch, torch_passes
-from megatron_ext.geometry.errors import DirgeoError
 from megatron_ext.geometry.projection import Diagonal, KernelNeeds, Projection
 from megatron_ext.geometry.triton import passes
 from tests.support.kernel_checks import TwinRanks
@@ -118,10 +118,12 @@ def test_the_environment_can_force_the_torch_passes(monkeypatch):
 def test_a_copy_falls_back_to_torch(missing, tmp_path, monkeypatch):
     name = tmp_path.name
     left_out = ["__pycache__"] if missing == "Triton" else ["__pycache__", "triton"]
-    shutil.copytree(Path(dispatch.__file__).parent, tmp_path / name, ignore=shutil.ignore_patterns(*left_out))
+    shutil.copytree(
+        Path(dispatch.__file__).parents[1], tmp_path / name, ignore=shutil.ignore_patterns(*left_out)
+    )
     monkeypatch.syspath_prepend(tmp_path)
     if missing == "Triton":
         monkeypatch.setitem(sys.modules, "triton", None)
-    copy = importlib.import_module(f"{name}.dispatch")
+    copy = importlib.import_module(f"{name}.geometry.dispatch")
     assert "do not import" in copy.why_not_triton(torch.ones(2))
-    assert copy.passes_for(torch.ones(2)).__name__ == f"{name}.torch_passes"
+    assert copy.passes_for(torch.ones(2)).__name__ == f"{name}.geometry.torch_passes"

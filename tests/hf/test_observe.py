@@ -3,9 +3,9 @@ import torch
 from torch.testing import assert_close
 
 from megatron_ext import Edit
+from megatron_ext.families import FAMILIES
 from megatron_ext.geometry import reference
 from megatron_ext.hf import apply_edit, masks
-from megatron_ext.hf.families import FAMILIES
 from megatron_ext.hf.observe import observe
 from tests.support.hf_models import tiny_model, tokens
 

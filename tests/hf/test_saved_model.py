@@ -15,8 +15,8 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from megatron_ext import DirgeoError, Edit, geometry
+from megatron_ext.families import FAMILIES
 from megatron_ext.hf import apply_edit, attach_edit, load_model, load_tokenizer, read_config
-from megatron_ext.hf.families import FAMILIES
 from tests.support.hf_models import byte_tokenizer, densely_edited, save_tiny_model, tiny_model, tokens
 
 EDIT = Edit(["value-exclude-self", "residual-mlp"], 0.25, 0.9, layers="1:")

@@ -23,7 +23,7 @@ from megatron.core.transformer.transformer_block import TransformerBlock, Transf
 from megatron_ext.mcore import add_edit
 from megatron_ext.mcore.attention import with_core_attention
 from megatron_ext.mcore.meter import GeometryMeter
-from megatron_ext.mcore.support import check_supported
+from megatron_ext.mcore.refusals import check_supported
 
 LENGTH = 13
 EDITS = [
@@ -190,7 +190,7 @@ def check_block_specs_and_users_own_classes():
 
 def check_transformer_engines_class_is_subclassed_and_edited():
     class StandIn(torch.nn.Module):
-        """Has TE's call signature and output shape; tests/te covers TE's own code."""
+        """Has TE's call signature and output shape; tests/mcore/te covers TE's own code."""
 
         def __init__(self, **settings):
             super().__init__()
@@ -210,7 +210,7 @@ def check_transformer_engines_class_is_subclassed_and_edited():
         )
     assert isinstance(block.layers[1].self_attention.core_attention, StandIn)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("megatron_ext.mcore.output_edit._attention_is_in_fp8", lambda: False)
+        patch.setattr("megatron_ext.mcore.te.value_edit._attention_is_in_fp8", lambda: False)
         assert_same(block, block(stream(), None), dense_block(block, stream(), edit))
 
 
@@ -278,13 +278,10 @@ def check_refusals_name_real_flags():
 
     from megatron.training.arguments import add_megatron_arguments
 
-    from megatron_ext.mcore import support
+    from megatron_ext.settings.table import ROWS
 
     known = add_megatron_arguments(ArgumentParser())._option_string_actions
-    edit = Edit(["value-exclude-self", "residual-attn"])
-    named = {
-        rule.flag.split()[0] for site in edit.sites for rule in support._rules(make_config(**TE), site, edit)
-    }
+    named = {row.label(conflict).split()[0] for row in ROWS for conflict in row.conflicts}
     unknown = {flag for flag in named if flag.startswith("--")} - known.keys()
     assert not unknown, unknown
 

@@ -88,12 +88,11 @@ def _rewrite(layer, edit, config):
         attention, norms = layer.attn, (layer.ln_1, layer.ln_2)
     else:
         attention = layer.attention if config.model_type == "gpt_neox" else layer.self_attn
-        second = getattr(layer, "pre_feedforward_layernorm", layer.post_attention_layernorm)
-        norms = layer.input_layernorm, second
-    gemma = config.model_type.startswith("gemma")
-    after = (
-        (layer.post_attention_layernorm, layer.post_feedforward_layernorm) if gemma else (torch.clone,) * 2
-    )
+        norms = getattr(layer, "input_layernorm", torch.clone), layer.post_attention_layernorm
+    after = torch.clone, torch.clone
+    if hasattr(layer, "post_feedforward_layernorm"):  # a norm ends each sub-layer, and one may begin it too
+        after = layer.post_attention_layernorm, layer.post_feedforward_layernorm
+        norms = norms[0], getattr(layer, "pre_feedforward_layernorm", torch.clone)
     attention.reference_edit = edit
 
     def scaled(site, update, stream):

@@ -10,7 +10,7 @@ import os
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 
-from megatron_ext.compat.gpu_libraries import hide_gpu_libraries
+from megatron_ext.compat.without_gpu.gpu_libraries import hide_gpu_libraries
 
 MODULES = (
     "megatron.training",

@@ -14,10 +14,10 @@ import pytest
 import torch
 from transformer_engine.pytorch import DotProductAttention
 
-from megatron_ext.geometry.errors import DirgeoError
+from megatron_ext.errors import DirgeoError
 from megatron_ext.geometry.projection import Projection
 from megatron_ext.mcore.mixins import mixed
-from megatron_ext.mcore.output_edit import TEValueEdit
+from megatron_ext.mcore.te.value_edit import TEValueEdit
 from tests.support.numerics import SCALE, assert_matches, random_qkv, worst_relative_error
 from tests.support.te_cases import cumulative, dense, packed, padded
 

@@ -151,9 +151,10 @@ def test_fp8_that_would_not_resume_is_named_at_the_start():
     def notes():
         from argparse import Namespace
 
-        from megatron_ext.training.save_checks import check_saving
+        from megatron_ext.training.checks.saving import check_saving
 
-        run = {"async_save": False, "save": "saved", "fp8": "hybrid"}
+        run = {"async_save": False, "save": "saved", "fp8": "hybrid", "use_distributed_optimizer": False}
+        run |= {"multi_latent_attention": False}
         return [check_saving(Namespace(**run, fp8_recipe=recipe)) for recipe in ("delayed", "tensorwise")]
 
     (delayed,), tensorwise = on_ranks(notes)[0]
@@ -170,7 +171,7 @@ def test_latent_attention_takes_every_site(train):
         assert abs(edited.losses[0] - none.losses[0]) > 1e-4
 
     def unpatched():
-        from megatron_ext.compat import latent_attention
+        from megatron_ext.compat.without_te import latent_attention
 
         latent_attention.install = without_grouped_queries
 

@@ -1,1 +1,1 @@
-"""The A/B report: runs that differ in their edit, paired by seed."""
+"""Compare runs that differ in their edit, paired by seed: the A/B report."""

@@ -1,4 +1,4 @@
-"""The reasons not to trust a comparison."""
+"""List the reasons not to trust a comparison."""
 
 import math
 from collections.abc import Iterator

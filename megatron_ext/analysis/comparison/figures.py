@@ -1,4 +1,4 @@
-"""The figures of a comparison. Call them inside `paper_style`."""
+"""Draw the figures of a comparison. Call these functions inside `paper_style`."""
 
 from statistics import fmean
 from typing import Any
@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from ...telemetry_tags import MEASURES, tag_prefix
 from ..curves import Curve
-from ..plots import GREY, counting_axis, legend_above, panels, series_style, site_style
+from ..report.plots import GREY, counting_axis, legend_above, panels, series_style, site_style
 from .paired import Arm, Comparison
 
 _MOST_MARKERS, _MOST_POINTS = 20, 500

@@ -1,4 +1,4 @@
-"""Each edit against the baseline, seed by seed."""
+"""Compute each edit's difference from the baseline, seed by seed."""
 
 import math
 import statistics
@@ -8,8 +8,8 @@ from itertools import pairwise
 
 from scipy.stats import t as student
 
+from ...errors import DirgeoError
 from ...geometry.edit import NONE, Edit
-from ...geometry.errors import DirgeoError
 from ..curves import TRAINING_LOSS, VALIDATION_LOSS, Curve
 from ..evaluation.results import MEAN, Evaluation
 from .runs import Run

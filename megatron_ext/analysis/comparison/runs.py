@@ -1,4 +1,4 @@
-"""What a run folder says about its run."""
+"""Read a run's edit, seed, settings, curves and scores from its folder."""
 
 import ast
 from collections.abc import Sequence
@@ -6,16 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...checkpoints.record import ARGUMENT
+from ...errors import DirgeoError
 from ...geometry.edit import NONE, Edit
-from ...geometry.errors import DirgeoError
+from ...settings.setting import Effect
+from ...settings.table import lookup
 from ..curves import EVENT_FILES, TRAINING_LOSS, Curve, read_log
 from ..evaluation import Evaluation
 
 TENSORBOARD, CHECKPOINTS, EXPORT, ZERO_SHOT = "tensorboard", "checkpoints", "hf", "zero-shot.json"
-
-# Where a run writes, what it logs and how it was restarted do not change what it learns.
-_INCIDENTAL = {"seed", "rank", "local_rank", "save", "data_cache_path", "iteration", "curr_iteration"}
-_INCIDENTAL_PREFIXES = ("_", "dirgeo_", "wandb_", "tensorboard_", "log_", "exit_", "save_", "consumed_")
 
 
 @dataclass(frozen=True)
@@ -67,16 +65,19 @@ def _read_run(folder: Path) -> Run:
         mixed = "; ".join(sorted(f"{edit}, seed {seed}" for edit, seed in identities))
         raise DirgeoError(f"{folder} mixes the logs of several runs: {mixed}. Give each its own folder.")
     ((edit, seed),) = identities
-    settings = {
-        name: value
-        for name, value in launches[-1].items()
-        if name not in _INCIDENTAL and not name.startswith(_INCIDENTAL_PREFIXES)
-    }
+    settings = {name: value for name, value in launches[-1].items() if _can_change_a_result(name)}
     # What matters about --load is only whether the run began from someone else's weights.
     first = launches[0]
     settings["load"] = first.get("load", "None") if first.get("load") != first.get("save") else "None"
     scores = folder / ZERO_SHOT
     return Run(folder, edit, seed, settings, curves, Evaluation.load(scores) if scores.exists() else None)
+
+
+def _can_change_a_result(name: str) -> bool:
+    """Leave out the edit and the seed, which are what runs are meant to differ in."""
+    if setting := lookup(name):
+        return name != "seed" and setting.effect is not Effect.BOOKKEEPING and not setting.ignored
+    return not name.startswith(("_", "dirgeo_"))
 
 
 def _edit(arguments: dict[str, str]) -> Edit:

@@ -1,1 +1,1 @@
-"""The error that compression makes in each layer, split along the update that it should have made."""
+"""Measure the error that compression adds to each layer, in its parallel and perpendicular parts."""

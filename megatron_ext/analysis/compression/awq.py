@@ -1,4 +1,4 @@
-"""4-bit AWQ, by llmcompressor. Only this module needs the `compress` extra."""
+"""Quantize a model with 4-bit AWQ, by llmcompressor. Only this module needs the `compress` extra."""
 
 import copy
 import sys
@@ -18,9 +18,9 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from ...compat.llmcompressor_cpu import unpinned_without_accelerator
+from ...compat.without_gpu.pinned_memory import unpinned_without_accelerator
+from ...errors import DirgeoError
 from ...geometry.edit import Edit
-from ...geometry.errors import DirgeoError
 from ...hf.hooks import install
 from .wanda import input_widths
 

@@ -1,4 +1,4 @@
-"""The compressed models to compare: checkpoints that exist, and those that are made from the baseline."""
+"""Check the compressed models that the user names, and make new ones from the baseline."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,12 +8,11 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.quantizers import AutoHfQuantizer
 
-from ...data.sources import summarize
+from ...errors import DirgeoError, explaining
 from ...files import staged
-from ...geometry.errors import DirgeoError
 from ...hf import load_model, read_config
 from ...hf.model_files import weight_files
-from ..passes import Passes
+from ..passes import TextPasses
 from .awq import check_awq, group_size, quantize
 from .methods import AWQ, WANDA_BLOCKS
 from .wanda import input_widths, prune
@@ -58,7 +57,7 @@ class Maker:
     name: str
     baseline: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
-    passes: Passes
+    passes: TextPasses
 
     def describe(self, method: str) -> str:
         """What `make` would do. It refuses a model that the method does not fit."""
@@ -106,7 +105,5 @@ def _check_format(name: str, config: PreTrainedConfig) -> None:
     """transformers would load a format that it does not know as if it were not quantized."""
     if not (settings := getattr(config, "quantization_config", None)):
         return
-    try:
+    with explaining(f"Cannot read the quantized format of {name} here"):
         AutoHfQuantizer.from_config(settings, pre_quantized=True).validate_environment(device_map=None)
-    except (ImportError, ValueError, RuntimeError) as error:
-        raise DirgeoError(f"Cannot read the quantized format of {name} here: {summarize(error)}") from error

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ...errors import DirgeoError
 from ...geometry.diagnostics import split
-from ...geometry.errors import DirgeoError
 from ...geometry.torch_passes import widen
-from ...hf.families import find_decoder, layers_of
+from ...hf.layers import find_decoder, layers_of
 from ...hf.observe import Update, observe
-from ..passes import Passes, Running
+from ..passes import Running, TextPasses
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ type Errors = dict[str, dict[int, LayerError]]
 
 @torch.no_grad()
 def measure_errors(
-    baseline: PreTrainedModel, compressed: PreTrainedModel, passes: Passes, stage: str
+    baseline: PreTrainedModel, compressed: PreTrainedModel, passes: TextPasses, stage: str
 ) -> Errors:
     comparison = _Comparison()
     with ExitStack() as hooks:

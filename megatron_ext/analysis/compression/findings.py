@@ -1,4 +1,4 @@
-"""A compression comparison's tables, figures and stored form."""
+"""Turn the scores of compressed models into the tables, figures and JSON of a report."""
 
 import math
 from dataclasses import asdict
@@ -6,12 +6,12 @@ from typing import Any
 
 from matplotlib.ticker import PercentFormatter
 
-from ..output import PARTS, Findings, number
-from ..page import Block, Picture, Section, Table
 from ..passes import Perplexity
-from ..plots import GREY, counting_axis, drawable, legend_above, panels, paper_style, series_style
+from ..report.findings import PARTS, Findings, number
+from ..report.page import Block, Picture, Section, Table
+from ..report.plots import GREY, counting_axis, drawable, legend_above, panels, paper_style, series_style
 from .candidates import Calibration
-from .scores import Curve, Score, ranked
+from .scores import Curve, ModelScore, ranked
 
 _COMPONENTS = {"perp": "Perpendicular", "parallel": "Parallel"}
 _ERROR = (
@@ -26,12 +26,12 @@ _CONTROL = (
 
 
 def compression_findings(
-    baseline: Perplexity, scores: list[Score], calibration: Calibration | None
+    baseline: Perplexity, scores: list[ModelScore], calibration: Calibration | None
 ) -> Findings:
     scores = ranked(scores)
     table = _ranking(baseline, scores)
     with paper_style():
-        figures = {"layers": _layers(scores), "control": _control(scores)}
+        layers, control = _layers(scores), _control(scores)
     ranking: list[Block] = [_ERROR, table]
     calibrated = None
     if calibration:
@@ -42,18 +42,19 @@ def compression_findings(
         ranking.append(Table(("Made here", "Method"), made, caption))
     sections = [
         Section("Ranking", ranking),
-        Section("By layer", [figures["layers"]]),
-        Section("Against an isotropic error", [_CONTROL, figures["control"], _details(scores)]),
+        Section("By layer", [layers]),
+        Section("Against an isotropic error", [_CONTROL, control, _details(scores)]),
     ]
     data = {
         "baseline": asdict(baseline),
         "calibration": calibrated,
         "models": [asdict(score) for score in scores],
     }
-    return Findings(data, table, sections, figures)
+    figures = {"compression-layers": layers, "compression-control": control}
+    return Findings("compression", data, table, sections, figures)
 
 
-def _ranking(baseline: Perplexity, scores: list[Score]) -> Table:
+def _ranking(baseline: Perplexity, scores: list[ModelScore]) -> Table:
     rows = [("", "baseline", number(baseline.perplexity, 2), *[""] * 5)]
     for rank, score in enumerate(scores, 1):
         block = score.errors["block"]
@@ -68,7 +69,7 @@ def _ranking(baseline: Perplexity, scores: list[Score]) -> Table:
     return Table(columns, rows, caption)
 
 
-def _details(scores: list[Score]) -> Table:
+def _details(scores: list[ModelScore]) -> Table:
     rows = []
     for part, label in PARTS.items():
         for score in scores:
@@ -82,7 +83,7 @@ def _details(scores: list[Score]) -> Table:
     return Table(("Update", "Model", "Error", "Perp.", *beside, "Parallel", *beside), rows, caption)
 
 
-def _layers(scores: list[Score]) -> Picture:
+def _layers(scores: list[ModelScore]) -> Picture:
     figure, all_axes = panels(3, 2, height=2.1, sharex=True, sharey="row")
     cells = [(component, part) for component in _COMPONENTS for part in PARTS]
     for axes, (component, part) in zip(all_axes, cells, strict=True):
@@ -97,7 +98,7 @@ def _layers(scores: list[Score]) -> Picture:
     return Picture(figure, "Each part of the error, relative to the length of the baseline's update.")
 
 
-def _control(scores: list[Score]) -> Picture:
+def _control(scores: list[ModelScore]) -> Picture:
     figure, all_axes = panels(3, sharey=True)
     for axes, (part, title) in zip(all_axes, PARTS.items(), strict=True):
         for index, score in enumerate(scores):
@@ -120,14 +121,14 @@ def _shares(part: Curve, total: Curve) -> list[float]:
     return [value / whole if value is not None and whole else math.nan for value, whole in pairs]
 
 
-def _style(index: int, score: Score) -> dict[str, Any]:
+def _style(index: int, score: ModelScore) -> dict[str, Any]:
     return series_style(index) | {"label": _label(index, score)}
 
 
-def _label(index: int, score: Score) -> str:
+def _label(index: int, score: ModelScore) -> str:
     name = drawable(score.name)
     return f"{index + 1}. {name if len(name) <= 50 else f'…{name[-49:]}'}"
 
 
-def _legend_columns(scores: list[Score]) -> int:
+def _legend_columns(scores: list[ModelScore]) -> int:
     return 110 // max(len(_label(index, score)) + 1 for index, score in enumerate(scores))

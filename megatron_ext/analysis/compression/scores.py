@@ -1,4 +1,4 @@
-"""A compressed model's errors, summed up over its layers and set beside an isotropic error's."""
+"""Summarise a compressed model's errors over its layers, beside those of a random error."""
 
 import statistics
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from typing import Literal
 
 from transformers import PreTrainedModel
 
-from ..output import mean
-from ..passes import Passes, Perplexity
+from ..passes import Perplexity, TextPasses
+from ..report.findings import mean
 from .errors import LayerError, isotropic_shares, measure_errors
 
 
@@ -38,7 +38,7 @@ class PartScore:
 
 
 @dataclass(frozen=True)
-class Score:
+class ModelScore:
     name: str
     method: str | None
     """None for a checkpoint that was given: nothing says how it was made."""
@@ -47,17 +47,17 @@ class Score:
 
 
 def score(
-    name: str, method: str | None, baseline: PreTrainedModel, compressed: PreTrainedModel, passes: Passes
-) -> Score:
+    name: str, method: str | None, baseline: PreTrainedModel, compressed: PreTrainedModel, passes: TextPasses
+) -> ModelScore:
     # A whole pass comes first, because a packed checkpoint unpacks its weights on its first one.
     perplexity = passes.perplexity(compressed, f"{name}: perplexity")
     errors = measure_errors(baseline, compressed, passes, f"{name}: errors")
     width = baseline.config.get_text_config().hidden_size
     parts = {part: _summarise(list(layers.values()), width) for part, layers in errors.items()}
-    return Score(name, method, perplexity, parts)
+    return ModelScore(name, method, perplexity, parts)
 
 
-def ranked(scores: list[Score]) -> list[Score]:
+def ranked(scores: list[ModelScore]) -> list[ModelScore]:
     """Least perpendicular error first. The block's error covers a method that touches only the MLPs too."""
     return sorted(scores, key=lambda score: score.errors["block"].perp.mean or 0.0)
 

@@ -1,4 +1,4 @@
-"""Wanda pruning (Sun, Liu, Bair and Kolter, 2023): drop the weights of least `|w|·‖x‖`, output by output.
+"""Prune with Wanda (Sun, Liu, Bair and Kolter, 2023), which drops the weights of least `|w|·‖x‖`.
 
 It is written here because llmcompressor dropped it in 0.15, and torchao's scores by the squared norm and
 compares across a whole matrix, which is another method.
@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ...geometry.errors import DirgeoError
-from ...hf.families import find_decoder, layers_of
+from ...errors import DirgeoError
+from ...hf.layers import find_decoder, layers_of
 
 type Call = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -14,7 +14,7 @@ from lm_eval.evaluator import evaluate
 from lm_eval.models.huggingface import HFLM
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ...geometry.errors import DirgeoError
+from ...errors import DirgeoError
 from .results import Score
 from .settings import Settings
 from .suite import Suite

@@ -1,6 +1,5 @@
-"""A JSON Lines file of questions as a task of the harness."""
+"""Turn a JSON Lines file of questions into a task of lm-evaluation-harness."""
 
-import io
 import json
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,9 @@ from typing import Any
 from datasets import Dataset, DatasetDict
 from lm_eval.api.task import ConfigurableTask
 
-from ...geometry.errors import DirgeoError
+from ...data.sources import BadRecord, ReadOptions
+from ...data.text_files import json_objects
+from ...errors import DirgeoError
 
 Example = dict[str, Any]
 
@@ -40,31 +41,26 @@ class JsonLinesTask(ConfigurableTask):
 
 
 def _read(path: Path, answer_cue: str | None) -> list[Example]:
-    content = path.read_bytes()
-    try:
-        lines = io.StringIO(content.decode(json.detect_encoding(content)), newline=None)
-    except UnicodeDecodeError as error:
-        raise DirgeoError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
     examples: list[Example] = []
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            # Files joined with `cat` have a byte-order mark at the start of any line.
-            examples.append(_example(json.loads(line.removeprefix("\ufeff")), answer_cue))
-            if examples[-1].keys() != examples[0].keys():
-                raise DirgeoError("its layout is not that of the first line. Keep one kind of task a file")
-        except json.JSONDecodeError as error:
-            raise DirgeoError(f"{path}, line {number}: {error.msg}. Write one JSON object a line.") from None
-        except DirgeoError as error:
-            raise DirgeoError(f"{path}, line {number}: {error}.") from None
+    with path.open("rb") as file:
+        for number, record in json_objects(file, str(path), ReadOptions()):
+            try:
+                examples.append(_example(record, answer_cue))
+                if examples[-1].keys() != examples[0].keys():
+                    raise DirgeoError(
+                        "its layout is not that of the first line. Keep one kind of task per file"
+                    )
+            except DirgeoError as error:
+                raise DirgeoError(f"{path}, line {number}: {error}.") from None
     if not examples:
-        raise DirgeoError(f"{path} has no examples. Write one a line: {_LAYOUTS}.")
+        raise DirgeoError(f"{path} has no examples. Write one per line: {_LAYOUTS}.")
     return examples
 
 
 def _example(record: object, answer_cue: str | None) -> Example:
     match record:
+        case BadRecord(reason):
+            raise DirgeoError(f"{reason}. Save the file as UTF-8, with one JSON object per line")
         case {"query": str(query), "choices": list(choices), "gold": gold}:
             if len(choices) < 2 or not all(isinstance(choice, str) and choice for choice in choices):
                 raise DirgeoError("choices must be two or more strings, none of them empty")

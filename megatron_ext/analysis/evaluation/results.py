@@ -1,4 +1,4 @@
-"""An evaluation's scores, their paired differences, and their stored form."""
+"""Hold an evaluation's scores, compute their paired differences, and save and load them."""
 
 import json
 import math
@@ -8,12 +8,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ...errors import DirgeoError
 from ...files import staged
+from ...formats import EVALUATION
 from ...geometry.edit import Edit
-from ...geometry.errors import DirgeoError
 
-FORMAT = "dirgeo-evaluation"
-FORMAT_VERSION = 1
 MEAN = "mean"
 
 
@@ -65,6 +64,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The scores of several models on the same examples."""
+
     rows: list[Row]
     averages: dict[str, dict[str, float]]
     """Each task's weight in a group of the harness, and in `"mean"`. Only fractions are averaged."""
@@ -79,7 +80,7 @@ class Evaluation:
         return self._combine(name, {task: Estimate(s.value, s.stderr) for task, s in row.scores.items()})
 
     def difference(self, row: Row, name: str = MEAN, baseline: Row | None = None) -> Estimate:
-        """`row` less `baseline`, which is the first row by default."""
+        """Subtract `baseline`, by default the first row, from `row`, example by example."""
         base = (baseline or self.rows[0]).scores
         return self._combine(name, {task: row.scores[task].minus(base[task]) for task in self._weights(name)})
 
@@ -95,8 +96,7 @@ class Evaluation:
             }
             for row in self.rows
         ]
-        stored = {"settings": self.settings, "averages": self.averages, "rows": rows}
-        return {"format": FORMAT, "version": FORMAT_VERSION, **stored}
+        return EVALUATION.stamp({"settings": self.settings, "averages": self.averages, "rows": rows})
 
     def save(self, path: str | Path, overwrite: bool = False) -> None:
         with staged(Path(path), overwrite) as draft:
@@ -105,15 +105,12 @@ class Evaluation:
     @classmethod
     def load(cls, path: str | Path) -> "Evaluation":
         try:
-            stored = json.loads(Path(path).read_bytes())
-            if (found := (stored["format"], stored["version"])) == (FORMAT, FORMAT_VERSION):
-                return cls([_read_row(row) for row in stored["rows"]], stored["averages"], stored["settings"])
+            stored = EVALUATION.upgrade(json.loads(Path(path).read_bytes()), path)
+            return cls([_read_row(row) for row in stored["rows"]], stored["averages"], stored["settings"])
+        except DirgeoError:
+            raise
         except (ValueError, LookupError, TypeError, AttributeError):
             raise DirgeoError(f"{path} is not a result of `dirgeo eval`, or it is damaged.") from None
-        raise DirgeoError(
-            f"{path} has the format {found[0]} {found[1]}, and this dirgeo reads {FORMAT} {FORMAT_VERSION}. "
-            "Upgrade dirgeo."
-        )
 
     def _weights(self, name: str) -> dict[str, float]:
         return self.averages.get(name, {name: 1.0})

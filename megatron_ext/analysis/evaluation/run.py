@@ -8,8 +8,8 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
+from ...errors import DirgeoError
 from ...geometry.edit import NONE, Edit
-from ...geometry.errors import DirgeoError
 from ...hf import apply_edit, load_model, load_tokenizer, read_config
 from ...hf.loading import check_editable
 from ...hf.model_files import weight_files
@@ -27,7 +27,7 @@ def evaluate_models(
     settings: Settings | None = None,
     report: Callable[[str], None] = lambda message: None,
 ) -> Evaluation:
-    """One row for each model under each edit, where `none` leaves a model as it was saved.
+    """Score each model under each edit. The edit `none` leaves a model as it was saved.
 
     Args:
         models: folders or Hub names, stock or edited.

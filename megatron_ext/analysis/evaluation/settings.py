@@ -1,10 +1,10 @@
-"""How an evaluation runs, and the paper's choices of tasks and edits."""
+"""Define the options of an evaluation, and the paper's choices of tasks and edits."""
 
 from dataclasses import dataclass
 from typing import Any
 
+from ...errors import DirgeoError
 from ...geometry.edit import DROP_DIAGONAL, NONE, RESIDUAL_ATTN, VALUE_EXCLUDE_SELF, VALUE_FULL, Edit
-from ...geometry.errors import DirgeoError
 
 # Preset -> harness task -> shots. RULER needs none: it is a group of the harness's own.
 PRESETS = {

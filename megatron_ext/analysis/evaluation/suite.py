@@ -12,7 +12,7 @@ from lm_eval.api.task import Task
 from lm_eval.tasks import TaskManager
 from transformers import PreTrainedTokenizerBase
 
-from ...geometry.errors import DirgeoError
+from ...errors import DirgeoError, summarize
 from .jsonl_tasks import JsonLinesTask
 from .results import MEAN, Score
 from .settings import PLAIN_ACCURACY, PRESETS, RULER_LENGTHS, Settings
@@ -85,7 +85,7 @@ def _load(name: str, manager: TaskManager, settings: Settings) -> list[Task | Gr
     try:
         loaded = manager.load([name])
     except Exception as error:  # a task is arbitrary code and data, and fails in any way that it likes
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        cause = f"{type(error).__name__}: {summarize(error)}"
         if isinstance(error, ImportError):
             remedy = "Install what it needs; for RULER, pip install 'lm-eval[ruler]'."
         else:

@@ -1,4 +1,4 @@
-"""An evaluation as the cells of one table."""
+"""Format an evaluation as the rows of one table."""
 
 from .results import Estimate, Evaluation
 

@@ -1,1 +1,1 @@
-"""How much of each update is parallel, layer by layer and head by head."""
+"""Measure how much of each update is parallel, by layer and by head."""

@@ -1,4 +1,4 @@
-"""One head's attention map on a prompt, and the change of its diagonal that equals each value edit."""
+"""Compute one head's attention map on a prompt, and how each value edit changes its diagonal."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from ...errors import DirgeoError
 from ...geometry.edit import VALUE_EXCLUDE_SELF
-from ...geometry.errors import DirgeoError
 from ...geometry.projection import MIN_SQUARED_NORM
 from ...geometry.selection import resolve
 from ...geometry.torch_passes import widen
-from ...hf.families import find_decoder
+from ...hf.layers import find_decoder
 from ...hf.observe import Attention, observe
 from ..text import Reader
 from .measure import value_updates

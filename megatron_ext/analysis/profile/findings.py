@@ -1,4 +1,4 @@
-"""A profile's table, figures and stored form."""
+"""Turn a profile into the tables, figures and JSON of its report."""
 
 from dataclasses import asdict
 from typing import Any
@@ -8,19 +8,10 @@ from matplotlib.colors import PowerNorm
 from matplotlib.ticker import MaxNLocator
 
 from ...geometry.edit import VALUE_EXCLUDE_SELF, VALUE_FULL
-from ..output import PARTS, Findings, mean, number
-from ..page import Picture, Section, Table
-from ..plots import (
-    GREY,
-    counting_axis,
-    drawable,
-    legend_above,
-    log_axis,
-    panels,
-    paper_style,
-    series_style,
-    site_style,
-)
+from ..report import plots
+from ..report.findings import PARTS, Findings, mean, number
+from ..report.page import Picture, Section, Table
+from ..report.plots import GREY, legend_above, panels, site_style
 from .diagonal import DiagonalView
 from .measure import SELF_WEIGHT, Profile
 
@@ -47,32 +38,33 @@ def profile_findings(profile: Profile, view: DiagonalView) -> Findings:
         "Parallel ratios, and the weight that a token gives itself. The last three are means over heads."
     )
     table = Table(("Layer", *PARTS.values(), *_BY_HEAD.values()), rows, caption)
-    with paper_style():
-        figures = {"layers": _layers(by_layer), "heads": _heads(means), "diagonal": _diagonal(view)}
+    with plots.paper_style():
+        layers, heads, diagonal = _layers(by_layer), _heads(means), _diagonal(view)
     sections = [
-        Section("By layer", [_RATIO, figures["layers"], Table(table.columns, rows, caption, folded=True)]),
-        Section("By head", [figures["heads"]]),
-        Section("The edit as a change of the diagonal", [_DIAGONAL, figures["diagonal"], _tokens(view)]),
+        Section("By layer", [_RATIO, layers, Table(table.columns, rows, caption, folded=True)]),
+        Section("By head", [heads]),
+        Section("The edit as a change of the diagonal", [_DIAGONAL, diagonal, _tokens(view)]),
     ]
     stored = {
         name: {"mean": means[name], "deviation": [running.deviation for running in profile[name].values()]}
         for name in means
     }
-    return Findings({"profile": stored, "diagonal": asdict(view)}, table, sections, figures)
+    figures = {"profile-layers": layers, "profile-heads": heads, "profile-diagonal": diagonal}
+    return Findings("profile", {"profile": stored, "diagonal": asdict(view)}, table, sections, figures)
 
 
 def _layers(by_layer: Means) -> Picture:
     figure, (residual, value) = panels(2, height=2.6, sharey=True)
     for (part, label), style in zip(PARTS.items(), (2, 3, 6), strict=True):  # the residual sites' colours
-        residual.plot(by_layer[part], label=label, **series_style(style))
+        residual.plot(by_layer[part], label=label, **plots.series_style(style))
     for site in _VALUE_SITES:
         value.plot(by_layer[site], **site_style(site))
     residual.set(title="Against the residual stream", ylabel="Parallel ratio")
     value.set(title="Against the token's own value")
     for axes in residual, value:
         axes.axhline(1, color=GREY, linestyle=":", linewidth=0.9)
-        counting_axis(axes, "Layer")
-        log_axis(axes)
+        plots.counting_axis(axes, "Layer")
+        plots.log_axis(axes)
     legend_above(figure, residual, value, columns=5)
     return Picture(figure, "The mean parallel ratio. In value space, each head is split alone.")
 
@@ -97,7 +89,7 @@ def _heads(means: Means) -> Picture:
 
 def _diagonal(view: DiagonalView) -> Picture:
     positions = np.arange(len(view.tokens))
-    labels = [drawable(_shown(token)) for token in view.tokens]
+    labels = [plots.drawable(_shown(token)) for token in view.tokens]
     size = min(7, 300 / len(labels))
     height = 3.8 if len(labels) <= 32 else 5.6
     figure, (whole, own) = panels(2, height=height, sharey=True, width_ratios=(3, 2))

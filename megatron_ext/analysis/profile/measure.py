@@ -1,4 +1,4 @@
-"""Means over a text: the parallel ratio of every update, and the weight that a token gives itself."""
+"""Average each update's parallel ratio, and each token's attention to itself, over a text."""
 
 from collections import defaultdict
 from functools import partial
@@ -7,22 +7,22 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ...errors import DirgeoError
 from ...geometry.diagnostics import split
 from ...geometry.edit import VALUE_EXCLUDE_SELF, VALUE_FULL
-from ...geometry.errors import DirgeoError
 from ...geometry.torch_passes import widen
-from ...hf.families import find_decoder
+from ...hf.layers import find_decoder
 from ...hf.observe import Attention, Update, observe
-from ..passes import Passes, Running
+from ..passes import Running, TextPasses
 
 SELF_WEIGHT = "self-weight"
 
 type Profile = dict[str, dict[int, Running]]
-"""By quantity, then by layer. The quantities of value space have one mean a head."""
+"""By quantity, then by layer. The quantities of value space have one mean per head."""
 
 
 @torch.no_grad()
-def measure_profile(model: PreTrainedModel, passes: Passes) -> Profile:
+def measure_profile(model: PreTrainedModel, passes: TextPasses) -> Profile:
     profile: Profile = defaultdict(lambda: defaultdict(Running))
     decoder, _ = find_decoder(model)
     for batch in passes.batches(model, "profile"):

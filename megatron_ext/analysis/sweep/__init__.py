@@ -1,1 +1,1 @@
-"""Perplexity as one part of an update is scaled, site by site."""
+"""Measure perplexity while one part of an update is scaled, site by site."""

@@ -1,4 +1,4 @@
-"""A sweep's table, figure and stored form."""
+"""Turn a sweep into the table, figure and JSON of its report."""
 
 import math
 from collections.abc import Mapping
@@ -7,10 +7,10 @@ from dataclasses import asdict
 from matplotlib.axes import Axes
 
 from ...geometry.edit import NONE, Edit
-from ..output import Findings, number
-from ..page import Picture, Section, Table
 from ..passes import Perplexity
-from ..plots import legend_above, log_axis, panels, paper_style, site_style
+from ..report.findings import Findings, number
+from ..report.page import Picture, Section, Table
+from ..report.plots import legend_above, log_axis, panels, paper_style, site_style
 from .grid import SWEPT_SITES, Grid
 
 type Points = Mapping[Edit, Perplexity]
@@ -31,7 +31,8 @@ def sweep_findings(grid: Grid, points: Points) -> Findings:
     )
     stored = [_named(edit) | asdict(result) for edit, result in points.items()]
     sections = [Section("Perplexity under scaling", [reading, picture]), Section("Every point", [table])]
-    return Findings({"grid": asdict(grid), "points": stored}, table, sections, {"perplexity": picture})
+    data = {"grid": asdict(grid), "points": stored}
+    return Findings("sweep", data, table, sections, {"sweep-perplexity": picture})
 
 
 def _named(edit: Edit) -> dict[str, str | float | None]:

@@ -1,9 +1,9 @@
-"""The settings that a sweep visits. The defaults are the paper's grid, scope and layers."""
+"""List the edits that a sweep measures. The defaults are the paper's grid, scope and layers."""
 
 from dataclasses import dataclass
 
+from ...errors import DirgeoError
 from ...geometry.edit import DROP_DIAGONAL, NONE, SITES, VALUE_SITES, Edit
-from ...geometry.errors import DirgeoError
 from ...geometry.selection import ALL
 
 SWEPT_SITES = tuple(site for site in SITES if site not in (NONE, DROP_DIAGONAL))

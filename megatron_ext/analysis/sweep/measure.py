@@ -8,16 +8,16 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
+from ...errors import DirgeoError
 from ...files import staged
+from ...formats import SWEEP_PROGRESS
 from ...geometry.edit import Edit
-from ...geometry.errors import DirgeoError
 from ...hf import apply_edit
-from ..passes import Passes, Perplexity
+from ..passes import Perplexity, TextPasses
 from ..text import Text
 from .grid import SWEPT_SITES
 
-_FORMAT = {"format": "dirgeo-sweep-progress", "version": 1}
-_SAMPLES_A_TENSOR = 4096
+_SAMPLES_PER_TENSOR = 4096
 
 
 class Journal:
@@ -25,7 +25,7 @@ class Journal:
 
     def __init__(self, path: Path, model: PreTrainedModel, text: Text, restart: bool = False) -> None:
         self.path = path
-        self._header = _FORMAT | {"fingerprint": _fingerprint(model, text)}
+        self._fingerprint = _fingerprint(model, text)
         self.losses = self._read() if path.exists() else {}
         if path.exists() and not self.losses and not restart:
             raise DirgeoError(
@@ -37,12 +37,14 @@ class Journal:
         self.losses[edit] = loss
         points = [{"edit": edit.to_dict(), "loss": loss} for edit, loss in self.losses.items()]
         with staged(self.path, overwrite=True) as draft:
-            draft.write_text(json.dumps(self._header | {"points": points}))
+            draft.write_text(
+                json.dumps(SWEEP_PROGRESS.stamp({"fingerprint": self._fingerprint, "points": points}))
+            )
 
     def _read(self) -> dict[Edit, float | None]:
         try:
-            stored = json.loads(self.path.read_bytes())
-            if all(stored[key] == value for key, value in self._header.items()):
+            stored = SWEEP_PROGRESS.upgrade(json.loads(self.path.read_bytes()), self.path)
+            if stored["fingerprint"] == self._fingerprint:
                 return {Edit.from_dict(point["edit"]): point["loss"] for point in stored["points"]}
         except (ValueError, LookupError, TypeError, DirgeoError):
             pass
@@ -50,7 +52,7 @@ class Journal:
 
 
 def measure_sweep(
-    model: PreTrainedModel, passes: Passes, edits: Sequence[Edit], journal: Journal
+    model: PreTrainedModel, passes: TextPasses, edits: Sequence[Edit], journal: Journal
 ) -> dict[Edit, Perplexity]:
     for position, edit in enumerate(edits, 1):
         if edit in journal.losses:
@@ -74,7 +76,7 @@ def _fingerprint(model: PreTrainedModel, text: Text) -> str:
     settings = {key: config[key] for key in config.keys() - {"_name_or_path", "transformers_version"}}
     digest = hashlib.sha256(json.dumps([settings, str(model.dtype)], sort_keys=True, default=str).encode())
     for parameter in model.parameters():
-        sample = parameter.detach().flatten()[:: parameter.numel() // _SAMPLES_A_TENSOR + 1]
+        sample = parameter.detach().flatten()[:: parameter.numel() // _SAMPLES_PER_TENSOR + 1]
         digest.update(sample.float().cpu().numpy().tobytes())
     for window in text.windows:
         digest.update(torch.cat(window).numpy().tobytes())

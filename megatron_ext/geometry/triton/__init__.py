@@ -1,1 +1,1 @@
-"""`Passes` as Triton kernels. Exported models do not carry this package."""
+"""Implement `Passes` as Triton kernels. Exported models do not carry this package."""

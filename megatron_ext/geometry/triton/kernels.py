@@ -1,4 +1,4 @@
-"""The three kernels, in the notation of `projection.py`, with `y` the update and `r` its reference.
+"""Define the three kernels, in the notation of `projection.py`. `y` is the update and `r` its reference.
 
 The residual sites are the case of one head, with a `bias`, and with `add` = 1 to add the stream back.
 A tensor that a case does not need is None, and its code is compiled away. Each element of an output is

@@ -1,4 +1,4 @@
-"""The kernels as functions of tensors, which write to outputs that the caller allocates.
+"""Wrap the kernels as functions of tensors, which write to outputs that the caller allocates.
 
 `torch.compile` sees each as an opaque operator. Traced into, a launch would have its strides frozen at
 their traced values, which the compiler is free to change. A `Loan` writes to an input, and so is never made
@@ -74,20 +74,8 @@ def edit_backward(
     summed: bool = False,
     loan: Tensor | None = None,
 ) -> None:
-    tensors = (
-        grad,
-        kept,
-        bias,
-        reference,
-        sums,
-        weights,
-        grad_sums,
-        d_update,
-        d_reference,
-        kernel_output,
-        d_logit,
-        loan,
-    )
+    inputs = grad, kept, bias, reference, sums, weights, grad_sums
+    tensors = *inputs, d_update, d_reference, kernel_output, d_logit, loan
     numbers = map(float, (perp, shift, add, *substitute_limits(kept.dtype)))
     launch(kernels.backward, grad, reference, joint, *tensors, *numbers, kept_is_edited, joint, summed)
 

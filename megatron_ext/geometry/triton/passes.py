@@ -1,4 +1,4 @@
-"""`Passes` on the Triton kernels: allocate the outputs, and split the joint scope at its all-reduce."""
+"""Allocate the kernels' outputs and launch them, splitting the joint scope at its all-reduce."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""How a kernel finds its share of strided `[..., heads, dim]` tensors.
+"""Divide strided `[..., heads, dim]` tensors among a kernel's programs.
 
 A program works on a tile of `[tokens, groups, dim]`. It holds the groups' keys and values in registers, and
 visits the query heads of each group in turn.

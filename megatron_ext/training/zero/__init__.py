@@ -1,1 +1,1 @@
-"""DeepSpeed's ZeRO engine inside Megatron's loop. DeepSpeed is imported only by a run that uses it."""
+"""Run DeepSpeed's ZeRO engine inside Megatron's loop. Only a run that uses it imports DeepSpeed."""

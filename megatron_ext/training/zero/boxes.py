@@ -14,7 +14,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from torch import Tensor
 
-from ...geometry.errors import DirgeoError
+from ...errors import DirgeoError
 
 Shape = tuple[int, ...]
 type Entry = ShardedTensor | ShardedTensorFactory

@@ -1,4 +1,4 @@
-"""The engine's settings: the user's JSON, held to Megatron's flags."""
+"""Check the user's DeepSpeed JSON against Megatron's flags, and make the engine's settings from it."""
 
 import math
 from argparse import Namespace
@@ -10,34 +10,20 @@ from megatron.core.optimizer import OptimizerConfig
 
 from .config_file import ConfigFile, nested
 from .flags import RECOMPUTE
-from .support import check_engine_supports
+from .refusals import check_engine_supports
 
 ZERO = "zero_optimization"
 
 # What DeepSpeed is handed as written: none of it changes the result.
 PASSED = (
-    "steps_per_print",
-    "wall_clock_breakdown",
-    "memory_breakdown",
-    "dump_state",
+    *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "timers"),
+    *("flops_profiler", "comms_logger", "tensorboard", "wandb", "csv_monitor", "comet"),
     "zero_force_ds_cpu_optimizer",
-    "flops_profiler",
-    "comms_logger",
-    "timers",
-    "tensorboard",
-    "wandb",
-    "csv_monitor",
-    "comet",
 )
 # These tune parts of DeepSpeed that do not run: its pipeline, checkpoints, NVMe access and plain all-reduce.
 UNUSED = (
-    "pipeline",
-    "checkpoint",
-    "aio",
-    "prescale_gradients",
-    "gradient_predivide_factor",
-    "zero_allow_untested_optimizer",
-    "bf16.immediate_grad_update",
+    *("pipeline", "checkpoint", "aio", "prescale_gradients", "gradient_predivide_factor"),
+    *("zero_allow_untested_optimizer", "bf16.immediate_grad_update"),
     "activation_checkpointing.number_checkpoints",
 )
 ALTERNATIVES = {
@@ -148,14 +134,8 @@ def _check_optimizer(file: ConfigFile, args: Namespace) -> None:
 
 def _adopt_loss_scaling(file: ConfigFile, args: Namespace) -> None:
     """Megatron-DeepSpeed's users keep these in the JSON alone, so it stands in for a flag not given."""
-    names = {
-        "loss_scale": "loss_scale",
-        "initial_scale_power": "initial_loss_scale",
-        "loss_scale_window": "loss_scale_window",
-        "hysteresis": "hysteresis",
-        "min_loss_scale": "min_loss_scale",
-    }
-    for name, argument in names.items():
+    arguments = {name: name for name in ("loss_scale", "loss_scale_window", "hysteresis", "min_loss_scale")}
+    for name, argument in (arguments | {"initial_scale_power": "initial_loss_scale"}).items():
         key, flag, power = f"fp16.{name}", getattr(args, argument), name == "initial_scale_power"
         if not args.fp16 or key not in file.rest:
             file.take(key)
@@ -223,7 +203,7 @@ def _checked_zero(file: ConfigFile, zero: dict[str, Any]) -> dict[str, Any]:
             file.refuse(key, "is not supported. Remove it")
     stage = zero[f"{ZERO}.stage"]
     if stage == 1:
-        zero[f"{ZERO}.overlap_comm"] = False  # it reduces once a step, after the last backward
+        zero[f"{ZERO}.overlap_comm"] = False  # it reduces once per step, after the last backward
     if stage < 3:
         zero = {key: value for key, value in zero.items() if not key.startswith(f"{ZERO}.offload_param")}
     try:

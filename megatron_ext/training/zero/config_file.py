@@ -1,4 +1,4 @@
-"""A DeepSpeed JSON file, read key by key so that none is ignored unseen."""
+"""Read a DeepSpeed JSON file key by key, so that no key is silently ignored."""
 
 import json
 from collections import Counter
@@ -7,7 +7,13 @@ from typing import Any
 
 import hjson
 
-from ...geometry.errors import DirgeoError
+from ...errors import DirgeoError
+
+# The keys that hold a name or a path. Their text stays text, even if it is "007", "true" or "auto".
+TEXT_KEYS = {
+    *("output_path", "output_file", "nvme_path", "job_name", "group", "team", "project", "workspace"),
+    *("api_key", "experiment_name", "experiment_key"),
+}
 
 
 class ConfigFile:
@@ -80,7 +86,10 @@ def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
             continue
         if isinstance(value, dict):
             flat |= _flatten(value, f"{prefix}{name}.")
-        elif (value := _unquoted(value)) not in ("auto", None):
+        elif (name in TEXT_KEYS and isinstance(value, str)) or (value := _unquoted(value)) not in (
+            "auto",
+            None,
+        ):
             flat[f"{prefix}{name}"] = value
     return flat
 

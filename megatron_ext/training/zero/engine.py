@@ -13,8 +13,8 @@ from megatron.core.optimizer import OptimizerConfig, _get_param_groups
 from megatron.core.utils import unwrap_model
 from megatron.training import get_args
 
-from ...compat import zero_engine
-from ...geometry.errors import DirgeoError
+from ...compat import under_zero
+from ...errors import DirgeoError, explaining
 from .config import ZERO, is_offloaded
 from .model import ZeroModel
 from .optimizer import ZeroOptimizer
@@ -32,7 +32,7 @@ GRID = SimpleNamespace(
 
 def use_engine(settings: dict[str, Any]) -> None:
     """Have the next `pretrain` train with ZeRO."""
-    zero_engine.install(ZeroModel, partial(_start, settings))
+    under_zero.install(ZeroModel, partial(_start, settings))
 
 
 def _start(
@@ -74,13 +74,9 @@ def _adam(settings: dict[str, Any], config: OptimizerConfig, groups: list[dict[s
     if not (is_offloaded(settings, "optimizer") and settings.get("zero_force_ds_cpu_optimizer", True)):
         adam = torch.optim.AdamW if config.decoupled_weight_decay else torch.optim.Adam
         return adam(groups, fused=True, **options)
-    try:
+    remedy = 'Put "zero_force_ds_cpu_optimizer": false in the JSON to use torch\'s.'
+    with explaining("DeepSpeed could not build its CPU Adam", remedy):
         return DeepSpeedCPUAdam(groups, adamw_mode=config.decoupled_weight_decay, **options)
-    except Exception as error:  # its builder has no one error for a missing or mismatched compiler
-        raise DirgeoError(
-            f"DeepSpeed could not build its CPU Adam: {str(error).strip().partition('\n')[0]}\n"
-            'Put "zero_force_ds_cpu_optimizer": false in the JSON to use torch\'s.'
-        ) from None
 
 
 def _partition(module: torch.nn.Module, settings: dict[str, Any], dtype: torch.dtype) -> None:

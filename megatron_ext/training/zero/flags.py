@@ -1,8 +1,8 @@
-"""The DeepSpeed flags, with those that Megatron-DeepSpeed's launch scripts carry."""
+"""Add DeepSpeed's flags, and answer those that Megatron-DeepSpeed's launch scripts carry."""
 
 from argparse import SUPPRESS, ArgumentParser, Namespace
 
-from ...geometry.errors import DirgeoError
+from ...errors import DirgeoError
 
 RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 

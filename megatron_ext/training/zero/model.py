@@ -1,4 +1,4 @@
-"""The engine in the place of Megatron's data-parallel wrapper."""
+"""Put the engine in the place of Megatron's data-parallel wrapper."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +13,7 @@ from megatron.core.distributed.data_parallel_base import _BaseDataParallel
 from megatron.core.utils import get_model_config, unwrap_model
 from torch import Tensor
 
-from ...compat.zero_engine import replace_sharded_state_dict
+from ...compat.patching import patch
 from .boxes import Entry, is_entry, pieces
 from .shares import is_partitioned, own_weights, whole_shape
 
@@ -38,7 +38,8 @@ class ZeroModel(TorchFullyShardedDataParallel):
         self.zero = engine.optimizer
         self.partitioned = engine.zero_optimization_partition_weights()
         if self.partitioned:
-            replace_sharded_state_dict(unwrap_model(self.module), self._partitioned_state_dict)
+            # A save or a load asks the unwrapped model for its tensors, which ZeRO-3 has emptied.
+            patch(unwrap_model(self.module), sharded_state_dict=self._partitioned_state_dict)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""The engine in the place of Megatron's optimizer."""
+"""Put the engine in the place of Megatron's optimizer."""
 
 import math
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from megatron.core.optimizer.grad_scaler import ConstantGradScaler, DynamicGradS
 from megatron.training import get_run_config
 from torch import Tensor
 
-from ...geometry.errors import DirgeoError
+from ...errors import DirgeoError
 from .model import ZeroModel
 from .state import AdamState
 

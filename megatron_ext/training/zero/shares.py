@@ -1,4 +1,4 @@
-"""Where DeepSpeed keeps this rank's share of each parameter and of its Adam state."""
+"""Find where DeepSpeed keeps this rank's share of each parameter and of its Adam state."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""The engine's state, under the keys and in the structure of Megatron's own optimizer.
+"""Save and load the engine's state under the keys of Megatron's own optimizer.
 
 It is therefore part of Megatron's one checkpoint, committed by the same tracker, and resumes under either
 engine, any stage and any number of ranks.

@@ -62,7 +62,7 @@ def _te_is_asking(tensor=None):
 
 
 def _dummy_weight_gradients_on_the_cpu():
-    """TE 2.21 makes them on `torch.device("cuda", index)`, with a factory that compat.cpu leaves alone."""
+    """TE 2.21 makes them on `torch.device("cuda", index)`, with a factory that `cuda_calls` leaves alone."""
     zeros = torch._efficientzerotensor
     torch._efficientzerotensor = lambda *args, device=None, **kwargs: zeros(*args, **kwargs)
     torch.cuda.current_device = lambda: 0 if sys._getframe(1).f_code.co_name == "get_dummy_wgrad" else CPU

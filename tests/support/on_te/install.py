@@ -72,7 +72,7 @@ def _optional_packages():
 
 def _run_megatron_on_the_cpu():
     """Now and only now: applied later by `prepare_megatron`, these would hide the GPU from TE again."""
-    from megatron_ext.compat import cpu
+    from megatron_ext.compat.without_gpu import cuda_calls
 
-    cpu.install()
-    cpu.PATCHES.clear()
+    cuda_calls.install()
+    cuda_calls.PATCHES.clear()

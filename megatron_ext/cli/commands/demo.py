@@ -1,0 +1,87 @@
+"""Train three tiny models through the real launcher, then export, score and compare them.
+
+Needs no GPU and downloads nothing: the text is Python's own standard library and `pydoc` topics.
+"""
+
+import argparse
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...errors import DirgeoError
+from ...files import FolderKind, check_output_folder
+from ...geometry.edit import NONE, VALUE_EXCLUDE_SELF, VALUE_FULL
+from ..shared import console
+from ..shared.progress import ProgressDisplay
+
+if TYPE_CHECKING:
+    from ...demo.corpus import DemoCorpus
+    from ...demo.launches import Launch
+
+SITES = (NONE, VALUE_FULL, VALUE_EXCLUDE_SELF)
+MARKER = ".dirgeo-demo"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--text", metavar="FILE", nargs="+", type=Path, default=[], help="train on your own text instead")
+    add("--steps", metavar="N", type=int, default=150, help="of 2,048 tokens each (default %(default)s)")
+    add("--output", metavar="DIR", type=Path, default=Path("dirgeo-demo"), help="default %(default)s")
+    add("--overwrite", action="store_true", help="replace an earlier demo in DIR")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.steps < 2:
+        raise DirgeoError(f"--steps must be 2 or more, not {args.steps}.")
+    folder = args.output.resolve()
+    check_output_folder(folder, args.overwrite, FolderKind.marked_by("an earlier demo", MARKER), args.text)
+
+    from ...demo.corpus import build_corpus, read_passages
+
+    console.note("1/4 Training a tokenizer and preprocessing the text")
+    passages = read_passages(args.text)
+    # Written in place, not staged: the logs are there to be read while it runs, and after a failure.
+    if folder.exists():
+        shutil.rmtree(folder)
+    folder.mkdir(parents=True)
+    (folder / MARKER).touch()
+    corpus = build_corpus(passages, folder / "corpus")
+
+    from ...analysis.comparison.findings import PAGE, PLOT, comparison_findings
+    from ...analysis.comparison.paired import Comparison
+    from ...analysis.comparison.runs import read_runs
+    from ...demo.launches import LOG, Launch
+    from ...demo.scoring import export_and_score, generate_sample
+
+    launches = [Launch(site, 1234, folder / site) for site in SITES]
+    console.note(f"2/4 Training with deepspeed; Megatron's output goes to {args.output / '*' / LOG}")
+    train(launches, corpus, args.steps)
+    console.note("3/4 Exporting to Hugging Face, verifying, and scoring on held-out text")
+    export_and_score([launch.folder for launch in launches], corpus, console.note)
+    samples = {launch.site: generate_sample(launch.folder, corpus.prompt) for launch in launches}
+    console.note("4/4 Comparing")
+    findings = comparison_findings(Comparison(read_runs([launch.folder for launch in launches])))
+    findings.write_into(folder)
+    if args.json:
+        console.print_json({**findings.to_dict(), "prompt": corpus.prompt, "samples": samples})
+        return
+    print(f"\nPrompt: {corpus.prompt!r}")
+    for site, sample in samples.items():
+        print(f"{site}: {sample!r}")
+    console.print_findings(findings, as_json=False)
+    print("Zero-shot: choosing the true order of the next words in held-out text, where chance is 25%.")
+    print("The three runs shared the processor, so their step times are rough.")
+    print(f"\nPlot: {args.output / PLOT}\nReport: {args.output / PAGE}")
+
+
+def train(launches: list["Launch"], corpus: "DemoCorpus", steps: int) -> None:
+    """Train the launches side by side, and show their progress."""
+    from ...demo.launches import train_together
+
+    with ProgressDisplay() as progress:
+
+        def show(launch: "Launch", step: int, loss: float) -> None:
+            text = f"{launch.site}: step {step}, loss {loss:.2f}"
+            progress.show(launch, text, step / steps, milestone=4 * step // steps)
+
+        train_together(launches, corpus, steps, show)

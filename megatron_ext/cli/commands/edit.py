@@ -1,0 +1,41 @@
+"""Save a copy of a Hugging Face model that carries an edit.
+
+The copy loads with AutoModelForCausalLM.from_pretrained(OUT, trust_remote_code=True), where only torch and
+transformers are installed. Its weights are the original files.
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from ...errors import DirgeoError
+from ...files import refuse_existing
+from ...geometry.edit import Edit
+from ..shared import console
+from ..shared.model_flags import add_frozen_edit_flags, given_frozen_edit_flags
+from ..shared.progress import ProgressDisplay
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder or a name on the Hub")
+    parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
+    parser.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
+    add_frozen_edit_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if not args.site:
+        raise DirgeoError(
+            "Name the edit with --site. On a trained model, value-exclude-self is the mild one."
+        )
+    edit = Edit(**given_frozen_edit_flags(args))
+    refuse_existing(args.out, args.overwrite)
+
+    from ...hf import save_edited
+
+    with ProgressDisplay() as progress:
+        save_edited(args.model, args.out, edit, args.overwrite, partial(progress.track, "Copying"))
+    if args.json:
+        console.print_json({"model": args.model, "output": args.out, "edit": edit.to_dict()})
+    else:
+        console.print_table(["model", "output", "edit"], [[args.model, args.out, edit]])

@@ -1,0 +1,98 @@
+"""Score models with lm-evaluation-harness, side by side.
+
+Prints each score with its standard error, the mean, and the paired difference from the first model.
+"""
+
+import argparse
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from ...analysis.evaluation.settings import PRESETS, RULER_LENGTHS, Settings, paper_table
+from ...analysis.evaluation.table import COLUMNS, table_rows
+from ...errors import DirgeoError
+from ...files import check_writable, refuse_existing
+from ...geometry.edit import NONE, Edit
+from ..shared import console
+from ..shared.model_flags import (
+    add_device_flags,
+    add_frozen_edit_flags,
+    device_and_dtype,
+    given_frozen_edit_flags,
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", metavar="MODEL", nargs="+", help="folders or names on the Hub, stock or edited")
+    about_tasks = f"{', '.join(PRESETS)}, ruler, any harness task, .yaml and .jsonl files (default paper-six)"
+    add("--tasks", metavar="TASK", nargs="+", help=about_tasks)
+    add("--include-path", metavar="DIR", help="a folder of YAML tasks, which override the harness's by name")
+    add("--answer-cue", metavar="TEXT", help='a line to put after each query of a .jsonl file: "Answer:"')
+    add("--num-fewshot", metavar="N", type=int, help="default: the preset's or the task's own")
+    add("--metric", help="report this one where a task has it (default: acc_norm, then acc)")
+    add("--ruler-length", type=int, choices=RULER_LENGTHS, default=Settings.ruler_length, help="in tokens")
+    add("--limit", metavar="N", type=int, help="score only the first N examples of each task")
+    add("--confirm-run-unsafe-code", action="store_true", help="allow tasks that run the model's code")
+    add("--batch-size", metavar="N", type=int, default=Settings.batch_size, help="default %(default)s")
+    add_device_flags(parser)
+    add("--output", metavar="FILE", type=Path, help="also save the result, as JSON")
+    add("--overwrite", action="store_true", help="replace FILE if it exists")
+    add("--with-baseline", action="store_true", help="with --site, score each model unedited first")
+    add(
+        "--paper-table",
+        action="store_true",
+        help="score none, residual-attn, value-full, value-exclude-self and drop-diagonal; "
+        "by default with --scope joint --layers 1: --tasks paper-seven",
+    )
+    add_frozen_edit_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    edits = _edits(args)
+    if args.output:
+        _check_output(args.output, args.overwrite)
+    device, dtype = device_and_dtype(args)
+    given: dict[str, Any] = vars(args) | {"device": device, "dtype": dtype}
+    settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
+
+    from ...analysis.evaluation.run import evaluate_models
+
+    evaluation = evaluate_models(args.models, _tasks(args), edits, settings, console.note)
+    if args.json:
+        console.print_json(evaluation.to_dict())
+    else:
+        console.print_table(COLUMNS, table_rows(evaluation))
+        print("Accuracies are in percent, ± one standard error. Differences are from the first line, paired.")
+        if args.limit:
+            print(f"Only the first {args.limit} examples of each task were scored.")
+        for edit in dict.fromkeys(row.edit for row in evaluation.rows if not row.edit.is_none):
+            print(f"Edit: {edit}")
+    if args.output:
+        evaluation.save(args.output, args.overwrite)
+
+
+def _edits(args: argparse.Namespace) -> list[Edit]:
+    given = given_frozen_edit_flags(args)
+    if args.paper_table:
+        if args.site or args.heads:
+            raise DirgeoError("--paper-table chooses its own sites, on all heads. Drop --site and --heads.")
+        return paper_table(**given)
+    if not args.site:
+        if given or args.with_baseline:
+            raise DirgeoError("The edit flags need --site or --paper-table. Add one, or drop them.")
+        return [Edit(NONE)]
+    return [Edit(NONE), Edit(**given)] if args.with_baseline else [Edit(**given)]
+
+
+def _tasks(args: argparse.Namespace) -> list[str]:
+    """Commas separate tasks too, as they do for `lm_eval`."""
+    words = args.tasks or ["paper-seven" if args.paper_table else "paper-six"]
+    return [name for word in words for name in ([word] if Path(word).exists() else word.split(",")) if name]
+
+
+def _check_output(path: Path, overwrite: bool) -> None:
+    if path.is_dir():
+        raise DirgeoError(f"--output {path} is a folder. Name a file, such as {path / 'scores.json'}.")
+    refuse_existing(path, overwrite)
+    check_writable(path)

@@ -1,0 +1,39 @@
+"""Export a Megatron checkpoint as a Hugging Face model that carries its edit.
+
+It reads any torch_dist checkpoint on a CPU, whatever layout saved it, and takes the architecture from the
+checkpoint. The result is compared with Megatron's own model before it appears.
+"""
+
+import argparse
+from pathlib import Path
+
+from ..shared import conversion
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoint", metavar="CHECKPOINT", type=Path, help="the run's --save folder, or one iter_* in it")
+    conversion.add_arguments(parser)
+    add("--iteration", type=int, metavar="N", help="default: the last one that was saved")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: as saved")
+    add("--tokenizer", metavar="NAME_OR_DIR", help="default: the one that the run used; 'none' to go without")
+    about = "export in spite of a refused setting that you know to be harmless, such as a spec"
+    add("--ignore-setting", nargs="+", action="extend", default=[], metavar="NAME", help=about)
+
+
+def run(args: argparse.Namespace) -> None:
+    import torch
+
+    from ...convert import export_checkpoint
+
+    with conversion.shared_options(args) as options:
+        result = export_checkpoint(
+            args.checkpoint,
+            args.out,
+            iteration=args.iteration,
+            dtype=getattr(torch, args.dtype) if args.dtype else None,
+            tokenizer=args.tokenizer,
+            ignore_settings=[name.replace("-", "_") for name in args.ignore_setting],
+            **options,
+        )
+    conversion.report(result, args.json)

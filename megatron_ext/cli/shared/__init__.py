@@ -1,0 +1,1 @@
+"""Define the flags, the output and the progress display that several commands share."""

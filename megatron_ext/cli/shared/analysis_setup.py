@@ -1,0 +1,94 @@
+"""Load the model and the text, and write the report, for the analysis commands."""
+
+import argparse
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+from transformers.utils import logging
+
+from ...analysis.passes import TextPasses
+from ...analysis.report.findings import PAGE, REPORT, Findings, Setup
+from ...analysis.text import Corpus, Reader, wikitext
+from ...data.documents import Documents
+from ...errors import DirgeoError
+from ...files import check_output_folder
+from ...hf import load_model, load_tokenizer, read_config
+from ...hf.layers import edit_points_of
+from ...versions import version_of
+from . import console
+from .model_flags import device_and_dtype
+from .progress import ProgressDisplay
+from .text_flags import read_options, text_sources
+
+
+class AnalysisRun:
+    """One run of a command. Making it checks the flags and reads the text, before any weights are loaded."""
+
+    def __init__(self, args: argparse.Namespace, default_text: Corpus | None = None) -> None:
+        self.args = args
+        name = re.sub(r"[^\w.-]+", "-", Path(args.model).resolve().name)
+        self.output: Path = args.output or Path(f"{args.command}-{name}")
+        check_output_folder(self.output, args.overwrite, REPORT)
+        self.device, self._dtype = device_and_dtype(args)
+        self.config, self.edit = read_config(args.model)
+        edit_points_of(self.config)
+        self.reader = Reader(load_tokenizer(args.model), self.config, args.context)
+        self.corpus = self._named_corpus() if text_sources(args) else default_text or wikitext()
+        self.text = self.reader.text(self.corpus, args.max_tokens)
+        self.note_skipped(self.corpus)
+        extent = "all" if self.text.whole else "--max-tokens keeps the first"
+        console.note(f"{self.text.name}: {extent} {self.text.tokens:,} tokens.")
+
+    def load(self) -> PreTrainedModel:
+        return load_model(self.args.model, self._dtype, self.device)
+
+    @contextmanager
+    def passes(self) -> Iterator[TextPasses]:
+        """The block does the long work."""
+        bars = logging.is_progress_bar_enabled()
+        logging.disable_progress_bar()
+        try:
+            with ProgressDisplay() as progress:
+                yield TextPasses(self.text, self.args.batch_size, progress.stage)
+        except torch.OutOfMemoryError:
+            raise DirgeoError(
+                f"{self.device} ran out of memory. Lower --batch-size or --context, or use --dtype bfloat16."
+            ) from None
+        finally:
+            if bars:
+                logging.enable_progress_bar()
+
+    def finish(self, model: PreTrainedModel, findings: Findings) -> None:
+        args, text = self.args, self.text
+        setup = Setup(
+            model=args.model,
+            edit=str(self.edit),
+            device=self.device,
+            dtype=str(model.dtype).removeprefix("torch."),
+            text=text.name,
+            tokens=text.tokens,
+            words=text.words,
+            whole_text=text.whole,
+            context=text.context,
+            versions={name: str(version_of(name)) for name in ("dirgeo", "torch", "transformers")},
+            arguments={
+                name: str(x) if isinstance(x, Path) else x for name, x in vars(args).items() if name != "run"
+            },
+        )
+        findings = findings.measured_with(setup)
+        console.print_findings(findings, args.json)  # first, so that a full disk does not cost the result
+        findings.save(self.output, args.overwrite, REPORT)
+        console.note(f"Wrote {self.output / PAGE}, with its JSON and its figures beside it.")
+
+    @staticmethod
+    def note_skipped(corpus: Corpus) -> None:
+        if isinstance(documents := corpus.documents, Documents) and documents.bad:
+            console.note(f"Skipped {documents.bad:,} bad records. The first: {documents.problems[0]}.")
+
+    def _named_corpus(self) -> Corpus:
+        options = read_options(self.args, self.args.json_keys, self.args.dataset_split)
+        return Corpus.of(Documents(text_sources(self.args), options))

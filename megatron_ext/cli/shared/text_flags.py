@@ -1,0 +1,39 @@
+"""Add the flags that name a text and say how to read it."""
+
+import argparse
+
+from ...data.sources import FORMATS, TEXT_UNITS, HubDataset, ReadOptions, Source
+from ...errors import DirgeoError
+
+
+def add_text_flags(group: argparse._ArgumentGroup, defaults: ReadOptions, required: bool) -> None:
+    """All but --json-keys, of which only `preprocess` takes several."""
+    source = group.add_mutually_exclusive_group(required=required)
+    about = "files, quoted patterns or save_to_disk folders, read in this order"
+    source.add_argument("--input", nargs="+", action="extend", metavar="FILE", help=about)
+    source.add_argument("--dataset", metavar="NAME", help="a dataset on the Hugging Face Hub, to stream")
+    add = group.add_argument
+    add("--dataset-config", metavar="NAME", help="the configuration of --dataset")
+    add("--dataset-split", metavar="NAME", help="the dataset's split (default: train)")
+    add("--format", choices=FORMATS, help="default: from each file's name")
+    about = "one document of a text file; blank lines separate paragraphs (default: %(default)s)"
+    add("--text-unit", choices=TEXT_UNITS, default=defaults.text_unit, help=about)
+    add("--encoding", default=defaults.encoding, help="if there is no byte-order mark (default: %(default)s)")
+    about = "a longer document is a bad record (default: %(default)s)"
+    add("--max-document-chars", type=int, default=defaults.max_document_chars, metavar="N", help=about)
+    add("--skip-bad", action="store_true", help="count bad records and go on")
+
+
+def text_sources(args: argparse.Namespace) -> list[Source]:
+    """Empty if the user named no text."""
+    if args.dataset_config and not args.dataset:
+        raise DirgeoError("--dataset-config needs --dataset. Add it, or drop the configuration.")
+    if args.dataset_split and not (args.dataset or args.input):
+        raise DirgeoError("--dataset-split needs --dataset or --input. Add one, or drop the split.")
+    return [HubDataset(args.dataset, args.dataset_config)] if args.dataset else args.input or []
+
+
+def read_options(args: argparse.Namespace, key: str, split: str | None) -> ReadOptions:
+    return ReadOptions(
+        key, args.format, args.text_unit, args.encoding, split, args.max_document_chars, args.skip_bad
+    )

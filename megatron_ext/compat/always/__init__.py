@@ -1,0 +1,1 @@
+"""Patch Megatron on every machine. `prepare_megatron` calls each module's `install`."""

@@ -1,0 +1,45 @@
+"""Patch another library, and fail by name when the target of a patch has moved."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from ..errors import DirgeoError
+from ..versions import version_of
+
+
+def patch(target: object, **replacements: Any) -> None:
+    """Replace attributes that `target` already has. Setting a renamed one would silently patch nothing."""
+    for name, replacement in replacements.items():
+        _original(target, name)
+        setattr(target, name, replacement)
+
+
+def wrap(target: object, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replace a function by the decorated one, which is given the original as its first argument."""
+    original = _original(target, name)
+
+    def install(wrapper: Callable[..., Any]) -> None:
+        setattr(target, name, wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+
+    return install
+
+
+def require_version(package: str, *supported: str) -> None:
+    """Refuse to patch a release that the patch was not written for. "1.2" stands for every 1.2.x."""
+    installed = (version_of(package) or "none").partition("+")[0]
+    if not any(installed == prefix or installed.startswith(f"{prefix}.") for prefix in supported):
+        raise DirgeoError(
+            f"dirgeo supports {package} {' and '.join(supported)}, and {installed} is installed. "
+            f"Run `pip install '{package}=={supported[-1]}.*'`, and take any other copy off PYTHONPATH."
+        )
+
+
+def _original(target: object, name: str) -> Any:
+    if not hasattr(target, name):
+        owner = getattr(target, "__name__", type(target).__name__)
+        raise DirgeoError(
+            f"dirgeo patches {owner}.{name}, which this release of its library does not have. "
+            "Install the versions in dirgeo's constraints.txt."
+        )
+    return getattr(target, name)

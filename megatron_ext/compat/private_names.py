@@ -1,0 +1,41 @@
+"""List the private names of other libraries that dirgeo relies on. Check them when a library is upgraded.
+
+A test fails if the source uses one that is not here, or if a listed one has gone. What Transformer Engine's
+attention must keep is in `mcore/te/exclude_self.py`, and DeepSpeed's buffers in `training/zero/shares.py`.
+"""
+
+# The module or class -> its private attributes.
+PRIVATE_NAMES = {
+    "argparse": "_ArgumentGroup",
+    "megatron.core.distributed.data_parallel_base": "_BaseDataParallel",
+    "megatron.core.models.common.embeddings:RotaryEmbedding": "_get_cached_emb _get_emb_and_scale",
+    "megatron.core.optimizer": "_get_param_groups",
+    "megatron.core.optimizer.optimizer:MegatronOptimizer": "_filter_and_reorder_param_groups",
+    "megatron.core.tensor_parallel.random": "_set_cuda_rng_state",
+    "megatron.core.transformer.multi_latent_attention:MLASelfAttention": "_qkv_down_projection",
+    "megatron.core.transformer.transformer_block": "_get_block_submodules",
+    "megatron.training.global_vars": "_GLOBAL_ARGS",
+    "megatron.training.models.dist_utils": "_ddp_wrap",
+    "megatron.training.models.gpt": "_te_or_local_layer_spec",
+    "torch": "_C _assert_async _foreach_mul_",
+    "torch._C": "_current_graph_task_id",
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    "torch.distributed.checkpoint.metadata": "_MEM_FORMAT_ENCODING",
+    "torch.storage": "_StorageBase _load_from_bytes",
+    "torch:ops.aten": " ".join(
+        f"_scaled_dot_product_{kernel}{direction}"
+        for kernel in ("efficient_attention", "flash_attention", "flash_attention_for_cpu")
+        for direction in ("", "_backward")
+    ),
+    "transformers:PreTrainedConfig": "_attn_implementation",
+    "transformers:PreTrainedModel": "_can_set_experts_implementation",
+    "transformers:PreTrainedTokenizerFast": "_encode_plus",
+    "lm_eval.models.huggingface:HFLM": "_loglikelihood_tokens",
+}
+# These exist only on an object, or are keywords, so only the tests that use them notice a change.
+PRIVATE_ON_OBJECTS = {
+    "argparse": "_negative_number_matcher",
+    "deepspeed": "_hp_mapping",
+    "torch": "_base _saved_dim0 _saved_dim1",
+    "transformers": "_name_or_path _raise_exceptions_for_missing_entries",
+}

@@ -1,0 +1,1 @@
+"""Patch other libraries on a machine that has no GPU."""

@@ -1,0 +1,153 @@
+"""Let Megatron's own loop run with no GPU.
+
+Megatron names CUDA wherever it makes a tensor, seeds a generator or waits on a stream. Each function here
+answers one kind of such call with the CPU. None of it is installed where CUDA is available.
+"""
+
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from megatron.core.models.common.embeddings.rope_utils import get_pos_emb_on_this_cp_rank
+from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+from megatron.core.tensor_parallel import random as megatron_random
+from megatron.core.transformer.moe import token_dispatcher
+from megatron.training import arguments, training
+
+from ..patching import patch
+
+CPU = torch.device("cpu")
+
+
+def install() -> None:
+    for apply in PATCHES:
+        apply()
+
+
+def _returning(value: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+def _one_device() -> None:
+    """Megatron builds its process groups only if it counts a device, and asserts that CUDA is there."""
+    patch(
+        torch.cuda,
+        device_count=_returning(1),
+        # The deepspeed launcher makes torch derive this from device_count().
+        is_available=_returning(False),
+        current_device=_returning(CPU),
+        set_device=_returning(None),
+        synchronize=_returning(None),
+    )
+    patch(training, initialize_megatron=partial(training.initialize_megatron, allow_no_cuda=True))
+
+
+def _no_architecture_rules() -> None:
+    """With tensor parallelism, GPUs before Blackwell (10) must set CUDA_DEVICE_MAX_CONNECTIONS."""
+    patch(arguments, get_device_arch_version=_returning(10))
+
+
+def _tensors_stay_on_the_cpu() -> None:
+    """Megatron writes `device="cuda"` and `.cuda()`, pins memory, and knows dtypes as torch.cuda.*."""
+
+    def redirected(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        @wraps(factory)
+        def make(*args: Any, **kwargs: Any) -> torch.Tensor:
+            if str(kwargs.get("device")).startswith("cuda"):
+                kwargs["device"] = CPU
+            kwargs.pop("pin_memory", None)
+            return factory(*args, **kwargs)
+
+        return make
+
+    def cuda_type_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = real_type(tensor, *args, **kwargs)
+        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+    # torch notes once which functions make tensors. Had it seen the wrappers, `with torch.device` would
+    # miss the real ones.
+    with torch.device("meta"):
+        torch.empty(0)
+    real_type = torch.Tensor.type
+    factories = ("tensor", "empty", "empty_like", "zeros", "ones", "full", "arange", "rand")
+    patch(torch, **{name: redirected(getattr(torch, name)) for name in factories})
+    patch(torch.Tensor, cuda=lambda tensor, *args, **kwargs: tensor, type=cuda_type_name)
+
+
+def _one_generator() -> None:
+    """The tensor-parallel RNG tracker and checkpoints swap the CUDA generator's state in and out."""
+
+    def set_state(state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+        torch.set_rng_state(state)
+
+    def get_state(*args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.get_rng_state()
+
+    patch(torch.cuda, manual_seed=torch.default_generator.manual_seed)
+    patch(torch.cuda, get_rng_state=get_state, set_rng_state=set_state)
+    patch(torch.cuda.random, get_rng_state=get_state)
+    patch(megatron_random, _set_cuda_rng_state=set_state)
+    # With one generator this warning is expected, and would come with every dropout.
+    logging.getLogger(megatron_random.__name__).addFilter(lambda record: "CPU RNG" not in record.getMessage())
+
+
+class _Stream(torch.cpu.Stream):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def record_event(self, *args: Any) -> Any:
+        return torch.cpu.Event()
+
+
+def _no_streams() -> None:
+    """Gradient buffers and the MoE dispatcher open side streams. On a CPU, work is done when it returns."""
+    patch(
+        torch.cuda,
+        Stream=_Stream,
+        current_stream=_Stream,
+        stream=_returning(nullcontext()),
+        is_current_stream_capturing=_returning(False),
+    )
+
+
+def _no_compilation() -> None:
+    """Megatron's small fused functions take a minute and a half to compile, and need a C++ compiler."""
+    torch.compiler.set_stance("force_eager")
+
+
+def _uncached_rotary_embedding() -> None:
+    """The cache is keyed on a CUDA stream and device."""
+
+    def compute(rotary: Any, length: int, offset: int, packed_seq: bool, cp_group: Any) -> Any:
+        angles, scale = rotary._get_emb_and_scale(length, offset)
+        group = rotary.cp_group if cp_group is None else cp_group
+        # Under context parallelism a rank rotates its own positions. Packed sequences are cut later.
+        if group is not None and group.size() > 1 and not packed_seq:
+            angles = get_pos_emb_on_this_cp_rank(angles, 0, group)
+        return angles, scale
+
+    patch(RotaryEmbedding, _get_cached_emb=compute)
+
+
+def _expert_splits_as_numpy() -> None:
+    """The all-to-all dispatcher converts its split sizes only if it finds them on a GPU."""
+
+    def to_host(tensor: Any, as_numpy: bool = False, **kwargs: Any) -> Any:
+        return tensor.numpy() if as_numpy and isinstance(tensor, torch.Tensor) else tensor
+
+    patch(token_dispatcher, maybe_move_tensor_to_cpu=to_host)
+
+
+PATCHES = [
+    _one_device,
+    _no_architecture_rules,
+    _tensors_stay_on_the_cpu,
+    _one_generator,
+    _no_streams,
+    _no_compilation,
+    _uncached_rotary_embedding,
+    _expert_splits_as_numpy,
+]

@@ -1,0 +1,1 @@
+"""Patch Megatron where Transformer Engine is not installed. Each module has an `install`."""

@@ -1,0 +1,47 @@
+"""Stream tensors into sharded safetensors. The library's own writer holds a whole shard in memory."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from huggingface_hub import split_state_dict_into_shards_factory
+from torch import Tensor
+
+SHARD_BYTES = 5 * 10**9
+_CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+
+
+def write_safetensors(
+    folder: Path, plan: Mapping[str, Tensor], tensors: Iterator[tuple[str, Tensor]]
+) -> None:
+    """Write `tensors` in the order of `plan`, whose meta tensors give each file its header."""
+    split = split_state_dict_into_shards_factory(
+        dict(plan),
+        get_storage_size=lambda planned: planned.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file_name, names in split.filename_to_tensors.items():
+        (folder / file_name).write_bytes(_header({name: plan[name] for name in names}))
+    for planned_name, planned in plan.items():
+        name, tensor = next(tensors)
+        assert (name, tensor.shape, tensor.dtype) == (planned_name, planned.shape, planned.dtype)
+        with (folder / split.tensor_to_filename[name]).open("ab") as stream:
+            stream.write(tensor.contiguous().view(torch.uint8).numpy().data)
+        del tensor  # before the next one is read
+    assert next(tensors, None) is None
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _header(shard: Mapping[str, Tensor]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, planned in shard.items():
+        span = [end, end := end + planned.nbytes]
+        entries[name] = {"dtype": _CODES[planned.dtype], "shape": planned.shape, "data_offsets": span}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)  # so that the data is aligned
+    return len(text).to_bytes(8, "little") + text

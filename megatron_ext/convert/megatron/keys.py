@@ -1,0 +1,63 @@
+"""Find the keys under which a torch_dist checkpoint stores a weight, whatever its parallel layout."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...families.common.architecture import Architecture
+from ...families.common.weights import Weight
+
+
+class Place(NamedTuple):
+    key: str
+    position: tuple[int, ...] = ()
+    """On the leading axes, along which layers and then experts are stacked."""
+    stack: tuple[int, ...] = ()
+    """The sizes of those axes."""
+
+
+def possible_places(model: Architecture, weight: Weight) -> Iterator[Place]:
+    """Every place at which some backend or release of Megatron saves the weight."""
+    for stack_layers in (True, False):
+        for variant in (True, False):
+            yield _place(model, weight, stack_layers, stack_experts=variant, fused=variant)
+
+
+def place_to_write(model: Architecture, weight: Weight) -> Place:
+    """The place from which both backends load it.
+
+    Before experts, Transformer Engine has no linear layer to fuse the norm into, and looks for it under its
+    own name only. The local backend tries both names.
+    """
+    mixed = 0 < len(model.moe_layers) < model.num_layers
+    return _place(model, weight, stack_layers=not mixed, stack_experts=True, fused=is_fused(model, weight))
+
+
+def is_fused(model: Architecture, weight: Weight) -> bool:
+    before_experts = weight.module.name == "pre_mlp_layernorm" and weight.layer in model.moe_layers
+    return bool(weight.module.fused_as) and not before_experts
+
+
+def extra_state_key(model: Architecture, weight: Weight) -> str | None:
+    """The entry that Transformer Engine's module asks for beside this weight, even when it keeps no state."""
+    has_entry = weight.is_norm or ".linear_" in weight.module.name
+    if weight.kind != "weight" or not has_entry or is_fused(model, weight):
+        return None
+    key, position, stack = place_to_write(model, weight)
+    shard = "_".join(".".join(map(str, numbers)) for numbers in (position or (0,), stack or (1,)))
+    return f"{key.removesuffix('weight')}_extra_state/shard_{shard}"
+
+
+def _place(
+    model: Architecture, weight: Weight, stack_layers: bool, stack_experts: bool, fused: bool
+) -> Place:
+    name, expert = f"{weight.module.name}.", weight.module.expert
+    if weight.layer is None:
+        return Place(name + weight.kind)
+    axes = [(weight.layer, model.num_layers)] if stack_layers else []
+    if fused:
+        name = weight.module.fused_as or name
+    if expert is not None and model.num_experts:
+        name = name.replace("experts.", "experts.experts." + ("" if stack_experts else f"{expert}."))
+        axes += [(expert, model.num_experts)] if stack_experts else []
+    layer = "" if stack_layers else f"{weight.layer}."
+    return Place(f"decoder.layers.{layer}{name}{weight.kind}", *zip(*axes, strict=True))

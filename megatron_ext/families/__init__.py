@@ -1,0 +1,17 @@
+"""Describe each model family in one module: its edit points, its config rules and its tensors.
+
+Every module here that has a `FAMILY` is found by itself. `common/` has the parts that families are made of.
+"""
+
+from importlib import import_module
+from pkgutil import iter_modules
+
+from .common.family import ConvertibleFamily, Family
+
+_MODULES = (import_module(f".{found.name}", __name__) for found in iter_modules(__path__) if not found.ispkg)
+
+FAMILIES: dict[str, Family] = {module.FAMILY.model_type: module.FAMILY for module in _MODULES}
+"""By the `model_type` of transformers, in the alphabetical order of the modules."""
+CONVERTIBLE = {name: family for name, family in FAMILIES.items() if isinstance(family, ConvertibleFamily)}
+"""Where several can hold a model, an export takes the first."""
+EDIT_POINTS = {name: family.edit_points for name, family in FAMILIES.items()}

@@ -1,0 +1,1 @@
+"""Define the parts that a family is made of: edit points, attention, MLP, config rules and tensors."""

@@ -1,0 +1,82 @@
+"""Define what a family's module states, and list a model's weights from it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .architecture import Architecture
+from .attention import GroupedAttention
+from .config_rules import ConfigRule
+from .edit_points import EditPoints
+from .mlp import DenseMLP, ExpertMLP
+from .weights import EMBEDDING, OUTPUT_LAYER, Module, Weight
+
+
+@dataclass(frozen=True)
+class Family:
+    """A family that `apply_edit` can edit."""
+
+    name: str
+    model_type: str
+    edit_points: EditPoints
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertibleFamily(Family):
+    """A family that can also be exported from Megatron and imported into it. The defaults are Llama's."""
+
+    keys: Mapping[str, str]
+    """Field of `Architecture` -> config key that holds the same value."""
+    always: Mapping[str, Any]
+    """Fields of `Architecture` that the family has no key for."""
+    rules: tuple[ConfigRule, ...]
+    """For the fields and keys that do not pair off."""
+    required: Mapping[str, Any] = field(default_factory=dict)
+    """Config keys of which Megatron has only this value."""
+    attention: GroupedAttention
+    mlp: DenseMLP | ExpertMLP
+    base: str = "model."
+    """How the names of all tensors but the output layer's begin."""
+    embedding: str = "embed_tokens"
+    positions: str = ""
+    layer: str = "layers.{layer}."
+    final_norm: str = "norm"
+    output_layer: str = "lm_head"
+    transposed: bool = False
+    """Whether its layers store weights as (in, out)."""
+
+    def weights(self, model: Architecture) -> list[Weight]:
+        """List the model's weights as Megatron holds them, each with its names in this family."""
+        table = model.vocab_size, model.hidden_size
+        weights = Module(EMBEDDING, self.embedding, table).weights(self.base)
+        if model.position_embedding_type == "learned_absolute":
+            shape = model.max_position_embeddings, model.hidden_size
+            weights += Module("embedding.position_embeddings", self.positions, shape).weights(self.base)
+        for layer in range(model.num_layers):
+            for module in (*self.attention.modules(model), *self.mlp.modules(model, layer)):
+                weights += module.weights(self.base + self.layer.format(layer=layer), layer)
+        weights += Module.norm(model, "decoder.final_layernorm", self.final_norm).weights(self.base)
+        if not model.tied_embeddings:
+            weights += Module(OUTPUT_LAYER, self.output_layer, table).weights("")
+        return weights
+
+    def count_parameters(self, model: Architecture) -> int:
+        return sum(prod(weight.shape) for weight in self.weights(model))
+
+    def from_megatron(self, model: Architecture, weight: Weight, tensor: Tensor) -> dict[str, Tensor]:
+        parts = weight.module.layout.split(model, tensor, len(weight.names))
+        return {name: self._oriented(weight, part) for name, part in zip(weight.names, parts, strict=True)}
+
+    def to_megatron(self, model: Architecture, weight: Weight, parts: Sequence[Tensor]) -> Tensor:
+        return weight.module.layout.join(model, [self._oriented(weight, part) for part in parts])
+
+    def shapes(self, model: Architecture, weight: Weight) -> dict[str, tuple[int, ...]]:
+        parts = self.from_megatron(model, weight, torch.empty(weight.shape, device="meta"))
+        return {name: tuple(part.shape) for name, part in parts.items()}
+
+    def _oriented(self, weight: Weight, tensor: Tensor) -> Tensor:
+        return tensor.t() if self.transposed and weight.layer is not None else tensor

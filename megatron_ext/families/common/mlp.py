@@ -1,0 +1,53 @@
+"""Describe the MLP of a layer: a dense one, or a mixture of experts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from .architecture import Architecture
+from .weights import Module
+
+
+@dataclass(frozen=True)
+class DenseMLP:
+    """A dense MLP, by the family's names. The defaults are Llama's."""
+
+    norm: str = "post_attention_layernorm"
+    up: str = "mlp.gate_proj mlp.up_proj"
+    down: str = "mlp.down_proj"
+
+    def modules(self, model: Architecture, layer: int) -> Iterator[Module]:
+        yield self.norm_module(model)
+        yield from _projections(model, "mlp", self.up, self.down, model.ffn_hidden_size)
+
+    def norm_module(self, model: Architecture) -> Module:
+        return Module.norm(model, "pre_mlp_layernorm", self.norm, fused_as="mlp.linear_fc1.layer_norm_")
+
+
+@dataclass(frozen=True)
+class ExpertMLP:
+    """Routed experts in the model's `moe_layers`, and `dense` in its other layers."""
+
+    router: str
+    up: str
+    """Like `down`, it has `{expert}` where the expert's number stands."""
+    down: str
+    dense: DenseMLP = DenseMLP()
+
+    def modules(self, model: Architecture, layer: int) -> Iterator[Module]:
+        if layer not in model.moe_layers:
+            yield from self.dense.modules(model, layer)
+            return
+        assert model.num_experts and model.moe_ffn_hidden_size
+        yield self.dense.norm_module(model)
+        yield Module("mlp.router", self.router, (model.num_experts, model.hidden_size))
+        for expert in range(model.num_experts):
+            up, down = self.up.format(expert=expert), self.down.format(expert=expert)
+            yield from _projections(model, "mlp.experts", up, down, model.moe_ffn_hidden_size, expert)
+
+
+def _projections(
+    model: Architecture, name: str, up: str, down: str, inner: int, expert: int | None = None
+) -> Iterator[Module]:
+    rows = inner * (1 + model.gated_linear_unit)  # the gate comes first
+    yield Module(f"{name}.linear_fc1", up, (rows, model.hidden_size), model.mlp_bias, expert)
+    yield Module(f"{name}.linear_fc2", down, (model.hidden_size, inner), model.mlp_bias, expert)

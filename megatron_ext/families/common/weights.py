@@ -1,0 +1,68 @@
+"""Pair each of Megatron's modules and weights with the tensors that a family stores it in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from .architecture import Architecture
+
+EMBEDDING = "embedding.word_embeddings"
+OUTPUT_LAYER = "output_layer"
+
+
+class Layout:
+    """How one tensor of Megatron's splits into a family's. By default, into equal runs of rows."""
+
+    def split(self, model: Architecture, tensor: Tensor, count: int) -> Sequence[Tensor]:
+        return tensor.chunk(count)
+
+    def join(self, model: Architecture, parts: Sequence[Tensor]) -> Tensor:
+        return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+@dataclass(frozen=True)
+class Module:
+    """One of Megatron's modules. Two are equal if they stand in the same place."""
+
+    name: str
+    stored_as: str = field(compare=False)
+    """The family's module. One that Megatron fuses has the names of its parts, between spaces."""
+    shape: tuple[int, ...] = field(compare=False)
+    has_bias: bool = field(default=False, compare=False)
+    expert: int | None = None
+    layout: Layout = field(default=Layout(), compare=False)
+    fused_as: str | None = None
+    """How a norm's keys begin where Transformer Engine fuses it into the next linear layer."""
+
+    @classmethod
+    def norm(cls, model: Architecture, name: str, stored_as: str, fused_as: str | None = None) -> "Module":
+        shape, has_bias = (model.hidden_size,), model.normalization == "LayerNorm"
+        return cls(name, stored_as, shape, has_bias, fused_as=fused_as)
+
+    def weights(self, prefix: str, layer: int | None = None) -> list["Weight"]:
+        shapes = {"weight": self.shape} | ({"bias": self.shape[:1]} if self.has_bias else {})
+        return [
+            Weight(self, kind, layer, shape, [f"{prefix}{name}.{kind}" for name in self.stored_as.split()])
+            for kind, shape in shapes.items()
+        ]
+
+
+@dataclass(frozen=True)
+class Weight:
+    module: Module
+    kind: str
+    """Either "weight" or "bias"."""
+    layer: int | None
+    shape: tuple[int, ...] = field(compare=False)
+    names: list[str] = field(compare=False)
+    """Of the family's tensors."""
+
+    @property
+    def is_norm(self) -> bool:
+        return self.module.name.endswith("layernorm")
+
+    @property
+    def spans_vocabulary(self) -> bool:
+        return self.module.name in (EMBEDDING, OUTPUT_LAYER)

@@ -1,0 +1,42 @@
+"""Llama: RMSNorm, rotary positions, grouped queries and a gated MLP. Most other families start from it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .common.attention import GroupedAttention
+from .common.config_rules import ATTENTION_BIAS, ROTARY, USUAL_KEYS, ConfigRule
+from .common.edit_points import EditPoints
+from .common.family import ConvertibleFamily
+from .common.mlp import DenseMLP, ExpertMLP
+
+_KEYS = {
+    "num_query_groups": "num_key_value_heads",
+    "kv_channels": "head_dim",
+    "layernorm_epsilon": "rms_norm_eps",
+}
+_ALWAYS = {"normalization": "RMSNorm", "position_embedding_type": "rope", "gated_linear_unit": True}
+
+
+def like_llama(
+    name: str,
+    model_type: str,
+    edit_points: EditPoints,
+    *rules: ConfigRule,
+    keys: Mapping[str, str] = {},
+    always: Mapping[str, Any] = {},
+    mlp: DenseMLP | ExpertMLP | None = None,
+) -> ConvertibleFamily:
+    """Make a family from what it adds to Llama without biases."""
+    return ConvertibleFamily(
+        name,
+        model_type,
+        edit_points,
+        keys={**USUAL_KEYS, **_KEYS, **keys},
+        always={**_ALWAYS, **always},
+        rules=(ROTARY, *rules),
+        attention=GroupedAttention(),
+        mlp=mlp or DenseMLP(),
+    )
+
+
+FAMILY = like_llama("Llama", "llama", EditPoints("Llama"), ATTENTION_BIAS, keys={"mlp_bias": "mlp_bias"})

@@ -1,0 +1,47 @@
+"""Give each stored format its version, and migrate older files to the current one.
+
+To change a format, append a function to its `migrations`. That raises its version by one.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import DirgeoError
+
+Stored = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    migrations: tuple[Callable[[Stored], Stored], ...] = ()
+    """The first turns version 1 into version 2, and so on."""
+
+    @property
+    def version(self) -> int:
+        return 1 + len(self.migrations)
+
+    def stamp(self, content: Mapping[str, Any]) -> Stored:
+        """Return `content` under the format's name and current version."""
+        return {"format": self.name, "version": self.version, **content}
+
+    def upgrade(self, stored: Mapping[str, Any], source: object) -> Stored:
+        """Return the content of `stored` as the current version has it. `source` names it in an error."""
+        content = dict(stored)
+        name, version = content.pop("format", self.name), content.pop("version")
+        if name != self.name or version not in range(1, self.version + 1):
+            raise DirgeoError(
+                f"{source} has the format {name}, version {version!r}, and this dirgeo reads {self.name} up "
+                f"to version {self.version}. Upgrade dirgeo."
+            )
+        for migrate in self.migrations[int(version) - 1 :]:
+            content = migrate(content)
+        return content
+
+
+EDIT = Format("dirgeo-edit")
+LAYER_EDITS = Format("dirgeo-layer-edits")
+EVALUATION = Format("dirgeo-evaluation")
+SWEEP_PROGRESS = Format("dirgeo-sweep-progress")
+REPORTS = {kind: Format(f"dirgeo-{kind}") for kind in ("comparison", "sweep", "profile", "compression")}

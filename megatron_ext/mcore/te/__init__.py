@@ -1,0 +1,1 @@
+"""Run the value edits on Transformer Engine's attention."""

@@ -1,0 +1,1 @@
+"""Classify each of Megatron's settings once, for refusals, resume warnings, export, `compare` and docs."""

@@ -1,0 +1,72 @@
+"""Define the columns of the table of Megatron's settings."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from ..geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, VALUE_EXCLUDE_SELF, VALUE_FULL
+
+OFF = (None, False)  # 0 equals False, and so counts too
+VALUE, EXCLUDE_SELF = (VALUE_FULL, VALUE_EXCLUDE_SELF), (VALUE_EXCLUDE_SELF,)
+RESIDUAL = (RESIDUAL_ATTN, RESIDUAL_MLP)
+
+
+class Effect(Enum):
+    """What a setting changes."""
+
+    SHAPE = auto()
+    """The model's tensors. Loading a checkpoint notices such a change."""
+    FUNCTION = auto()
+    """What the model computes from the same tensors. Loading a checkpoint does not notice."""
+    TRAINING = auto()
+    """What the model learns: its data, its loss, its optimizer and its schedule."""
+    EXECUTION = auto()
+    """How a run is computed: layout, precision, kernels, memory, and the parts that only training uses."""
+    BOOKKEEPING = auto()
+    """Where a run writes, what it logs and how it restarts. No result depends on it."""
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """Why the edit at some sites cannot run under a setting."""
+
+    sites: tuple[str, ...]
+    reason: str
+    remedy: str = "Turn it off"
+    shown: str = "--{flag}"
+    """How a message names the setting. `{name}`, `{flag}` and `{value}` are filled in."""
+    when: Callable[[Any], object] | None = None
+    """Is given the `TransformerConfig`. By default, the conflict holds whenever the setting is on."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One of Megatron's arguments, or a field of its model config."""
+
+    name: str
+    effect: Effect
+    off: tuple[Any, ...] = OFF
+    """The values at which it does nothing."""
+    needs: str | None = None
+    """It does nothing unless this other setting is on."""
+    exportable: bool = True
+    """False if no Hugging Face family computes a model that has it on."""
+    ignored: bool = False
+    """True if the pinned Megatron accepts it and never reads it."""
+    conflicts: tuple[Conflict, ...] = ()
+    zero_stages: tuple[int, ...] = (1, 2, 3)
+    """The stages of DeepSpeed's ZeRO under which it can be on."""
+    zero_key: str | None = None
+    """What does the same in DeepSpeed's JSON."""
+
+    def is_read(self, settings: Mapping[str, Any]) -> bool:
+        return self.needs is None or bool(settings.get(self.needs))
+
+    def is_on(self, settings: Mapping[str, Any]) -> bool:
+        value = settings.get(self.name)
+        values = value if isinstance(value, list) else [value]
+        return self.is_read(settings) and any(item not in self.off for item in values)
+
+    def label(self, conflict: Conflict, value: object = "") -> str:
+        return conflict.shown.format(name=self.name, flag=self.name.replace("_", "-"), value=value).strip()

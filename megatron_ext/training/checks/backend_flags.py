@@ -1,0 +1,298 @@
+"""Refuse the flags that a backend would ignore, or would fail on once the job has started.
+
+These hold under every edit, `none` included. The rules of the edits are in `settings/table.py`.
+"""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from itertools import combinations
+from typing import NamedTuple
+
+from megatron.core.transformer.enums import AttnBackend
+from megatron.core.transformer.utils import is_layer_window_attention
+from megatron.core.utils import is_te_min_version
+
+from ...errors import Refusal, refuse_all
+from ..step.documents import context_ranks, pads_documents
+
+DOCUMENTS = "--dataloader-inter-document-masking"
+CONTEXT = "--context-parallel-size"
+FLASH, FUSED, UNFUSED = AttnBackend.flash, AttnBackend.fused, AttnBackend.unfused
+
+
+class Backend(NamedTuple):
+    """How much of the run is Transformer Engine's (TE). Each field implies the one before it."""
+
+    te_installed: bool
+    te_layers: bool
+    te_attention: bool
+
+
+def check_backend(args: Namespace, backend: Backend) -> None:
+    attention = _te_attention_rules(args) if backend.te_attention else _torch_attention_rules(args)
+    for_layers = *_te_only_features(args, backend), *_mlp_rules(args, backend)
+    refuse_all([*for_layers, *_mask_rules(args, backend), *attention])
+
+
+def _te_only_features(args: Namespace, backend: Backend) -> Iterator[Refusal]:
+    """These change the numbers, the weights or the memory, so they are not ours to switch off."""
+    # TE's GELU is the tanh approximation, and torch's is exact.
+    gelu = not (args.swiglu or args.squared_relu or args.quick_geglu)
+    of_the_library = {
+        "--sequence-packing-scheduler": args.sequence_packing_scheduler,
+        "--use-varlen-dataset": _is_varlen(args),
+        "--use-precision-aware-optimizer": args.use_precision_aware_optimizer,
+        "--moe-latent-size": args.moe_latent_size,
+    }
+    of_the_layers = {
+        "--fp8-format": args.fp8,
+        "--fp4-format": args.fp4,
+        # torch's norms would hand fp32 to 16-bit weights.
+        "--fp32-residual-connection": args.fp32_residual_connection and (args.bf16 or args.fp16),
+        "--use-te-activation-func with GELU": args.use_te_activation_func and gelu,
+        "--use-transformer-engine-op-fuser with GELU": args.use_transformer_engine_op_fuser and gelu,
+        "--qk-layernorm in latent attention without --q-lora-rank": (
+            args.multi_latent_attention and args.qk_layernorm and args.q_lora_rank is None
+        ),
+        "--moe-mlp-glu-interleave-size": args.moe_mlp_glu_interleave_size,
+        "--moe-single-grouped-weight": args.moe_single_grouped_weight,
+        "--moe-single-grouped-bias": args.moe_single_grouped_bias,
+        "--use-grouped-gemm-for-shared-expert": args.use_grouped_gemm_for_shared_expert,
+        "--delay-wgrad-compute": args.delay_wgrad_compute,
+        "--overlap-dispatch-backward-with-experts-wgrad": args.overlap_dispatch_backward_with_experts_wgrad,
+        "--cpu-offloading-num-layers": args.cpu_offloading_num_layers,
+    }
+    of_the_attention = {
+        CONTEXT: context_ranks(args) > 1,
+        "--dynamic-context-parallel": args.dynamic_context_parallel,
+        "--qk-clip": args.qk_clip,
+        "--log-max-attention-logit": args.log_max_attention_logit,
+    }
+    for features, present, part, local in (
+        (of_the_library, backend.te_installed, " and a GPU", ""),
+        (of_the_layers, backend.te_layers, "'s layers", "--transformer-impl"),
+        (of_the_attention, backend.te_attention, "'s attention", "--transformer-impl or --attention-backend"),
+    ):
+        remedy = f"choose no local {local}" if backend.te_installed else "run in NVIDIA's container"
+        for flag, used in features.items():
+            yield Refusal(
+                used and not present, f"{flag} needs Transformer Engine{part}", f"Drop the flag, or {remedy}"
+            )
+
+
+def _mlp_rules(args: Namespace, backend: Backend) -> Iterator[Refusal]:
+    recomputed = args.recompute_granularity == "selective" and "mlp" in (args.recompute_modules or ())
+    has_dense_layers = not args.num_experts or args.moe_layer_freq != 1
+    yield Refusal(
+        recomputed and has_dense_layers and args.add_bias_linear,
+        "--recompute-modules mlp never ends its first backward pass if the MLP has biases",
+        "Take mlp off the list, or use --recompute-granularity full",
+    )
+    biased = args.num_experts and args.add_bias_linear
+    tensor_ranks = args.expert_tensor_parallel_size or args.tensor_model_parallel_size
+    yield Refusal(
+        biased and not backend.te_layers and tensor_ranks * args.expert_model_parallel_size == 1,
+        "Megatron's local backend fails on experts that have biases and are all on one rank",
+        "Pass --disable-bias-linear",
+    )
+    fused_gelu = args.bias_gelu_fusion and not (args.swiglu or args.squared_relu or args.quick_geglu)
+    yield Refusal(
+        biased and backend.te_layers and args.moe_grouped_gemm and fused_gelu,
+        "--moe-grouped-gemm has no fused GELU",
+        "Drop the flag, or pass --no-bias-gelu-fusion for the exact GELU",
+    )
+    yield Refusal(
+        backend.te_layers and args.moe_mlp_glu_interleave_size and not args.moe_grouped_gemm,
+        "--moe-mlp-glu-interleave-size is ignored without grouped GEMM",
+        "Pass --moe-grouped-gemm",
+    )
+
+
+def _mask_rules(args: Namespace, backend: Backend) -> Iterator[Refusal]:
+    has_middle_stages = args.pipeline_model_parallel_size > 2 or any(
+        getattr(args, name)
+        for name in ("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank")
+    )
+    has_middle_stages |= str(args.pipeline_model_parallel_layout).count("|") > 1
+    ignored = {
+        "by Transformer Engine's attention": backend.te_attention,
+        "by the middle stages of a pipeline": has_middle_stages,
+        "under --no-create-attention-mask-in-dataloader": not args.create_attention_mask_in_dataloader,
+    }
+    for where, applies in ignored.items():
+        yield Refusal(
+            applies and args.reset_attention_mask and not args.dataloader_inter_document_masking,
+            f"--reset-attention-mask is ignored {where}, so tokens would see other documents",
+            f"Pass {DOCUMENTS} in its place",
+        )
+    if args.window_size:
+        left, right = args.window_size
+        yield Refusal(
+            right != 0,
+            f"--window-size {left},{right} is not causal, and only the local backend would follow it",
+            f"Pass --window-size {left},0",
+        )
+
+
+def _torch_attention_rules(args: Namespace) -> Iterator[Refusal]:
+    """Softcapping and sinks run on Megatron's dense attention, which knows neither of these masks."""
+    dense = {
+        "--attn-logit-softcapping": args.attn_logit_softcapping is not None,
+        "--softmax-type": args.softmax_type != "vanilla",
+    }
+    for flag in (flag for flag, used in dense.items() if used):
+        yield Refusal(
+            packing := _packing_flag(args),
+            f"{flag} with {packing} needs Transformer Engine's attention",
+            "Drop one of the two",
+        )
+        yield Refusal(
+            args.window_size and args.window_size[0] < 0,
+            f"{flag} with a --window-size of no limit would hide every token",
+            "Drop --window-size",
+        )
+
+
+def _te_attention_rules(args: Namespace) -> Iterator[Refusal]:
+    yield Refusal(
+        args.attn_logit_softcapping is not None and not is_te_min_version("2.20.0.dev0"),
+        "--attn-logit-softcapping needs Transformer Engine 2.20 or later",
+        "Upgrade it, or pass --attention-backend local",
+    )
+    yield from _kernel_rules(args)
+    if context_ranks(args) > 1 or args.dynamic_context_parallel:
+        for layer in range(args.num_layers or 0):
+            # Megatron refuses a list of another length.
+            yield from _exchange_rules(args, args.cp_comm_type[layer % len(args.cp_comm_type)], layer + 1)
+    if pads_documents(args):
+        yield from _padded_document_rules(args)
+
+
+def _kernel_rules(args: Namespace) -> Iterator[Refusal]:
+    """TE has three attention kernels, and looks for one that takes all the settings only at step 1."""
+    settings = [
+        (
+            args.attention_backend != AttnBackend.auto,
+            f"--attention-backend {args.attention_backend.name}",
+            {args.attention_backend},
+        ),
+        (not (args.bf16 or args.fp16), "fp32 (no --bf16 or --fp16)", {UNFUSED}),
+        (context_ranks(args) > 1 or args.dynamic_context_parallel, CONTEXT, {FLASH, FUSED}),
+        (args.attn_logit_softcapping is not None, "--attn-logit-softcapping", {FLASH, UNFUSED}),
+        (args.softmax_type != "vanilla", f"--softmax-type {args.softmax_type}", {FUSED, UNFUSED}),
+        (args.qk_clip, "--qk-clip", {FUSED, UNFUSED}),
+        (args.log_max_attention_logit, "--log-max-attention-logit", {FUSED, UNFUSED}),
+        (
+            _has_window(args) and args.attention_dropout > 0,
+            f"--window-size with --attention-dropout {args.attention_dropout:g}",
+            {FLASH, UNFUSED},
+        ),
+        (not _has_flash_attention(), "no flash-attn installed", {FUSED, UNFUSED}),
+    ]
+    kernels = {name: able for used, name, able in settings if used}
+    found: list[set[str]] = []
+    for size in (2, 3):
+        for names in combinations(kernels, size):
+            if not set.intersection(*(kernels[name] for name in names)) and not any(
+                smaller <= set(names) for smaller in found
+            ):
+                found.append(set(names))
+                fault = f"Transformer Engine has no attention kernel for {' and '.join(names)}"
+                yield Refusal(True, fault, "Change one of them")
+
+
+def _exchange_rules(args: Namespace, kind: str, layer_number: int) -> Iterator[Refusal]:
+    """What one layer's way of exchanging tokens between context-parallel ranks can do."""
+    flag = f"--cp-comm-type {kind}"
+    yield Refusal(
+        kind not in ("p2p", "a2a", "all_gather", "a2a+p2p"),
+        f"{flag} is unknown",
+        "Choose p2p, a2a, all_gather or a2a+p2p",
+    )
+    yield Refusal(
+        args.attention_cp_layout == "contiguous" and not args.experimental_attention_variant,
+        "Megatron's GPT model has no --attention-cp-layout contiguous",
+        "Drop the flag",
+    )
+    yield Refusal(
+        kind in ("p2p", "a2a+p2p")
+        and _has_window(args)
+        and is_layer_window_attention(args.window_size, args.window_attn_skip_freq, layer_number),
+        f"{flag} cannot run with --window-size",
+        "Give the layers that have a window a2a or all_gather",
+    )
+    yield Refusal(
+        kind != "a2a" and args.softmax_type != "vanilla",
+        f"{flag} cannot run with --softmax-type {args.softmax_type}",
+        "Pass --cp-comm-type a2a",
+    )
+    packing = _packing_flag(args)
+    yield Refusal(
+        packing and kind in ("all_gather", "a2a+p2p") and not is_te_min_version("2.18.0.dev0"),
+        f"{flag} with {packing} needs Transformer Engine 2.18 or later",
+        "Upgrade it, or choose p2p or a2a",
+    )
+    if kind in ("a2a", "a2a+p2p") and args.num_attention_heads:
+        levels = args.hierarchical_context_parallel_sizes
+        ranks = levels[0] if kind == "a2a+p2p" and levels else context_ranks(args)
+        grouped = args.group_query_attention and not args.multi_latent_attention
+        total = (grouped and args.num_query_groups) or args.num_attention_heads
+        heads = max(total // args.tensor_model_parallel_size, 1)
+        yield Refusal(
+            heads % ranks,
+            f"{flag} cannot share out a tensor rank's {heads} key-value heads among {ranks} context ranks",
+            "Choose p2p or all_gather, or lower the tensor or context parallel size",
+        )
+
+
+def _padded_document_rules(args: Namespace) -> Iterator[Refusal]:
+    """Padded documents give each rank and each micro-batch another number of tokens."""
+    both = f"{DOCUMENTS} with {CONTEXT} pads each document"
+    yield Refusal(
+        not args.calculate_per_token_loss,
+        f"{both}, so a mean over each rank's tokens would weigh them unequally",
+        "Pass --calculate-per-token-loss",
+    )
+    fixed_shapes = {
+        "--tp-comm-overlap": args.tp_comm_overlap,
+        "--cuda-graph-impl": args.cuda_graph_impl != "none"
+        or args.enable_cuda_graph
+        or args.external_cuda_graph,
+        f"--moe-token-dispatcher-type {args.moe_token_dispatcher_type}": (
+            args.num_experts and args.moe_token_dispatcher_type == "allgather"
+        ),
+    }
+    for flag, used in fixed_shapes.items():
+        remedy = "Choose alltoall" if "dispatcher" in flag else "Drop one of the three"
+        yield Refusal(used, f"{both}, and {flag} needs micro-batches of one length", remedy)
+    yield Refusal(
+        args.num_experts
+        and "seq_aux_loss" in args.moe_router_load_balancing_type
+        and args.micro_batch_size > 1,
+        f"{both}, so seq_aux_loss could not tell the samples of a micro-batch apart",
+        "Pass --micro-batch-size 1",
+    )
+
+
+def _has_flash_attention() -> bool:
+    from transformer_engine.pytorch.attention.dot_product_attention.utils import FlashAttentionUtils as found
+
+    return found.is_installed or found.v3_is_installed or found.v4_is_installed
+
+
+def _has_window(args: Namespace) -> bool:
+    return bool(args.window_size) and args.window_size[0] >= 0
+
+
+def _is_varlen(args: Namespace) -> bool:
+    return args.use_varlen_dataset and not args.varlen_sbhd_validation
+
+
+def _packing_flag(args: Namespace) -> str | None:
+    flags = {
+        DOCUMENTS: args.dataloader_inter_document_masking,
+        "--sft": args.sft,
+        "--use-varlen-dataset": _is_varlen(args),
+        "--sequence-packing-scheduler": args.sequence_packing_scheduler,
+    }
+    return next((flag for flag, used in flags.items() if used), None)

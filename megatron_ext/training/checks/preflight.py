@@ -1,0 +1,62 @@
+"""Run the checks that need the ranks connected, before the model is built."""
+
+from pathlib import Path
+
+import torch.distributed as dist
+from megatron.training import print_rank_0
+from megatron.training.callbacks import Callback, CallbackContext
+
+from ...checkpoints.locate import how_to_track
+from ...checkpoints.metadata import check_shards, saved_arguments
+from ...errors import DirgeoError
+from ..configure import RunPlan
+from ..resume.model_changes import model_changes
+from .selfcheck import compare_with_reference
+
+
+class Preflight(Callback):
+    def __init__(self, run: RunPlan) -> None:
+        self.run = run
+
+    def on_setup_start(self, context: CallbackContext) -> None:
+        self.check_ranks_agree()
+        self.check_checkpoint()
+        self.report_model_changes()
+        compare_with_reference(self.run.config, self.run.edit)
+
+    def check_ranks_agree(self) -> None:
+        """Nodes can be given different flags, or see different folders, and would train on regardless."""
+        run = self.run
+        source = run.start.folder.name if run.start else "random weights"
+        description = f"{run.edit}, --dirgeo-log-interval {run.args.dirgeo_log_interval}, from {source}"
+        plans: list = [None] * dist.get_world_size()
+        dist.all_gather_object(plans, (run.edit.to_dict(), description))
+        for rank, plan in enumerate(plans):
+            if plan != plans[0]:
+                raise DirgeoError(
+                    f"The ranks disagree. Rank 0 has {plans[0][1]}; rank {rank} has {plan[1]}.\n"
+                    "Give every node the same flags and the same --load folder."
+                )
+
+    def check_checkpoint(self) -> None:
+        """One rank looks, since a large job's index is large, and all stop together."""
+        if self.run.start is None:
+            return
+        fault = [_fault_in(self.run.start.folder) if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(fault)
+        if fault[0]:
+            raise DirgeoError(f"{fault[0]}\n{how_to_track(self.run.start.folder.parent)}")
+
+    def report_model_changes(self) -> None:
+        run = self.run
+        if run.start and dist.get_rank() == 0 and (saved := saved_arguments(run.start.folder)):
+            for change in model_changes(saved, run.args, run.config.tokenizer.padded_vocab_size):
+                print_rank_0(f"dirgeo: WARNING: {change}")
+
+
+def _fault_in(folder: Path) -> str | None:
+    try:
+        check_shards(folder)
+    except DirgeoError as error:
+        return str(error)
+    return None

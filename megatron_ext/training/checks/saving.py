@@ -1,0 +1,46 @@
+"""Refuse the flags on which Megatron would fail only at the first save or the first resume."""
+
+import os
+from argparse import Namespace
+
+from megatron.core.dist_checkpointing.strategies.nvrx import NVRX_MIN_VERSION, has_nvrx_async_support
+from megatron.core.transformer.multi_token_prediction import get_mtp_ranks
+from megatron.training.models.gpt import GPTModelConfig
+
+from ...errors import DirgeoError
+
+TRUST_FP8_STATE = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
+
+
+def check_saving(args: Namespace) -> list[str]:
+    """Refuse what cannot be saved, and return a note on what a resume will need."""
+    if args.async_save and not has_nvrx_async_support():
+        raise DirgeoError(
+            f"--async-save needs another package: pip install 'nvidia-resiliency-ext>={NVRX_MIN_VERSION}'. "
+            "Or drop the flag."
+        )
+    fused = args.multi_latent_attention and args.mla_down_proj_fusion and args.transformer_impl != "local"
+    by_parameter = not args.use_distributed_optimizer or args.dist_ckpt_optim_fully_reshardable
+    if args.save and fused and by_parameter and args.ckpt_format == "torch_dist" and not args.no_save_optim:
+        raise DirgeoError(
+            "With --mla-down-proj-fusion, Megatron cannot save this optimizer's state. Drop the flag, or use "
+            "--use-distributed-optimizer without --dist-ckpt-optim-fully-reshardable."
+        )
+    if args.save and args.fp8 and args.fp8_recipe == "delayed" and os.environ.get(TRUST_FP8_STATE) != "1":
+        return [
+            "WARNING: Recent releases of Transformer Engine, such as 2.19, resume --fp8-recipe delayed only "
+            f"with {TRUST_FP8_STATE}=1, as its state is a pickle. "
+            "Set that if you trust the checkpoint's folder, or use another recipe."
+        ]
+    return []
+
+
+def check_model_can_be_saved(model: GPTModelConfig) -> None:
+    """Megatron gives such a last stage a second output weight, and asserts on it at the first save."""
+    last = model.transformer.pipeline_model_parallel_size - 1
+    predicting = get_mtp_ranks(list(range(last + 1)), model.transformer)
+    if last and last in predicting and model.share_embeddings_and_output_weights:
+        raise DirgeoError(
+            "Megatron cannot save or load tied embeddings with --mtp-num-layers in a pipeline. "
+            "Pass --untie-embeddings-and-output-weights, or use one pipeline stage."
+        )

@@ -1,0 +1,1 @@
+"""Start, connect and stop the ranks of a job."""

@@ -1,0 +1,54 @@
+"""End a rank without hanging, however it leaves Megatron's loop.
+
+A CUDA graph holds the NCCL communicators that it captured, and destroying one waits for the graph to be
+freed. `destroy_model_parallel` frees the graphs, so it must come before `destroy_process_group`.
+"""
+
+import atexit
+import signal
+from argparse import Namespace
+from types import TracebackType
+from typing import Self
+
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.training.callbacks import Callback, CallbackContext
+
+from ...errors import DirgeoError
+
+SECONDS_TO_EXIT_AFTER_A_FAILURE = 60
+
+
+class Shutdown(Callback):
+    """A context manager around `pretrain`, which must also get it as a callback."""
+
+    def __init__(self, args: Namespace) -> None:
+        self.uses_graphs = args.cuda_graph_impl != "none" or args.optimizer_cuda_graph
+        self.loop_ended = False
+        if self.uses_graphs and args.exit_signal_handler_for_training:
+            raise DirgeoError(
+                "--exit-signal-handler-for-training hangs under CUDA graphs: it destroys the process group "
+                "while they hold it. Use --exit-signal-handler, which also saves a checkpoint."
+            )
+
+    def on_train_end(self, context: CallbackContext) -> None:
+        self.loop_ended = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        # On a signal, --exit-interval or --exit-duration-in-mins, all ranks end the loop and call sys.exit.
+        if error is None or (isinstance(error, SystemExit) and self.loop_ended):
+            _disconnect()
+        elif self.uses_graphs:
+            # This rank may have failed alone, so it cannot wait for the others. The launcher ends them once
+            # it is gone, and SIGALRM makes sure of that if Python's exit hangs on a communicator.
+            atexit.register(signal.alarm, SECONDS_TO_EXIT_AFTER_A_FAILURE)
+
+
+def _disconnect() -> None:
+    if dist.is_initialized():
+        dist.barrier()  # or rank 0 could take the store away from a rank that still needs it
+        parallel_state.destroy_model_parallel()
+        dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""Decide which checkpoint a run starts from, with which edit, and whether its optimizer state fits."""

@@ -1,0 +1,72 @@
+"""Refuse a checkpoint whose weights or optimizer state do not fit this run's backend, layout or engine."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from megatron.core.dist_checkpointing import check_is_distributed_checkpoint
+
+from ...checkpoints.locate import RELEASE
+from ...checkpoints.record import is_megatrons_own
+from ...errors import Refusal, refuse_all
+from .start import Start
+
+CONVERT = "--ckpt-convert-format torch_dist --ckpt-convert-save DIR"
+SAVE_AGAIN = (
+    "Save it once more as it was trained, with --dist-ckpt-optim-fully-reshardable, or pass --no-load-optim"
+)
+
+
+def check_checkpoint_fits(start: Start, args: Namespace, zero: bool) -> None:
+    if zero and not check_is_distributed_checkpoint(str(start.folder)):
+        fault = f"--deepspeed reads torch_dist checkpoints, and {start.folder} is not one"
+        refuse_all([Refusal(True, fault, f"Convert it first, without --deepspeed: {CONVERT}")])
+    # Another tool's config, such as Megatron-Bridge's, has other keys.
+    if start.run_config and is_megatrons_own(start.run_config):
+        refuse_all(_refusals(start, start.run_config, args, zero))
+
+
+def _refusals(start: Start, saved: dict[str, Any], args: Namespace, zero: bool) -> Iterator[Refusal]:
+    model, optimizer, checkpoint = saved["model"]["transformer"], saved["optimizer"], saved["checkpoint"]
+    folder, backend, form = start.folder, model["transformer_impl"], checkpoint["ckpt_format"]
+    moves = backend != args.transformer_impl
+    both = f"{folder} is from --transformer-impl {backend}, and this run uses {args.transformer_impl}"
+    # The backends name their norms differently, and Megatron would leave them at their initial values.
+    yield Refusal(
+        moves and form != "torch_dist",
+        f"{both}. Its weights cannot move in --ckpt-format {form}",
+        f"Convert it on its own backend: {CONVERT}",
+    )
+    is_skipped = start.finetune or args.no_load_optim or args.skip_train or folder.name == RELEASE
+    if is_skipped or not checkpoint["save_optim"]:
+        return
+    yield Refusal(
+        moves and optimizer["optimizer"] != "adam",
+        f"{both}. Only Adam's state can move",
+        "Pass --no-load-optim to go on from its weights",
+    )
+    if optimizer["use_distributed_optimizer"]:
+        # In flat buffers, whose order depends on the backend. Megatron would load the other backend's without
+        # an error. It does notice another layout, but names the wrong flag.
+        is_flat = not checkpoint["dist_ckpt_optim_fully_reshardable"]
+        layout = "TP {tensor_model_parallel_size} × PP {pipeline_model_parallel_size}"
+        before, now = layout.format(**model), layout.format(**vars(args))
+        is_resharded = before != now and args.use_distributed_optimizer and args.ckpt_format != "fsdp_dtensor"
+        faults = {
+            f"{both}. The distributed optimizer saved its state in that backend's order": moves,
+            f"{folder} has optimizer state for {before}, and this run is {now}": is_resharded,
+            f"{folder} has the distributed optimizer's state in a form that only it can read": zero,
+        }
+        yield from (Refusal(is_flat and applies, fault, SAVE_AGAIN) for fault, applies in faults.items())
+        return
+    yield Refusal(
+        args.use_distributed_optimizer,
+        f"{folder} has the state of ZeRO or of Megatron's plain optimizer, which the distributed optimizer "
+        "cannot read",
+        "Drop --use-distributed-optimizer, or pass --no-load-optim",
+    )
+    yield Refusal(
+        (args.fp16 or args.bf16) and not (optimizer["fp16"] or optimizer["bf16"]),
+        f"{folder} was trained in fp32, and has no master weights for a 16-bit run",
+        "Keep to fp32, or pass --no-load-optim",
+    )

@@ -1,0 +1,239 @@
+"""Every flag on which the two backends differ is honoured by both, or refused by name.
+
+Transformer Engine (TE) is its real Python over the stand-in for its binary.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+
+from tests.support.layouts import EngineTrainer
+from tests.support.on_te.releases import CI_RELEASE, NEWEST, OLDEST
+
+EDIT = "--dirgeo-site value-full --kv-channels 8 --train-iters 3"
+LLAMA = "--swiglu --normalization RMSNorm --disable-bias-linear --ffn-hidden-size 64"
+EXPERTS = f"{LLAMA} --num-experts 4 --moe-router-topk 2 --moe-token-dispatcher-type alltoall"
+LATENT = (
+    "--multi-latent-attention --num-query-groups 4 --kv-lora-rank 16 --qk-head-dim 8 --qk-pos-emb-head-dim 8 "
+    "--v-head-dim 8 --rope-type rope --no-rope-fusion --disable-bias-linear"
+)
+NO_BIAS = "--disable-bias-linear"
+DOCUMENTS = "--dataloader-inter-document-masking"
+
+
+class Case(NamedTuple):
+    flags: str
+    model: str = ""
+    te: str = CI_RELEASE
+    ranks: int = 1
+    quick: bool = False
+
+
+@pytest.fixture
+def train(tokens, tmp_path):
+    return EngineTrainer(tokens, tmp_path)
+
+
+def cases(table):
+    return [
+        pytest.param(case, id=case.flags.replace("--", ""), marks=() if case.quick else pytest.mark.slow)
+        for case in table
+    ]
+
+
+HONOURED = [
+    # Masks and positions
+    Case(DOCUMENTS),
+    Case(f"{DOCUMENTS} --bf16"),
+    Case(f"{DOCUMENTS} --reset-attention-mask --window-size 3,0", te=OLDEST),
+    Case("--reset-position-ids --eod-mask-loss --position-embedding-type learned_absolute"),
+    Case("--window-size 3,0 --window-attn-skip-freq 2"),
+    Case("--window-size=-1,0"),
+    Case("--rotary-interleaved --rotary-percent 0.5 --rotary-base 500"),
+    Case("--use-rope-scaling --rotary-seq-len-interpolation-factor 2 --no-rope-freq 2"),
+    Case("--position-embedding-type yarn"),
+    # Softmax
+    Case("--apply-query-key-layer-scaling"),
+    Case("--apply-query-key-layer-scaling --attention-backend unfused --fp16 --initial-loss-scale 64"),
+    Case("--attention-softmax-in-fp32 --bf16"),
+    Case("--use-mup --mup-base-hidden-size 16"),
+    Case("--attn-logit-softcapping 1 --apply-query-key-layer-scaling --window-size 3,0", te=NEWEST),
+    Case("--softmax-type learnable"),
+    Case("--softmax-type off-by-one"),
+    Case("--attention-output-gate"),
+    Case("--attention-backend local --reset-attention-mask"),
+    Case("--attention-backend local --spec local --attn-logit-softcapping 1"),
+    # Norms
+    Case("--qk-l2-norm --apply-layernorm-1p", quick=True),
+    Case("--apply-layernorm-1p --qk-layernorm --norm-epsilon 0.1", LLAMA),
+    Case("--apply-layernorm-1p --bf16 --tensor-model-parallel-size 2 --sequence-parallel", ranks=2),
+    Case("--fused-residual-rmsnorm --num-experts 2", LLAMA),
+    # Biases and activations
+    Case("--add-qkv-bias", LLAMA),
+    Case("--no-bias-gelu-fusion --no-bias-dropout-fusion"),
+    Case("--squared-relu --no-bias-gelu-fusion"),
+    Case("--quick-geglu --activation-func-clamp-value 0.5 --glu-linear-offset 1 --num-experts 2", NO_BIAS),
+    Case("--use-te-activation-func --no-bias-swiglu-fusion", LLAMA),
+    Case("--use-transformer-engine-op-fuser", LLAMA),
+    # Experts
+    Case("--moe-grouped-gemm --activation-func-clamp-value 0.5 --moe-layer-freq 2", EXPERTS),
+    Case("--moe-grouped-gemm --num-experts 2 --no-bias-gelu-fusion --expert-model-parallel-size 2", ranks=2),
+    Case("--moe-apply-probs-on-input --moe-router-topk 1 --moe-router-pre-softmax", EXPERTS),
+    Case("--moe-shared-expert-intermediate-size 16 --moe-router-dtype fp32 --qk-l2-norm", EXPERTS),
+    Case("--moe-expert-capacity-factor 0.8 --moe-aux-loss-coeff 0.1", EXPERTS),
+    # Latent attention and multi-token prediction
+    Case("--kv-lora-rank 16", LATENT),
+    Case("--q-lora-rank 16 --rope-type yarn --rotary-scaling-factor 4", LATENT),
+    Case("--q-lora-rank 16 --qk-layernorm", LATENT),
+    Case(f"--q-lora-rank 16 {DOCUMENTS}", LATENT),
+    Case("--softmax-type learnable --q-lora-rank 16", LATENT),
+    Case("--mtp-num-layers 1"),
+    # Recomputation and the optimizer
+    Case("--recompute-granularity selective --recompute-modules core_attn mlp", LLAMA),
+    Case("--recompute-granularity selective --recompute-modules moe", EXPERTS),
+    Case("--weight-decay 0.5 --adam-beta1 0.5 --adam-eps 1e-3"),
+]
+
+
+def assert_agree(result, reference, sixteen_bits):
+    loss, norm = (3e-3, 2e-2) if sixteen_bits else (1e-5, 1e-5)
+    assert result.losses == pytest.approx(reference.losses[-len(result.losses) :], rel=loss)
+    assert result.grad_norms == pytest.approx(reference.grad_norms[-len(result.losses) :], rel=norm)
+
+
+@pytest.mark.parametrize("case", cases(HONOURED))
+def test_both_backends_train_alike_from_one_checkpoint(train, tmp_path, case):
+    flags, saved = (EDIT, case.model, case.flags), tmp_path / "saved"
+    on_te = train(*flags, "--save-interval 1 --save", saved, te=case.te, ranks=case.ranks)
+    local = train(*flags, "--ckpt-step 1 --load", saved, ranks=case.ranks)
+    assert "Transformer Engine" in on_te.log.split("dirgeo: backend:")[1].splitlines()[0]
+    assert len(local.losses) == 2
+    assert_agree(local, on_te, "--bf16" in case.flags or "--fp16" in case.flags)
+
+
+TP = "--tensor-model-parallel-size 2"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("te", [None, CI_RELEASE], ids=["local", "TE"])
+def test_latent_attention_on_two_tensor_ranks_follows_one(train, tmp_path, te):
+    def without_the_patch():
+        from megatron_ext.compat.always import latent_gradients
+
+        latent_gradients.install = lambda: None
+
+    flags, saved = (EDIT, LATENT, "--q-lora-rank 16 --qk-layernorm"), tmp_path / "saved"
+    whole = train(*flags, "--save-interval 1 --save", saved, te=te)
+    split = partial(train, *flags, TP, "--ckpt-step 1 --load", saved, te=te, ranks=2)
+    assert_agree(split(), whole, sixteen_bits=False)
+    assert_agree(split("--sequence-parallel"), whole, sixteen_bits=False)
+    assert split(before=without_the_patch).grad_norms != pytest.approx(whole.grad_norms[1:], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_fused_down_projection_is_refused_only_where_megatron_cannot_save_it(train, tmp_path):
+    flags = EDIT, LATENT, "--q-lora-rank 16 --qk-layernorm --mla-down-proj-fusion --save-interval 2"
+    assert "--mla-down-proj-fusion" in train.refusal(*flags, "--save", tmp_path / "saved", te=CI_RELEASE)
+    flags += ("--use-distributed-optimizer",)
+    whole = train(*flags, "--save", tmp_path / "saved", te=CI_RELEASE)
+    assert train(*flags, "--ckpt-step 2 --load", tmp_path / "saved", te=CI_RELEASE).losses == whole.losses[2:]
+
+
+CP = "--context-parallel-size 2"
+PADDED = f"{CP} {DOCUMENTS} --bf16 --calculate-per-token-loss"
+ON_TE, LOCAL_LAYERS, NO_TE = (CI_RELEASE, ""), (CI_RELEASE, "--transformer-impl local"), (None, "")
+
+# Where, the flags, and a piece of each line of the one message.
+REFUSED = {
+    "masks on TE": (
+        ON_TE,
+        "--reset-attention-mask --window-size 3,2 --attention-backend fused --attn-logit-softcapping 1",
+        [
+            "--reset-attention-mask is ignored by Transformer Engine's attention",
+            "Pass --window-size 3,0",
+            "--attn-logit-softcapping needs Transformer Engine 2.20",
+            "no attention kernel for --attention-backend fused and fp32",
+            "no attention kernel for --attention-backend fused and --attn-logit-softcapping",
+        ],
+    ),
+    "masks without TE": (
+        NO_TE,
+        "--reset-attention-mask --no-create-attention-mask-in-dataloader --pipeline-model-parallel-size 3",
+        ["ignored by the middle stages", "ignored under --no-create-attention-mask-in-dataloader"],
+    ),
+    "dense attention": (
+        NO_TE,
+        f"--softmax-type learnable {DOCUMENTS} --window-size=-1,0",
+        [f"--softmax-type with {DOCUMENTS} needs", "would hide every token"],
+    ),
+    "TE installed, not chosen": (
+        LOCAL_LAYERS,
+        f"--fp8-format hybrid --bf16 --fp32-residual-connection --use-te-activation-func {LATENT} "
+        f"--qk-layernorm --moe-mlp-glu-interleave-size 8 {CP}",
+        [
+            "--fp8-format needs Transformer Engine's layers. Drop the flag, or choose no local",
+            "--fp32-residual-connection needs",
+            "--use-te-activation-func with GELU needs",
+            "without --q-lora-rank needs",
+            "--moe-mlp-glu-interleave-size needs",
+            "--context-parallel-size needs Transformer Engine's attention",
+        ],
+    ),
+    "exchanges": (
+        ON_TE,
+        "--context-parallel-size 4 --cp-comm-type a2a ring --attention-cp-layout contiguous",
+        [
+            "no attention kernel for fp32 (no --bf16 or --fp16) and --context-parallel-size",
+            "no --attention-cp-layout contiguous",
+            "2 key-value heads among 4 context ranks",
+            "--cp-comm-type ring is unknown",
+        ],
+    ),
+    "a ring": (
+        ON_TE,
+        f"{CP} --bf16 --window-size 3,0 --attention-dropout 0.1 --softmax-type off-by-one",
+        [
+            "--context-parallel-size and --softmax-type off-by-one and --window-size with --attention-drop",
+            "--cp-comm-type p2p cannot run with --window-size",
+            "--cp-comm-type p2p cannot run with --softmax-type",
+        ],
+    ),
+    "padded documents": (
+        ON_TE,
+        f"{CP} {DOCUMENTS} --bf16 --num-experts 2 --moe-router-load-balancing-type seq_aux_loss "
+        "--cuda-graph-impl local --moe-token-dispatcher-type allgather --disable-bias-linear",
+        [
+            "Pass --calculate-per-token-loss",
+            "--cuda-graph-impl needs micro-batches of one length",
+            "allgather needs micro-batches of one length",
+            "Pass --micro-batch-size 1",
+        ],
+    ),
+    "biases without TE": (
+        NO_TE,
+        "--num-experts 2 --moe-layer-freq 2 --recompute-granularity selective --recompute-modules mlp",
+        ["--recompute-modules mlp never ends", "Pass --disable-bias-linear"],
+    ),
+    "grouped experts with fused GELU": (
+        ON_TE,
+        "--num-experts 2 --moe-grouped-gemm",
+        ["--no-bias-gelu-fusion"],
+    ),
+    "an old release": (
+        (OLDEST, ""),
+        f"{PADDED} --cp-comm-type allgather",
+        [f"all_gather with {DOCUMENTS} needs Transformer Engine 2.18"],
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow if "old" in name else ()) for name in REFUSED]
+)
+def test_one_message_names_every_flag_that_cannot_be_honoured(train, name):
+    (te, choice), flags, expected = REFUSED[name]
+    lines = train.refusal(EDIT, choice, flags, te=te).strip().splitlines()
+    assert len(lines) == len(expected), lines
+    for line, piece in zip(lines, expected, strict=True):
+        assert piece in line
