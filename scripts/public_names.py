@@ -1,0 +1,28 @@
+"""List the names that every later release must keep, by their module under `megatron_ext`.
+
+They are every `__all__`, every import that a doc or an example shows, and every dotted path that a checkpoint
+stores. docs/api.md is generated from them, and tests/released holds them to their released arguments.
+"""
+
+PUBLIC = {
+    "": "DirgeoError Edit",
+    ".analysis.comparison.runs": "CHECKPOINTS",
+    ".analysis.evaluation": "Evaluation Settings",
+    ".analysis.evaluation.run": "evaluate_models",
+    ".checkpoints.locate": "tracked_folder",
+    ".cli.demo": "train",
+    ".cli.main": "main",
+    ".compat": "prepare_megatron",
+    ".convert": "Verifier export_checkpoint import_model",
+    ".data.documents": "Documents HubDataset ReadOptions",
+    ".data.preprocess": "Output Preprocessed preprocess",
+    ".demo.corpus": "build_corpus read_passages",
+    ".demo.launches": "Launch",
+    ".files": "FolderKind check_output_folder",
+    ".hf": "apply_edit attach_edit load_model load_tokenizer read_config save_edited",
+    ".hf.observe": "observe",
+    ".mcore": "add_edit",
+    ".training": "main",
+    ".training.configure": "configure",
+    ".training.model": "edited_block_spec prediction_layer_spec",
+}

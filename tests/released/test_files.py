@@ -1,0 +1,109 @@
+"""What a release stored still opens, whole, and gives the results that the release gave."""
+
+import json
+import shutil
+from contextlib import chdir
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from megatron_ext import Edit
+from megatron_ext.analysis.evaluation import Evaluation
+from megatron_ext.analysis.sweep import measure
+from megatron_ext.cli.main import main
+from megatron_ext.hf import load_model
+from tests.convert.conversions import export
+from tests.released.record import COMMANDS, PREPROCESS, TRAINING
+from tests.support.training import Trainer, read_curves
+
+EDIT = Edit(["value-exclude-self", "residual-mlp"], 0.25, scope="joint")
+IDS = torch.arange(14)[None]
+
+
+@pytest.fixture(
+    params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name, autouse=True
+)
+def stored(request, tmp_path):
+    shutil.unpack_archive(request.param, tmp_path / "stored", filter="data")
+    with chdir(tmp_path / "stored"):
+        yield Path.cwd()
+
+
+class ReleasedTrainer(Trainer):
+    def arguments(self, *flags):
+        return f"{TRAINING} {' '.join(flags)} --tensorboard-dir board".split(), Path("board")
+
+
+def assert_holds(new, old, path=""):
+    """Whatever `old` says, `new` says too."""
+    if isinstance(old, dict):
+        for key in old.keys() - {"versions"}:
+            assert_holds(new[key], old[key], f"{path}/{key}")
+    elif isinstance(old, list):
+        for index, pair in enumerate(zip(new, old, strict=True)):
+            assert_holds(*pair, f"{path}/{index}")
+    else:
+        assert new == (pytest.approx(old, rel=1e-4, abs=1e-5) if isinstance(old, float) else old), path
+
+
+def test_preprocessing_writes_the_same_bytes():
+    assert main(f"{PREPROCESS} again".split()) == 0
+    for suffix in ("bin", "idx"):
+        again, released = (Path(f"{name}_text_document.{suffix}") for name in ("again", "tokens"))
+        assert again.read_bytes() == released.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("run", "flags"), [("none", ""), ("edited", ""), ("zero", "--deepspeed --deepspeed_config zero.json")]
+)
+def test_a_checkpoint_resumes_with_its_edit_its_optimizer_and_its_data(run, flags):
+    resumed = ReleasedTrainer(None, ".")(f"--load runs/{run}/checkpoints --ckpt-step 2", flags)
+    released = read_curves(Path("runs", run, "tensorboard"))
+    assert resumed.losses == pytest.approx([released["lm loss"][step] for step in (3, 4)], abs=1e-5)
+    assert resumed.grad_norms == pytest.approx([released["grad-norm"][step] for step in (3, 4)], rel=1e-4)
+    assert "dirgeo: WARNING" not in resumed.log
+
+
+def test_an_import_trains():
+    result = ReleasedTrainer(None, ".")(Path("imported/flags.txt").read_text(), "--train-iters 1")
+    assert f"edit: {EDIT}" in result.log and "dirgeo: WARNING" not in result.log
+
+
+@pytest.mark.parametrize("checkpoint", ["runs/edited/checkpoints", "imported"])
+def test_a_checkpoint_exports_the_same_model(checkpoint):
+    assert export(checkpoint, "again").edit == EDIT
+    torch.testing.assert_close(*(load_file(f"{x}/model.safetensors") for x in ("again", "runs/edited/hf")))
+
+
+@torch.no_grad()
+def test_an_export_computes_the_same_with_its_own_code_and_with_todays(monkeypatch, stored):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(stored / "modules"))
+    monkeypatch.syspath_prepend(stored / "modules")
+    with_its_own = AutoModelForCausalLM.from_pretrained("runs/edited/hf", trust_remote_code=True)
+    assert not type(with_its_own).__module__.startswith("megatron_ext")
+    torch.testing.assert_close(load_model("runs/edited/hf")(IDS).logits, with_its_own(IDS).logits)
+
+
+def test_scores_open_and_come_out_the_same():
+    released = json.loads(Path("runs/edited/zero-shot.json").read_text())
+    assert Evaluation.load("runs/edited/zero-shot.json").to_dict() == released
+    assert main(["eval", "runs/edited/hf", "--tasks", "quiz.jsonl", "--output", "again.json"]) == 0
+    assert_holds(json.loads(Path("again.json").read_text())["rows"], released["rows"])
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_report_has_all_that_the_released_one_had(name):
+    released = json.loads(Path(f"{name}.json").read_text())
+    Path("sweep.progress.json").unlink()
+    assert main(f"{COMMANDS[name]} --output {name}".split()) == 0
+    assert_holds(json.loads(Path(name, "results.json").read_text()), released)
+
+
+def test_an_unfinished_sweep_keeps_its_points(monkeypatch):
+    path = Path("sweep.progress.json")
+    monkeypatch.setattr(measure, "_fingerprint", lambda *args: json.loads(path.read_text())["fingerprint"])
+    losses = [point["loss"] for point in json.loads(Path("sweep.json").read_text())["points"]]
+    assert list(measure.Journal(path, None, None).losses.values()) == losses
