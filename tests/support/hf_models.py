@@ -28,6 +28,7 @@ CONFIGS = {
     "qwen3_moe": {**_GROUPED, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
     # Full removal leaves the first token only rounding error, which the next norm multiplies by eps^-1/2.
     "gemma3_text": {**_GROUPED, **_MIXED, "query_pre_attn_scalar": 50, "rms_norm_eps": 0.1},
+    "olmo2": {**_GROUPED, "rms_norm_eps": 0.1},
 }
 _VISION = {**_SHAPE, "num_hidden_layers": 1, "image_size": 8, "patch_size": 2}
 

@@ -1,0 +1,14 @@
+"""OLMo 2: each sub-layer reads the stream as it is, and a norm ends it."""
+
+from .common.edit_points import Branch, EditPoints
+from .common.family import Family
+
+FAMILY = Family(
+    "OLMo 2",
+    "olmo2",
+    EditPoints(
+        "Olmo2",
+        attention_branch=Branch("self_attn", "post_attention_layernorm"),
+        mlp_branch=Branch("mlp", "post_feedforward_layernorm"),
+    ),
+)
