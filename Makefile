@@ -2,7 +2,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 UV = $$(command -v uv || echo .uv/bin/uv)
 
-.PHONY: setup demo test test-full test-compress test-gpu test-bundle lint qualify bundle bench bench-memory constraints
+.PHONY: setup demo test test-full test-compress test-gpu test-bundle lint docs qualify bundle bench bench-memory constraints
 
 setup: $(READY)
 
@@ -34,6 +34,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/python -m scripts.generate_docs
 
 # These three measure the machine's own torch and Transformer Engine, so in the container they need no .venv.
 # On an offline machine, the bundle adds what its Python lacks.

@@ -1,0 +1,44 @@
+"""The manual agrees with the source."""
+
+import re
+
+import pytest
+
+from tests.docs.pages import PAGES
+from tests.support.ranks import ROOT, on_ranks
+
+
+def test_the_generated_parts_are_up_to_date():
+    def stale():
+        from scripts.generate_docs import updated_pages
+
+        return [page.name for page, text in updated_pages().items() if page.read_text() != text]
+
+    assert on_ranks(stale) == [[]], "Run `make docs`."
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_every_link_and_every_named_file_exists(name):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", PAGES[name]):
+        path, _, anchor = link.partition("#")
+        target = (ROOT / name).parent / path if path else ROOT / name
+        assert target.exists() and (not anchor or anchor in anchors(target)), link
+    for path in re.findall(r"[` ]([a-z_]+/[a-z_0-9/]+\.py)\b", PAGES[name]):
+        assert (ROOT / path).exists() or (ROOT / "megatron_ext" / path).exists(), path
+
+
+def test_the_troubleshooting_page_quotes_real_messages():
+    source = "".join(path.read_text() for path in (ROOT / "megatron_ext").rglob("*.py"))
+    symptoms = "".join(re.findall(r"^\| (`.*?) \|", PAGES["docs/troubleshooting.md"], re.MULTILINE))
+    quoted = re.findall("`(.*?)`", symptoms)
+    # The parts that are filled in when a message is made.
+    pieces = (
+        re.split(r"\.\.\.|value-exclude-self|--attention-dropout .*|megatron-core .*|^the ", x)
+        for x in quoted
+    )
+    assert len(quoted) > 10 and [part for parts in pieces for part in parts if part not in source] == []
