@@ -10,14 +10,8 @@ from pathlib import Path
 from runpy import run_path
 
 PACKAGES = (
-    "dirgeo",
-    "torch",
-    "triton",
-    "megatron-core",
-    "deepspeed",
-    "transformer-engine",
-    "apex",
-    "transformers",
+    *("dirgeo", "torch", "triton", "megatron-core"),
+    *("deepspeed", "transformer-engine", "apex", "transformers"),
 )
 UNKNOWN = "unknown"
 

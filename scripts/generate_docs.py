@@ -18,15 +18,22 @@ from megatron_ext.settings.table import ROWS
 from .public_names import PUBLIC
 
 DOCS = Path(__file__).parents[1] / "docs"
+REFUSED_VALUES = {
+    "attention_dropout": " above 0",
+    "softmax_type": " other than `vanilla`",
+    "attention_backend": " `flash` or `unfused`",
+}
 
 
 def conflicts() -> str:
     labels = defaultdict(list)
     for setting in ROWS:
         for conflict in setting.conflicts:
-            labels[conflict.sites, conflict.reason, conflict.remedy].append(setting.label(conflict))
+            labels[conflict.sites, conflict.reason, conflict.remedy].append(
+                f"`{setting.label(conflict)}`{REFUSED_VALUES.get(setting.name, '')}"
+            )
     rows = (
-        f"| {_listed(names)} | {_listed(list(sites))} | {reason[0].upper()}{reason[1:]} | {remedy} |"
+        f"| {', '.join(names)} | {_listed(list(sites))} | {reason[0].upper()}{reason[1:]} | {remedy} |"
         for (sites, reason, remedy), names in labels.items()
     )
     return "\n".join(["| Setting | Refused at | Why | Remedy |", "|---|---|---|---|", *rows])
@@ -67,7 +74,7 @@ def _member(name: str, value: Any) -> str | None:
     if not (inspect.isroutine(value) or isinstance(value, property)):
         return None
     summary = (inspect.getdoc(value) or "").partition("\n")[0]
-    return f"- `{name if isinstance(value, property) else _signature(name, value)}` {summary}".rstrip()
+    return f"- `{name if isinstance(value, property) else _signature(name, value)}`: {summary}".rstrip(": ")
 
 
 def _signature(name: str, value: Any) -> str:
@@ -82,7 +89,7 @@ def _signature(name: str, value: Any) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(name if name.startswith("fp32 on") else f"`{name}`" for name in names)
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def updated_pages() -> dict[Path, str]:

@@ -55,8 +55,8 @@ def recorded_edit(
         # Release 0.1 stored a sentence for such a model.
         if isinstance(stored, str) or (isinstance(stored, dict) and stored.get("format") == LAYER_EDITS.name):
             raise DirgeoError(
-                "Its layers have different edits, which dirgeo cannot export or resume. Run it with the "
-                "script that trained it. In a new run, give all layers one Edit, and choose with `layers`."
+                "Its layers have different edits, or only some in a pipeline have one. dirgeo cannot export "
+                "or resume that. In a new run, give all layers one Edit, and choose among them with `layers`."
             )
         return None if stored is None else Edit.from_dict(stored)
     except DirgeoError as error:

@@ -1,4 +1,4 @@
-"""Keep the released import path of the demo's `train`."""
+"""Re-export the demo's `train`, which existing programs import from here."""
 
 from .commands.demo import train
 

@@ -14,7 +14,7 @@ FORMATS = {
     "parquet": (".parquet",),
     "text": (".txt", ".text", ".md", ".rst", ".raw", ".tokens"),
 }
-COMPRESSIONS = {".gz": "gz", ".zst": "zst", ".zstd": "zst"}
+COMPRESSIONS = {".gz": None, ".zst": "zst", ".zstd": "zst"}
 TEXT_UNITS = ("paragraph", "line", "file")
 
 
@@ -125,9 +125,9 @@ def _describe(path: Path, options: ReadOptions) -> LocalInput:
             f"{path} is a folder that save_to_disk did not write. Name its files, as in '{path}/**/*.jsonl'."
         )
     size = path.stat().st_size if path.is_file() else None
-    if size == 0 and path.suffix.lower() in COMPRESSIONS:
+    if size in (0, 1) and path.suffix.lower() in COMPRESSIONS:
         raise DirgeoError(
-            f"{path} is cut short or damaged: it has no bytes. Fetch it again, or leave it out."
+            f"{path} is cut short or damaged: it has no header. Fetch it again, or leave it out."
         )
     return LocalInput(path, options.format or _format_from_name(path), size)
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -82,8 +83,11 @@ def _joined(lines: Iterator[_Line], options: ReadOptions) -> Record:
 def _lines(file: io.BufferedReader, name: str, options: ReadOptions, limit: int) -> Iterator[_Line]:
     number = 0
     try:
-        stream: Any = xopen(file, "rb", threads=0, format=COMPRESSIONS.get(Path(name).suffix.lower()))
-        encoding = identify_sig_or_bom(stream.peek(4))[0] or options.encoding
+        # With no name, the content decides. Only pzstd's files cannot be told by their first bytes.
+        unnamed = os.fdopen(file.fileno(), "rb", closefd=False)
+        stream: Any = xopen(unnamed, "rb", threads=0, format=COMPRESSIONS.get(Path(name).suffix.lower()))
+        marked, _ = identify_sig_or_bom(stream.peek(4))
+        encoding = marked if marked in ("utf_8", "utf_16", "utf_32") else options.encoding
         # Undecodable bytes become surrogates, so that the fault is pinned to its line, and can be skipped.
         with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
             while line := text.readline(limit + 2):  # with room for a byte-order mark and the newline

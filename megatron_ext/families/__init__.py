@@ -1,6 +1,6 @@
-"""Describe each model family in one module: its edit points, its config rules and its tensors.
+"""Describe each model family in one module. A new module here is found without registering it.
 
-Every module here that has a `FAMILY` is found by itself. `common/` has the parts that families are made of.
+Each defines a `FAMILY`, with its edit points, config rules and tensors. `common/` has their parts.
 """
 
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""OLMo 2: each sub-layer reads the stream as it is, and a norm ends it."""
+"""OLMo 2: it normalises the output of each sub-layer, and not its input."""
 
 from .common.edit_points import Branch, EditPoints
 from .common.family import Family

@@ -1,4 +1,4 @@
-"""Define one projection's settings, and the interface between autograd and the passes over memory.
+"""Define a projection's settings, and `Passes`: the functions that compute an edit and its gradient.
 
 Tensors end in `[heads, dim]`, after one or two token dimensions. With `a` the token's attention to itself
 (0 except under exclude-self) and `δ = s∥ − s⊥`, every value edit is one scalar `c` a head:

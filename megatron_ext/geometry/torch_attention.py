@@ -74,13 +74,9 @@ class CpuFlash:
     def backward(
         self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, state: State
     ) -> Grads:
+        inputs = _to_aten(grad, query, key, value, output)
         dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *_to_aten(grad, query, key, value, output),
-            *state,
-            0.0,
-            self.causal,
-            attn_mask=self.bias,
-            scale=self.scale,
+            *inputs, *state, 0.0, self.causal, attn_mask=self.bias, scale=self.scale
         )
         return _from_aten(dq, query), _from_aten(dk, key), _from_aten(dv, value)
 
@@ -99,19 +95,10 @@ class CudaFlash:
     def backward(
         self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, state: State
     ) -> Grads:
-        lse, seed, offset = state
+        lse, *random_state = state
+        inputs, lengths = _to_aten(grad, query, key, value, output), (query.size(0), key.size(0))
         dq, dk, dv = aten._scaled_dot_product_flash_attention_backward(
-            *_to_aten(grad, query, key, value, output),
-            lse,
-            None,
-            None,
-            query.size(0),
-            key.size(0),
-            0.0,
-            self.causal,
-            seed,
-            offset,
-            scale=self.scale,
+            *inputs, lse, None, None, *lengths, 0.0, self.causal, *random_state, scale=self.scale
         )
         return _from_aten(dq, query), _from_aten(dk, key), _from_aten(dv, value)
 
@@ -125,13 +112,9 @@ class CudaEfficient:
     bias: Tensor | None = None
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Forward:
+        inputs = _to_aten(query, by_head(key, query), by_head(value, query))
         output, lse, seed, offset = aten._scaled_dot_product_efficient_attention(
-            *_to_aten(query, by_head(key, query), by_head(value, query)),
-            self._expanded_bias(query),
-            True,
-            0.0,
-            self.causal,
-            scale=self.scale,
+            *inputs, self._expanded_bias(query), True, 0.0, self.causal, scale=self.scale
         )
         unpadded = lse[..., : query.size(0)]
         return _from_aten(output, value), _own_lse(unpadded, self.bias), (lse, seed, offset)
@@ -142,15 +125,9 @@ class CudaEfficient:
         # This backward takes the row stride of `output` to be that of a contiguous [batch, sequence, ...].
         output = output.transpose(0, 1).contiguous().transpose(0, 1)
         *inputs, output = _to_aten(grad, query, by_head(key, query), by_head(value, query), output)
+        bias, wanted = self._expanded_bias(query), [True, True, True, False]
         dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
-            *inputs,
-            self._expanded_bias(query),
-            output,
-            *state,
-            0.0,
-            [True, True, True, False],
-            self.causal,
-            scale=self.scale,
+            *inputs, bias, output, *state, 0.0, wanted, self.causal, scale=self.scale
         )
         dk, dv = (d.unflatten(1, (key.size(2), -1)).sum(2) for d in (dk, dv))
         return _from_aten(dq, query), _from_aten(dk, key), _from_aten(dv, value)

@@ -1,4 +1,4 @@
-"""Implement `Passes` in plain torch, for any device.
+"""Compute an edit and its gradient in plain torch, on any device.
 
 Query heads are viewed as `[groups, heads per group]`, so that a group's `v` broadcasts and is never repeated.
 These passes never lend the edited output to attention's backward. They always rebuild the true one.

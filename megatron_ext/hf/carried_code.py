@@ -8,12 +8,7 @@ from ..families import EDIT_POINTS
 ENTRY = "modeling_dirgeo"
 _IMPORT = re.compile(r"^from (\.+)((?:\w+\.)*)(\w+) import ", re.MULTILINE)
 # The families' modules also hold their conversion, so a saved model gets only this table of them.
-_FAMILIES = f'''"""The edit points of each family, as dirgeo had them when it saved this model."""
-
-from .edit_points import Branch, EditPoints
-
-EDIT_POINTS = {EDIT_POINTS!r}
-'''
+_FAMILIES = f"from .edit_points import Branch, EditPoints\n\nEDIT_POINTS = {EDIT_POINTS!r}\n"
 
 
 def write_code(folder: Path) -> None:
@@ -22,8 +17,11 @@ def write_code(folder: Path) -> None:
     transformers follows only imports of the form `from .sibling import`, so every import becomes one.
     """
     pending, texts = [Path(__file__).with_name(f"{ENTRY}.py")], {"families.py": _FAMILIES}
+    sources: dict[str, Path] = {}
     while pending:
-        if (source := pending.pop()).name not in texts:
+        source = pending.pop()
+        assert sources.setdefault(source.name, source) == source, f"two carried modules are {source.name}"
+        if source.name not in texts:
             text = source.read_text(encoding="utf-8")
             texts[source.name] = _IMPORT.sub(r"from .\3 import ", text)
             for dots, packages, name in _IMPORT.findall(text):

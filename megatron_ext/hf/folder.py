@@ -16,13 +16,7 @@ from .model_files import find_file, read_json, weight_files
 from .modeling_dirgeo import EDIT_KEY, identity, stock_names
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-COMPANIONS = (
-    "config.json",
-    "generation_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "LICENSE",
-)
+CONFIGS = ("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json")
 
 
 def attach_edit(folder: str | Path, edit: Edit) -> None:
@@ -53,7 +47,7 @@ def save_edited(
     check_output_folder(out, overwrite, MODEL, [path_or_name])
     check_editable(path_or_name, edit)
     sources = weight_files(path_or_name)
-    sources += filter(None, (find_file(path_or_name, name) for name in COMPANIONS))
+    sources += filter(None, (find_file(path_or_name, name) for name in (*CONFIGS, "LICENSE")))
     has_tokenizer = any(find_file(path_or_name, name) for name in TOKENIZER_FILES)
     tokenizer = load_tokenizer(path_or_name) if has_tokenizer else None
     with staged(out, overwrite) as draft:

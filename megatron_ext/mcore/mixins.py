@@ -1,4 +1,4 @@
-"""Subclass whichever classes a spec names, when the spec is edited."""
+"""Make subclasses of Megatron's classes that have dirgeo's behaviour mixed in."""
 
 from functools import cache
 

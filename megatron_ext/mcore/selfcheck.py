@@ -78,11 +78,8 @@ def worst_error(problem: Problem, edit: Edit, site: str) -> float:
 
     The site `none` stands for attention without an edit.
     """
-    heads, length, batch = (
-        problem.groups * problem.heads_per_group,
-        problem.length,
-        1 if problem.packed else 2,
-    )
+    heads, length = problem.groups * problem.heads_per_group, problem.length
+    batch = 1 if problem.packed else 2
     dim, value_dim = problem.head_dim, problem.value_dim or problem.head_dim
     shapes: list[tuple[int, ...]]
     fast: Callable[..., Tensor]

@@ -1,1 +1,1 @@
-"""Classify each of Megatron's settings once, for refusals, resume warnings, export, `compare` and docs."""
+"""Classify Megatron's settings: which conflict with an edit or ZeRO, change the model, or block export."""

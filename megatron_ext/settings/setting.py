@@ -50,6 +50,8 @@ class Setting:
     """The values at which it does nothing."""
     needs: str | None = None
     """It does nothing unless this other setting is on."""
+    unless: tuple[str, ...] = ()
+    """It does not change the function if one of these is on."""
     exportable: bool = True
     """False if no Hugging Face family computes a model that has it on."""
     ignored: bool = False
@@ -60,13 +62,11 @@ class Setting:
     zero_key: str | None = None
     """What does the same in DeepSpeed's JSON."""
 
-    def is_read(self, settings: Mapping[str, Any]) -> bool:
-        return self.needs is None or bool(settings.get(self.needs))
-
     def is_on(self, settings: Mapping[str, Any]) -> bool:
+        if (self.needs and not settings.get(self.needs)) or any(map(settings.get, self.unless)):
+            return False
         value = settings.get(self.name)
-        values = value if isinstance(value, list) else [value]
-        return self.is_read(settings) and any(item not in self.off for item in values)
+        return any(item not in self.off for item in (value if isinstance(value, list) else [value]))
 
     def label(self, conflict: Conflict, value: object = "") -> str:
         return conflict.shown.format(name=self.name, flag=self.name.replace("_", "-"), value=value).strip()

@@ -57,6 +57,18 @@ def test_files_as_people_save_them_read_like_clean_ones(write, variant, compress
         assert read(write(name + compression, COMPRESSORS[compression](SAVED_AS[variant](content)))) == TEXTS
 
 
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
+@pytest.mark.parametrize("compression", COMPRESSORS)
+def test_the_content_decides_over_the_name(write, name, compression):
+    """A browser may unpack a download and keep its name."""
+    assert read(write(name, COMPRESSORS[compression](PLAIN.encode()))) == TEXTS
+
+
+def test_only_the_marks_of_utf_8_16_and_32_count(write):
+    documents = Documents(write("a.txt", "+/v8 is UTF-7's"), ReadOptions(text_unit="file"))
+    assert [(text, documents.fraction_read) for text in documents] == [("+/v8 is UTF-7's", 1.0)]
+
+
 def test_files_with_byte_order_marks_can_be_concatenated(write):
     assert read(write("a.jsonl", JSONL.encode("utf-8-sig") * 2)) == TEXTS * 2
 

@@ -34,6 +34,7 @@ ELSEWHERE = {
 SMALLER = {
     r"^dirgeo eval (?!.*--tasks)": "--tasks piqa.jsonl",
     r"^dirgeo compression": "--make wanda-2of4",  # AWQ needs the other environment
+    r"^dirgeo profile": "--prompt 'The keys'",  # the tiny tokenizer has a token per byte
     r"^lm_eval": "--include_path tasks --device cpu",
     r"^python examples/evidence.py": "--steps 2",
     r"benchmarks\.hf_edit": "--rounds 3 --output results",

@@ -3,13 +3,12 @@
 import re
 from argparse import Namespace
 from collections import Counter
-from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from megatron_ext.settings.table import EXECUTION, FUNCTION, ROWS, lookup
+from megatron_ext.settings.table import ROWS, SETTINGS
 from megatron_ext.training.resume.model_changes import model_changes
 from tests.support.ranks import on_ranks
 
@@ -32,8 +31,8 @@ def megatrons_settings():
 
 
 def test_every_setting_of_the_installed_megatron_has_been_judged(megatrons_settings):
-    assert {name for name in megatrons_settings if lookup(name) is None} == set()
-    assert lookup("residual_gain") is None
+    assert megatrons_settings - SETTINGS.keys() == set()
+    assert not SETTINGS.keys() & {"logits_scaling", "disable_rope", "linear_scale"}  # a fork's
 
 
 def test_a_row_that_refuses_something_names_one_real_setting(megatrons_settings):
@@ -42,28 +41,34 @@ def test_a_row_that_refuses_something_names_one_real_setting(megatrons_settings)
     assert {row.needs for row in ROWS} - megatrons_settings == {None}
 
 
-def test_no_setting_has_two_rows_and_its_own_row_wins():
+def test_no_setting_has_two_rows():
     assert Counter(row.name for row in ROWS).most_common(1)[0][1] == 1
-    assert (lookup("log_max_attention_logit").effect, lookup("mup_width_mult").effect) == (
-        EXECUTION,
-        FUNCTION,
-    )
 
 
-def test_megatron_reads_no_setting_that_is_marked_as_ignored(megatrons_settings):
+def test_megatron_reads_no_setting_that_is_marked_as_ignored():
     (folder,) = find_spec("megatron").submodule_search_locations
     source = "\n".join(path.read_text() for path in Path(folder).rglob("*.py"))
     read = set(re.findall(r"""(?:\.|(?<!dest=)['"])(\w+)""", source))
-    patterns = [row.name for row in ROWS if row.ignored]
-    ignored = {name for name in megatrons_settings if any(fnmatchcase(name, p) for p in patterns)}
+    ignored = {row.name for row in ROWS if row.ignored}
     assert "openai_gelu" in ignored and "rotary_base" in read
     assert ignored & read == set()
 
 
-def test_a_resume_warns_of_whatever_changes_the_function_and_of_nothing_else():
-    saved = {"glu_linear_offset": 0.0, "lr": 1.0, "bf16": True, "moe_router_topk": 2, "num_experts": None}
-    now = {"glu_linear_offset": 1.0, "lr": 2.0, "bf16": False, "moe_router_topk": 1, "num_experts": None}
-    (warning,) = model_changes(Namespace(**saved), Namespace(**now), 0)
-    assert "checkpoint's glu_linear_offset from 0.0 to 1.0. " in warning
-    (warning,) = model_changes(Namespace(**saved), Namespace(**now | {"num_experts": 4}), 0)
-    assert "moe_router_topk from 2 to 1" in warning
+@pytest.mark.parametrize(
+    ("name", "old", "new", "model", "warns"),
+    [
+        ("glu_linear_offset", 0.0, 1.0, {}, True),
+        ("num_attention_heads", 4, 8, {}, True),
+        ("lr", 1.0, 2.0, {}, False),
+        ("bf16", True, False, {}, False),
+        ("moe_router_topk", 2, 1, {"num_experts": 4}, True),
+        ("moe_router_topk", 2, 1, {}, False),
+        ("moe_router_load_balancing_type", "sinkhorn", "aux_loss", {"num_experts": 4}, True),
+        ("moe_router_load_balancing_type", "none", "aux_loss", {"num_experts": 4}, False),
+        ("use_te_activation_func", True, False, {}, True),
+        ("bias_gelu_fusion", True, False, {"swiglu": True}, False),
+    ],
+)
+def test_a_resume_warns_only_of_what_changes_the_function(name, old, new, model, warns):
+    warnings = list(model_changes(Namespace(**{name: old}, **model), Namespace(**{name: new}, **model), 0))
+    assert [f"{name} from {old} to {new}" in warning for warning in warnings] == [True] * warns

@@ -114,12 +114,8 @@ def _scores(comparison: Comparison, arm: Arm, name: str) -> tuple[str, str, list
     score, change = comparison.zero_shot(arm, name), comparison.zero_shot_difference(arm, name)
     style = ".1%" if score is None or 0 <= score.mean <= 1 else ".2f"
     margins = [change.margin if change else None, comparison.zero_shot_example_margin(arm, name)]
-    return (
-        f"{score.mean:{style}}" if score else "",
-        f"{change.mean:+{style}}" if change else "",
-        margins,
-        style,
-    )
+    cells = f"{score.mean:{style}}" if score else "", f"{change.mean:+{style}}" if change else ""
+    return *cells, margins, style
 
 
 def _runs_table(comparison: Comparison) -> Table:

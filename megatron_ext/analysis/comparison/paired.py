@@ -174,11 +174,8 @@ def _arms(runs: Sequence[Run]) -> list[Arm]:
         edit = Edit(NONE) if run.edit.is_none else run.edit
         if (twin := groups.setdefault(edit, {}).setdefault(run.seed, run)) is not run:
             raise DirgeoError(f"{twin.folder} and {run.folder} have the same edit and seed. Leave one out.")
-    return [
-        Arm(
-            edit,
-            " + ".join(edit.sites) if edit == Edit(edit.sites) else str(edit),
-            dict(sorted(seeds.items())),
-        )
-        for edit, seeds in groups.items()
-    ]
+    return [Arm(edit, _label(edit), dict(sorted(seeds.items()))) for edit, seeds in groups.items()]
+
+
+def _label(edit: Edit) -> str:
+    return " + ".join(edit.sites) if edit == Edit(edit.sites) else str(edit)

@@ -9,7 +9,7 @@ from ...checkpoints.record import ARGUMENT
 from ...errors import DirgeoError
 from ...geometry.edit import NONE, Edit
 from ...settings.setting import Effect
-from ...settings.table import lookup
+from ...settings.table import SETTINGS
 from ..curves import EVENT_FILES, TRAINING_LOSS, Curve, read_log
 from ..evaluation import Evaluation
 
@@ -75,7 +75,7 @@ def _read_run(folder: Path) -> Run:
 
 def _can_change_a_result(name: str) -> bool:
     """Leave out the edit and the seed, which are what runs are meant to differ in."""
-    if setting := lookup(name):
+    if setting := SETTINGS.get(name):
         return name != "seed" and setting.effect is not Effect.BOOKKEEPING and not setting.ignored
     return not name.startswith(("_", "dirgeo_"))
 

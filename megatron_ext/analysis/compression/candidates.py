@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -77,13 +78,7 @@ class Maker:
         if method == AWQ:
             quantize(model, *read_config(self.name), self.tokenizer, calibration, size)
         else:
-            prune(
-                model,
-                calibration,
-                WANDA_BLOCKS[method],
-                size,
-                lambda done: progress(f"{method}: pruning", done),
-            )
+            prune(model, calibration, WANDA_BLOCKS[method], size, partial(progress, f"{method}: pruning"))
         return model
 
     def save(self, model: PreTrainedModel, folder: Path, overwrite: bool) -> None:

@@ -9,15 +9,8 @@ from ...geometry.edit import DROP_DIAGONAL, NONE, RESIDUAL_ATTN, VALUE_EXCLUDE_S
 # Preset -> harness task -> shots. RULER needs none: it is a group of the harness's own.
 PRESETS = {
     "paper-six": {"arc_easy": 0, "boolq": 0, "hellaswag": 0, "openbookqa": 0, "piqa": 0, "winogrande": 0},
-    "paper-seven": {
-        "openbookqa": 0,
-        "piqa": 0,
-        "boolq": 0,
-        "rte": 0,
-        "winogrande": 5,
-        "hellaswag": 10,
-        "arc_challenge": 25,
-    },
+    "paper-seven": dict.fromkeys(("openbookqa", "piqa", "boolq", "rte"), 0)
+    | {"winogrande": 5, "hellaswag": 10, "arc_challenge": 25},
 }
 
 # The paper reports `acc` for these and `acc_norm` for the rest.

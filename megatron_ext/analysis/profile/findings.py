@@ -119,13 +119,8 @@ def _diagonal(view: DiagonalView) -> Picture:
 
 def _tokens(view: DiagonalView) -> Table:
     rows = [
-        (
-            index,
-            repr(token),
-            number(view.weights[index][index]),
-            *(number(x[index]) for x in view.change.values()),
-        )
-        for index, token in enumerate(view.tokens)
+        (at, repr(token), number(view.weights[at][at]), *(number(x[at]) for x in view.change.values()))
+        for at, token in enumerate(view.tokens)
     ]
     columns = ("Position", "Token", "Weight on itself", *(f"Change: {site}" for site in view.change))
     return Table(columns, rows, "The diagonal, token by token.", folded=True)

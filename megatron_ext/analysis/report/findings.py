@@ -13,9 +13,7 @@ from .page import Picture, Section, Table, render_page
 from .plots import figure_bytes
 
 RESULTS, PAGE = "results.json", "report.html"
-REPORT = FolderKind.holding_only(
-    "a report", RESULTS, PAGE, "sweep-*.p[dn][fg]", "profile-*.p[dn][fg]", "compression-*.p[dn][fg]"
-)
+REPORT = FolderKind.holding_only("a report", RESULTS, PAGE, *(f"{kind}-*.p[dn][fg]" for kind in REPORTS))
 PARTS = {"attention": "Attention", "mlp": "MLP", "block": "Block"}
 
 

@@ -46,12 +46,8 @@ def _table(points: Points, caption: str) -> Table:
     for edit, result in points.items():
         site, *scales = _named(edit).values()
         change = "n/a" if result.loss is None or unedited is None else f"{result.loss - unedited:+.4f}"
-        values = (
-            number(result.loss, 4),
-            change,
-            number(result.perplexity, 2),
-            number(result.word_perplexity, 2),
-        )
+        perplexities = number(result.perplexity, 2), number(result.word_perplexity, 2)
+        values = number(result.loss, 4), change, *perplexities
         rows.append((site, *("" if scale is None else f"{scale:g}" for scale in scales), *values))
     return Table(("Site", "s∥", "s⊥", "Loss", "Loss change", "Perplexity", "Word perplexity"), rows, caption)
 

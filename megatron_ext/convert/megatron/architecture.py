@@ -5,7 +5,7 @@ from typing import Any
 
 from ...errors import DirgeoError
 from ...families.common.architecture import TANH_GELU, Architecture
-from ...settings.table import ROWS, lookup
+from ...settings.table import ROWS, SETTINGS
 from .checkpoint import Checkpoint
 
 # Field of Megatron's model config -> the argument that it comes from.
@@ -54,7 +54,7 @@ def check_settings(
     checkpoint: Checkpoint, settings: Mapping[str, Any], ignored: Collection[str]
 ) -> list[str]:
     """Refuse every setting that the export would lose. Returns notes on those that it cannot judge."""
-    unknown_fields = [name for name in _config_fields(checkpoint) if not lookup(name) and settings[name]]
+    unknown_fields = [name for name in _config_fields(checkpoint) if name not in SETTINGS and settings[name]]
     lost = [setting.name for setting in ROWS if not setting.exportable and setting.is_on(settings)]
     if settings.get("num_experts") and _saves_experts_scrambled(settings):
         lost.append("moe_mlp_glu_interleave_size")
@@ -69,8 +69,7 @@ def check_settings(
     if foreign := sorted(
         name
         for name, value in checkpoint.arguments.items()
-        if value
-        and not (lookup(name) or name in (*ignored, *unknown_fields) or name.startswith(_OWN_PREFIXES))
+        if value and not (name in (*SETTINGS, *ignored, *unknown_fields) or name.startswith(_OWN_PREFIXES))
     ):
         notes.append(
             f"The run had arguments that Megatron 0.21 does not: {', '.join(foreign)}. "

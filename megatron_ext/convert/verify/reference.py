@@ -28,7 +28,7 @@ from torch.nn import functional
 
 from ...checkpoints.metadata import is_placeholder, read_common_state
 from ...settings.setting import Effect
-from ...settings.table import lookup
+from ...settings.table import SETTINGS
 from ...training.model import put_edit
 from ..megatron.checkpoint import Checkpoint
 from ..megatron.shard_reader import embedding_entry
@@ -42,6 +42,7 @@ _ON_ONE_CPU = {
     "hidden_dropout": 0.0,
     **dict.fromkeys(("perform_initialization", "overlap_p2p_comm", "gradient_accumulation_fusion"), False),
     **dict.fromkeys(("masked_softmax_fusion", "apply_rope_fusion", "bias_swiglu_fusion"), False),
+    **dict.fromkeys(("use_te_activation_func", "use_transformer_engine_op_fuser"), False),
 }
 _ACTIVATIONS = {f.__name__: f for f in (functional.gelu, functional.silu, squared_relu, quick_gelu)}
 
@@ -87,7 +88,10 @@ def _start_one_rank() -> None:
 def _model_config(checkpoint: Checkpoint, saved: dict[str, Any], ignored: Collection[str]) -> GPTModelConfig:
     def passes(name: str, value: Any) -> bool:
         """Only how the run was computed and logged is reset. Even an unknown setting reaches the model."""
-        is_reset = (setting := lookup(name)) and setting.effect in (Effect.EXECUTION, Effect.BOOKKEEPING)
+        is_reset = (setting := SETTINGS.get(name)) and setting.effect in (
+            Effect.EXECUTION,
+            Effect.BOOKKEEPING,
+        )
         return not (is_reset or name in ignored or isinstance(value, dict) or is_placeholder(value))
 
     arguments = vars(add_megatron_arguments(ArgumentParser()).parse_args([]))

@@ -1,1 +1,1 @@
-"""Implement `Passes` as Triton kernels. Exported models do not carry this package."""
+"""Compute an edit and its gradient with Triton kernels. Exported models do not carry this package."""

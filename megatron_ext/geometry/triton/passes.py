@@ -1,4 +1,4 @@
-"""Allocate the kernels' outputs and launch them, splitting the joint scope at its all-reduce."""
+"""Allocate the kernels' outputs and launch them, with an all-reduce between launches where needed."""
 
 from functools import partial
 
@@ -29,16 +29,8 @@ def value_forward(
     edited = output if in_place else _like(output)
     sums = _scalars(output, 2 if projection.joint else heads)
     weights = None if diagonal is None else _scalars(output, heads)
-    run = partial(
-        operators.edit_forward,
-        output,
-        value,
-        sums,
-        projection.perp_scale,
-        projection.shift,
-        weights=weights,
-        joint=projection.joint,
-    )
+    inputs = output, value, sums, projection.perp_scale, projection.shift
+    run = partial(operators.edit_forward, *inputs, weights=weights, joint=projection.joint)
     if diagonal is not None:
         query, key, lse, scale = diagonal
         run = partial(run, query=query, key=key, lse=lse.unsqueeze(-1), logit_scale=scale)

@@ -59,14 +59,9 @@ class TorchAttention(DotProductAttention):
     ) -> Tensor:
         if not self.fusable or attention_bias is not None:
             # Megatron's dense attention does these, and refuses a bias.
-            dense = partial(
-                super().forward,
-                attention_mask=attention_mask,
-                attn_mask_type=attn_mask_type,
-                attention_bias=attention_bias,
-                packed_seq_params=packed_seq_params,
-            )
-            return self._edit_output(dense, query, key, value)
+            options = attention_mask, attn_mask_type, attention_bias, packed_seq_params
+            forward = super().forward
+            return self._edit_output(lambda *qkv: forward(*qkv, *options), query, key, value)
         visible = visible_keys(query, key, attention_mask, self.window, packed_seq_params)
         if query.dim() == 3:
             return self._attend(query[:, None], key[:, None], value[:, None], visible).squeeze(1)

@@ -81,8 +81,9 @@ def _te_only_features(args: Namespace, backend: Backend) -> Iterator[Refusal]:
 
 
 def _mlp_rules(args: Namespace, backend: Backend) -> Iterator[Refusal]:
-    recomputed = args.recompute_granularity == "selective" and "mlp" in (args.recompute_modules or ())
-    has_dense_layers = not args.num_experts or args.moe_layer_freq != 1
+    selective = args.recompute_activations or args.recompute_granularity == "selective"
+    recomputed, pattern = selective and "mlp" in (args.recompute_modules or ()), args.moe_layer_freq
+    has_dense_layers = not args.num_experts or (0 in pattern if isinstance(pattern, list) else pattern > 1)
     yield Refusal(
         recomputed and has_dense_layers and args.add_bias_linear,
         "--recompute-modules mlp never ends its first backward pass if the MLP has biases",

@@ -14,15 +14,8 @@ from megatron.training.config import PretrainConfigContainer
 from ...errors import DirgeoError, explaining
 from ...geometry.dispatch import why_not_triton
 from ...geometry.edit import NONE, VALUE_SITES, Edit
-from ...mcore.selfcheck import (
-    LENGTH,
-    TORCH,
-    TRANSFORMER_ENGINE,
-    ContextParallel,
-    Problem,
-    tolerance,
-    worst_error,
-)
+from ...mcore import selfcheck
+from ...mcore.selfcheck import ContextParallel, Problem, tolerance, worst_error
 from ...settings.table import uses_te_attention
 from ...versions import describe_versions
 from ..step.batch import is_packed
@@ -44,7 +37,7 @@ def _attention_problems(config: TransformerConfig, packed: bool) -> Iterator[Pro
     """One for each layer. Layers can differ in their window and in how they exchange context."""
     on_gpu = torch.cuda.is_available()
     problem = Problem(
-        TRANSFORMER_ENGINE if uses_te_attention(config) else TORCH,
+        selfcheck.TRANSFORMER_ENGINE if uses_te_attention(config) else selfcheck.TORCH,
         torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"),
         config.params_dtype,
         config.kv_channels,
@@ -57,7 +50,9 @@ def _attention_problems(config: TransformerConfig, packed: bool) -> Iterator[Pro
         problem = replace(problem, head_dim=head_dim, value_dim=None if packed else config.v_head_dim)
     for layer in range(config.num_layers):
         windowed = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer + 1)
-        ours = replace(problem, window=LENGTH // 4 if windowed and config.window_size[0] >= 0 else None)
+        ours = replace(
+            problem, window=selfcheck.LENGTH // 4 if windowed and config.window_size[0] >= 0 else None
+        )
         if config.context_parallel_size == 1 or config.dynamic_context_parallel:
             yield ours
         if group := _context_group(config):
@@ -90,7 +85,8 @@ def _checked_error(problem: Problem, edit: Edit, site: str) -> float:
     advice = f"{describe_versions()}. `dirgeo doctor` shows which backends work here."
     if site != NONE and why_not_triton(torch.empty(1, dtype=problem.dtype, device=problem.device)) is None:
         advice += " DIRGEO_KERNELS=torch rules out the Triton kernels and the edit in place."
-    with explaining(f"{where} fails on a tiny problem", advice):
+    kinds = AssertionError, OSError, RuntimeError, ValueError
+    with explaining(f"{where} fails on a tiny problem", advice, kinds):
         error = torch.tensor(worst_error(problem, edit, site), device=problem.device)
     dist.all_reduce(error, dist.ReduceOp.MAX)
     if error > tolerance(problem):

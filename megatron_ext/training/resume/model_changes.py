@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from ...settings.setting import Effect
-from ...settings.table import lookup
+from ...settings.table import SETTINGS
 
 
 def model_changes(saved: Namespace, args: Namespace, padded_vocab_size: int) -> Iterator[str]:
@@ -16,8 +16,8 @@ def model_changes(saved: Namespace, args: Namespace, padded_vocab_size: int) -> 
     if changed := [
         f"{name} from {value} to {getattr(args, name)}"
         for name, value in vars(saved).items()
-        if (setting := lookup(name)) and setting.effect is Effect.FUNCTION and setting.is_read(vars(args))
-        if getattr(args, name, value) != value
+        if getattr(args, name, value) != value and (row := SETTINGS.get(name))
+        if row.effect is Effect.FUNCTION and (row.is_on(vars(saved)) or row.is_on(vars(args)))
     ]:
         yield (
             f"the flags change the checkpoint's {', '.join(changed)}. "

@@ -1,4 +1,4 @@
-"""Describe a run of a flattened parameter as pieces of Megatron's checkpoint.
+"""Map a rank's slice of a flattened parameter to rectangular pieces of Megatron's checkpoint.
 
 ZeRO gives a rank consecutive elements, which begin and end anywhere. A checkpoint is made of boxes. A run in
 a matrix is at most three: the end of a row, whole rows, and the start of a row. So each rank writes and reads

@@ -1,4 +1,4 @@
-"""Add DeepSpeed's flags, and answer those that Megatron-DeepSpeed's launch scripts carry."""
+"""Add DeepSpeed's flags, and accept or refuse the flags of Megatron-DeepSpeed's launch scripts."""
 
 from argparse import SUPPRESS, ArgumentParser, Namespace
 

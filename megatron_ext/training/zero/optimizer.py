@@ -90,11 +90,6 @@ def _loss_scaler(config: OptimizerConfig) -> Any:
         return None
     if config.loss_scale:
         return ConstantGradScaler(config.loss_scale)
-    return DynamicGradScaler(
-        config.initial_loss_scale,
-        config.min_loss_scale,
-        2.0,
-        0.5,
-        config.loss_scale_window,
-        config.hysteresis,
-    )
+    growth, backoff = 2.0, 0.5
+    scales = config.initial_loss_scale, config.min_loss_scale
+    return DynamicGradScaler(*scales, growth, backoff, config.loss_scale_window, config.hysteresis)

@@ -212,7 +212,7 @@ REFUSED = {
     ),
     "biases without TE": (
         NO_TE,
-        "--num-experts 2 --moe-layer-freq 2 --recompute-granularity selective --recompute-modules mlp",
+        "--num-experts 2 --moe-layer-freq [1,0] --recompute-activations --recompute-modules mlp",
         ["--recompute-modules mlp never ends", "Pass --disable-bias-linear"],
     ),
     "grouped experts with fused GELU": (
