@@ -62,6 +62,7 @@ bench-memory: $(READY)
 	$(BIN)/python -m benchmarks.attention_memory
 	$(BIN)/python -m benchmarks.preprocess_memory
 	$(BIN)/python -m benchmarks.export_memory
+	$(BIN)/python -m benchmarks.export_memory --experts
 
 bundle: $(READY)
 	$(BIN)/python scripts/bundle.py

@@ -1,7 +1,8 @@
-"""Memory and time of an export without verification, for synthetic checkpoints of growing size.
+"""Memory and time of an export, for synthetic bfloat16 checkpoints of growing depth. Linux only.
 
-The model is Llama 3.2 1B in bfloat16, with more layers for the larger sizes. Its embedding is a fifth of it,
-the hardest case for streaming. The largest needs 17 GB of scratch disk. Linux only.
+The dense model is Llama 3.2 1B with more layers, and is not verified. Its embedding is a fifth of it, the
+hardest case for streaming. The largest needs 17 GB of scratch disk. With --experts the model is a Mixtral of
+64 experts and 100 million parameters per layer, and is verified.
 """
 
 import argparse
@@ -10,18 +11,22 @@ import tempfile
 import time
 from argparse import Namespace
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
+from math import prod
 from pathlib import Path
 
 import psutil
 import torch
 
+from megatron_ext import Edit
+from megatron_ext.checkpoints.record import ARGUMENT
 from megatron_ext.cli.shared import console
-from megatron_ext.convert import export_checkpoint
+from megatron_ext.convert import Verifier, export_checkpoint
 from megatron_ext.convert.megatron.flags import arguments_for
 from megatron_ext.convert.megatron.keys import place_to_write
 from megatron_ext.convert.megatron.shard_writer import ShardWriter
-from megatron_ext.families import llama
+from megatron_ext.families import llama, mixtral
 from megatron_ext.families.common.architecture import Architecture
 
 from .memory import peak_resident_mib
@@ -33,11 +38,13 @@ class Run:
     model_mib: int
     idle_mib: int
     added_mib: int
+    worker_mib: int
+    """The peak of the process that runs Megatron, its imports included."""
     cpu_seconds: float
     seconds: float
 
 
-def write_checkpoint(folder: Path, layers: int) -> None:
+def write_checkpoint(folder: Path, layers: int, experts: bool) -> None:
     model = Architecture(
         num_layers=layers,
         hidden_size=2048,
@@ -55,43 +62,66 @@ def write_checkpoint(folder: Path, layers: int) -> None:
         tied_embeddings=True,
         rotary_base=500000,
     )
+    if experts:
+        sizes = {
+            "hidden_size": 1024,
+            "num_attention_heads": 16,
+            "vocab_size": 32000,
+            "moe_ffn_hidden_size": 512,
+        }
+        model = replace(model, num_experts=64, moe_router_topk=8, moe_layers=tuple(range(layers)), **sizes)
     folder.mkdir()
     writer = ShardWriter(folder)
-    for weight in llama.FAMILY.weights(model):
-        row = torch.randn(weight.shape[-1], dtype=torch.bfloat16)
-        writer.add_tensor(place_to_write(model, weight), row.expand(weight.shape))
-    writer.finish({"args": Namespace(**arguments_for(model), tokenizer_type="NullTokenizer")})
+    noise = 0.02 * torch.randn(model.vocab_size * model.hidden_size + 2**20, dtype=torch.bfloat16)
+    for weight in (mixtral if experts else llama).FAMILY.weights(model):
+        start = int(torch.randint(2**20, ()))
+        values = noise[start : start + prod(weight.shape)].view(weight.shape)
+        writer.add_tensor(place_to_write(model, weight), values + 1 if weight.is_norm else values)
+    record = {ARGUMENT: Edit("value-full").to_dict()}
+    writer.finish({"args": Namespace(**arguments_for(model), **record, tokenizer_type="NullTokenizer")})
 
 
-def measure(checkpoint: Path, out: Path) -> Run:
-    """Runs in a new process, which is idle once it has done this module's imports."""
+def measure(checkpoint: Path, out: Path, verify: bool) -> Run:
+    """Measure in a new process, which is idle once it has done this module's imports."""
     process = psutil.Process()
     idle = process.memory_info().rss // 2**20
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     cpu, wall = time.process_time(), time.monotonic()
-    parameters = export_checkpoint(checkpoint, out, verify=False).parameters
+    with Verifier() if verify else nullcontext(False) as verifier:
+        parameters = export_checkpoint(checkpoint, out, verify=verifier).parameters
+        worker = sum(peak_resident_mib(child.pid) for child in process.children())
     cpu, wall = time.process_time() - cpu, time.monotonic() - wall
-    return Run(parameters, 2 * parameters // 2**20, idle, peak_resident_mib(process.pid) - idle, cpu, wall)
+    added = peak_resident_mib(process.pid) - idle
+    return Run(parameters, 2 * parameters // 2**20, idle, added, worker, cpu, wall)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, nargs="+", default=[16, 32, 64])
+    parser.add_argument("--layers", type=int, nargs="+", help="default: 16 32 64, or 2 4 16 with --experts")
+    parser.add_argument("--experts", action="store_true", help="export and verify a mixture of experts")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     args = parser.parse_args()
     runs = []
-    for layers in args.layers:
+    for layers in args.layers or ([2, 4, 16] if args.experts else [16, 32, 64]):
         console.note(f"Writing and exporting {layers} layers")
         with (
             tempfile.TemporaryDirectory() as scratch,
             ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh,
         ):
-            write_checkpoint(checkpoint := Path(scratch, "checkpoint"), layers)
-            runs.append(fresh.submit(measure, checkpoint, Path(scratch, "export")).result())
+            write_checkpoint(checkpoint := Path(scratch, "checkpoint"), layers, args.experts)
+            runs.append(fresh.submit(measure, checkpoint, Path(scratch, "export"), args.experts).result())
     if args.json:
         console.print_json([asdict(run) for run in runs])
     else:
-        columns = ["parameters", "model, MiB", "idle, MiB", "added, MiB", "CPU seconds", "seconds"]
+        columns = [
+            "parameters",
+            "model, MiB",
+            "idle, MiB",
+            "added, MiB",
+            "worker, MiB",
+            "CPU seconds",
+            "seconds",
+        ]
         console.print_table(
             columns, ([f"{round(value, 1):,}" for value in asdict(run).values()] for run in runs)
         )

@@ -42,6 +42,8 @@ class Format:
 
 EDIT = Format("dirgeo-edit")
 LAYER_EDITS = Format("dirgeo-layer-edits")
+ORIGIN = Format("dirgeo-origin")
+TRAINED_AS = Format("dirgeo-trained-as")
 EVALUATION = Format("dirgeo-evaluation")
 SWEEP_PROGRESS = Format("dirgeo-sweep-progress")
 REPORTS = {kind: Format(f"dirgeo-{kind}") for kind in ("comparison", "sweep", "profile", "compression")}

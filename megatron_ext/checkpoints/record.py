@@ -41,6 +41,10 @@ def is_megatrons_own(config: dict[str, Any]) -> bool:
     return str(config.get("_target_")).startswith("megatron.training.")
 
 
+def stored_metadata(run_config: dict[str, Any] | None, key: str) -> Any:
+    return ((run_config or {}).get("model", {}).get("extra_checkpoint_metadata") or {}).get(key)
+
+
 def recorded_edit(
     folder: Path, run_config: dict[str, Any] | None, saved_arguments: Callable[[], object]
 ) -> Edit | None:
@@ -48,8 +52,7 @@ def recorded_edit(
 
     `saved_arguments` is called only where run_config.yaml does not have it.
     """
-    model = (run_config or {}).get("model", {})
-    if (stored := (model.get("extra_checkpoint_metadata") or {}).get(METADATA_KEY)) is None:
+    if (stored := stored_metadata(run_config, METADATA_KEY)) is None:
         stored = getattr(saved_arguments(), ARGUMENT, None)
     try:
         # Release 0.1 stored a sentence for such a model.

@@ -12,7 +12,9 @@ PRIVATE_NAMES = {
     "megatron.core.optimizer": "_get_param_groups",
     "megatron.core.optimizer.optimizer:MegatronOptimizer": "_filter_and_reorder_param_groups",
     "megatron.core.tensor_parallel.random": "_set_cuda_rng_state",
-    "megatron.core.transformer.multi_latent_attention:MLASelfAttention": "_qkv_down_projection",
+    "megatron.core.transformer.multi_latent_attention:MLASelfAttention": (
+        "_qkv_down_projection _resolve_qk_norm_config"
+    ),
     "megatron.core.transformer.transformer_block": "_get_block_submodules",
     "megatron.training.global_vars": "_GLOBAL_ARGS",
     "megatron.training.models.dist_utils": "_ddp_wrap",

@@ -1,30 +1,33 @@
 """Export a Megatron checkpoint as a Hugging Face model."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
 
 from ..errors import DirgeoError
-from ..families.common.architecture import Architecture
-from ..families.common.family import ConvertibleFamily
 from ..families.common.weights import Weight
 from ..files import MODEL, check_disk, check_output_folder, staged
 from ..geometry.edit import Edit
 from ..hf import attach_edit
 from ..hf.modeling_dirgeo import stock_names
+from ..matching.choice import Match, match_family
+from ..matching.config import config_entries
+from ..matching.saved_settings import SavedSettings
+from ..matching.tokenizer import ASSETS, as_trained, find_tokenizer
+from .huggingface import trained_as
 from .huggingface.card import model_card
-from .huggingface.config import choose_family, config_entries
-from .huggingface.tokenizer import find_tokenizer, is_replaced, real_vocabulary, special_ids
+from .huggingface.generation import Generation, generation_for
+from .huggingface.vocabulary import real_vocabulary
 from .huggingface.writer import write_safetensors
-from .megatron.architecture import architecture_from, check_settings, saved_settings
 from .megatron.checkpoint import Checkpoint, find_iteration
 from .megatron.shard_reader import ShardReader, embedding_entry
+from .refit import Refit, dtype_name
 from .verify.comparison import Agreement, Verifier, verifying
 
 
@@ -60,142 +63,68 @@ def export_checkpoint(
     out = Path(out)
     check_output_folder(out, overwrite, MODEL, [checkpoint])
     saved = Checkpoint.read(find_iteration(Path(checkpoint), iteration))
-    settings = saved_settings(saved)
-    notes = check_settings(saved, settings, ignore_settings)
-    embedding = embedding_entry(saved)
-    found_tokenizer = find_tokenizer(saved, tokenizer)
-    vocab_size, vocabulary_notes = real_vocabulary(saved.arguments, found_tokenizer, embedding.size[0])
-    trained = architecture_from(settings, vocab_size)
-    family, model = _family_for(trained, found_tokenizer if saved.edit.is_none else None, notes)
-    reader = ShardReader(
-        saved, trained, family.weights(trained), skip_mtp=bool(settings.get("mtp_num_layers"))
+    settings = SavedSettings(saved.arguments, saved.model_config)
+    found = find_tokenizer(saved.arguments, saved.folder / ASSETS, tokenizer)
+    in_training = found if tokenizer is None else _own_tokenizer(saved)
+    found, tokenizer_notes = as_trained(found, saved.arguments)
+    vocab_size, vocabulary_notes = real_vocabulary(saved.arguments, found, embedding_entry(saved).size[0])
+    imported_as = saved.origin.model_type if saved.origin else None
+    match = match_family(
+        settings, vocab_size, found if saved.edit.is_none else None, imported_as, ignore_settings
     )
-    tensors = _Tensors(reader, settings, family, model, dtype or embedding.properties.dtype)
-    notes += vocabulary_notes + tensors.notes()
-    if found_tokenizer is None:
+    family, model = match.family, match.held
+    predicts = bool(settings.merged().get("mtp_num_layers"))
+    reader = ShardReader(saved, match.trained, family.weights(match.trained), skip_mtp=predicts)
+    refit = Refit(family, reader, model, dtype)
+    generation = generation_for(saved.arguments, found, in_training, saved.origin, saved.iteration)
+    notes = [*match.notes, *vocabulary_notes, *tokenizer_notes, *generation.notes, *trained_as.notes(match)]
+    if predicts:
+        notes.append("The multi-token prediction layers are left out. The next token does not use them.")
+    if found is None:
         notes.append("The export has no tokenizer, so it takes token ids only. --tokenizer adds one.")
-    plan, parameters = tensors.plan(), family.count_parameters(model)
+    weights, parameters = family.weights(model), family.count_parameters(model)
+    plan = {
+        name: torch.empty(shape, dtype=refit.dtype_of(weight), device="meta")
+        for weight in weights
+        for name, shape in family.shapes(model, weight).items()
+    }
     check_disk(out, sum(planned.nbytes for planned in plan.values()))
 
-    with verifying(verify, parameters) as verifier, staged(out, overwrite) as draft:
+    with verifying(verify, family.count_largest_part(model)) as verifier, staged(out, overwrite) as draft:
         draft.mkdir()
-        _write_configs(draft, family, model, tensors.dtype, special_ids(saved.arguments, found_tokenizer))
-        if found_tokenizer is not None:
-            found_tokenizer.save_pretrained(draft)
-        write_safetensors(draft, plan, tensors.stream(track))
+        _write_configs(draft, match, refit.dtype, generation)
+        if found is not None:
+            found.save_pretrained(draft)
+        tensors = (x for w in track(weights) for x in family.from_megatron(model, w, refit.read(w)).items())
+        write_safetensors(draft, plan, tensors)
         attach_edit(draft, saved.edit)
         agreement = (
-            verifier.compare(saved.folder, draft, model, tensors.dtype, ignore_settings) if verifier else None
+            verifier.compare(saved.folder, draft, model, refit.dtype, ignore_settings) if verifier else None
         )
         notes += agreement.notes if agreement else []
         card = model_card(family.name, parameters, saved.iteration, saved.edit, agreement, notes)
         (draft / "README.md").write_text(card, encoding="utf-8")
     return Export(
-        saved.folder, out, family.name, parameters, _name(tensors.dtype), saved.edit, agreement, notes
+        saved.folder, out, family.name, parameters, dtype_name(refit.dtype), saved.edit, agreement, notes
     )
 
 
-def _family_for(
-    trained: Architecture, tokenizer: Any, notes: list[str]
-) -> tuple[ConvertibleFamily, Architecture]:
-    """Only a stock export needs to pass its tokenizer: an edited one has a model type of its own."""
-    family, model = choose_family(trained)
-    if tokenizer is None or not is_replaced(tokenizer, family.model_type):
-        return family, model
-    cause = f"transformers would load this tokenizer with {family.name}'s own rules"
-    try:
-        family, model = choose_family(trained, avoid=family)
-    except DirgeoError:
-        raise DirgeoError(
-            f"In the export, {cause}. Pass --tokenizer none, and load it from where it is."
-        ) from None
-    notes.append(f"Exported as {family.name}, which computes the same, because {cause}.")
-    return family, model
+def _own_tokenizer(saved: Checkpoint) -> Any:
+    """Load the run's tokenizer to compare it with the given one, which often stands in for a lost one."""
+    with suppress(DirgeoError):
+        if (saved.folder / ASSETS).is_dir():
+            return find_tokenizer(saved.arguments, saved.folder / ASSETS)
+    return None
 
 
-@dataclass(frozen=True)
-class _Tensors:
-    """The export's tensors, made one weight at a time."""
-
-    reader: ShardReader
-    settings: Mapping[str, Any]
-    family: ConvertibleFamily
-    model: Architecture
-    dtype: torch.dtype
-
-    def notes(self) -> list[str]:
-        notes = []
-        if len(self.family.weights(self.model)) > len(self.reader.places):
-            notes.append(f"{self.family.name} has biases that the checkpoint does not. They are zeros.")
-        if self._repeats_groups():
-            notes.append(
-                f"{self.family.name} has no grouped queries, so each head has a copy of its key and value."
-            )
-        if self.settings.get("mtp_num_layers"):
-            notes.append("The multi-token prediction layers are left out. The next token does not use them.")
-        return notes
-
-    def plan(self) -> dict[str, Tensor]:
-        return {
-            name: torch.empty(shape, dtype=self._dtype_of(weight), device="meta")
-            for weight in self.family.weights(self.model)
-            for name, shape in self.family.shapes(self.model, weight).items()
-        }
-
-    def stream(self, track: Callable[[list[Weight]], Iterable[Weight]]) -> Iterator[tuple[str, Tensor]]:
-        for weight in track(self.family.weights(self.model)):
-            yield from self.family.from_megatron(self.model, weight, self._read(weight)).items()
-
-    def _read(self, weight: Weight) -> Tensor:
-        if weight not in self.reader.places:
-            return torch.zeros(weight.shape, dtype=self.dtype)
-        tensor = self.reader.read(weight).to(self.dtype)
-        if not all(bound.isfinite() for bound in tensor.aminmax()):
-            raise DirgeoError(
-                f"{self.reader.places[weight][0].key} has values that are not finite in {_name(self.dtype)}. "
-                "Choose a wider --dtype or, if the run diverged, an earlier --iteration."
-            )
-        if self._is_zero_centred(weight):
-            tensor = tensor.float() + 1  # in 16 bits, the sum would lose most of what was learnt
-        if self._repeats_groups():
-            tensor = self.family.attention.ungrouped(self.reader.model, weight, tensor)
-        if self.settings.get("rotary_interleaved") and self.model.position_embedding_type == "rope":
-            tensor = self.family.attention.deinterleaved(self.model, weight, tensor)
-        return tensor
-
-    def _dtype_of(self, weight: Weight) -> torch.dtype:
-        return torch.float32 if self._is_zero_centred(weight) else self.dtype
-
-    def _repeats_groups(self) -> bool:
-        return self.model.num_query_groups != self.reader.model.num_query_groups
-
-    def _is_zero_centred(self, weight: Weight) -> bool:
-        is_gain = weight.is_norm and weight.kind == "weight"
-        return is_gain and bool(self.settings.get("layernorm_zero_centered_gamma"))
-
-
-def _write_configs(
-    folder: Path,
-    family: ConvertibleFamily,
-    model: Architecture,
-    dtype: torch.dtype,
-    ids: Mapping[str, int | None],
-) -> None:
-    eos, pad = ids["eos_token_id"], ids["pad_token_id"]
+def _write_configs(folder: Path, match: Match, dtype: torch.dtype, generation: Generation) -> None:
     config = {
-        **config_entries(family, model),
-        **ids,
-        # The config's padding token gets no gradient in fine-tuning, which must not happen to the end token.
-        "pad_token_id": None if pad == eos else pad,
-        "architectures": [stock_names(family.model_type)["AutoModelForCausalLM"]],
-        "dtype": _name(dtype),
+        **config_entries(match.family, match.held),
+        **trained_as.config_entry(match),
+        **generation.ids,
+        "architectures": [stock_names(match.family.model_type)["AutoModelForCausalLM"]],
+        "dtype": dtype_name(dtype),
         "transformers_version": transformers.__version__,
     }
-    (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
-    transformers.GenerationConfig(**{**ids, "pad_token_id": eos if pad is None else pad}).save_pretrained(
-        folder
-    )
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+    for name, content in (("config.json", config), ("generation_config.json", generation.settings)):
+        (folder / name).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")

@@ -12,20 +12,26 @@ import torch
 from torch import Tensor
 
 from ..checkpoints.locate import RELEASE, TEXT_TRACKER
+from ..checkpoints.origin import ORIGIN_KEY, Origin
 from ..checkpoints.record import ARGUMENT
 from ..errors import DirgeoError
-from ..families.common.architecture import Architecture
+from ..families.common.architecture import BIASES, Architecture
+from ..families.common.family import ConvertibleFamily
 from ..families.common.weights import Weight
 from ..files import FolderKind, check_disk, check_output_folder, staged
 from ..geometry.edit import VALUE_EXCLUDE_SELF, Edit
 from ..hf import load_tokenizer, read_config
+from ..hf.folder import has_tokenizer
+from ..matching.config import architecture_of
+from ..matching.tokenizer import ASSETS, HUGGING_FACE, NULL
 from ..tokenizer import vocabulary_size
-from .huggingface.config import architecture_of
+from .huggingface.generation import origin_of
 from .huggingface.reader import FamilyReader
-from .huggingface.tokenizer import ASSETS, HUGGING_FACE, NULL
+from .huggingface.trained_as import trained_architecture
 from .megatron.flags import arguments_for, as_megatron_has_it, flags_for
 from .megatron.keys import extra_state_key, place_to_write
 from .megatron.shard_writer import ShardWriter
+from .refit import Refit
 from .verify.comparison import Agreement, Verifier, verifying
 
 FLAGS_FILE = "flags.txt"
@@ -61,8 +67,10 @@ def import_model(
     config, edit = read_config(source)
     _check_trainable(source, config, edit)
     family, stored = architecture_of(config)
-    model = as_megatron_has_it(stored)
-    notes = [] if model == stored else ["Megatron has biases that the model does not. They start as zeros."]
+    arguments_for(as_megatron_has_it(trained_architecture(config, stored)))  # refuse before any download
+    reader = FamilyReader(source, family, stored, getattr(config, "num_nextn_predict_layers", 0))
+    refit, notes = _refit_for_megatron(family, reader, trained_architecture(config, stored))
+    model = refit.model
     if edit.value_site == VALUE_EXCLUDE_SELF:
         model = replace(model, attention_dropout=0.0)  # the site trains with no other value
     tokenizer = _tokenizer(source, model, notes)
@@ -70,17 +78,16 @@ def import_model(
     arguments = {**arguments_for(model), "padded_vocab_size": rows}
     arguments |= _tokenizer_arguments(tokenizer, config, out.absolute() / RELEASE / ASSETS)
     flags = [*flags_for(arguments), "--pretrained-checkpoint", str(out.absolute())]
-    reader = FamilyReader(source, family, stored)
     check_disk(out, family.count_parameters(model) * reader.dtype.itemsize)
 
-    with verifying(verify, family.count_parameters(model)) as verifier, staged(out, overwrite) as draft:
+    with verifying(verify, family.count_largest_part(model)) as verifier, staged(out, overwrite) as draft:
         (folder := draft / RELEASE).mkdir(parents=True)
         writer = ShardWriter(folder)
         for weight in track(family.weights(model)):
-            writer.add_tensor(place_to_write(model, weight), _read(reader, weight, rows))
+            writer.add_tensor(place_to_write(model, weight), _padded(weight, refit.read(weight), rows))
             if key := extra_state_key(model, weight):
                 writer.add_object(key, None)
-        writer.finish(_common_state(arguments, edit))
+        writer.finish(_common_state(arguments, edit, origin_of(source, config, tokenizer)))
         if tokenizer is not None:
             tokenizer.save_pretrained(folder / ASSETS)
         (draft / FLAGS_FILE).write_text(shlex.join(flags) + "\n", encoding="utf-8")
@@ -90,6 +97,24 @@ def import_model(
     return Import(
         str(source), out, family.name, family.count_parameters(stored), edit, agreement, notes, flags
     )
+
+
+def _refit_for_megatron(
+    family: ConvertibleFamily, reader: FamilyReader, trained: Architecture
+) -> tuple[Refit, list[str]]:
+    """Go back to the model that was exported, unless what the export added has been trained since."""
+    notes = ["The multi-token prediction layers are left out."] if reader.left_out else []
+    if trained != reader.model and not Refit(family, reader, trained).is_lossless():
+        trained = reader.model
+        notes.append("The parts that the export added have changed since, so the checkpoint has them too.")
+    model = as_megatron_has_it(trained)
+    if any(getattr(model, name) != getattr(trained, name) for name in BIASES):
+        notes.append("Megatron has biases that the model does not. They start as zeros.")
+    if model.latent_norm_epsilon != trained.latent_norm_epsilon:
+        notes.append(
+            "Megatron's latent norms have the model's epsilon, and not 1e-6. Their inputs are scaled."
+        )
+    return Refit(family, reader, model), notes
 
 
 def _check_trainable(source: str | Path, config: Any, edit: Edit) -> None:
@@ -105,8 +130,13 @@ def _check_trainable(source: str | Path, config: Any, edit: Edit) -> None:
 def _tokenizer(source: str | Path, model: Architecture, notes: list[str]) -> Any:
     try:
         tokenizer = load_tokenizer(source)
-    except DirgeoError:
-        notes.append(f"{source} has no tokenizer that can be read, so the flags name the null tokenizer.")
+    except DirgeoError as error:
+        cause = (
+            str(error).partition("\n")[0].rstrip(".")
+            if has_tokenizer(source)
+            else f"{source} has no tokenizer"
+        )
+        notes.append(f"{cause}. The flags name the null tokenizer.")
         return None
     if (size := vocabulary_size(tokenizer)) > model.vocab_size:
         raise DirgeoError(
@@ -125,16 +155,13 @@ def _tokenizer_arguments(tokenizer: Any, config: Any, folder: Path) -> dict[str,
 
 
 def _padded_vocabulary(model: Architecture) -> int:
-    """One size for every layout: any tensor-parallel size that divides the heads and the MLP divides it."""
+    """Choose one size for every tensor-parallel size that divides the heads and the MLP."""
     inner = model.moe_ffn_hidden_size or model.ffn_hidden_size
     multiple = lcm(128, gcd(model.num_attention_heads, inner))
     return -(-model.vocab_size // multiple) * multiple
 
 
-def _read(reader: FamilyReader, weight: Weight, rows: int) -> Tensor:
-    if weight not in reader.weights:
-        return torch.zeros(weight.shape, dtype=reader.dtype)
-    tensor = reader.read(weight)
+def _padded(weight: Weight, tensor: Tensor, rows: int) -> Tensor:
     if not weight.spans_vocabulary or len(tensor) == rows:
         return tensor
     # Megatron's softmax includes the padding. Zeros there would outweigh every token of GPT-2, whose logits
@@ -143,8 +170,8 @@ def _read(reader: FamilyReader, weight: Weight, rows: int) -> Tensor:
     return torch.cat([tensor, mean.expand(rows - len(tensor), -1)])
 
 
-def _common_state(arguments: dict[str, Any], edit: Edit) -> dict[str, Any]:
+def _common_state(arguments: dict[str, Any], edit: Edit, origin: Origin) -> dict[str, Any]:
     layout = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
-    record = {} if edit.is_none else {ARGUMENT: edit.to_dict()}
+    record = {ORIGIN_KEY: origin.to_dict()} | ({} if edit.is_none else {ARGUMENT: edit.to_dict()})
     saved = Namespace(**arguments, **layout, **record, no_save_optim=True, no_save_rng=True)
     return {"args": saved, "checkpoint_version": CHECKPOINT_VERSION, "iteration": 0}

@@ -13,5 +13,4 @@ _MODULES = (import_module(f".{found.name}", __name__) for found in iter_modules(
 FAMILIES: dict[str, Family] = {module.FAMILY.model_type: module.FAMILY for module in _MODULES}
 """By the `model_type` of transformers, in the alphabetical order of the modules."""
 CONVERTIBLE = {name: family for name, family in FAMILIES.items() if isinstance(family, ConvertibleFamily)}
-"""Where several can hold a model, an export takes the first."""
 EDIT_POINTS = {name: family.edit_points for name, family in FAMILIES.items()}

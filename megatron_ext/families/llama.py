@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from .common.attention import GroupedAttention
-from .common.config_rules import ATTENTION_BIAS, ROTARY, USUAL_KEYS, ConfigRule
+from .common.config_rules import ATTENTION_BIAS, USUAL_KEYS, ConfigRule
 from .common.edit_points import EditPoints
 from .common.family import ConvertibleFamily
 from .common.mlp import DenseMLP, ExpertMLP
+from .common.rotary_rules import ROTARY
 
 _KEYS = {
     "num_query_groups": "num_key_value_heads",
@@ -24,6 +25,7 @@ def like_llama(
     *rules: ConfigRule,
     keys: Mapping[str, str] = {},
     always: Mapping[str, Any] = {},
+    rotary: ConfigRule = ROTARY,
     mlp: DenseMLP | ExpertMLP | None = None,
 ) -> ConvertibleFamily:
     """Make a family from what it adds to Llama without biases."""
@@ -33,7 +35,7 @@ def like_llama(
         edit_points,
         keys={**USUAL_KEYS, **_KEYS, **keys},
         always={**_ALWAYS, **always},
-        rules=(ROTARY, *rules),
+        rules=(rotary, *rules),
         attention=GroupedAttention(),
         mlp=mlp or DenseMLP(),
     )

@@ -15,7 +15,14 @@ from .loading import check_editable, load_tokenizer
 from .model_files import find_file, read_json, weight_files
 from .modeling_dirgeo import EDIT_KEY, identity, stock_names
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "tiktoken.model",
+    "vocab.json",
+    "vocab.txt",
+)
 CONFIGS = ("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json")
 
 
@@ -48,8 +55,7 @@ def save_edited(
     check_editable(path_or_name, edit)
     sources = weight_files(path_or_name)
     sources += filter(None, (find_file(path_or_name, name) for name in (*CONFIGS, "LICENSE")))
-    has_tokenizer = any(find_file(path_or_name, name) for name in TOKENIZER_FILES)
-    tokenizer = load_tokenizer(path_or_name) if has_tokenizer else None
+    tokenizer = load_tokenizer(path_or_name) if has_tokenizer(path_or_name) else None
     with staged(out, overwrite) as draft:
         draft.mkdir()
         for source in track(sources):
@@ -57,6 +63,10 @@ def save_edited(
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
         attach_edit(draft, edit)
+
+
+def has_tokenizer(path_or_name: str | Path) -> bool:
+    return any(find_file(path_or_name, name) for name in TOKENIZER_FILES)
 
 
 def _name_tokenizer_class(folder: Path) -> None:

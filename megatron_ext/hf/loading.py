@@ -9,8 +9,8 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import (
     CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
-    AutoModelForCausalLM,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -80,10 +80,23 @@ def load_model(
     path_or_name: str | Path, dtype: torch.dtype | str | None = None, device: torch.device | str = "cpu"
 ) -> PreTrainedModel:
     """Load a causal language model with its edit, if any, in eval mode and by default in its stored dtype."""
+    return load_weights(model_class(path_or_name), path_or_name, dtype).to(device).eval()
+
+
+def model_class(path_or_name: str | Path) -> type[PreTrainedModel]:
+    """Return the class of a stock or an edited causal language model."""
     config, edit = read_config(path_or_name)
-    loader = (
-        AutoModelForCausalLM if edit.is_none else edited_classes(config.model_type)["AutoModelForCausalLM"]
-    )
+    if not edit.is_none:
+        return edited_classes(config.model_type)["AutoModelForCausalLM"]
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise DirgeoError(
+            f"{path_or_name} is a {config.model_type} model, which is no causal language model."
+        )
+    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def load_weights(loader: Any, path_or_name: str | Path, dtype: torch.dtype | str | None) -> PreTrainedModel:
+    """Call `loader.from_pretrained`, and refuse a model that lacks weights."""
     with _reading("weights", path_or_name):
         model, found = loader.from_pretrained(
             str(path_or_name),
@@ -98,7 +111,7 @@ def load_model(
             f"{path_or_name} has no weights of the right shape for {lacking[0]} ({len(lacking)} in all). "
             "Check that its config.json and its weights belong together."
         )
-    return model.to(device).eval()
+    return model
 
 
 def load_tokenizer(path_or_name: str | Path) -> PreTrainedTokenizerBase:

@@ -20,7 +20,7 @@ def attend(
     chosen = edit.head_indices(count) if edit else ()
     if len(chosen) in (0, count):
         return _attend_alike(query, key, value, mask, scale, dropout, edit)
-    output = torch.empty_like(query)
+    output = query.new_empty(*query.shape[:-1], value.size(-1))
     for heads, their_edit in (list(chosen), edit), (sorted(set(range(count)) - set(chosen)), None):
         groups = [head * key.size(2) // count for head in heads]
         tensors = query[:, :, heads], key[:, :, groups], value[:, :, groups]

@@ -23,7 +23,7 @@ def value_name(value: Any) -> Any:
     return getattr(value, "name", value)
 
 
-def _rows(effect: Effect, names: str, *conflicts: Conflict, **columns: Any) -> list[Setting]:
+def rows(effect: Effect, names: str, *conflicts: Conflict, **columns: Any) -> list[Setting]:
     groups = re.findall(r"(\w+)(?:\{([^}]*)\})?", names)
     expanded = (start + end for start, ends in groups for end in ends.split() or [""])
     return [Setting(name, effect, conflicts=conflicts, **columns) for name in expanded]
@@ -47,49 +47,54 @@ _OTHER_LOGITS = "the kernel's logits would not be scale·q·k"
 # fmt: off
 ROWS = (
     # The model, as far as an export converts it
-    *_rows(SHAPE, """
+    *rows(SHAPE, """
         num_layers encoder_num_layers decoder_num_layers hidden_size ffn_hidden_size group_query_attention
         num_query_groups max_position_embeddings vocab_size padded_vocab_size make_vocab_size_divisible_by
         pad_vocab_size should_pad_vocab gated_linear_unit num_experts num_moe_experts moe_layer_freq
-        moe_ffn_hidden_size"""),
-    *_rows(FUNCTION, """
+        moe_ffn_hidden_size multi_latent_attention"""),
+    *rows(FUNCTION, """
         num_attention_heads kv_channels normalization layernorm_epsilon layernorm_zero_centered_gamma
         qk_layernorm add_bias_linear add_qkv_bias untie_embeddings_and_output_weights
         share_embeddings_and_output_weights swiglu quick_geglu squared_relu activation_func
         position_embedding_type rotary_base rotary_percent rotary_interleaved
         rotary_seq_len_interpolation_factor seq_len_interpolation_factor use_rope_scaling rope_scaling
-        window_size window_attn_skip_freq"""),
-    *_rows(FUNCTION, """
+        no_rope_freq window_size window_attn_skip_freq"""),
+    *rows(FUNCTION, """
         bias_gelu_fusion bias_activation_fusion use_te_activation_func use_transformer_engine_op_fuser""",
         unless=("swiglu", "squared_relu", "quick_geglu")),  # they turn the exact GELU into its tanh form
-    *_rows(FUNCTION, "rope_scaling_factor", needs="use_rope_scaling"),
-    *_rows(FUNCTION, "moe_router_topk moe_router_pre_softmax", needs="num_experts"),
+    *rows(FUNCTION, "rope_scaling_factor", needs="use_rope_scaling"),
+    *rows(FUNCTION, """
+        rotary_scaling_factor mscale mscale_all_dim yarn_{beta_fast beta_slow correction_range_round_to_int
+        original_max_position_embeddings}"""),
+    *rows(FUNCTION, """
+        q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim rope_type beta_fast beta_slow
+        original_max_position_embeddings dirgeo_no_query_norm""", needs="multi_latent_attention"),
+    *rows(FUNCTION, """
+        moe_router_{topk pre_softmax topk_scaling_factor enable_expert_bias num_groups group_topk}
+        moe_shared_expert_gate""", needs="num_experts"),
+    *rows(FUNCTION, "moe_router_score_function", off=(None, "softmax"), needs="num_experts"),
+    *rows(SHAPE, "moe_shared_expert_intermediate_size", needs="num_experts"),
     # What no Hugging Face family has
-    *_rows(SHAPE, """
+    *rows(SHAPE, """
         hybrid_layer_pattern hybrid_override_pattern is_hybrid_model heterogeneous_layers_config_path
-        heterogeneous_layers_config_encoded_json heterogeneous_block_specs multi_latent_attention
+        heterogeneous_layers_config_encoded_json heterogeneous_block_specs
         attention_output_gate wide_residual_num_streams""", exportable=False),
-    *_rows(FUNCTION, """
+    *rows(FUNCTION, """
         spec transformer_layer_spec yaml_cfg transformations restore_modelopt_state use_mup softmax_scale
-        qk_l2_norm no_rope_freq glu_linear_offset activation_func_clamp_value
+        qk_l2_norm glu_linear_offset activation_func_clamp_value
         activation_func_tanh_clamp_scale""", exportable=False),
-    *_rows(FUNCTION, "apply_residual_connection_post_layernorm", exportable=False, ignored=True),
-    *_rows(FUNCTION, "_builder_", exportable=False, off=(None, _GPT_BUILDER)),
-    *_rows(SHAPE, "moe_shared_expert_intermediate_size moe_latent_size moe_num_hash_layers", **_MOE_ONLY),
-    *_rows(FUNCTION, """
-        moe_router_group_topk moe_router_topk_limited_devices moe_router_enable_expert_bias
-        moe_router_force_load_balancing moe_router_force_biased moe_expert_capacity_factor
-        moe_apply_probs_on_input""", **_MOE_ONLY),
-    *_rows(FUNCTION, "moe_router_score_function", off=(None, "softmax"), **_MOE_ONLY),
-    *_rows(FUNCTION, "moe_router_topk_scaling_factor", off=(None, 1), **_MOE_ONLY),
-    *_rows(FUNCTION, "moe_router_load_balancing_type", off=_LOSSES_ONLY, **_MOE_ONLY),
+    *rows(FUNCTION, "apply_residual_connection_post_layernorm", exportable=False, ignored=True),
+    *rows(FUNCTION, "_builder_", exportable=False, off=(None, _GPT_BUILDER)),
+    *rows(SHAPE, "moe_latent_size moe_num_hash_layers", **_MOE_ONLY),
+    *rows(FUNCTION, """
+        moe_router_topk_limited_devices moe_router_force_load_balancing moe_router_force_biased
+        moe_expert_capacity_factor moe_apply_probs_on_input""", **_MOE_ONLY),
+    *rows(FUNCTION, "moe_router_load_balancing_type", off=_LOSSES_ONLY, **_MOE_ONLY),
     # The details of those features
-    *_rows(FUNCTION, """
-        q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim output_projection_groups
-        output_projection_lora_rank attention_latent_norm_epsilon rope_type rotary_scaling_factor
-        original_max_position_embeddings mscale mscale_all_dim beta_fast beta_slow
+    *rows(FUNCTION, """
+        output_projection_groups output_projection_lora_rank attention_latent_norm_epsilon
         mla_proj_use_quantization""", needs="multi_latent_attention"),
-    *_rows(FUNCTION, """
+    *rows(FUNCTION, """
         csa_compress_ratios csa_compress_rotary_base csa_dense_mode csa_window_size dsa_fwd_use_dense_attn
         dsa_indexer_{head_dim k_norm_epsilon k_norm_fp32 kpool kpool_always_select_tail kpool_use_quantization
         loss_coeff mode n_heads qk_proj_use_quantization rope_interleaved rotate_activation scoring_relu
@@ -99,81 +104,80 @@ ROWS = (
         gdp_g_clamp_value gdp_num_chunk_states_to_recompute gdp_num_householder linear_{attention_freq
         conv_kernel_dim cp_layout cp_mode key_head_dim num_key_heads num_value_heads
         value_head_dim}""", needs="experimental_attention_variant"),
-    *_rows(FUNCTION, """
+    *rows(FUNCTION, """
         mamba_{head_dim inference_conv_states_dtype inference_ssm_states_dtype kernel_backend num_groups
         num_heads replay_buffer_len replay_ssm state_dim
         training_ssm_states_dtype}""", needs="is_hybrid_model"),
-    *_rows(FUNCTION, """
+    *rows(FUNCTION, """
         mhc_{fused_backend init_gating_factor keep_mappings_in_fp32 learned_output_contract
         norm_eps_inside_sqrt num_residual_streams recompute_attn_cuda_graph_split recompute_layer_num
         sinkhorn_iterations}""", needs="enable_mhc_connections"),
-    *_rows(FUNCTION, """
+    *rows(FUNCTION, """
         mup_{attn_scale_power base_head_dim base_hidden_size embedding_mult output_mult
         width_mult}""", needs="use_mup"),
-    *_rows(FUNCTION, """
+    *rows(FUNCTION, """
         wide_residual_{learned_retention retention_init retention_max_forget
         streamwise_sigmoid_init_scale}""", needs="wide_residual_num_streams"),
-    *_rows(FUNCTION, """
-        moe_router_num_groups moe_shared_expert_gate moe_shortcut_post_norm moe_token_drop_policy
+    *rows(FUNCTION, """
+        moe_shortcut_post_norm moe_token_drop_policy
         moe_token_dropping moe_use_norm_before_up_proj moe_pad_expert_input_to_capacity
         hash_moe_vocab_size""", needs="num_experts"),
-    *_rows(FUNCTION, """
+    *rows(FUNCTION, """
         activation_func_tanh_clamp_scale_linear mrope_section relative_attention_max_distance
-        relative_attention_num_buckets yarn_{beta_fast beta_slow correction_range_round_to_int
-        original_max_position_embeddings}"""),
+        relative_attention_num_buckets"""),
     # What some site of the edit cannot run under
-    *_rows(FUNCTION, "experimental_attention_variant", _NO_CORE_ATTENTION, exportable=False, zero_stages=()),
-    *_rows(EXECUTION, "flash_decode cache_mla_latents", _NO_CORE_ATTENTION),
-    *_rows(EXECUTION, "use_kitchen_attention", Conflict(VALUE, "it replaces core attention")),
-    *_rows(EXECUTION, "fp8_multi_head_attention use_fused_mla_q_uproj use_fused_mla_kv_rope_quant",
+    *rows(FUNCTION, "experimental_attention_variant", _NO_CORE_ATTENTION, exportable=False, zero_stages=()),
+    *rows(EXECUTION, "flash_decode cache_mla_latents", _NO_CORE_ATTENTION),
+    *rows(EXECUTION, "use_kitchen_attention", Conflict(VALUE, "it replaces core attention")),
+    *rows(EXECUTION, "fp8_multi_head_attention use_fused_mla_q_uproj use_fused_mla_kv_rope_quant",
         Conflict(VALUE, "attention would see quantised tensors", shown="{name}")),
-    *_rows(TRAINING, "attention_dropout",
+    *rows(TRAINING, "attention_dropout",
         Conflict(EXCLUDE_SELF, "a fused kernel does not say whether it dropped the diagonal",
             "Pass --attention-dropout 0 (Megatron's default is 0.1)", "--{flag} {value}")),
-    *_rows(EXECUTION, "attention_cp_layout",
+    *rows(EXECUTION, "attention_cp_layout",
         Conflict(EXCLUDE_SELF, "it reads the log-sum-exp only in the zigzag layout", "Drop the flag",
             "--{flag} contiguous",
             lambda c: c.attention_cp_layout == "contiguous" and c.context_parallel_size > 1)),
-    *_rows(EXECUTION, "fp8_dot_product_attention", Conflict(EXCLUDE_SELF, _OTHER_LOGITS, shown="{name}")),
-    *_rows(FUNCTION, "attn_logit_softcapping",
+    *rows(EXECUTION, "fp8_dot_product_attention", Conflict(EXCLUDE_SELF, _OTHER_LOGITS, shown="{name}")),
+    *rows(FUNCTION, "attn_logit_softcapping",
         Conflict(EXCLUDE_SELF, _OTHER_LOGITS), exportable=False, off=(None,)),
-    *_rows(FUNCTION, "softmax_type",
+    *rows(FUNCTION, "softmax_type",
         Conflict(EXCLUDE_SELF, "sinks are untested", "Set it to vanilla"), exportable=False,
         off=(None, "vanilla")),
-    *_rows(EXECUTION, "batch_invariant_mode", Conflict(EXCLUDE_SELF, "it needs another kernel")),
-    *_rows(EXECUTION, "attention_backend",
+    *rows(EXECUTION, "batch_invariant_mode", Conflict(EXCLUDE_SELF, "it needs another kernel")),
+    *rows(EXECUTION, "attention_backend",
         Conflict(EXCLUDE_SELF, "only Transformer Engine's fused kernel gives its log-sum-exp",
             "Pass --attention-backend fused", "--{flag} {value}",
             lambda c: uses_te_attention(c) and value_name(c.attention_backend) != "fused")),
-    *_rows(EXECUTION, "params_dtype",
+    *rows(EXECUTION, "params_dtype",
         Conflict(EXCLUDE_SELF, "its fused kernel takes 16 bits", "Pass --bf16 or --transformer-impl local",
             "fp32 on Transformer Engine", lambda c: uses_te_attention(c) and not (c.bf16 or c.fp16))),
-    *_rows(SHAPE, "enable_mhc_connections wide_residual", _NO_RESIDUAL_ADD, exportable=False),
-    *_rows(EXECUTION, "inference_fuse_tp_communication", _NO_RESIDUAL_ADD),
-    *_rows(FUNCTION, "moe_shortcut_connection",
+    *rows(SHAPE, "enable_mhc_connections wide_residual", _NO_RESIDUAL_ADD, exportable=False),
+    *rows(EXECUTION, "inference_fuse_tp_communication", _NO_RESIDUAL_ADD),
+    *rows(FUNCTION, "moe_shortcut_connection",
         Conflict(RESIDUAL, "it reorders the residual adds"), exportable=False),
-    *_rows(EXECUTION, "offload_modules",
+    *rows(EXECUTION, "offload_modules",
         _offloading(RESIDUAL_ATTN, "attn_norm"), _offloading(RESIDUAL_MLP, "mlp_norm")),
     # What ZeRO cannot run under: these use Megatron's optimizer or its gradient buffers, or pass ZeRO's hooks
-    *_rows(EXECUTION, "use_distributed_optimizer", zero_stages=(), zero_key='"stage": 1'),
-    *_rows(EXECUTION, "use_torch_fsdp2 use_megatron_fsdp", zero_stages=(), zero_key='"stage": 3'),
-    *_rows(EXECUTION, "overlap_grad_reduce", zero_stages=(), zero_key='"overlap_comm"'),
-    *_rows(EXECUTION, "optimizer_cpu_offload", zero_stages=(), zero_key='"offload_optimizer"'),
-    *_rows(EXECUTION, """
+    *rows(EXECUTION, "use_distributed_optimizer", zero_stages=(), zero_key='"stage": 1'),
+    *rows(EXECUTION, "use_torch_fsdp2 use_megatron_fsdp", zero_stages=(), zero_key='"stage": 3'),
+    *rows(EXECUTION, "overlap_grad_reduce", zero_stages=(), zero_key='"overlap_comm"'),
+    *rows(EXECUTION, "optimizer_cpu_offload", zero_stages=(), zero_key='"offload_optimizer"'),
+    *rows(EXECUTION, """
         mtp_detach_heads qk_clip optimizer_cuda_graph delay_wgrad_compute init_model_with_meta_device
         overlap_dispatch_backward_with_experts_wgrad overlap_moe_expert_parallel_comm""", zero_stages=()),
-    *_rows(TRAINING, "embedding_min_norm load_main_params_from_ckpt moe_use_upcycling freeze_all_layers",
+    *rows(TRAINING, "embedding_min_norm load_main_params_from_ckpt moe_use_upcycling freeze_all_layers",
         zero_stages=()),
-    *_rows(BOOKKEEPING, """
+    *rows(BOOKKEEPING, """
         log_num_zeros_in_grad tensor_metrics save_wgrads_interval ckpt_convert_format
         inprocess_restart""", zero_stages=()),
     # These read whole weights, which stage 3 has partitioned
-    *_rows(BOOKKEEPING, "log_params_norm save_params_interval check_weight_hash_across_dp_replicas_interval",
+    *rows(BOOKKEEPING, "log_params_norm save_params_interval check_weight_hash_across_dp_replicas_interval",
         zero_stages=(1, 2)),
-    *_rows(EXECUTION, "moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size",
+    *rows(EXECUTION, "moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size",
         zero_stages=(1, 2)),
     # What Megatron never reads
-    *_rows(EXECUTION, """
+    *rows(EXECUTION, """
         bert_embedder_type classes_fraction data_per_class_fraction deprecated_use_mcore_models
         dino_{bottleneck_size freeze_last_layer head_hidden_size local_crops_number local_img_size
         norm_last_layer teacher_temp warmup_teacher_temp warmup_teacher_temp_epochs}
@@ -182,7 +186,7 @@ ROWS = (
         num_classes onnx_safe openai_gelu output_bert_embeddings short_seq_prob swin_backbone_type
         use_flash_attn vision_backbone_type vocab_extra_ids""", ignored=True),
     # All the others
-    *_rows(BOOKKEEPING, """
+    *rows(BOOKKEEPING, """
         _is_global_batch_size_explicitly_specified _target_ adlr_autoresume adlr_autoresume_interval
         app_tag_run_name app_tag_run_version async_{ckpt_cpu_priority ckpt_io_priority ckpt_use_cpu_shm save
         strategy write_results_mp_mode} auto_detect_ckpt_format calc_ft_timeouts ckpt_fully_parallel_{load
@@ -214,7 +218,7 @@ ROWS = (
         tensorboard_{dir log_interval queue_size} timers timing_log_level timing_log_option transformer
         use_dist_ckpt use_dist_ckpt_deprecated use_persistent_ckpt_worker use_pytorch_profiler
         verify_integrity wandb_{entity exp_name project run_id save_dir}"""),
-    *_rows(TRAINING, """
+    *rows(TRAINING, """
         adam_beta1 adam_beta2 adam_eps allow_ambiguous_pad_tokens apply_query_key_layer_scaling
         apply_wd_to_qk_layernorm batch_size calculate_per_token_loss chat_template ckpt_step clip_grad
         data_args_path data_path data_sharding dataloader_{defer_npy_index_mmap fast_cache_load
@@ -257,7 +261,7 @@ ROWS = (
         use_tokenizer_model_from_checkpoint_args valid_data_path validation_set_names
         varlen_mock_dataset_config_json varlen_sbhd_validation vocab_file warmup weight_decay
         weight_decay_incr_style"""),
-    *_rows(EXECUTION, """
+    *rows(EXECUTION, """
         _cpu_offloading_context account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split
         accumulate_allreduce_grads_in_fp32 activation_func_fp8_input_store activation_offload_fraction
         add_position_embedding align_grad_reduce align_param_gather apply_rope_fusion

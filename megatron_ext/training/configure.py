@@ -18,6 +18,7 @@ from megatron.training.checkpointing import load_args_from_checkpoint
 from megatron.training.config import PretrainConfigContainer
 from megatron.training.global_vars import set_args
 
+from ..checkpoints.origin import ORIGIN_KEY
 from ..checkpoints.record import ARGUMENT
 from ..edit_flags import given_edit_flags
 from ..errors import DirgeoError
@@ -25,9 +26,10 @@ from ..geometry.edit import Edit
 from ..mcore.refusals import check_supported
 from .backend import local_attention_allowed, pick_backend
 from .checks.data import check_data
+from .checks.export import export_forecast
 from .checks.saving import check_model_can_be_saved, check_saving
 from .flags import PREFIX, add_flags
-from .model import put_edit
+from .model import NO_QUERY_NORM, put_edit, put_metadata
 from .resume.compatibility import check_checkpoint_fits
 from .resume.start import Start, find_start, resolve_edit
 from .step.batch import allow_packing_in_a_pipeline
@@ -82,6 +84,10 @@ def configure() -> RunPlan:
         check_supported(model.transformer, edit)
         if args.save or start:
             check_model_can_be_saved(model)
+        if args.dirgeo_no_query_norm:
+            put_metadata(model, NO_QUERY_NORM, True)
+        if start and start.origin:
+            put_metadata(model, ORIGIN_KEY, start.origin.to_dict())
         put_edit(model, edit)
         config = pretrain_cfg_container_from_args(args, model, data_cfg=gpt_data_config_from_args(args))
         config.validate()
@@ -90,6 +96,8 @@ def configure() -> RunPlan:
         check_checkpoint_fits(start, args, zero=engine is not None)
     if args.dirgeo_log_interval:
         notes += check_telemetry(config)
+    if args.rank == 0:
+        notes.insert(0, export_forecast(args, config, edit, start.origin if start else None))
     return RunPlan(args, config, edit, start, engine, notes)
 
 

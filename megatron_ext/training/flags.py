@@ -15,6 +15,10 @@ def add_flags(parser: ArgumentParser) -> ArgumentParser:
     add(
         "--dirgeo-log-interval", type=_interval, default=0, help="steps between measurements (default 0, off)"
     )
+    about = (
+        "in latent attention without --q-lora-rank, leave the query out of --qk-layernorm, as DeepSeek does"
+    )
+    add("--dirgeo-no-query-norm", action="store_true", help=about)
     add("--local_rank", type=int, default=SUPPRESS, help="the deepspeed launcher's spelling of --local-rank")
     add_zero_flags(parser)
     # Megatron's usage runs to hundreds of lines, which would bury the message about a mistyped flag.

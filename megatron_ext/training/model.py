@@ -16,13 +16,18 @@ from ..checkpoints.record import METADATA_KEY
 from ..geometry.edit import Edit
 from ..mcore import add_edit
 from ..mcore.attention import with_core_attention
+from ..mcore.latent_query import with_rankless_query
+
+NO_QUERY_NORM = "dirgeo_no_query_norm"
+
+
+def put_metadata(model: GPTModelConfig, key: str, value: object) -> None:
+    """Add a value that every checkpoint saves, and that the functions below can read."""
+    model.extra_checkpoint_metadata = {**(model.extra_checkpoint_metadata or {}), key: value}
 
 
 def put_edit(model: GPTModelConfig, edit: Edit) -> None:
-    model.extra_checkpoint_metadata = {
-        **(model.extra_checkpoint_metadata or {}),
-        METADATA_KEY: edit.to_dict(),
-    }
+    put_metadata(model, METADATA_KEY, edit.to_dict())
     base = model.transformer_layer_spec
     model.transformer_layer_spec = partial(edited_block_spec, base=base)
     if model.transformer.mtp_num_layers and model.mtp_layer_spec is None:
@@ -60,12 +65,19 @@ def _unedited(model: GPTModelConfig, base: Any, vp_stage: int | None) -> Any:
 
 
 def _edited(model: GPTModelConfig, block: TransformerBlockSubmodules) -> TransformerBlockSubmodules:
-    if model.transformer.attention_backend == AttnBackend.local:
-        # Megatron's builder does this for a layer spec only.
-        block = replace(block, layer_specs=[_with_local_attention(layer) for layer in block.layer_specs])
+    block = replace(block, layer_specs=[_with_chosen_attention(model, layer) for layer in block.layer_specs])
     return add_edit(block, Edit.from_dict(model.extra_checkpoint_metadata[METADATA_KEY]))
 
 
-def _with_local_attention(layer: ModuleSpec) -> ModuleSpec:
-    attention = with_core_attention(layer.submodules.self_attention, DotProductAttention)
+def _with_chosen_attention(model: GPTModelConfig, layer: ModuleSpec) -> ModuleSpec:
+    config = model.transformer
+    is_local = config.attention_backend == AttnBackend.local
+    is_rankless = config.multi_latent_attention and config.qk_layernorm and config.q_lora_rank is None
+    if not (is_local or is_rankless):
+        return layer
+    attention = layer.submodules.self_attention
+    if is_local:  # Megatron's builder does this for a layer spec only
+        attention = with_core_attention(attention, DotProductAttention)
+    if is_rankless:
+        attention = with_rankless_query(attention, not model.extra_checkpoint_metadata.get(NO_QUERY_NORM))
     return replace(layer, submodules=replace(layer.submodules, self_attention=attention))

@@ -20,6 +20,19 @@ TOKENS = torch.randint(96, (2, 16), generator=torch.Generator().manual_seed(1)).
 # Each overrides the tiny model of tests.support.training. Between them they have the traps of the trade.
 _RMS = "--normalization RMSNorm --swiglu --ffn-hidden-size 40 --hidden-size 24 --num-attention-heads 6"
 _QWEN3 = f"{_RMS} --kv-channels 8 --disable-bias-linear --qk-layernorm"
+PLAIN = f"{_RMS} --disable-bias-linear"
+EXPERTS = "--num-experts 4 --moe-ffn-hidden-size 12"
+SIGMOID = (
+    "--num-experts 8 --moe-ffn-hidden-size 12 --moe-router-score-function sigmoid --moe-router-topk 4 "
+    "--moe-router-num-groups 4 --moe-router-group-topk 2 --moe-router-enable-expert-bias "
+    "--moe-layer-freq [0,1] --moe-router-bias-update-rate 0.05 --moe-router-topk-scaling-factor 2.5 "
+    "--moe-shared-expert-intermediate-size 24"
+)
+LATENT = (
+    f"{PLAIN} --multi-latent-attention --num-query-groups 6 --qk-layernorm --kv-lora-rank 8 --qk-head-dim 4 "
+    "--qk-pos-emb-head-dim 8 --v-head-dim 6 --no-rope-fusion"
+)
+YARN = "--rotary-scaling-factor 4 --mscale 1.5 --rotary-base 50"
 FAMILIES = {
     "gpt2": "--position-embedding-type learned_absolute --num-query-groups 4 --norm-epsilon 1e-2",
     "gpt_neox": "--num-query-groups 4 --rotary-percent 0.5 --no-bias-gelu-fusion --rotary-base 500 "
@@ -30,9 +43,26 @@ FAMILIES = {
     "qwen2": f"{_RMS} --disable-bias-linear --add-qkv-bias --window-size 3,0 --window-attn-skip-freq 2 "
     "--untie-embeddings-and-output-weights",
     "qwen3": _QWEN3,
-    "qwen3_moe": f"{_QWEN3} --num-experts 4 --moe-ffn-hidden-size 12",
+    "qwen3_moe": f"{_QWEN3} {EXPERTS}",
+    "mixtral": f"{PLAIN} {EXPERTS} --window-size 5,0",
+    "qwen2_moe": f"{PLAIN} {EXPERTS} --add-qkv-bias --moe-router-pre-softmax --moe-layer-freq [1,0] "
+    "--moe-shared-expert-intermediate-size 20 --moe-shared-expert-gate",
+    "deepseek_v3": f"{LATENT} --q-lora-rank 12 {SIGMOID} {YARN} --original-max-position-embeddings 8 "
+    "--mscale-all-dim 0.7 --norm-epsilon 1e-2",
+    "glm4_moe": f"{_QWEN3} --add-qkv-bias --rotary-percent 0.5 {SIGMOID}",
+    "arcee": "--normalization RMSNorm --squared-relu --no-bias-gelu-fusion --position-embedding-type yarn "
+    f"{YARN} --yarn-original-max-position-embeddings 8 --yarn-beta-fast 2 --yarn-beta-slow 0.1 "
+    "--no-yarn-correction-range-round-to-int",
+    "nemotron": "--apply-layernorm-1p --squared-relu --no-bias-gelu-fusion --rotary-percent 0.5 "
+    "--disable-bias-linear",
+    "smollm3": f"{PLAIN} --no-rope-freq 2 --window-size 4,0 --window-attn-skip-freq [0,1]",
 }
 COMMON = "--num-layers 2 --vocab-size 257 --null-tokenizer-eod-id 7 --train-iters 1 --global-batch-size 4"
+# What a launch needs beside the flags that an import prints.
+IMPORTED_RUN = (
+    "--seq-length 16 --micro-batch-size 2 --global-batch-size 2 --train-iters 1 --lr 0 --eval-iters 0 "
+    "--eval-interval 9 --log-interval 1 --num-workers 0 --split 90,10,0 --moe-router-bias-update-rate 0"
+)
 
 
 class ForkedVerifier(Verifier):
@@ -43,7 +73,7 @@ class ForkedVerifier(Verifier):
             from megatron_ext.compat import prepare_megatron
 
             prepare_megatron()
-            from megatron_ext.convert.verify.reference import save_outputs
+            from megatron_ext.convert.verify.megatron_side import save_outputs
 
             save_outputs(**request)
 

@@ -114,9 +114,9 @@ def test_a_model_too_big_to_verify_or_to_store(checkpoint, tmp_path, monkeypatch
 
 @pytest.mark.slow
 def test_one_real_verifier_serves_several_exports_and_outlives_a_failure(checkpoint, tmp_path):
-    change_arguments(checkpoint / LAST, rmsnorm_impl="liger")
+    change_arguments(checkpoint / LAST, no_rope_freq=[0, 0, 0])
     with Verifier() as verifier:
-        with pytest.raises(DirgeoError, match=r"Megatron could not run.*rmsnorm_impl"):
+        with pytest.raises(DirgeoError, match=r"Megatron could not run.*no_rope"):
             export(checkpoint, tmp_path / "last", verify=verifier)
         assert (
             export(checkpoint, tmp_path / "first", iteration=1, verify=verifier).agreement.difference < 1e-4

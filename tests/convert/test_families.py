@@ -1,11 +1,16 @@
 """An export computes what the model in training computed."""
 
+from itertools import cycle
+
 import pytest
 
 from megatron_ext.errors import DirgeoError
 from megatron_ext.geometry.edit import TRAINING_SITES
 from tests.convert.conversions import (
     FAMILIES,
+    LATENT,
+    PLAIN,
+    YARN,
     config_of,
     distance,
     export,
@@ -15,7 +20,7 @@ from tests.convert.conversions import (
 )
 
 # The quick tests have each family and each site; the slow ones have every pair.
-QUICK = dict(zip(FAMILIES, [*reversed(TRAINING_SITES), "value-exclude-self", "residual-mlp"], strict=True))
+QUICK = dict(zip(FAMILIES, cycle(reversed(TRAINING_SITES))))
 PAIRS = [
     pytest.param(family, site, marks=() if QUICK[family] == site else pytest.mark.slow)
     for family in FAMILIES
@@ -32,7 +37,8 @@ def test_logits_agree_and_do_not_without_the_edit(train, tmp_path, monkeypatch, 
     exported = export(run, out)
     assert exported.agreement.difference < 1e-4
     assert distance(out, result.values[0]) < 1e-4
-    assert len(exported.notes) == 1 and "no tokenizer" in exported.notes[0]
+    assert len(exported.notes) == 1 + (family == "deepseek_v3") and "no tokenizer" in exported.notes[-1]
+    assert f"dirgeo: export: as {exported.family}\n" in result.log
     config = config_of(out)
     assert config["model_type"] == (family if site == "none" else f"dirgeo_{family}")
     assert (config["vocab_size"], config["eos_token_id"], config["bos_token_id"]) == (257, 7, None)
@@ -86,9 +92,15 @@ def test_parallel_layouts(train, tmp_path, family, flags):
         (
             "--rotary-interleaved --rotary-percent 0.5 --disable-bias-linear --squared-relu "
             "--dirgeo-site value-exclude-self --dirgeo-scope joint",
-            "dirgeo_gpt_neox",
-            ["zeros", "copy of its key"],
+            "dirgeo_nemotron",
+            [],
         ),
+        slow("--num-query-groups 4 --add-qkv-bias --disable-bias-linear", "nemotron", ["zeros"]),
+        slow(f"{PLAIN} --position-embedding-type none", "smollm3", []),
+        slow(f"{PLAIN} --rotary-percent 0.5", "glm4_moe", []),
+        slow(f"{PLAIN} --position-embedding-type yarn --rotary-percent 0.5", "llama", []),
+        slow(f"{PLAIN} --position-embedding-type yarn {YARN} --mscale-all-dim 0.5", "llama", []),
+        slow(f"{LATENT} --q-lora-rank 8 --norm-epsilon 1e-6 --no-rope-freq 2", "deepseek_v3", []),
         slow(f"{FAMILIES['qwen3']} --rotary-interleaved --add-qkv-bias", "qwen3", ["zeros"]),
         slow(f"{FAMILIES['gpt2']} --num-query-groups 2 --disable-bias-linear", "gpt2", ["zeros", "copy"]),
         slow(

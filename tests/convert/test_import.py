@@ -14,6 +14,7 @@ from megatron_ext.errors import DirgeoError
 from megatron_ext.geometry.edit import Edit
 from megatron_ext.hf import attach_edit, load_model, read_config
 from tests.convert.conversions import (
+    IMPORTED_RUN,
     ForkedVerifier,
     assert_same_weights,
     config_of,
@@ -26,6 +27,7 @@ from tests.support.hf_models import save_tiny_model, tiny_model
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500000.0, "factor": 32.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 8}
 # Changes to the tiny models of tests.support.hf_models.
 IMPORTABLE = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": False, "layer_norm_epsilon": 1e-2},
@@ -35,15 +37,20 @@ IMPORTABLE = {
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {},
     "qwen3_moe": {"mlp_only_layers": [1]},
+    "mixtral": {},
+    "qwen2_moe": {"rope_parameters": {**YARN, "attention_factor": 1.25, "truncate": False, "beta_fast": 2.0}},
+    "deepseek_v3": {"rope_parameters": {**YARN, "mscale": 1.0, "mscale_all_dim": 0.5}},
+    "glm4_moe": {},
+    "arcee": {"rope_parameters": YARN},
+    "nemotron": {},
+    "smollm3": {},
 }
-RUN = "--seq-length 16 --micro-batch-size 2 --global-batch-size 2 --train-iters 1 --lr 0 --eval-iters 0"
-RUN += " --eval-interval 9 --log-interval 1 --num-workers 0 --split 90,10,0"
 
 
 @pytest.fixture
 def train_import(train, monkeypatch):
     """Launch with the flags that the import printed, and no other flag for the model."""
-    monkeypatch.setattr("tests.support.training.TINY", RUN)
+    monkeypatch.setattr("tests.support.training.TINY", IMPORTED_RUN)
     return lambda out, *flags, **options: train((out / "flags.txt").read_text(), *flags, **options)
 
 
@@ -72,6 +79,34 @@ def test_the_printed_flags_build_the_model(train_import, tmp_path, family):
     assert import_model(source, tmp_path / "a run", verify=ForkedVerifier()).agreement.difference < 1e-4
     result = train_import(tmp_path / "a run", "--dirgeo-site none", inspect=logits_in_training)
     assert distance(source, result.values[0]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"q_lora_rank": None, "rope_interleave": False, "rms_norm_eps": 1e-2},
+        pytest.param({"rope_interleave": False, "n_shared_experts": 0}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_the_other_forms_of_deepseek(train_import, tmp_path, changes):
+    source = saved_model(tmp_path / "source", "deepseek_v3", **changes)
+    assert import_model(source, tmp_path / "run", verify=ForkedVerifier()).agreement.difference < 1e-4
+    flags = "--dirgeo-site none --save-interval 1 --save", tmp_path / "on"
+    result = train_import(tmp_path / "run", *flags, inspect=logits_in_training)
+    export(tmp_path / "on", tmp_path / "back", verify=False)
+    assert max(distance(folder, result.values[0]) for folder in (source, tmp_path / "back")) < 1e-4
+    assert config_of(tmp_path / "back")["q_lora_rank"] == changes.get("q_lora_rank", 12)
+
+
+def test_a_published_deepseek_keeps_its_dtypes_and_loses_its_prediction_layer(tmp_path):
+    source = saved_model(tmp_path / "source", "deepseek_v3", rms_norm_eps=1e-5)
+    weights = {name: x if "e_score" in name else x.bfloat16() for name, x in weights_in(source).items()}
+    save_file({**weights, "model.layers.3.eh_proj.weight": torch.ones(2)}, source / "model.safetensors")
+    imported = import_model(source, tmp_path / "run", verify=ForkedVerifier())
+    assert imported.agreement.difference < 1e-4 and "multi-token" in imported.notes[0]
+    assert export(tmp_path / "run", tmp_path / "back").dtype == "bfloat16"
+    assert_same_weights(weights, weights_in(tmp_path / "back"))
 
 
 def test_an_edited_model_goes_on_with_its_edit_under_tensor_parallelism(train_import, tmp_path, capsys):
@@ -173,7 +208,13 @@ def test_old_files_in_several_shards(tmp_path, monkeypatch, capsys):
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"activation_function": "relu"}, "activation='relu'"),
         ("llama", {"rope_parameters": {**LLAMA3, "high_freq_factor": 8.0}}, "high_freq_factor"),
-        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}}, "yarn"),
+        ("qwen2", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}}, "dynamic"),
+        ("glm4_moe", {"rope_parameters": YARN}, "partial_rotary_factor"),
+        ("glm4_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("deepseek_v3", {"topk_group": 3}, "topk_group"),
+        ("deepseek_v3", {"rope_parameters": {**YARN, "beta_fast": 1.0}}, "beta_fast"),
+        ("deepseek_v3", {"attention_bias": True}, "attention_bias"),
+        ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok"),
         ("qwen3_moe", {"attention_bias": True}, "attention_bias"),
         ("gemma3_text", {}, "gemma3_text"),
     ],

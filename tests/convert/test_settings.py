@@ -7,7 +7,7 @@ import yaml
 from megatron_ext.errors import DirgeoError
 from tests.convert.conversions import LAST, change_arguments, config_of, export, rename_keys, weights_in
 
-EXPERTS = {"num_experts": 4}
+EXPERTS = {"num_experts": 4, "add_bias_linear": False, "add_qkv_bias": False}
 
 
 @pytest.mark.parametrize(
@@ -16,17 +16,17 @@ EXPERTS = {"num_experts": 4}
         {"use_mup": True},
         {"attn_logit_softcapping": 30.0},
         {"softmax_type": "off-by-one"},
-        {"no_rope_freq": [0, 1]},
         {"qk_l2_norm": True},
         {"glu_linear_offset": 1.0},
         {"apply_residual_connection_post_layernorm": True},
         {"spec": ["my_package", "my_spec"]},
         {"rotary_percent": 0.5},
-        {"position_embedding_type": "yarn"},
+        {"position_embedding_type": "learned_absolute"},
+        {"use_legacy_models": True},
         {"rotary_seq_len_interpolation_factor": 2},  # on top of Llama 3's scaling
-        {"window_size": (4, 0)},  # no family has windows and MLP biases
+        {"window_size": (4, 0), "swiglu": False},  # no family has windows and an ungated MLP
         {"window_size": (4, 4)},
-        {"moe_router_score_function": "sigmoid", **EXPERTS},
+        {"moe_router_score_function": "sqrtsoftplus", **EXPERTS},
         {"moe_router_load_balancing_type": ["aux_loss", "sinkhorn"], **EXPERTS},
         {"moe_router_topk_scaling_factor": 2.5, **EXPERTS},
         {"moe_mlp_glu_interleave_size": 4, **EXPERTS},

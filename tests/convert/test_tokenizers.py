@@ -4,12 +4,27 @@ import json
 import shutil
 
 import pytest
-from transformers import AutoTokenizer
+import sentencepiece
+from tokenizers import processors
+from transformers import AutoTokenizer, GenerationConfig
 
+from megatron_ext import Edit
+from megatron_ext.convert import import_model
+from megatron_ext.data.encoder import load_encoder
 from megatron_ext.errors import DirgeoError
+from megatron_ext.families import CONVERTIBLE
 from megatron_ext.hf import load_tokenizer
-from tests.convert.conversions import FAMILIES, LAST, change_arguments, config_of, export, save_checkpoint
-from tests.support.hf_models import byte_tokenizer
+from megatron_ext.matching.tokenizer import is_replaced
+from tests.convert.conversions import (
+    FAMILIES,
+    IMPORTED_RUN,
+    LAST,
+    change_arguments,
+    config_of,
+    export,
+    save_checkpoint,
+)
+from tests.support.hf_models import byte_tokenizer, tiny_model
 
 TEXT = "cafe\u0301 in 2024"
 
@@ -68,3 +83,152 @@ def test_a_tokenizer_with_more_tokens_than_the_model_is_refused(checkpoint, tmp_
     tokenizer.save_pretrained(tmp_path / "large")
     with pytest.raises(DirgeoError, match="ids up to 272"):
         export(checkpoint, tmp_path / "out", tokenizer=str(tmp_path / "large"), verify=False)
+
+
+def test_no_family_but_qwen2_replaces_a_tokenizer():
+    assert {name for name in CONVERTIBLE if is_replaced(byte_tokenizer(), name)} <= {"qwen2"}
+
+
+def adding(template, folder):
+    """Save a tokenizer of bytes that puts special tokens around a text."""
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    special = [("<s>", 257), ("<end>", 256)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        template, special_tokens=special
+    )
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def sentencepiece_only(tmp_path_factory):
+    """A Llama folder as older models have it, and its tokenizer as SentencePiece itself reads it."""
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    tiny_model("llama", vocab_size=300, bos_token_id=1, eos_token_id=2).save_pretrained(folder)
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["the cat sat on the mat and the dog ran to the barn"] * 20),
+            model_writer=file,
+            vocab_size=290,
+            model_type="bpe",
+            byte_fallback=True,
+            normalization_rule_name="identity",
+        )
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "bos_token": "<s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder, sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+
+
+def test_a_folder_with_only_a_sentencepiece_model(sentencepiece_only, tmp_path):
+    (folder, original), text = sentencepiece_only, "the cat ran to 2 barns"
+    assert list(load_encoder(str(folder), True, True, False).encode([text]).ids) == [
+        1,
+        *original.encode(text),
+        2,
+    ]
+    imported = import_model(folder, tmp_path / "run", verify=False)
+    assert "HuggingFaceTokenizer" in imported.flags and imported.notes == []
+    export(tmp_path / "run", tmp_path / "out", verify=False)
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").encode(text) == [1, *original.encode(text)]
+
+
+def test_an_import_says_why_it_cannot_read_a_tokenizer(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path / "model")
+    (tmp_path / "model/tokenizer.json").write_text("{")
+    (note,) = import_model(tmp_path / "model", tmp_path / "run", verify=False).notes
+    assert "can be read: Expecting" in note and "null tokenizer" in note
+
+
+LEFT_OUT = {"tokenizer_hf_no_include_special_tokens": True}
+OLDER = {"legacy_tokenizer": False, "drop": list(LEFT_OUT)}
+
+
+@pytest.mark.parametrize(
+    ("template", "settings", "before", "after", "note"),
+    [
+        ("<s> $A", {}, [257], [], None),
+        ("<s> $A", LEFT_OUT, [], [], "did not add <s>"),
+        ("<s> $A <end>", LEFT_OUT, [], [], "did not add <s> <end>"),
+        ("$A <end>", {}, [], [256], "ends every text with <end>"),
+        ("<s> $A", OLDER, [], [], "did not add <s>"),
+        ("<s> $A", {**OLDER, "tokenizer_hf_include_special_tokens": True}, [257], [], None),
+        ("<s> $A", {**OLDER, "legacy_tokenizer": True}, [257], [], None),
+    ],
+)
+@pytest.mark.parametrize("given", [False, True])
+def test_an_export_adds_the_tokens_that_training_added(
+    checkpoint, tmp_path, template, settings, before, after, note, given
+):
+    folder = str(adding(template, tmp_path / "tokenizer"))
+    named = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": folder, "vocab_size": None}
+    change_arguments(checkpoint / LAST, **named, **settings)
+    notes = export(checkpoint, tmp_path / "out", verify=False, tokenizer=folder if given else None).notes
+    tokenizer = load_tokenizer(tmp_path / "out")
+    assert tokenizer.encode(TEXT) == [*before, *byte_tokenizer().encode(TEXT), *after]
+    assert [note in each for each in notes] == [True] * bool(note)
+    bos = None if note and "did not" in note else 257
+    assert (tokenizer.bos_token_id, config_of(tmp_path / "out")["bos_token_id"]) == (bos, bos)
+
+
+@pytest.mark.parametrize("edit", [{}, {"dirgeo_edit": None}], ids=["edited", "stock"])
+def test_a_familys_own_tokenizer_class_does_not_put_the_bos_back(sentencepiece_only, tmp_path, edit):
+    folder, original = sentencepiece_only
+    import_model(folder, tmp_path / "run", verify=False)
+    stored = edit or {"dirgeo_edit": Edit("value-full").to_dict()}
+    change_arguments(tmp_path / "run/release", tokenizer_type="SentencePieceTokenizer", **stored)
+    export(tmp_path / "run", tmp_path / "out", verify=False, tokenizer=str(folder))
+    assert load_tokenizer(tmp_path / "out").encode("the cat") == original.encode("the cat")
+
+
+def test_generation_stops_at_the_token_that_ended_the_runs_documents(checkpoint, saved_tokenizer, tmp_path):
+    def ends(tokenizer):
+        notes = export(
+            checkpoint, tmp_path / "out", verify=False, overwrite=True, tokenizer=str(tokenizer)
+        ).notes
+        return GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id, notes
+
+    assert ends(saved_tokenizer) == ([256, 7], [])  # 7 is the null tokenizer's
+    change_arguments(checkpoint / LAST, tokenizer_type="HuggingFaceTokenizer", vocab_size=None)
+    shutil.copytree(saved_tokenizer, checkpoint / LAST / "tokenizer", dirs_exist_ok=True)
+    chat = byte_tokenizer()
+    chat.add_special_tokens({"eos_token": "<turn>"})
+    chat.save_pretrained(tmp_path / "chat")
+    assert ends(tmp_path / "chat") == ([257, 256], [])
+    chat.add_tokens(["2024"])
+    chat.save_pretrained(tmp_path / "chat")
+    assert "other ids" in ends(tmp_path / "chat")[1][0]
+
+
+def test_what_an_imported_model_brought_comes_back_after_two_launches(train, tmp_path, monkeypatch):
+    source, run = adding("<s> $A", tmp_path / "source"), tmp_path / "run"
+    ids = {"bos_token_id": 257, "eos_token_id": [256, 9], "pad_token_id": 8}
+    model = tiny_model("smollm3", vocab_size=258, no_rope_layers=[1, 1, 1], **ids)
+    model.generation_config = GenerationConfig(do_sample=True, temperature=0.6, top_p=0.9, **ids)
+    model.save_pretrained(source)
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokenizer.chat_template = {"default": "{{ bos_token }}{{ messages }}", "tools": "{{ tools }}"}
+    tokenizer.save_pretrained(source)
+    import_model(source, tmp_path / "start", verify=False)
+    monkeypatch.setattr("tests.support.training.TINY", IMPORTED_RUN)
+    for steps in (1, 2):
+        flags = f"--dirgeo-site value-full --train-iters 2 --exit-interval {steps} --save-interval 1"
+        train((tmp_path / "start/flags.txt").read_text(), flags, "--save", run, "--load", run)
+
+    assert export(run, tmp_path / "back", verify=False).checkpoint.name == LAST
+    first, last = (
+        json.loads((x / "generation_config.json").read_text()) for x in (source, tmp_path / "back")
+    )
+    assert first == last and last["temperature"] == 0.6
+    assert ids.items() <= config_of(tmp_path / "back").items()
+    back = load_tokenizer(tmp_path / "back")
+    assert (back.special_tokens_map, back.chat_template) == (
+        tokenizer.special_tokens_map,
+        tokenizer.chat_template,
+    )
+    assert back.encode(TEXT) == tokenizer.encode(TEXT)
+
+    byte_tokenizer().save_pretrained(tmp_path / "other")
+    notes = export(run, tmp_path / "again", verify=False, tokenizer=str(tmp_path / "other")).notes
+    assert any("generation settings are left out" in note for note in notes)
+    assert GenerationConfig.from_pretrained(tmp_path / "again").eos_token_id == 256

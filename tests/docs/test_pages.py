@@ -28,7 +28,7 @@ def test_every_link_and_every_named_file_exists(name):
         path, _, anchor = link.partition("#")
         target = (ROOT / name).parent / path if path else ROOT / name
         assert target.exists() and (not anchor or anchor in anchors(target)), link
-    for path in re.findall(r"[` ]([a-z_]+/[a-z_0-9/]+\.py)\b", PAGES[name]):
+    for path in re.findall(r"[` ](?!bundle/)([a-z_]+/[a-z_0-9/]+\.py)\b", PAGES[name]):  # that one is built
         assert (ROOT / path).exists() or (ROOT / "megatron_ext" / path).exists(), path
 
 

@@ -18,6 +18,11 @@ _MIXED = {
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
 }
 _NO_DROPOUT = {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+_SIGMOID = {"n_routed_experts": 8, "num_experts_per_tok": 4, "n_group": 4, "topk_group": 2}
+_SIGMOID |= {"moe_intermediate_size": 8, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5}
+_LATENT = {"num_key_value_heads": 6, "q_lora_rank": 12, "kv_lora_rank": 8, "v_head_dim": 6}
+_LATENT |= {"qk_nope_head_dim": 4, "qk_rope_head_dim": 4}
 CONFIGS = {
     "gpt2": {"n_embd": 24, "n_layer": 3, "n_head": 6, "scale_attn_by_inverse_layer_idx": True, **_NO_DROPOUT},
     "gpt_neox": {**_SHAPE, "rotary_pct": 0.5},
@@ -25,9 +30,16 @@ CONFIGS = {
     "mistral": {**_GROUPED, "sliding_window": WINDOW},
     "qwen2": {**_GROUPED, **_MIXED, "use_sliding_window": True},
     "qwen3": _GROUPED,
-    "qwen3_moe": {**_GROUPED, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+    "qwen3_moe": {**_GROUPED, **_EXPERTS},
     # Full removal leaves the first token only rounding error, which the next norm multiplies by eps^-1/2.
     "gemma3_text": {**_GROUPED, **_MIXED, "query_pre_attn_scalar": 50, "rms_norm_eps": 0.1},
+    "arcee": {**_GROUPED, "attention_bias": True, "mlp_bias": True},
+    "nemotron": {**_GROUPED, "partial_rotary_factor": 0.5},
+    "smollm3": {**_GROUPED, **_MIXED, "use_sliding_window": True, "no_rope_layers": [1, 0, 1]},
+    "mixtral": {**_GROUPED, "num_local_experts": 4, "sliding_window": WINDOW},
+    "qwen2_moe": {**_GROUPED, **_EXPERTS, "shared_expert_intermediate_size": 12, "mlp_only_layers": [1]},
+    "glm4_moe": {**_GROUPED, **_SIGMOID, "attention_bias": True, "use_qk_norm": True},
+    "deepseek_v3": {**_SHAPE, **_SIGMOID, **_LATENT},
     "olmo2": {**_GROUPED, "rms_norm_eps": 0.1},
 }
 _VISION = {**_SHAPE, "num_hidden_layers": 1, "image_size": 8, "patch_size": 2}
@@ -48,6 +60,9 @@ def tiny_model(family, seed=0, **changes):
     for name, parameter in model.named_parameters():
         centre = float(parameter.dim() == 1 and name.endswith("weight"))
         parameter.data = centre + 0.25 * torch.randn(parameter.shape, generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.data = 0.1 * torch.randn(buffer.shape, generator=generator)
     return model
 
 

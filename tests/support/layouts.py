@@ -57,10 +57,7 @@ class EngineTrainer(Trainer):
                 words += ["--deepspeed --deepspeed_config", path]
             else:
                 words.append(flag)
-        arguments, board = super().arguments(*words)
-        if "--multi-latent-attention" in arguments:
-            arguments.remove("--group-query-attention")
-        return arguments, board
+        return super().arguments(*words)
 
 
 class FromOneCheckpoint:

@@ -86,6 +86,8 @@ class Trainer:
         board = self.folder / f"tensorboard-{self.launches}"
         parts = [TINY, "--data-path", self.tokens, "--data-cache-path", self.folder / "cache", *flags]
         words = [w for part in parts for w in (shlex.split(part) if isinstance(part, str) else [str(part)])]
+        if "--multi-latent-attention" in words:
+            words = [word for word in words if word != "--group-query-attention"]
         return [*words, "--tensorboard-dir", str(board)], board
 
     def start(self, *flags, ranks=1, before=None, inspect=None, te=None):

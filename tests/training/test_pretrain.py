@@ -2,7 +2,6 @@
 
 import runpy
 import shlex
-import sys
 
 import pytest
 import yaml
@@ -24,10 +23,6 @@ def stock_spec():
     from megatron_ext.training import configure
 
     configure.put_edit = lambda model, edit: None
-
-
-def without_grouped_queries():
-    sys.argv.remove("--group-query-attention")
 
 
 @pytest.fixture(scope="module")
@@ -164,16 +159,16 @@ def test_fp8_that_would_not_resume_is_named_at_the_start():
 def test_latent_attention_takes_every_site(train):
     latent = """--multi-latent-attention --num-query-groups 4 --q-lora-rank 16 --kv-lora-rank 16
     --qk-head-dim 8 --qk-pos-emb-head-dim 4 --v-head-dim 6 --rope-type rope --train-iters 3"""
-    none = train(latent, "--dirgeo-site none", before=without_grouped_queries)
-    train(latent, ALL_KINDS, "--dirgeo-parallel-scale 1", before=without_grouped_queries).assert_follows(none)
+    none = train(latent, "--dirgeo-site none")
+    train(latent, ALL_KINDS, "--dirgeo-parallel-scale 1").assert_follows(none)
     for site in TRAINING_SITES[1:]:
-        edited = train(latent, "--dirgeo-site", site, before=without_grouped_queries)
+        edited = train(latent, "--dirgeo-site", site)
         assert abs(edited.losses[0] - none.losses[0]) > 1e-4
 
     def unpatched():
         from megatron_ext.compat.without_te import latent_attention
 
-        latent_attention.install = without_grouped_queries
+        latent_attention.install = lambda: None
 
     outcome = train.start(latent, "--dirgeo-site none", before=unpatched)[0].wait()
     assert outcome.failed and "TypeError: isinstance" in outcome.log

@@ -14,7 +14,7 @@ from .progress import ProgressDisplay
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
     parser.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
-    about = "skip the comparison of logits, which holds the model in memory in float32"
+    about = "skip the comparison with Megatron, which holds one layer at a time in float32"
     parser.add_argument("--no-verify", dest="verify", action="store_false", help=about)
 
 

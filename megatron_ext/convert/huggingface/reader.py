@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+from functools import reduce
 from pathlib import Path
 
 import torch
@@ -22,16 +23,24 @@ _BUFFERS = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_fr
 class FamilyReader:
     """Making one checks that the files hold the model's weights, no more and no fewer."""
 
-    def __init__(self, source: str | Path, family: ConvertibleFamily, model: Architecture) -> None:
+    def __init__(
+        self, source: str | Path, family: ConvertibleFamily, model: Architecture, prediction_layers: int = 0
+    ) -> None:
         self.family, self.model = family, model
-        self.weights = set(weights := family.weights(model))
+        weights = family.weights(model)
         self.tensors = {
             self._full_name(name): tensor
             for path in weight_files(source)
             if path.suffix != ".json"
             for name, tensor in _mapped(path).items()
-            if not _BUFFERS.fullmatch(name)
+            if tensor.numel() and not _BUFFERS.fullmatch(name)
         }
+        # Multi-token prediction layers are numbered after the model's own.
+        after = range(model.num_layers, model.num_layers + prediction_layers)
+        starts = tuple(family.base + family.layer.format(layer=layer) for layer in after)
+        self.left_out = [name for name in self.tensors if name.startswith(starts)]
+        for name in self.left_out:
+            del self.tensors[name]
         (embedding,) = weights[0].names
         if model.tied_embeddings:
             self._drop_tied_copy(source, embedding)
@@ -49,8 +58,7 @@ class FamilyReader:
                     f"{name} in {source} is {found}, and its config calls for 16- or 32-bit floats of shape "
                     f"{shape}. Check that config.json and the weights belong together."
                 )
-        dtypes = {tensor.dtype for tensor in self.tensors.values()}
-        self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+        self.dtype = self.tensors[embedding].dtype
 
     def _full_name(self, name: str) -> str:
         if name in ("lm_head.weight", output := f"{self.family.output_layer}.weight"):
@@ -65,8 +73,14 @@ class FamilyReader:
                 "Set that key to false in config.json."
             )
 
+    def dtype_of(self, weight: Weight) -> torch.dtype:
+        return reduce(torch.promote_types, (self.tensors[name].dtype for name in weight.names))
+
+    def name_of(self, weight: Weight) -> str:
+        return weight.names[0]
+
     def read(self, weight: Weight) -> Tensor:
-        parts = [self.tensors[name].to(self.dtype) for name in weight.names]
+        parts = [self.tensors[name].to(self.dtype_of(weight)) for name in weight.names]
         return self.family.to_megatron(self.model, weight, parts)
 
 

@@ -9,7 +9,7 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
 
 SHARD_BYTES = 5 * 10**9
-_CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_CODES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
 def write_safetensors(

@@ -1,5 +1,6 @@
 """Find a saved iteration, check that its files are there, and read its settings and its edit."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,13 @@ from torch.distributed.checkpoint.metadata import Metadata
 
 from ...checkpoints import metadata
 from ...checkpoints.locate import iteration_folder, saved_iterations, tracked_folder
+from ...checkpoints.origin import Origin, recorded_origin
 from ...checkpoints.record import read_run_config, recorded_edit
 from ...errors import DirgeoError
 from ...geometry.edit import NONE, Edit
+from ...settings.retired import in_todays_terms
 
-# Older releases' name -> today's.
-_RENAMED = {"norm_epsilon": "layernorm_epsilon", "apply_layernorm_1p": "layernorm_zero_centered_gamma"}
+CONVERTED = "torch_dist"  # the folder that --ckpt-convert-format makes inside --ckpt-convert-save
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Checkpoint:
     """The `model` section of run_config.yaml, which shows what a script changed after reading its flags."""
     iteration: int | None
     edit: Edit
+    origin: Origin | None
 
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
@@ -40,17 +43,24 @@ class Checkpoint:
                 f"{folder} has no saved arguments, so its architecture is unknown. "
                 "Load it in Megatron's training script and save it again."
             )
-        arguments = {_RENAMED.get(name, name): value for name, value in vars(saved).items()}
+        arguments = in_todays_terms(vars(saved))
+        if arguments.get("multi_latent_attention"):
+            # Older releases never gave a norm to a query that has no rank.
+            names = {key.partition(".linear_q_proj.")[2] for key in index.state_dict_metadata}
+            arguments["dirgeo_no_query_norm"] = "weight" in names and "layer_norm_weight" not in names
         run_config = read_run_config(folder)
         model_config = (run_config or {}).get("model") or {}
         edit = recorded_edit(folder, run_config, lambda: saved) or Edit(NONE)
-        return cls(folder, index, arguments, model_config, common.get("iteration") or None, edit)
+        origin = recorded_origin(run_config, lambda: saved)
+        return cls(folder, index, arguments, model_config, common.get("iteration") or None, edit, origin)
 
 
 def find_iteration(path: Path, iteration: int | None) -> Path:
-    """`path` is what --save was given, or one iteration's folder."""
+    """Find the iteration's folder. `path` is that folder, or what --save or --ckpt-convert-save was given."""
     if not path.is_dir():
         raise DirgeoError(f"{path} is not a folder. Give the one that the run's --save named.")
+    if (path / CONVERTED).is_dir() and not _holds_torch_dist(path, iteration):
+        path /= CONVERTED
     found = ", ".join(map(str, saved_iterations(path)[-10:]))
     if iteration is not None:
         if not (folder := iteration_folder(path, iteration)).is_dir():
@@ -70,8 +80,20 @@ def find_iteration(path: Path, iteration: int | None) -> Path:
     raise DirgeoError(f"{path} holds no Megatron checkpoint. Give the folder that contains iter_*.")
 
 
+def _holds_torch_dist(path: Path, iteration: int | None) -> bool:
+    """Tell whether a run's own folder has the iteration in the right format: it may be converted in place."""
+    folder = tracked_folder(path) if iteration is None else iteration_folder(path, iteration)
+    return folder is not None and (folder / metadata.FORMAT_FILE).exists()
+
+
 def _other_format(folder: Path) -> DirgeoError:
     return DirgeoError(
-        f"{folder} is not in the torch_dist format. Convert it by launching the run again with "
-        "--ckpt-convert-format torch_dist --ckpt-convert-save FOLDER."
+        f"{folder} is not in the torch_dist format. Launch the run again with its own flags and "
+        f"--load {shlex.quote(str(folder.parent))}{_step_flag(folder)} --ckpt-convert-format torch_dist "
+        "--ckpt-convert-save FOLDER. It converts the checkpoint and stops. Then export FOLDER."
     )
+
+
+def _step_flag(folder: Path) -> str:
+    number = folder.name.removeprefix("iter_")
+    return f" --ckpt-step {int(number)}" if number.isdecimal() else ""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...families.common.architecture import TANH_GELU, Architecture
+from ...families.common.architecture import TANH_GELU, Architecture, Yarn
 from ...families.common.config_rules import refuse
 
 # (activation, gated) -> arguments. Megatron's fused GELU is the tanh form.
@@ -19,15 +19,30 @@ _SAME_NAME = (
     *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups"),
     *("kv_channels", "max_position_embeddings", "position_embedding_type", "normalization"),
     *("layernorm_epsilon", "qk_layernorm", "attention_dropout", "hidden_dropout", "vocab_size"),
-    *("num_experts", "moe_ffn_hidden_size", "moe_router_topk", "moe_router_pre_softmax"),
+    "layernorm_zero_centered_gamma",
 )
+_OF_EXPERTS = (
+    *("num_experts", "moe_ffn_hidden_size", "moe_shared_expert_intermediate_size", "moe_shared_expert_gate"),
+    *("moe_router_topk", "moe_router_score_function", "moe_router_pre_softmax", "moe_router_num_groups"),
+    *("moe_router_group_topk", "moe_router_topk_scaling_factor", "moe_router_enable_expert_bias"),
+)
+_OF_LATENTS = ("multi_latent_attention", "q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim")
 # Arguments that are on unless a flag turns them off.
-_OFF_FLAGS = {"add_bias_linear": "--disable-bias-linear", "bias_gelu_fusion": "--no-bias-gelu-fusion"}
-_OTHER_FLAGS = {"layernorm_epsilon": "--norm-epsilon"}
+_OFF_FLAGS = {
+    "add_bias_linear": "--disable-bias-linear",
+    "bias_gelu_fusion": "--no-bias-gelu-fusion",
+    "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
+}
+_OTHER_FLAGS = {
+    "layernorm_epsilon": "--norm-epsilon",
+    "layernorm_zero_centered_gamma": "--apply-layernorm-1p",
+}
 
 
 def as_megatron_has_it(model: Architecture) -> Architecture:
-    """Megatron's one flag gives a bias to every linear layer. Those that the model lacks will be zeros."""
+    """Return the nearest model that Megatron can build. Its one flag gives a bias to every linear layer."""
+    if model.multi_latent_attention:
+        return replace(model, latent_norm_epsilon=model.layernorm_epsilon, rotary_interleaved=True)
     if not (model.proj_bias or model.mlp_bias):
         return model
     if model.num_experts:
@@ -48,21 +63,81 @@ def arguments_for(model: Architecture) -> dict[str, Any]:
         **activation,
     }
     if model.position_embedding_type == "rope":
-        arguments |= {
-            "rotary_base": _whole("rope_theta", model.rotary_base),
-            "rotary_percent": model.rotary_percent,
+        arguments["rotary_base"] = _whole("rope_theta", model.rotary_base)
+        arguments |= _latent(model) if model.multi_latent_attention else _rotary(model)
+    if model.window_size is not None:
+        arguments["window_size"] = (model.window_size, 0)
+        arguments["window_attn_skip_freq"] = _pattern(model.window_layers, model.num_layers)
+    if model.num_experts:
+        arguments |= _experts(model)
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _rotary(model: Architecture) -> dict[str, Any]:
+    skipped = [int(layer in model.no_rope_layers) for layer in range(model.num_layers)]
+    arguments = {"rotary_percent": model.rotary_percent, "no_rope_freq": skipped if any(skipped) else None}
+    if (yarn := model.yarn) is None:
+        return {
+            **arguments,
+            "rotary_interleaved": model.rotary_interleaved,
             "rotary_seq_len_interpolation_factor": _whole(
                 "factor", model.rotary_seq_len_interpolation_factor
             ),
             "use_rope_scaling": model.rope_scaling_factor is not None,
             "rope_scaling_factor": model.rope_scaling_factor,
         }
-    if model.window_size is not None:
-        arguments["window_size"] = (model.window_size, 0)
-        arguments["window_attn_skip_freq"] = _pattern(model.window_layers, model.num_layers)
-    if model.num_experts:
-        arguments["moe_layer_freq"] = _pattern(model.moe_layers, model.num_layers)
-    return {name: value for name, value in arguments.items() if value is not None}
+    if model.rotary_percent != 1:
+        refuse("partial_rotary_factor", model.rotary_percent, "YaRN on whole heads")
+    return {
+        **arguments,
+        **_yarn_scales(yarn),
+        "position_embedding_type": "yarn",
+        "yarn_original_max_position_embeddings": yarn.original_max_position_embeddings,
+        "yarn_beta_fast": yarn.beta_fast,
+        "yarn_beta_slow": yarn.beta_slow,
+        "yarn_correction_range_round_to_int": yarn.truncate,
+    }
+
+
+def _yarn_scales(yarn: Yarn) -> dict[str, Any]:
+    return {
+        "rotary_scaling_factor": yarn.factor,
+        "mscale": yarn.mscale,
+        "mscale_all_dim": yarn.mscale_all_dim,
+    }
+
+
+def _latent(model: Architecture) -> dict[str, Any]:
+    """Give plain rotary positions as YaRN with a factor of 1, since only YaRN has a fused kernel here."""
+    if model.rope_scaling_factor or model.rotary_seq_len_interpolation_factor:
+        refuse("rope_type", "llama3" if model.rope_scaling_factor else "linear", "YaRN in latent attention")
+    plain = Yarn(1.0, 4096)
+    yarn = model.yarn or plain
+    for key in ("beta_fast", "beta_slow", "truncate"):
+        if getattr(yarn, key) != getattr(plain, key):
+            refuse(key, getattr(yarn, key), f"{getattr(plain, key)} in latent attention")
+    return {
+        **{name: getattr(model, name) for name in _OF_LATENTS},
+        **_yarn_scales(yarn),
+        "v_head_dim": model.kv_channels,
+        "dirgeo_no_query_norm": model.no_query_norm,
+        "rope_type": "yarn",
+        "original_max_position_embeddings": yarn.original_max_position_embeddings,
+    }
+
+
+def _experts(model: Architecture) -> dict[str, Any]:
+    topk, groups = model.moe_router_topk or 0, model.moe_router_group_topk
+    if groups and topk // groups != model.moe_experts_in_group_score:
+        refuse("topk_group", groups, "the same choice of groups when it is half of num_experts_per_tok")
+    if topk == 1 and model.moe_router_score_function == "softmax" and not model.moe_router_pre_softmax:
+        refuse("num_experts_per_tok", 1, "top-1 routing that keeps the expert's probability")
+    return {
+        **{name: getattr(model, name) for name in _OF_EXPERTS},
+        "moe_layer_freq": _pattern(model.moe_layers, model.num_layers),
+        # As the sigmoid families compute it in transformers.
+        "moe_router_dtype": "fp32" if model.moe_router_score_function == "sigmoid" else None,
+    }
 
 
 def _whole(key: str, value: float | None) -> int | None:

@@ -22,7 +22,7 @@ from ...families.common.weights import EMBEDDING, Weight
 from .checkpoint import Checkpoint
 from .keys import Place, possible_places
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _ONLY_GPT = "Only Megatron's own GPT model can be exported."
 _OPTIMIZER = r"(chained_\d+\.)*optimizer\."
 
@@ -41,6 +41,7 @@ class ShardReader:
         self, checkpoint: Checkpoint, model: Architecture, weights: list[Weight], skip_mtp: bool
     ) -> None:
         self.checkpoint, self.model = checkpoint, model
+        self.dtype = embedding_entry(checkpoint).properties.dtype
         skipped = re.compile(_OPTIMIZER + (r"|mtp\." if skip_mtp else ""))
         self.entries = {
             key: entry
@@ -90,6 +91,12 @@ class ShardReader:
                 f"{place.key} is {entry.properties.dtype} of shape {tuple(entry.size)}, and the saved "
                 f"arguments call for 16- or 32-bit floats of shape {expected}. {_ONLY_GPT}"
             )
+
+    def dtype_of(self, weight: Weight) -> torch.dtype:
+        return self.entries[self.name_of(weight)].properties.dtype
+
+    def name_of(self, weight: Weight) -> str:
+        return self.places[weight][0].key
 
     def read(self, weight: Weight) -> Tensor:
         parts = [self._assemble(place) for place in self.places[weight]]

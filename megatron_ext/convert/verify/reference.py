@@ -1,4 +1,4 @@
-"""Build Megatron's own model from a checkpoint's settings, and load it with Megatron's own loader.
+"""Build one part of Megatron's own model from a checkpoint's settings, and load it with Megatron's loader.
 
 It uses none of the families' tables. Import it after `prepare_megatron`, in a process that sees no GPU.
 """
@@ -6,7 +6,7 @@ It uses none of the families' tables. Import it after `prepare_megatron`, in a p
 import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Collection
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +14,23 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.activations import squared_relu
-from megatron.core.dist_checkpointing.layer_key_aliases import remap_sharded_state_dict_for_load
 from megatron.core.dist_checkpointing.mapping import apply_factory_merges
 from megatron.core.dist_checkpointing.state_dict_utils import load_preprocess
 from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.training import checkpointing
 from megatron.training.argument_utils import gpt_config_from_args
 from megatron.training.arguments import add_megatron_arguments
 from megatron.training.models.gpt import GPTModelBuilder, GPTModelConfig
-from safetensors.torch import save_file
 from torch.nn import functional
 
 from ...checkpoints.metadata import is_placeholder, read_common_state
+from ...settings.retired import RETIRED
 from ...settings.setting import Effect
 from ...settings.table import SETTINGS
-from ...training.model import put_edit
+from ...training.model import NO_QUERY_NORM, edited_block_spec, put_edit, put_metadata
 from ..megatron.checkpoint import Checkpoint
 from ..megatron.shard_reader import embedding_entry
 
@@ -47,34 +48,38 @@ _ON_ONE_CPU = {
 _ACTIVATIONS = {f.__name__: f for f in (functional.gelu, functional.silu, squared_relu, quick_gelu)}
 
 
-def save_outputs(
-    folder: str, out: str, tokens: list[list[int]], dtype: str, ignored: Collection[str]
-) -> None:
-    """Save the logits, and the stream before the first layer and after each one."""
-    model = load_model(Path(folder), getattr(torch, dtype), ignored)
-    streams = []
-    model.embedding.register_forward_hook(lambda *call: streams.append(call[2]))
-    for layer in model.decoder.layers:
-        layer.register_forward_hook(lambda *call: streams.append(call[2][0]))
-    ids = torch.tensor(tokens)
-    with torch.no_grad():
-        logits = model(ids, torch.arange(ids.size(1)).expand_as(ids), None)
-    save_file(
-        {"logits": logits.contiguous(), "streams": torch.stack(streams).transpose(1, 2).contiguous()}, out
-    )
+class Reference:
+    """Makes models in float32 and eval mode, with their weights rounded to `dtype`."""
+
+    def __init__(self, folder: Path, dtype: torch.dtype, ignored: Collection[str]) -> None:
+        self.checkpoint, self.dtype = Checkpoint.read(folder), dtype
+        saved = {**self.checkpoint.arguments, **(self.checkpoint.model_config.get("transformer") or {})}
+        _start_one_rank()
+        self.config = _model_config(self.checkpoint, saved, ignored)
+        self.block = edited_block_spec(self.config)
+
+    def load(self, layer: int | None) -> Any:
+        """Return a model that has only this layer, or for None only what is outside the layers."""
+        specs = [spec if i == layer else ModuleSpec(_Absent) for i, spec in enumerate(self.block.layer_specs)]
+        self.config.transformer_layer_spec = replace(self.block, layer_specs=specs)
+        groups, has_ends = ProcessGroupCollection.use_mpu_process_groups(), layer is None
+        model = GPTModelBuilder(self.config).build_model(groups, has_ends, has_ends).eval()
+        _load_weights(model, self.checkpoint, self.dtype)
+        return model
 
 
-def load_model(folder: Path, dtype: torch.dtype = torch.float32, ignored: Collection[str] = ()) -> Any:
-    """In float32 and eval mode, with its weights rounded to `dtype`."""
-    checkpoint = Checkpoint.read(folder)
-    saved = {**checkpoint.arguments, **(checkpoint.model_config.get("transformer") or {})}
-    _start_one_rank()
-    config = _model_config(checkpoint, saved, ignored)
-    model = GPTModelBuilder(config).build_model(ProcessGroupCollection.use_mpu_process_groups()).eval()
-    _load_weights(model, checkpoint)
-    for parameter in model.parameters():
-        parameter.data.copy_(parameter.data.to(dtype))
-    return model
+class _Absent(torch.nn.Module):
+    """Holds a layer's place, so that the others keep their numbers."""
+
+    def __init__(self, layer_number: int, **unused: Any) -> None:
+        super().__init__()
+        self.layer_number = layer_number
+
+    def forward(self, hidden_states: torch.Tensor, **unused: Any) -> tuple[torch.Tensor, None]:
+        return hidden_states, None
+
+    def sharded_state_dict(self, *unused: Any) -> dict[str, Any]:
+        return {}
 
 
 def _start_one_rank() -> None:
@@ -87,11 +92,9 @@ def _start_one_rank() -> None:
 
 def _model_config(checkpoint: Checkpoint, saved: dict[str, Any], ignored: Collection[str]) -> GPTModelConfig:
     def passes(name: str, value: Any) -> bool:
-        """Only how the run was computed and logged is reset. Even an unknown setting reaches the model."""
-        is_reset = (setting := SETTINGS.get(name)) and setting.effect in (
-            Effect.EXECUTION,
-            Effect.BOOKKEEPING,
-        )
+        """Reset only how the run was computed and logged. Even an unknown setting reaches the model."""
+        setting = SETTINGS.get(name) or RETIRED.get(name)
+        is_reset = setting and setting.effect in (Effect.EXECUTION, Effect.BOOKKEEPING)
         return not (is_reset or name in ignored or isinstance(value, dict) or is_placeholder(value))
 
     arguments = vars(add_megatron_arguments(ArgumentParser()).parse_args([]))
@@ -100,12 +103,14 @@ def _model_config(checkpoint: Checkpoint, saved: dict[str, Any], ignored: Collec
     config = gpt_config_from_args(Namespace(**arguments))
     # What a script set after the arguments had been turned into a config.
     names = {field.name for field in fields(config)} - {"vocab_size", "should_pad_vocab"}
+    # Setting a field that both configs have, such as latent attention's rotary base, sets the inner one.
+    names -= {field.name for field in fields(config.transformer)}
     for name, value in checkpoint.model_config.items():
         if name in names and passes(name, value):
             setattr(config, name, value)
     _set_activation(config, saved)
-    if not checkpoint.edit.is_none:
-        put_edit(config, checkpoint.edit)
+    put_metadata(config, NO_QUERY_NORM, saved.get(NO_QUERY_NORM))
+    put_edit(config, checkpoint.edit)
     return config
 
 
@@ -123,8 +128,8 @@ def _set_activation(config: GPTModelConfig, saved: dict[str, Any]) -> None:
             config.activation_func = torch.nn.GELU(approximate="tanh")
 
 
-def _load_weights(model: Any, checkpoint: Checkpoint) -> None:
-    """The steps of `dist_checkpointing.load`, for tensors alone: it would unpickle the other entries.
+def _load_weights(model: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+    """Take the steps of `dist_checkpointing.load`, for tensors alone: it would unpickle the other entries.
 
     Megatron reads the index through an allow-list of its own.
     """
@@ -132,8 +137,14 @@ def _load_weights(model: Any, checkpoint: Checkpoint) -> None:
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     wanted = model.sharded_state_dict(metadata={**content, "dp_cp_group": group})
     wanted = {name: value for name, value in wanted.items() if "_extra_state" not in name}
-    remap_sharded_state_dict_for_load([model], wanted, str(checkpoint.folder))
+    checkpointing.remap_sharded_state_dict_for_load([model], wanted, str(checkpoint.folder))
+    keys = {name: entry.key for name, entry in wanted.items()}
     wanted, _, factories = load_preprocess(wanted)
     loaded = apply_factory_merges(TorchDistLoadShardedStrategy().load(wanted, checkpoint.folder), factories)
     missing = model.load_state_dict(loaded, strict=False).missing_keys
     assert all("_extra_state" in name for name in missing), missing
+    entries, usual = checkpoint.index.state_dict_metadata, embedding_entry(checkpoint)
+    for name, parameter in model.named_parameters():
+        entry: Any = entries.get(keys[name], usual)
+        if entry.properties.dtype == usual.properties.dtype:  # a conversion keeps the wider ones as they are
+            parameter.data.copy_(parameter.data.to(dtype))

@@ -14,7 +14,7 @@ def main() -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     prepare_megatron()
-    from .reference import save_outputs
+    from .megatron_side import save_outputs
 
     for line in sys.stdin:
         failure = None

@@ -8,6 +8,19 @@ DROPOUTS = ("attention_dropout", "hidden_dropout")
 
 
 @dataclass(frozen=True)
+class Yarn:
+    """YaRN's rotary scaling. The defaults are those of both Megatron and transformers."""
+
+    factor: float
+    original_max_position_embeddings: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+    mscale: float = 1.0
+    mscale_all_dim: float = 0.0
+
+
+@dataclass(frozen=True)
 class Architecture:
     """Both directions pass through this. Where Megatron has an argument for a field, it has that name.
 
@@ -19,6 +32,7 @@ class Architecture:
     num_attention_heads: int
     num_query_groups: int
     kv_channels: int
+    """The size of a head. In latent attention, that of its values."""
     ffn_hidden_size: int
     max_position_embeddings: int
     vocab_size: int
@@ -30,22 +44,52 @@ class Architecture:
     """By its name in transformers."""
     gated_linear_unit: bool
     tied_embeddings: bool
+    layernorm_zero_centered_gamma: bool = False
+    """Whether a norm stores its gain minus 1."""
     qkv_bias: bool = False
     proj_bias: bool = False
     mlp_bias: bool = False
     qk_layernorm: bool = False
+    attention_dropout: float = 0.0
+    hidden_dropout: float = 0.0
+
     rotary_base: float | None = None
     rotary_percent: float = 1.0
+    rotary_interleaved: bool = False
+    """Whether neighbouring channels are rotated together, and not the two halves."""
     rotary_seq_len_interpolation_factor: float | None = None
     rope_scaling_factor: float | None = None
     """Llama 3's scaling."""
+    yarn: Yarn | None = None
+    no_rope_layers: tuple[int, ...] = ()
     window_size: int | None = None
     """How many earlier tokens are seen in `window_layers`."""
     window_layers: tuple[int, ...] = ()
+
+    multi_latent_attention: bool = False
+    q_lora_rank: int | None = None
+    no_query_norm: bool = False
+    """Whether `qk_layernorm` covers only the latent of keys and values. Only without `q_lora_rank`."""
+    kv_lora_rank: int = 0
+    qk_head_dim: int = 0
+    qk_pos_emb_head_dim: int = 0
+    latent_norm_epsilon: float | None = None
+
     num_experts: int | None = None
     moe_layers: tuple[int, ...] = ()
     moe_ffn_hidden_size: int | None = None
+    moe_shared_expert_intermediate_size: int | None = None
+    moe_shared_expert_gate: bool = False
     moe_router_topk: int | None = None
+    moe_router_score_function: str = "softmax"
     moe_router_pre_softmax: bool = False
-    attention_dropout: float = 0.0
-    hidden_dropout: float = 0.0
+    moe_router_topk_scaling_factor: float | None = None
+    moe_router_enable_expert_bias: bool = False
+    moe_router_num_groups: int | None = None
+    moe_router_group_topk: int | None = None
+    moe_experts_in_group_score: int | None = None
+    """A group's score is the sum over this many of its best experts."""
+
+    @property
+    def has_dense_layers(self) -> bool:
+        return len(self.moe_layers) < self.num_layers

@@ -1,16 +1,20 @@
-"""Describe the attention of a layer: its modules, and how its fused projection splits."""
+"""Describe the attention of a layer, grouped or latent: its modules, and how its fused projection splits."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .architecture import Architecture
-from .weights import Layout, Module, Weight
+from .weights import Layout, Module
 
 QKV = "self_attention.linear_qkv"
-QK_NORMS = ("self_attention.q_layernorm", "self_attention.k_layernorm")
+Q_NORM, K_NORM = QK_NORMS = "self_attention.q_layernorm", "self_attention.k_layernorm"
+Q_DIRECT, Q_DOWN, Q_UP, KV_DOWN, KV_UP = (
+    f"self_attention.linear_{part}_proj" for part in ("q", "q_down", "q_up", "kv_down", "kv_up")
+)
+_OUTPUT = "self_attention.linear_proj"
 
 
 class ByProjection(Layout):
@@ -50,30 +54,29 @@ class GroupedAttention:
         rows = (heads + 2 * model.num_query_groups) * head
         yield Module(QKV, self.qkv, (rows, width), model.qkv_bias, layout=self.layout)
         for name, stored_as in zip(QK_NORMS, self.qk_norms, strict=True) if model.qk_layernorm else ():
-            yield replace(Module.norm(model, name, stored_as), shape=(head,))
-        yield Module("self_attention.linear_proj", self.output, (width, heads * head), model.proj_bias)
+            yield Module.norm(model, name, stored_as, width=head)
+        yield Module(_OUTPUT, self.output, (width, heads * head), model.proj_bias)
 
-    def ungrouped(self, model: Architecture, weight: Weight, tensor: Tensor) -> Tensor:
-        """Repeat each key and value for the query heads that share it. Other weights stay as they are."""
-        if weight.module.name != QKV:
-            return tensor
-        query, *shared = BY_PROJECTION.split(model, tensor)
-        heads, repeats = model.num_attention_heads, model.num_attention_heads // model.num_query_groups
-        copies = (x.unflatten(0, (-1, model.kv_channels)).repeat_interleave(repeats, dim=0) for x in shared)
-        return torch.cat([query.unflatten(0, (heads, -1)), *copies], dim=1).flatten(0, 1)
 
-    def deinterleaved(self, model: Architecture, weight: Weight, tensor: Tensor) -> Tensor:
-        """Reorder the channels of queries and keys alike, which leaves each q·k as it is.
+class LatentAttention:
+    """Multi-head latent attention, by DeepSeek's names. Its rows are in the same order as Megatron's."""
 
-        --rotary-interleaved rotates neighbouring channels, and transformers pairs the two halves.
-        """
-        rotated = int(model.kv_channels * model.rotary_percent)
-        order = [*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, model.kv_channels)]
+    def modules(self, model: Architecture) -> Iterator[Module]:
+        width, heads, rank = model.hidden_size, model.num_attention_heads, model.kv_lora_rank
+        yield Module.norm(model, "input_layernorm", "input_layernorm")
+        yield from self._query(model, rows=heads * (model.qk_head_dim + model.qk_pos_emb_head_dim))
+        yield Module(KV_DOWN, "self_attn.kv_a_proj_with_mqa", (rank + model.qk_pos_emb_head_dim, width))
+        yield Module.norm(
+            model, "self_attention.kv_layernorm", "self_attn.kv_a_layernorm", f"{KV_UP}.layer_norm_", rank
+        )
+        yield Module(KV_UP, "self_attn.kv_b_proj", (heads * (model.qk_head_dim + model.kv_channels), rank))
+        yield Module(_OUTPUT, "self_attn.o_proj", (width, heads * model.kv_channels))
 
-        def reordered(rows: Tensor) -> Tensor:
-            return rows.unflatten(0, (-1, model.kv_channels))[:, order].flatten(0, 1)
-
-        if weight.module.name != QKV:
-            return reordered(tensor) if weight.module.name in QK_NORMS else tensor
-        query, key, value = BY_PROJECTION.split(model, tensor)
-        return BY_PROJECTION.join(model, [reordered(query), reordered(key), value])
+    def _query(self, model: Architecture, rows: int) -> Iterator[Module]:
+        rank = model.q_lora_rank or model.hidden_size
+        name, stored_as = (Q_UP, "q_b_proj") if model.q_lora_rank else (Q_DIRECT, "q_proj")
+        if model.q_lora_rank:
+            yield Module(Q_DOWN, "self_attn.q_a_proj", (rank, model.hidden_size))
+        if not model.no_query_norm:
+            yield Module.norm(model, Q_NORM, "self_attn.q_a_layernorm", f"{name}.layer_norm_", rank)
+        yield Module(name, f"self_attn.{stored_as}", (rows, rank))

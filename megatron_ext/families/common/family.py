@@ -1,5 +1,6 @@
 """Define what a family's module states, and list a model's weights from it."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .architecture import Architecture
-from .attention import GroupedAttention
+from .attention import GroupedAttention, LatentAttention
 from .config_rules import ConfigRule
 from .edit_points import EditPoints
 from .mlp import DenseMLP, ExpertMLP
@@ -37,7 +38,7 @@ class ConvertibleFamily(Family):
     """For the fields and keys that do not pair off."""
     required: Mapping[str, Any] = field(default_factory=dict)
     """Config keys of which Megatron has only this value."""
-    attention: GroupedAttention
+    attention: GroupedAttention | LatentAttention
     mlp: DenseMLP | ExpertMLP
     base: str = "model."
     """How the names of all tensors but the output layer's begin."""
@@ -66,6 +67,13 @@ class ConvertibleFamily(Family):
 
     def count_parameters(self, model: Architecture) -> int:
         return sum(prod(weight.shape) for weight in self.weights(model))
+
+    def count_largest_part(self, model: Architecture) -> int:
+        """Count the parameters of the largest layer, or of all that is outside the layers if that is more."""
+        counts: Counter[int | None] = Counter()
+        for weight in self.weights(model):
+            counts[weight.layer] += prod(weight.shape)
+        return max(counts.values())
 
     def from_megatron(self, model: Architecture, weight: Weight, tensor: Tensor) -> dict[str, Tensor]:
         parts = weight.module.layout.split(model, tensor, len(weight.names))

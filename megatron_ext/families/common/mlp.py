@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from .architecture import Architecture
 from .weights import Module
 
+SHARED = "mlp.shared_experts"
+EXPERT_BIAS = "expert_bias"
+
 
 @dataclass(frozen=True)
 class DenseMLP:
@@ -25,12 +28,12 @@ class DenseMLP:
 
 @dataclass(frozen=True)
 class ExpertMLP:
-    """Routed experts in the model's `moe_layers`, and `dense` in its other layers."""
+    """Routed and shared experts in the model's `moe_layers`, and `dense` in its other layers."""
 
-    router: str
-    up: str
-    """Like `down`, it has `{expert}` where the expert's number stands."""
-    down: str
+    router: str = "mlp.gate"
+    up: str = "mlp.experts.{expert}.gate_proj mlp.experts.{expert}.up_proj"
+    down: str = "mlp.experts.{expert}.down_proj"
+    shared: str = "mlp.shared_experts"
     dense: DenseMLP = DenseMLP()
 
     def modules(self, model: Architecture, layer: int) -> Iterator[Module]:
@@ -40,9 +43,18 @@ class ExpertMLP:
         assert model.num_experts and model.moe_ffn_hidden_size
         yield self.dense.norm_module(model)
         yield Module("mlp.router", self.router, (model.num_experts, model.hidden_size))
+        if model.moe_router_enable_expert_bias:
+            names = EXPERT_BIAS, "e_score_correction_bias"
+            yield Module("mlp.router", self.router, (model.num_experts,), parameter=names)
         for expert in range(model.num_experts):
             up, down = self.up.format(expert=expert), self.down.format(expert=expert)
             yield from _projections(model, "mlp.experts", up, down, model.moe_ffn_hidden_size, expert)
+        if inner := model.moe_shared_expert_intermediate_size:
+            up = f"{self.shared}.gate_proj {self.shared}.up_proj"
+            yield from _projections(model, SHARED, up, f"{self.shared}.down_proj", inner)
+        if model.moe_shared_expert_gate:
+            shape, names = (1, model.hidden_size), ("gate_weight", "weight")
+            yield Module(SHARED, f"{self.shared}_gate", shape, parameter=names)
 
 
 def _projections(

@@ -33,19 +33,23 @@ class Module:
     has_bias: bool = field(default=False, compare=False)
     expert: int | None = None
     layout: Layout = field(default=Layout(), compare=False)
-    fused_as: str | None = None
+    fused_as: str | None = field(default=None, compare=False)
     """How a norm's keys begin where Transformer Engine fuses it into the next linear layer."""
+    parameter: tuple[str, str] = field(default=("weight", "weight"), compare=False)
+    """The name of its main tensor in Megatron, and in the family."""
 
     @classmethod
-    def norm(cls, model: Architecture, name: str, stored_as: str, fused_as: str | None = None) -> "Module":
-        shape, has_bias = (model.hidden_size,), model.normalization == "LayerNorm"
+    def norm(
+        cls, model: Architecture, name: str, stored_as: str, fused_as: str | None = None, width: int = 0
+    ) -> "Module":
+        shape, has_bias = (width or model.hidden_size,), model.normalization == "LayerNorm"
         return cls(name, stored_as, shape, has_bias, fused_as=fused_as)
 
     def weights(self, prefix: str, layer: int | None = None) -> list["Weight"]:
-        shapes = {"weight": self.shape} | ({"bias": self.shape[:1]} if self.has_bias else {})
+        shapes = {self.parameter: self.shape} | ({("bias", "bias"): self.shape[:1]} if self.has_bias else {})
         return [
-            Weight(self, kind, layer, shape, [f"{prefix}{name}.{kind}" for name in self.stored_as.split()])
-            for kind, shape in shapes.items()
+            Weight(self, kind, layer, shape, [f"{prefix}{name}.{stored}" for name in self.stored_as.split()])
+            for (kind, stored), shape in shapes.items()
         ]
 
 
@@ -53,7 +57,7 @@ class Module:
 class Weight:
     module: Module
     kind: str
-    """Either "weight" or "bias"."""
+    """Its name in Megatron's module, such as "weight" or "bias"."""
     layer: int | None
     shape: tuple[int, ...] = field(compare=False)
     names: list[str] = field(compare=False)

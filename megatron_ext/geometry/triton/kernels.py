@@ -151,7 +151,7 @@ def add_own_grads(
 ):
     """`lent` and `value` are touched only in the rows that `loan` marks, which are next to none."""
     tokens, group = locate(tiling)
-    d_v = load(d_value, tokens, group) + load(own_d_value, tokens, group)
+    store(d_value, tokens, group, load(d_value, tokens, group) + load(own_d_value, tokens, group))
     if loan is not None:
         for member in range(tiling.per_group):
             head = group * tiling.per_group + member
@@ -167,7 +167,6 @@ def add_own_grads(
             d_k += d_dot * load(query, tokens, head)
             store(d_query, tokens, head, load(d_query, tokens, head) + d_dot * k)
         store(d_key, tokens, group, d_k)
-    store(d_value, tokens, group, d_v)
 
 
 @triton.jit

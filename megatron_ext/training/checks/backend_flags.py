@@ -30,7 +30,7 @@ class Backend(NamedTuple):
 
 def check_backend(args: Namespace, backend: Backend) -> None:
     attention = _te_attention_rules(args) if backend.te_attention else _torch_attention_rules(args)
-    for_layers = *_te_only_features(args, backend), *_mlp_rules(args, backend)
+    for_layers = *_te_only_features(args, backend), *_mlp_rules(args, backend), *_latent_rules(args)
     refuse_all([*for_layers, *_mask_rules(args, backend), *attention])
 
 
@@ -51,8 +51,8 @@ def _te_only_features(args: Namespace, backend: Backend) -> Iterator[Refusal]:
         "--fp32-residual-connection": args.fp32_residual_connection and (args.bf16 or args.fp16),
         "--use-te-activation-func with GELU": args.use_te_activation_func and gelu,
         "--use-transformer-engine-op-fuser with GELU": args.use_transformer_engine_op_fuser and gelu,
-        "--qk-layernorm in latent attention without --q-lora-rank": (
-            args.multi_latent_attention and args.qk_layernorm and args.q_lora_rank is None
+        "A LayerNorm on a latent query without --q-lora-rank": (
+            _is_rankless(args) and args.normalization != "RMSNorm" and not args.dirgeo_no_query_norm
         ),
         "--moe-mlp-glu-interleave-size": args.moe_mlp_glu_interleave_size,
         "--moe-single-grouped-weight": args.moe_single_grouped_weight,
@@ -78,6 +78,30 @@ def _te_only_features(args: Namespace, backend: Backend) -> Iterator[Refusal]:
             yield Refusal(
                 used and not present, f"{flag} needs Transformer Engine{part}", f"Drop the flag, or {remedy}"
             )
+
+
+def _is_rankless(args: Namespace) -> bool:
+    return args.multi_latent_attention and args.qk_layernorm and args.q_lora_rank is None
+
+
+def _latent_rules(args: Namespace) -> Iterator[Refusal]:
+    yield Refusal(
+        args.dirgeo_no_query_norm and not _is_rankless(args),
+        "--dirgeo-no-query-norm is for --multi-latent-attention with --qk-layernorm and no --q-lora-rank",
+        "Drop the flag",
+    )
+    yield Refusal(
+        args.multi_latent_attention and args.position_embedding_type == "yarn",
+        "Megatron fails on --position-embedding-type yarn in latent attention",
+        "Pass --position-embedding-type rope --rope-type yarn",
+    )
+    yield Refusal(
+        args.multi_latent_attention
+        and args.attention_latent_norm_epsilon not in (None, args.layernorm_epsilon)
+        and not args.experimental_attention_variant,
+        "Megatron ignores --attention-latent-norm-epsilon in plain latent attention",
+        "Drop the flag: --norm-epsilon sets the epsilon of every norm",
+    )
 
 
 def _mlp_rules(args: Namespace, backend: Backend) -> Iterator[Refusal]:

@@ -2,11 +2,13 @@
 
 from argparse import Namespace
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from ...checkpoints.locate import how_to_track, iteration_folder, saved_iterations, tracked_folder
 from ...checkpoints.metadata import saved_arguments
+from ...checkpoints.origin import Origin, recorded_origin
 from ...checkpoints.record import read_run_config, recorded_edit
 from ...edit_flags import FLAGS
 from ...errors import DirgeoError
@@ -22,6 +24,7 @@ class Start:
     """None where stock Megatron saved the checkpoint."""
     finetune: bool
     run_config: dict[str, Any] | None
+    origin: Origin | None = None
 
 
 def find_start(args: Namespace) -> Start | None:
@@ -44,8 +47,9 @@ def find_start(args: Namespace) -> Start | None:
             raise DirgeoError(f"--pretrained-checkpoint {args.pretrained_checkpoint} holds no checkpoint.")
     if folder is not None:
         run_config = read_run_config(folder)
-        edit = recorded_edit(folder, run_config, lambda: saved_arguments(folder))
-        return Start(folder, edit, finetune, run_config)
+        arguments = cache(partial(saved_arguments, folder))
+        edit = recorded_edit(folder, run_config, arguments)
+        return Start(folder, edit, finetune, run_config, recorded_origin(run_config, arguments))
     # Loading from the folder that the job saves to is how it resumes itself, and is empty the first time.
     if args.load and (finetune or not args.save or Path(args.load).resolve() != Path(args.save).resolve()):
         raise DirgeoError(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support.layouts import EngineTrainer
+from tests.support.layouts import SP, EngineTrainer
 from tests.support.on_te.releases import CI_RELEASE, NEWEST, OLDEST
 
 EDIT = "--dirgeo-site value-full --kv-channels 8 --train-iters 3"
@@ -86,6 +86,10 @@ HONOURED = [
     Case("--kv-lora-rank 16", LATENT),
     Case("--q-lora-rank 16 --rope-type yarn --rotary-scaling-factor 4", LATENT),
     Case("--q-lora-rank 16 --qk-layernorm", LATENT),
+    Case("--qk-layernorm --normalization RMSNorm --apply-layernorm-1p", LATENT),
+    Case("--qk-layernorm --normalization RMSNorm --tensor-model-parallel-size 2", LATENT, ranks=2),
+    Case(f"--qk-layernorm --normalization RMSNorm {SP}", LATENT, ranks=2),
+    Case("--qk-layernorm --dirgeo-no-query-norm", LATENT),
     Case(f"--q-lora-rank 16 {DOCUMENTS}", LATENT),
     Case("--softmax-type learnable --q-lora-rank 16", LATENT),
     Case("--mtp-num-layers 1"),
@@ -175,7 +179,7 @@ REFUSED = {
             "--fp8-format needs Transformer Engine's layers. Drop the flag, or choose no local",
             "--fp32-residual-connection needs",
             "--use-te-activation-func with GELU needs",
-            "without --q-lora-rank needs",
+            "A LayerNorm on a latent query without --q-lora-rank needs",
             "--moe-mlp-glu-interleave-size needs",
             "--context-parallel-size needs Transformer Engine's attention",
         ],

@@ -1,0 +1,34 @@
+"""Qwen2-MoE: softmax-routed experts beside a shared expert with a gate, and windows in any layers."""
+
+from math import gcd
+from typing import Any
+
+from .common.architecture import Architecture
+from .common.config_rules import WINDOW_BY_LAYER, ConfigRule, Entries
+from .common.edit_points import EditPoints
+from .common.expert_rules import SOFTMAX_EXPERTS
+from .common.mlp import ExpertMLP
+from .llama import like_llama
+
+
+def _write_shared(model: Architecture) -> Entries:
+    """A model that has no shared expert gets a small one, which splits over as many devices as the others."""
+    size = model.moe_shared_expert_intermediate_size or gcd(model.moe_ffn_hidden_size or 0, 128)
+    return {"shared_expert_intermediate_size": size}
+
+
+def _read_shared(config: Any) -> Entries:
+    if not SOFTMAX_EXPERTS.read(config):
+        return {}
+    size = config.shared_expert_intermediate_size
+    return {"moe_shared_expert_intermediate_size": size, "moe_shared_expert_gate": True}
+
+
+FAMILY = like_llama(
+    "Qwen2-MoE",
+    "qwen2_moe",
+    EditPoints("Qwen2Moe"),
+    *(WINDOW_BY_LAYER, SOFTMAX_EXPERTS, ConfigRule(_write_shared, _read_shared)),
+    keys={"qkv_bias": "qkv_bias"},
+    mlp=ExpertMLP(shared="mlp.shared_expert"),
+)

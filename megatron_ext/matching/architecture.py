@@ -1,0 +1,179 @@
+"""Read Megatron's settings as an `Architecture`. Settings that Megatron ignores in that model are dropped."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import DirgeoError
+from ..families.common.architecture import TANH_GELU, Architecture, Yarn
+from .obstacles import NotExportableError
+from .saved_settings import target_of
+
+type Settings = Mapping[str, Any]
+
+_ACTIVATIONS = {
+    "torch._C._nn.gelu": "gelu",
+    "torch.nn.functional.silu": "silu",
+    "megatron.core.activations.squared_relu": "relu2",
+    "megatron.core.fusions.fused_bias_geglu.quick_gelu": "quick_gelu",
+}
+_AS_THEY_ARE = (
+    *("num_layers", "hidden_size", "num_attention_heads", "kv_channels", "ffn_hidden_size"),
+    *("max_position_embeddings", "layernorm_epsilon", "normalization", "position_embedding_type"),
+    *("gated_linear_unit", "attention_dropout", "hidden_dropout"),
+)
+
+
+def architecture_from(settings: Settings, vocab_size: int) -> Architecture:
+    """Build the architecture. A setting that every release of Megatron saves has no default here."""
+    try:
+        fields = {
+            **{name: settings[name] for name in _AS_THEY_ARE},
+            "num_query_groups": settings["num_query_groups"] or settings["num_attention_heads"],
+            "vocab_size": vocab_size,
+            "activation": _activation(settings),
+            "tied_embeddings": settings["share_embeddings_and_output_weights"],
+            "layernorm_zero_centered_gamma": bool(settings.get("layernorm_zero_centered_gamma")),
+            "qkv_bias": bool(settings["add_bias_linear"] or settings.get("add_qkv_bias")),
+            "proj_bias": settings["add_bias_linear"],
+            "mlp_bias": settings["add_bias_linear"],
+            "qk_layernorm": bool(settings.get("qk_layernorm")),
+            **(_latent(settings) if settings.get("multi_latent_attention") else _rotary(settings)),
+            **_window(settings),
+            **_experts(settings),
+        }
+    except KeyError as error:
+        raise DirgeoError(
+            f"The saved arguments lack {error.args[0]}. Load it in Megatron 0.21 and save it again."
+        ) from None
+    return Architecture(**fields)
+
+
+def _activation(settings: Settings) -> str:
+    if function := target_of(settings.get("activation_func")):
+        if (name := _ACTIVATIONS.get(str(function))) is None:
+            raise NotExportableError(
+                f"The model's activation_func is {function}, which dirgeo cannot export.",
+                f"dirgeo does not know the activation {function}",
+            )
+    else:
+        flags = {"squared_relu": "relu2", "swiglu": "silu", "quick_geglu": "quick_gelu"}
+        name = next((activation for flag, activation in flags.items() if settings.get(flag)), "gelu")
+    # Megatron's fused GELU and Transformer Engine's are the tanh form; the unfused one is exact.
+    kernels = ("bias_activation_fusion", "use_te_activation_func", "use_transformer_engine_op_fuser")
+    return TANH_GELU if name == "gelu" and any(map(settings.get, kernels)) else name
+
+
+def _rotary(settings: Settings) -> dict[str, Any]:
+    kind, layers = settings["position_embedding_type"], range(settings["num_layers"])
+    if kind not in ("rope", "yarn", "none"):
+        return {}
+    fields = {"position_embedding_type": "rope", "rotary_base": settings.get("rotary_base", 10000)}
+    if kind == "none":
+        return {**fields, "no_rope_layers": tuple(layers)}
+    pattern = settings.get("no_rope_freq") or [0] * len(layers)
+    if isinstance(pattern, int):
+        pattern = [(layer + 1) % pattern == 0 for layer in layers]
+    fields["no_rope_layers"] = tuple(layer for layer in layers if pattern[layer])
+    if kind == "yarn":
+        names = ("original_max_position_embeddings", "beta_fast", "beta_slow")
+        stated = {name: settings.get(f"yarn_{name}") for name in names}
+        stated["truncate"] = settings.get("yarn_correction_range_round_to_int")
+        return {**fields, "yarn": _yarn(settings, stated)}
+    return {
+        **fields,
+        "rotary_percent": min(settings["rotary_percent"], 1.0),
+        "rotary_interleaved": bool(settings.get("rotary_interleaved")),
+        "rotary_seq_len_interpolation_factor": settings.get("rotary_seq_len_interpolation_factor"),
+        "rope_scaling_factor": (
+            settings.get("rope_scaling_factor", 8.0) if settings.get("use_rope_scaling") else None
+        ),
+    }
+
+
+def _yarn(settings: Settings, stated: Mapping[str, Any]) -> Yarn | None:
+    """Return the scaling, with Megatron's defaults for what is not stated. A factor of 1 scales nothing."""
+    if (factor := settings.get("rotary_scaling_factor") or 1) == 1:
+        return None
+    stated = {**stated, "mscale": settings.get("mscale"), "mscale_all_dim": settings.get("mscale_all_dim")}
+    given = {name: value for name, value in stated.items() if value is not None}
+    return Yarn(float(factor), **{"original_max_position_embeddings": 4096, **given})
+
+
+def _latent(settings: Settings) -> dict[str, Any]:
+    """Read latent attention, which has rotary positions of its own and ignores most flags for the others."""
+    fields = {
+        **{name: settings[name] for name in ("kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim")},
+        "multi_latent_attention": True,
+        "q_lora_rank": settings.get("q_lora_rank"),
+        "no_query_norm": bool(settings.get("dirgeo_no_query_norm")),
+        "kv_channels": settings["v_head_dim"],
+        "qkv_bias": False,
+        "latent_norm_epsilon": settings["layernorm_epsilon"],
+        "rotary_base": settings.get("rotary_base", 10000),
+        "rotary_interleaved": True,
+    }
+    if settings["position_embedding_type"] == "none":
+        fields["position_embedding_type"] = "rope"
+    is_scaled = (settings.get("rotary_scaling_factor") or 1) != 1
+    if settings.get("rope_type") != "rope":
+        stated = {name: settings.get(name) for name in ("beta_fast", "beta_slow")}
+        if is_scaled and "original_max_position_embeddings" not in settings:
+            raise DirgeoError(
+                "An older Megatron saved this latent attention without YaRN's original length, and releases "
+                "before 0.14 scaled it otherwise. Resume the run for a step with the YaRN flags that "
+                "docs/conversion.md gives for it, and export that checkpoint."
+            )
+        stated["original_max_position_embeddings"] = settings.get("original_max_position_embeddings")
+        return {**fields, "yarn": _yarn(settings, stated)}
+    if is_scaled and settings.get("mscale_all_dim"):
+        obstacle = "no Hugging Face family has --mscale-all-dim with --rope-type rope"
+        raise NotExportableError(f"The model scales its logits as YaRN does, and {obstacle}.", obstacle)
+    return {**fields, "rotary_percent": min(settings["rotary_percent"], 1.0)}
+
+
+def _window(settings: Settings) -> dict[str, Any]:
+    earlier, later = settings.get("window_size") or (-1, 0)
+    if later != 0:
+        raise NotExportableError(
+            f"The model's window_size ({earlier}, {later}) takes in later tokens. No causal model does.",
+            f"no causal model has --window-size {earlier},{later}",
+        )
+    pattern, layers = settings.get("window_attn_skip_freq"), range(settings["num_layers"])
+    if isinstance(pattern, int):
+        pattern = [(layer + 1) % pattern for layer in layers]
+    windowed = tuple(layer for layer in layers if pattern is None or pattern[layer])
+    return {"window_size": earlier, "window_layers": windowed} if earlier >= 0 and windowed else {}
+
+
+def _experts(settings: Settings) -> dict[str, Any]:
+    pattern, layers = settings.get("moe_layer_freq", 1), range(settings["num_layers"])
+    if isinstance(pattern, int):
+        pattern = [layer % pattern == 0 for layer in layers]
+    if not (settings.get("num_experts") and any(pattern)):
+        return {}
+    shared = settings.get("moe_shared_expert_intermediate_size")
+    return {
+        "num_experts": settings["num_experts"],
+        "moe_layers": tuple(layer for layer in layers if pattern[layer]),
+        "moe_ffn_hidden_size": settings.get("moe_ffn_hidden_size") or settings["ffn_hidden_size"],
+        "moe_shared_expert_intermediate_size": shared,
+        "moe_shared_expert_gate": bool(shared and settings.get("moe_shared_expert_gate")),
+        **_router(settings),
+    }
+
+
+def _router(settings: Settings) -> dict[str, Any]:
+    score, topk = settings.get("moe_router_score_function", "softmax"), settings["moe_router_topk"]
+    scale = settings.get("moe_router_topk_scaling_factor")
+    fields = {
+        "moe_router_topk": topk,
+        "moe_router_score_function": score,
+        "moe_router_pre_softmax": score == "softmax" and settings["moe_router_pre_softmax"],
+        "moe_router_topk_scaling_factor": scale if scale and scale != 1 else None,
+        "moe_router_enable_expert_bias": bool(settings.get("moe_router_enable_expert_bias")),
+    }
+    groups, chosen = settings.get("moe_router_num_groups"), settings.get("moe_router_group_topk")
+    if chosen and chosen != groups:
+        fields |= {"moe_router_num_groups": groups, "moe_router_group_topk": chosen}
+        fields["moe_experts_in_group_score"] = topk // chosen
+    return fields

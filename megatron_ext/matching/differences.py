@@ -1,0 +1,86 @@
+"""Sort the differences between two architectures: those that new weights make up for, and the others."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..families.common.architecture import BIASES, DROPOUTS, Architecture
+from ..families.common.family import ConvertibleFamily
+from .obstacles import as_flag, listed
+
+# Field -> whether a model with the first value can be given the second. `convert/refit.py` makes the weights.
+REFITTED: dict[str, Callable[[Any, Any], bool]] = {
+    **dict.fromkeys(
+        (*BIASES, "moe_router_enable_expert_bias", "moe_shared_expert_gate"),
+        lambda old, new: not old,
+    ),
+    "moe_shared_expert_intermediate_size": lambda old, new: (old or 0) < (new or 0),
+    "q_lora_rank": lambda old, new: old is None,
+    **dict.fromkeys(
+        ("num_query_groups", "layernorm_zero_centered_gamma", "rotary_interleaved", "latent_norm_epsilon"),
+        lambda old, new: True,
+    ),
+}
+# Field -> the argument that it comes from, where that has another name.
+_ARGUMENTS = {
+    "qkv_bias": "add_qkv_bias",
+    "proj_bias": "add_bias_linear",
+    "mlp_bias": "add_bias_linear",
+    "gated_linear_unit": "swiglu",
+    "window_layers": "window_attn_skip_freq",
+    "no_rope_layers": "no_rope_freq",
+    "moe_layers": "moe_layer_freq",
+    "rope_scaling_factor": "use_rope_scaling",
+}
+# Field -> how to name it on a command line, where its value is not what the flag was given.
+_FLAGS = {
+    "proj_bias": "no --disable-bias-linear",
+    "mlp_bias": "no --disable-bias-linear",
+    "yarn": "YaRN (--rotary-scaling-factor)",
+    "moe_experts_in_group_score": "a --moe-router-topk that is not twice --moe-router-group-topk",
+    **{
+        name: f"this --{_ARGUMENTS[name].replace('_', '-')}" for name in _ARGUMENTS if name.endswith("layers")
+    },
+    "rope_scaling_factor": "--use-rope-scaling",
+}
+# Field -> how the fields begin that are only its details.
+_DETAILS = {
+    "window_size": ("window_layers",),
+    "num_experts": ("moe_",),
+    "moe_router_group_topk": ("moe_router_num_groups", "moe_experts_in"),
+    "multi_latent_attention": ("q_lora", "kv_lora", "qk_head", "qk_pos", "no_query"),
+    "position_embedding_type": ("rotary_base",),
+}
+
+
+def refitted_fields(model: Architecture, held: Architecture) -> list[str]:
+    """List the fields in which `held` differs, but for which it can be given equivalent weights."""
+    pairs = ((name, getattr(model, name), getattr(held, name)) for name in REFITTED)
+    return [name for name, old, new in pairs if old != new and REFITTED[name](old, new)]
+
+
+def lost_fields(model: Architecture, held: Architecture) -> list[str]:
+    """List the fields in which `held` computes another function."""
+    harmless = {
+        *DROPOUTS,
+        *refitted_fields(model, held),
+        *([] if model.has_dense_layers else ["ffn_hidden_size"]),
+    }
+    return [
+        name for name, value in vars(model).items() if value != getattr(held, name) and name not in harmless
+    ]
+
+
+def name_losses(family: ConvertibleFamily, model: Architecture, held: Architecture) -> tuple[str, str]:
+    """Say what a family lacks, first in terms of saved arguments and then in terms of flags."""
+    lost = lost_fields(model, held)
+    details = tuple(start for name in lost for start in _DETAILS.get(name, ()))
+    by_name, by_flag = [], []
+    for name in (name for name in lost if not name.startswith(details)):
+        argument, value = _ARGUMENTS.get(name, name), getattr(model, name)
+        label = f"{argument} (as layers)" if name.endswith("layers") else argument
+        by_name.append(f"has {label} = {getattr(held, name)} where the checkpoint has {value}")
+        by_flag.append(_FLAGS.get(name) or as_flag(argument, value))
+    return (
+        f"{family.name} {' and '.join(dict.fromkeys(by_name))}",
+        f"{family.name} comes closest, but this run has {listed(by_flag)}",
+    )

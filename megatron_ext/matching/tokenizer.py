@@ -1,0 +1,96 @@
+"""Find the tokenizer that a run was trained with, in the form that encodes text as its training did."""
+
+import copy
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import CONFIG_MAPPING, GPT2Tokenizer, PreTrainedTokenizerFast
+
+from ..errors import DirgeoError
+from ..tokenizer import read_tokenizer, resolve_tokenizer
+
+ASSETS = "tokenizer"  # the folder in which Megatron keeps a copy, beside the shards
+NO_TOKENIZER = "none"
+NULL = "NullTokenizer"
+HUGGING_FACE = "HuggingFaceTokenizer"
+# Megatron's own tokenizers that put nothing around a text.
+_WITHOUT_SPECIAL_TOKENS = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "TikTokenizer")
+# Text on which tokenizers' rules for splitting and normalising differ.
+PROBE = "It's 2024, and THEY'LL pay $1000.50.\n\n    def f(x):\treturn x  # cafe\u0301 世界"
+
+
+def find_tokenizer(arguments: Mapping[str, Any], assets: Path | None, given: str | None = None) -> Any:
+    """Load the run's tokenizer or the `given` one. A tokenizer's own code is never run.
+
+    The result is None for a null tokenizer, or if `given` is "none".
+    """
+    if given is not None:
+        return None if given == NO_TOKENIZER else _load(given)
+    if (kind := arguments.get("tokenizer_type")) == NULL:
+        return None
+    cause = f"transformers has no exact form of its {kind}"
+    try:
+        if kind == "GPT2BPETokenizer":
+            return _with_additions(_load_bpe(assets, arguments), arguments)
+        if assets and (assets / "tokenizer_config.json").exists():
+            return _with_additions(_load(str(assets)), arguments)
+        if kind in (HUGGING_FACE, "SFTTokenizer") and not arguments.get("vocab_file"):
+            return _with_additions(_load(str(arguments.get("tokenizer_model"))), arguments)
+    except (DirgeoError, OSError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+    raise DirgeoError(
+        f"The checkpoint's tokenizer cannot be exported: {cause}.\n"
+        f"Name it with --tokenizer NAME_OR_DIR, or go without by --tokenizer {NO_TOKENIZER}."
+    )
+
+
+def as_trained(tokenizer: Any, arguments: Mapping[str, Any]) -> tuple[Any, list[str]]:
+    """Stop the tokenizer from adding tokens, such as a BOS, that the run left out. Also return a note."""
+    left_out = arguments.get("tokenizer_hf_no_include_special_tokens")
+    if tokenizer is None or not (left_out or arguments.get("tokenizer_type") in _WITHOUT_SPECIAL_TOKENS):
+        return tokenizer, []
+    if not (added := tokenizer.convert_ids_to_tokens(tokenizer.encode(""))):
+        return tokenizer, []
+    fault = f"The run did not add {' '.join(added)} (a BOS or an EOS) to its texts"
+    if not tokenizer.is_fast:
+        return tokenizer, [f"{fault}, and this tokenizer does. Call it with add_special_tokens=False."]
+    # In the plain class, because a family's own class would put its template back when it is loaded.
+    backend = copy.deepcopy(tokenizer.backend_tokenizer)
+    backend.post_processor = None
+    roles = dict(tokenizer.special_tokens_map)
+    plain = PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
+    for name in ("chat_template", "model_max_length", "padding_side", "clean_up_tokenization_spaces"):
+        setattr(plain, name, getattr(tokenizer, name))
+    return plain, [f"{fault}, so the export's tokenizer does not either."]
+
+
+def _load(name: str) -> Any:
+    return read_tokenizer(resolve_tokenizer(name))
+
+
+def _load_bpe(assets: Path | None, arguments: Mapping[str, Any]) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, argument in (("vocab.json", "vocab_file"), ("merges.txt", "merge_file")):
+            source = assets / name if assets and (assets / name).exists() else str(arguments.get(argument))
+            shutil.copyfile(source, Path(folder, name))
+        return GPT2Tokenizer.from_pretrained(folder)
+
+
+def _with_additions(tokenizer: Any, arguments: Mapping[str, Any]) -> Any:
+    """Add what Megatron's flags added to the tokenizer that they named."""
+    if special := arguments.get("special_tokens"):
+        tokenizer.add_tokens(list(special), special_tokens=True)
+    if template := arguments.get("chat_template"):
+        tokenizer.chat_template = template
+    return tokenizer
+
+
+def is_replaced(tokenizer: Any, model_type: str) -> bool:
+    """Tell whether AutoTokenizer would encode otherwise: for some families it ignores the saved class."""
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        loaded = read_tokenizer(folder, config=CONFIG_MAPPING[model_type]())
+    return len(loaded) != len(tokenizer) or loaded.encode(PROBE) != tokenizer.encode(PROBE)

@@ -1,0 +1,39 @@
+"""Say before step 1 what `dirgeo export` will make of the run, by asking the code that decides there."""
+
+from argparse import Namespace
+
+import yaml
+from megatron.training.config import PretrainConfigContainer
+from megatron.training.config.yaml_utils import safe_yaml_representers
+
+from ...checkpoints.origin import Origin
+from ...errors import DirgeoError
+from ...geometry.edit import Edit
+from ...matching.choice import match_family
+from ...matching.obstacles import NotExportableError
+from ...matching.saved_settings import SavedSettings
+from ...matching.tokenizer import as_trained, find_tokenizer
+
+
+def export_forecast(args: Namespace, run: PretrainConfigContainer, edit: Edit, origin: Origin | None) -> str:
+    """Return one line that names the family, or the flags that prevent any export."""
+    with safe_yaml_representers():  # through the very text that a checkpoint will hold
+        model_config = yaml.safe_load(yaml.safe_dump(run.to_dict()["model"]))
+    conditions = (
+        [] if args.ckpt_format == "torch_dist" else ["once the checkpoint is converted to torch_dist"]
+    )
+    try:
+        tokenizer = as_trained(find_tokenizer(vars(args), None), vars(args))[0]
+    except DirgeoError:
+        tokenizer = None
+        conditions.append("if the export is given the tokenizer in Hugging Face's form (--tokenizer)")
+    try:
+        match = match_family(
+            SavedSettings(vars(args), model_config),
+            vocab_size=1,  # Megatron has not counted it yet, and no family minds it
+            stock_tokenizer=tokenizer if edit.is_none else None,
+            preferred=origin.model_type if origin else None,
+        )
+    except NotExportableError as error:
+        return f"export: NOT POSSIBLE: {error.obstacle}. See docs/conversion.md."
+    return ", ".join([f"export: as {match.family.name}", *conditions])

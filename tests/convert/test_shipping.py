@@ -1,0 +1,134 @@
+"""From either backend and any layout, an export alone gives the run's loss, and imports to the run's tensors.
+
+Transformer Engine (TE) is its real Python over the stand-in for its binary.
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from megatron_ext.convert import import_model
+from megatron_ext.convert.megatron.checkpoint import Checkpoint, find_iteration
+from megatron_ext.convert.megatron.shard_reader import ShardReader
+from megatron_ext.matching.choice import match_family
+from megatron_ext.matching.saved_settings import SavedSettings
+from tests.convert.conversions import (
+    EXPERTS,
+    FAMILIES,
+    LATENT,
+    PLAIN,
+    SIGMOID,
+    TOKENS,
+    ForkedVerifier,
+    assert_same_weights,
+    export,
+    logits_in_training,
+    save_checkpoint,
+    weights_in,
+)
+from tests.support.layouts import SP
+from tests.support.on_te.releases import CI_RELEASE
+
+EDIT = "--dirgeo-site value-full residual-attn residual-mlp --vocab-size 96"  # which needs no padding
+EP = "--expert-model-parallel-size 2"
+SEQUENTIAL = "--no-moe-grouped-gemm"
+MODELS = {
+    **{name: FAMILIES[name] for name in ("arcee", "nemotron", "smollm3")},
+    **{name: FAMILIES[name] for name in ("mixtral", "qwen2_moe", "glm4_moe", "deepseek_v3")},
+    "an ungated shared expert": f"{PLAIN} {EXPERTS} --moe-shared-expert-intermediate-size 20",
+    "a query with a norm and no rank": f"{LATENT} {SIGMOID} --moe-shared-expert-intermediate-size 16",
+    "a query with neither": f"{LATENT} --dirgeo-no-query-norm {EXPERTS} --moe-router-score-function sigmoid",
+}
+# Name -> flags, ranks, TE, and whether it needs experts.
+LAYOUTS = {
+    "local": ("", 1, None, False),
+    "local, TP 2": (SP, 2, None, False),
+    "local, EP 2": (EP, 2, None, True),
+    "TE, TP 2, grouped": (SP, 2, CI_RELEASE, False),
+    "TE, EP 2, grouped": (EP, 2, CI_RELEASE, True),
+    "TE, EP 2, sequential": (f"{EP} {SEQUENTIAL}", 2, CI_RELEASE, True),
+}
+QUICK = {
+    "deepseek_v3": "TE, EP 2, grouped",
+    "an ungated shared expert": "local",
+    "a query with a norm and no rank": "local",
+}
+
+
+def layouts_of(model):
+    return [
+        name for name, (*_, of_experts) in LAYOUTS.items() if not of_experts or "experts" in MODELS[model]
+    ]
+
+
+def megatrons_tensors(folder):
+    saved = Checkpoint.read(find_iteration(folder, None))
+    match = match_family(SavedSettings(saved.arguments, saved.model_config), 96)
+    weights = match.family.weights(match.trained)
+    reader = ShardReader(saved, match.trained, weights, skip_mtp=False)
+    return {weight: reader.read(weight) for weight in weights}
+
+
+def losses_alone(folders, scratch):
+    command = [sys.executable, "-I", Path(__file__).with_name("losses_alone.py"), json.dumps(TOKENS), scratch]
+    printed = subprocess.run([*command, *folders], check=True, stdout=subprocess.PIPE, cwd=scratch).stdout
+    return {Path(folder): forms for folder, forms in json.loads(printed).items()}
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [
+        pytest.param(QUICK.items(), id="quick"),
+        *(
+            pytest.param([(x, layout) for layout in layouts_of(x)], id=x, marks=pytest.mark.slow)
+            for x in MODELS
+        ),
+    ],
+)
+def test_an_export_alone_has_the_loss_and_imports_to_the_same_tensors(train, tmp_path, monkeypatch, cases):
+    expected = {}
+    for number, (model, layout) in enumerate(cases):
+        flags, ranks, te, _ = LAYOUTS[layout]
+        (folder := tmp_path / f"{number} {model}, {layout}").mkdir()
+        options = {"ranks": ranks, "te": te, "inspect": logits_in_training}
+        logits = torch.tensor(
+            save_checkpoint(train, folder / "run", MODELS[model], EDIT, flags, **options).values[0]
+        )
+        targets = torch.tensor(TOKENS)[:, 1:]
+        expected[folder] = torch.nn.functional.cross_entropy(logits[:, :-1].mT, targets, reduction="none")
+        assert export(folder / "run", folder / "edited").agreement.difference < 1e-4
+        with monkeypatch.context() as patch:
+            patch.setattr("megatron_ext.convert.to_hf.attach_edit", lambda *_: None)
+            export(folder / "run", folder / "stock", verify=False)
+        import_model(folder / "edited", folder / "again", verify=False)
+        assert_same_weights(megatrons_tensors(folder / "run"), megatrons_tensors(folder / "again"))
+
+    measured = losses_alone([folder / name for folder in expected for name in ("edited", "stock")], tmp_path)
+    for folder, wanted in expected.items():
+        errors = {
+            form: (torch.tensor(x) - wanted).abs().max().item()
+            for form, x in measured[folder / "edited"].items()
+        }
+        apart = (torch.tensor(measured[folder / "stock"]["whole"]) - wanted).abs().mean().item()
+        print(
+            f"{folder.name}: {max(errors.values()):.1e} at most for a token; unedited {apart:.1e} on average"
+        )
+        assert len(errors) == 3 and max(errors.values()) < 1e-4 and apart > 1e-2, (folder.name, errors, apart)
+
+
+def test_what_an_export_added_stays_once_it_has_been_trained(train, tmp_path):
+    save_checkpoint(train, tmp_path / "run", MODELS["an ungated shared expert"], "--bf16")
+    assert "The gate is zeros" in export(tmp_path / "run", tmp_path / "out", verify=False).notes[0]
+    assert (
+        "--moe-shared-expert-gate" not in import_model(tmp_path / "out", tmp_path / "a", verify=False).flags
+    )
+    weights = {name: x.clone() for name, x in weights_in(tmp_path / "out").items()}
+    weights["model.layers.1.mlp.shared_expert_gate.weight"][0, 3] = 0.5
+    save_file(weights, tmp_path / "out/model.safetensors")
+    imported = import_model(tmp_path / "out", tmp_path / "b", verify=ForkedVerifier())
+    assert "--moe-shared-expert-gate" in imported.flags and "changed since" in imported.notes[0]
