@@ -2,7 +2,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 UV = $$(command -v uv || echo .uv/bin/uv)
 
-.PHONY: setup demo test test-full test-compress test-gpu test-bundle lint docs qualify bundle bench bench-memory constraints
+.PHONY: setup demo test test-full test-vllm test-compress test-gpu test-bundle lint docs qualify bundle bench bench-memory constraints
 
 setup: $(READY)
 
@@ -21,7 +21,17 @@ test: $(READY)
 	$(PYTEST)
 
 test-full: $(READY)
-	$(PYTEST) -m 'not gpu'
+	$(PYTEST) -m 'not gpu and not vllm'
+
+# vLLM pins torch, so it gets an environment of its own, of about 9 GB. dirgeo is not installed there: an export
+# must serve without it. The other packages are for `dirgeo eval`, which the tests run from this folder.
+.venv-vllm/.ready: | $(READY)
+	$(UV) venv --allow-existing --python $(BIN)/python .venv-vllm
+	$(UV) pip install --python .venv-vllm --compile-bytecode vllm==0.35.0 'lm-eval>=0.4.13' accelerate rich xopen
+	touch $@
+
+test-vllm: $(READY) .venv-vllm/.ready
+	$(BIN)/pytest -m vllm tests/serving $(ARGS)
 
 # llmcompressor caps torch and transformers, so AWQ's tests get an environment of their own.
 test-compress: $(READY)

@@ -15,6 +15,7 @@ from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -63,7 +64,7 @@ def write_checkpoint(folder: Path, layers: int, experts: bool) -> None:
         rotary_base=500000,
     )
     if experts:
-        sizes = {
+        sizes: dict[str, Any] = {
             "hidden_size": 1024,
             "num_attention_heads": 16,
             "vocab_size": 32000,

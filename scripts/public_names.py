@@ -19,7 +19,7 @@ PUBLIC = {
     ".demo.corpus": "build_corpus read_passages",
     ".demo.launches": "Launch",
     ".files": "FolderKind check_output_folder",
-    ".hf": "apply_edit attach_edit load_model load_tokenizer read_config save_edited",
+    ".hf": "apply_edit attach_edit load_model load_tokenizer read_config refresh_code save_edited",
     ".hf.observe": "observe",
     ".mcore": "add_edit",
     ".training": "main",

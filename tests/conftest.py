@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -44,3 +45,12 @@ def ten_steps(tokens, tmp_path_factory):
     from tests.support.layouts import EngineTrainer, FromOneCheckpoint
 
     return FromOneCheckpoint(EngineTrainer(tokens, tmp_path_factory.mktemp("layouts")))
+
+
+@pytest.fixture
+def private_code_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    yield
+    for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
+        del sys.modules[name]

@@ -30,7 +30,7 @@ PRIVATE_NAMES = {
         for direction in ("", "_backward")
     ),
     "transformers:PreTrainedConfig": "_attn_implementation",
-    "transformers:PreTrainedModel": "_can_set_experts_implementation",
+    "transformers:PreTrainedModel": "_can_set_experts_implementation _supports_flash_attn",
     "transformers:PreTrainedTokenizerFast": "_encode_plus",
     "lm_eval.models.huggingface:HFLM": "_loglikelihood_tokens",
 }
@@ -39,5 +39,5 @@ PRIVATE_ON_OBJECTS = {
     "argparse": "_negative_number_matcher",
     "deepspeed": "_hp_mapping",
     "torch": "_base _saved_dim0 _saved_dim1",
-    "transformers": "_name_or_path _raise_exceptions_for_missing_entries",
+    "transformers": "_name_or_path _original_attn_impl _raise_exceptions_for_missing_entries",
 }

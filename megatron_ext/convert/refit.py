@@ -25,7 +25,7 @@ type Step = Callable[[Weight, Tensor], Tensor]
 _SAME_TENSOR = {Q_DIRECT: Q_UP, Q_UP: Q_DIRECT}
 
 
-class Reader(Protocol):
+class WeightSource(Protocol):
     """Gives the weights of `model`, as Megatron lays them out."""
 
     model: Architecture
@@ -40,13 +40,17 @@ class Reader(Protocol):
 
 
 class Refit:
-    """A `Reader` of `model`, which makes each weight from `source` when it is asked for.
+    """A `WeightSource` of `model`, which makes each weight from `source` when it is asked for.
 
     Weights are rounded to `dtype`, except those that `source` holds in a wider type than its others.
     """
 
     def __init__(
-        self, family: ConvertibleFamily, source: Reader, model: Architecture, dtype: torch.dtype | None = None
+        self,
+        family: ConvertibleFamily,
+        source: WeightSource,
+        model: Architecture,
+        dtype: torch.dtype | None = None,
     ) -> None:
         self.family, self.source, self.old, self.model = family, source, source.model, model
         self.dtype = dtype or source.dtype

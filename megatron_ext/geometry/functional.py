@@ -31,6 +31,8 @@ def edit_residual(
     """
     keep_result = result_is_kept and projection.invertible and update.dtype == stream.dtype
     passes = passes or passes_for(update, stream)
+    if not torch.is_grad_enabled():  # in decoding, autograd's bookkeeping would cost as much as the edit
+        return passes.residual_forward(update, bias, stream, projection, add)[0]
     return _EditResidual.apply(update, bias, stream, projection, add, keep_result, passes)
 
 

@@ -14,19 +14,28 @@ def value_forward(
     output: Tensor, value: Tensor, projection: Projection, diagonal: Diagonal | None, in_place: bool = False
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     o, v = _by_group(output, value), _by_group(value, value)
-    dot, norm = _dot(o, v), _squared_norm(v)
-    weight = None
-    if diagonal is not None:
-        weight = self_attention_weight(diagonal).view(dot.shape)
-        dot = dot - weight * norm
-    if projection.joint:
-        pair = torch.stack([_sum_heads(dot), _sum_heads(norm) * o.size(-2)])
-        dot, norm = projection.sum_over_ranks(pair).unbind()
-    alpha = dot / norm.clamp_min(MIN_SQUARED_NORM)
-    edited = _scale_add(o, projection.perp_scale, v, _coefficient(alpha, weight, projection))
-    saved = (alpha, norm) if weight is None else (alpha, norm, weight)
+    weight = None if diagonal is None else self_attention_weight(diagonal).view(*o.shape[:-1], 1)
+    edited, saved = edit_groups(o, v, weight, projection)
     edited = edited.flatten(-3, -2)
     return output.copy_(edited) if in_place else edited.to(output.dtype).contiguous(), saved
+
+
+def edit_groups(
+    o: Tensor, v: Tensor, weight: Tensor | None, projection: Projection
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Edit `o`, `[..., groups, heads per group, dim]`, against its group's `v`. `weight` is `a`, if any."""
+    dot, norm = _dot(o, v), _squared_norm(v)
+    if weight is not None:
+        dot.addcmul_(weight, norm, value=-1)
+    if projection.joint:
+        pair = torch.stack([dot, norm.expand_as(dot)])
+        dot, norm = projection.sum_over_ranks(_sum_heads(pair)).unbind()
+    alpha = dot / norm.clamp_min(MIN_SQUARED_NORM)
+    if weight is None or projection.perp_scale == 1:
+        edited = _scale_add(o, projection.perp_scale, v, alpha, projection.shift)
+    else:
+        edited = _scale_add(o, projection.perp_scale, v, _coefficient(alpha, weight, projection))
+    return edited, (alpha, norm) if weight is None else (alpha, norm, weight)
 
 
 def value_backward(
@@ -91,8 +100,8 @@ def residual_forward(
     y, z = _biased(update, bias), widen(stream)
     norm = _squared_norm(z)
     alpha = _dot(y, z) / norm.clamp_min(MIN_SQUARED_NORM)
-    result = _scale_add(y, projection.perp_scale, z, projection.shift * alpha + float(add))
-    return result.to(stream.dtype), (alpha, norm)
+    coefficient, factor = (projection.shift * alpha + 1, 1.0) if add else (alpha, projection.shift)
+    return narrow(_scale_add(y, projection.perp_scale, z, coefficient, factor), stream), (alpha, norm)
 
 
 def residual_backward(
@@ -126,7 +135,12 @@ def self_attention_weight(diagonal: Diagonal) -> Tensor:
 
 def widen(x: Tensor) -> Tensor:
     """`x` in the dtype that sums are taken in: fp32, or fp64 for fp64."""
-    return x if x.dtype == torch.float64 else x.float()
+    return x if x.dtype.itemsize >= 4 else x.float()
+
+
+def narrow(x: Tensor, like: Tensor) -> Tensor:
+    """`x` in the dtype of `like`. Even an idle cast shows in the time of a decoding step."""
+    return x if x.dtype == like.dtype else x.to(like.dtype)
 
 
 def _carry_lse_grad(output: Tensor, d_output: Tensor, d_lse: Tensor) -> Tensor:
@@ -150,8 +164,10 @@ def _coefficient(alpha: Tensor, weight: Tensor | None, projection: Projection) -
     return coefficient + (1 - projection.perp_scale) * weight
 
 
-def _scale_add(x: Tensor, x_scale: float, r: Tensor, r_scale: Tensor) -> Tensor:
-    return torch.addcmul(x, r, r_scale) if x_scale == 1 else (x * x_scale).addcmul_(r, r_scale)
+def _scale_add(x: Tensor, x_scale: float, r: Tensor, r_scale: Tensor, factor: float = 1.0) -> Tensor:
+    if x_scale == 1:
+        return torch.addcmul(x, r, r_scale, value=factor)
+    return (x * x_scale).addcmul_(r, r_scale, value=factor)
 
 
 def _biased(update: Tensor, bias: Tensor | None) -> Tensor:
@@ -168,7 +184,8 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _squared_norm(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square()
+    norm = torch.linalg.vector_norm(x, 2, -1, True)
+    return norm * norm
 
 
 def _sum_heads(x: Tensor) -> Tensor:

@@ -9,6 +9,9 @@ ENTRY = "modeling_dirgeo"
 _IMPORT = re.compile(r"^from (\.+)((?:\w+\.)*)(\w+) import ", re.MULTILINE)
 # The families' modules also hold their conversion, so a saved model gets only this table of them.
 _FAMILIES = f"from .edit_points import Branch, EditPoints\n\nEDIT_POINTS = {EDIT_POINTS!r}\n"
+_LISTING = (
+    "\n\nif False:  # transformers 4 copies only what this file names, and would fail before its message\n"
+)
 
 
 def write_code(folder: Path) -> None:
@@ -26,6 +29,8 @@ def write_code(folder: Path) -> None:
             texts[source.name] = _IMPORT.sub(r"from .\3 import ", text)
             for dots, packages, name in _IMPORT.findall(text):
                 pending.append(source.parents[len(dots) - 1].joinpath(*packages.split("."), f"{name}.py"))
+    others = "".join(f"    from .{name[:-3]} import *\n" for name in sorted(texts) if name != f"{ENTRY}.py")
+    texts[f"{ENTRY}.py"] = texts[f"{ENTRY}.py"].partition(_LISTING)[0] + _LISTING + others
     for name, text in texts.items():
         (folder / name).unlink(missing_ok=True)  # it may be a link into the Hub's cache
         (folder / name).write_text(text, encoding="utf-8")

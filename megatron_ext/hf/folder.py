@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DirgeoError
-from ..files import MODEL, check_output_folder, staged
+from ..files import MODEL, check_output_folder, check_writable, staged
 from ..geometry.edit import Edit
 from .carried_code import write_code
-from .loading import check_editable, load_tokenizer
+from .guards import EDIT_KEY
+from .loading import check_editable, load_tokenizer, read_config
 from .model_files import find_file, read_json, weight_files
-from .modeling_dirgeo import EDIT_KEY, identity, stock_names
+from .modeling_dirgeo import identity, stock_names
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -40,6 +41,40 @@ def attach_edit(folder: str | Path, edit: Edit) -> None:
     architecture = "Dirgeo" + stock_names(model_type)["AutoModelForCausalLM"]
     entries = {**identity(model_type), "architectures": [architecture], EDIT_KEY: edit.to_dict()}
     _update_json(folder / "config.json", entries)
+
+
+def refresh_code(folder: str | Path) -> Edit:
+    """Replace the code that an edited model carries with this release's, and return the model's edit.
+
+    The weights, the tokenizer and the edit are not touched.
+    """
+    folder = Path(folder).absolute()
+    config, edit = read_config(folder)
+    if edit.is_none:
+        raise DirgeoError(f"{folder} is a stock model, and carries no code. `dirgeo edit` gives it an edit.")
+    check_writable(folder / "config.json")
+    write_code(folder)
+    # It may name the user's own classes beside ours.
+    auto_map = identity(config.model_type)["auto_map"] | read_json(folder / "config.json").get("auto_map", {})
+    _update_json(folder / "config.json", {**identity(config.model_type), "auto_map": auto_map})
+    return edit
+
+
+def link_with_own_code(path_or_name: str | Path, folder: Path, edit: Edit) -> None:
+    """Fill an empty folder with links to a model's weights, and with the installed code for its edit.
+
+    Another program can then be told to trust that folder. `edit` is for a stock model, or `none`.
+    """
+    for source in weight_files(path_or_name):
+        (folder / source.name).symlink_to(source.absolute())
+    for config in filter(None, (find_file(path_or_name, name) for name in CONFIGS)):
+        entries = {key: value for key, value in read_json(config).items() if key != "auto_map"}
+        (folder / config.name).write_text(json.dumps(entries))
+    load_tokenizer(path_or_name).save_pretrained(folder)
+    if read_config(folder)[1].is_none:
+        attach_edit(folder, edit)
+    else:
+        refresh_code(folder)
 
 
 def save_edited(

@@ -11,11 +11,21 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 
 from ..errors import DirgeoError
 from ..geometry.edit import Edit
-from .masks import Mask, as_mask, describe_mask
+from ..geometry.projection import Projection
+from .decoding import can_decode, decode
+from .masks import Mask, as_mask, describe_mask, paged_mask
 from .value_sites import attend
 
 # The table is global, and each saved model brings its own copy of this module, perhaps of another release.
 IMPLEMENTATION = f"dirgeo_{zlib.crc32(__name__.encode()):08x}"
+
+
+def set_until(undo: ExitStack, module: nn.Module, name: str, value: object) -> None:
+    if name in vars(module):
+        undo.callback(setattr, module, name, vars(module)[name])
+    else:
+        undo.callback(delattr, module, name)
+    setattr(module, name, value)
 
 
 def route_attention(config: PreTrainedConfig, undo: ExitStack) -> None:
@@ -32,18 +42,14 @@ def route_attention(config: PreTrainedConfig, undo: ExitStack) -> None:
 
 
 def pass_to_attention(kwargs: dict[str, Any], **extra: Any) -> dict[str, Any]:
-    """The keywords for an attention module that hand `extra` on to `_attention`."""
-    caches = (kwargs.get(name) for name in ("cache", "past_key_values", "layer_past"))
-    cache = next((cache for cache in caches if cache is not None), None)
-    if not isinstance(kwargs.get("attention_mask"), Mask) and not isinstance(cache, DynamicCache | None):
-        raise DirgeoError(
-            f"With a {type(cache).__name__} and a ready-made mask, a value edit cannot find a token's own "
-            "value. Pass a 2-D attention mask, or use a DynamicCache."
-        )
-    return kwargs | extra
+    """Return the keywords for an attention module that hand `extra` on to `_attention`."""
+    if not isinstance(kwargs.get("attention_mask"), Mask):
+        for name in ("cache", "past_key_values", "layer_past"):
+            if (cache := kwargs.get(name)) is not None and not isinstance(cache, DynamicCache):
+                extra["dirgeo_unordered_cache"] = type(cache).__name__
+    return {**kwargs, **extra}
 
 
-@torch.compiler.disable
 def _attention(
     module: nn.Module,
     query: Tensor,
@@ -52,20 +58,34 @@ def _attention(
     attention_mask: Mask | Tensor | None,
     scaling: float,
     dropout: float = 0.0,
-    dirgeo_take_edit: Callable[[int], Edit] | None = None,
+    dirgeo_take_edit: Callable[[int], tuple[Edit, Projection]] | None = None,
     dirgeo_watch: Callable[[Tensor, Tensor, Tensor, Mask, float], None] | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     if kwargs.get("output_attentions"):
         raise DirgeoError("A value edit never forms the attention matrix. Drop output_attentions.")
+    if "write_index" not in kwargs:  # which continuous batching passes
+        if (cache := kwargs.get("dirgeo_unordered_cache")) and key.size(2) > query.size(2):
+            raise DirgeoError(
+                f"With a {cache} and a ready-made mask, a value edit cannot find a token's own value. "
+                "Pass a 2-D attention mask, or use a DynamicCache."
+            )
+        mask = as_mask(attention_mask, query.size(2), key.size(2))
+    elif isinstance(attention_mask, Tensor) and "cache" not in kwargs:
+        mask = paged_mask(attention_mask)
+    else:  # older releases leave the paged cache to the attention function
+        raise DirgeoError(
+            "Continuous batching with a value edit needs transformers 5.27 or later. Upgrade it."
+        )
+    edit, projection = dirgeo_take_edit(query.size(1)) if dirgeo_take_edit else (None, None)
+    if edit and projection and not (dirgeo_watch or dropout) and can_decode(query, key, value, mask, edit):
+        return decode(query, key, value, mask, scaling, edit, projection), None
     # Under autocast, rotary embeddings and norms leave the three in different dtypes.
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     query, key, value = (x.to(dtype).permute(2, 0, 1, 3) for x in (query, key, value))
-    mask = as_mask(attention_mask, len(query), len(key))
     if dirgeo_watch:
         dirgeo_watch(query, key, value, mask, scaling)
-    edit = dirgeo_take_edit(query.size(2)) if dirgeo_take_edit else None
     return attend(query, key, value, mask, scaling, dropout, edit).transpose(0, 1), None
 
 

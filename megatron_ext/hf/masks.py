@@ -1,4 +1,8 @@
-"""Build attention masks for one block of queries at a time, so that none is ever T×T."""
+"""Build attention masks for one block of queries at a time, so that none is T×T.
+
+A mask is built whole, as transformers does, for a single query and inside a compiled graph. That form needs
+no look at a tensor's values.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,6 +17,10 @@ from ..errors import DirgeoError
 from ..geometry.torch_attention import causal_mask
 
 BLOCK_QUERIES = 512
+_NO_BIAS = (
+    "A value edit takes no attention bias and no mask by head. "
+    "Pass a boolean mask of shape [batch, 1, queries, keys], or a 2-D one."
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,10 @@ class Mask:
     """Where the first query's own key is. The queries are not the last tokens of a static cache."""
     rows: Callable[[int, int], Tensor] | None = None
     """Builds the rows from `start` to `stop`; None for a plain causal mask."""
+    visible: Tensor | None = None
+    """The whole mask, `[batch or 1, 1, queries, keys]`, in place of `rows` and `first_own_key`."""
+    own_keys: Tensor | None = None
+    """Beside `visible`, where each query's own key is; None if the own keys are the last ones."""
     _seen: dict[int, tuple[int, int]] = field(default_factory=dict)
 
     # transformers passes on a mask of four dimensions as it is.
@@ -46,12 +58,26 @@ class Mask:
         return self
 
     def blocks(self, device: torch.device, explicit: bool = False) -> Iterator[Block]:
-        """`explicit` asks for a `visible` tensor even where a kernel would need none."""
-        if self.rows is None and not explicit and (self.first_own_key == 0 or self.queries == 1):
+        """Yield the blocks. `explicit` asks for a `visible` tensor even where a kernel would need none."""
+        if self.visible is not None:
+            yield self._whole_block(self.visible.to(device))
+        elif self.rows is None and not explicit and (self.first_own_key == 0 or self.queries == 1):
             yield Block(slice(None), slice(self.first_own_key + self.queries), None)
-            return
-        for start in range(0, self.queries, BLOCK_QUERIES):
-            yield self._block(start, min(start + BLOCK_QUERIES, self.queries), device)
+        else:
+            for start in range(0, self.queries, BLOCK_QUERIES):
+                yield self._block(start, min(start + BLOCK_QUERIES, self.queries), device)
+
+    def _whole_block(self, visible: Tensor) -> Block:
+        """Hide each query's own key where it is, and show a copy of it at the end."""
+        if self.own_keys is None:
+            return Block(slice(None), slice(None), visible)
+        keys, own_keys = (
+            torch.arange(visible.size(-1), device=visible.device),
+            self.own_keys.to(visible.device),
+        )
+        is_own = keys == own_keys[:, None]
+        copies = torch.diag_embed((visible & is_own).any(-1))
+        return Block(slice(None), torch.cat([keys, own_keys]), torch.cat([visible & ~is_own, copies], -1))
 
     def _block(self, start: int, stop: int, device: torch.device) -> Block:
         own_start, own_stop = self.first_own_key + start, self.first_own_key + stop
@@ -79,18 +105,41 @@ def describe_mask(
     allow_is_causal_skip: bool = True,
     **options: Any,
 ) -> Mask:
-    """What transformers calls, once a forward pass, in place of `sdpa_mask`."""
+    """Stand in for `sdpa_mask`, which transformers calls once in each forward pass."""
     if isinstance(attention_mask, Mask):  # `generate` makes it ahead of the pass for a static cache
         return attention_mask
-    position = int(q_offset)  # a static cache goes on to change its tensor in place
+    options.update(kv_offset=kv_offset, attention_mask=attention_mask, allow_is_bidirectional_skip=False)
+    is_whole = q_length == 1 or torch.compiler.is_compiling()
+    if is_whole and (isinstance(q_offset, Tensor) or not allow_is_causal_skip):
+        return _whole_mask(q_length, q_offset, options)
+    position = (
+        int(q_offset) if isinstance(q_offset, Tensor) else q_offset
+    )  # a cache changes its tensor in place
     end = position + q_length
     unpadded = attention_mask is None or (
-        attention_mask.size(1) >= end and bool(attention_mask[:, :end].all())
+        not torch.compiler.is_compiling()
+        and attention_mask.size(1) >= end
+        and bool(attention_mask[:, :end].all())
     )
     if allow_is_causal_skip and unpadded and (local_size is None or end - kv_offset <= local_size):
         return Mask(q_length, position - kv_offset)
-    options.update(kv_offset=kv_offset, attention_mask=attention_mask, allow_is_bidirectional_skip=False)
+    if is_whole:
+        return _whole_mask(q_length, position, options)
     return Mask(q_length, position - kv_offset, partial(_built_rows, position, options))
+
+
+def _whole_mask(queries: int, position: int | Tensor, options: dict[str, Any]) -> Mask:
+    visible, first = _built_rows(position, options, 0, queries), position - options["kv_offset"]
+    if not isinstance(first, Tensor) and first + queries == visible.size(-1):
+        return Mask(queries, 0, visible=visible)
+    return Mask(queries, 0, visible=visible, own_keys=torch.arange(queries, device=visible.device) + first)
+
+
+def paged_mask(given: Tensor) -> Mask:
+    """Read the mask of continuous batching, in which a query's own key is the last one that it sees."""
+    visible = given == 0 if given.is_floating_point() else given
+    own_keys = (visible[0, 0] * torch.arange(visible.size(-1), device=visible.device)).amax(-1)
+    return Mask(len(own_keys), 0, visible=visible, own_keys=own_keys)
 
 
 def as_mask(given: Mask | Tensor | None, queries: int, keys: int) -> Mask:
@@ -100,14 +149,17 @@ def as_mask(given: Mask | Tensor | None, queries: int, keys: int) -> Mask:
     if given is None:
         return Mask(queries, keys - queries)
     visible = given == 0 if given.is_floating_point() else given.bool()
-    if given.size(1) != 1 or (given.is_floating_point() and not (visible | (given <= -1e3)).all()):
-        raise DirgeoError(
-            "A value edit takes no attention bias and no mask by head. "
-            "Pass a boolean mask of shape [batch, 1, queries, keys], or a 2-D one."
-        )
+    is_mask = (visible | (given <= -1e3)).all() if given.is_floating_point() else None
+    is_compiling = torch.compiler.is_compiling()
+    if given.size(1) != 1 or not (is_mask is None or is_compiling or is_mask):
+        raise DirgeoError(_NO_BIAS)
     visible = visible[..., :keys].expand(-1, -1, queries, -1)
-    return Mask(queries, keys - queries, lambda start, stop: visible[:, :, start:stop])
+    if not is_compiling:
+        return Mask(queries, keys - queries, lambda start, stop: visible[:, :, start:stop])
+    if is_mask is not None:
+        torch._assert_async(is_mask, _NO_BIAS)
+    return Mask(queries, 0, visible=visible)
 
 
-def _built_rows(position: int, options: dict[str, Any], start: int, stop: int) -> Tensor:
+def _built_rows(position: int | Tensor, options: dict[str, Any], start: int, stop: int) -> Tensor:
     return sdpa_mask(q_length=stop - start, q_offset=position + start, allow_is_causal_skip=False, **options)

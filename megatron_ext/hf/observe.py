@@ -17,8 +17,8 @@ from ..geometry.attention import own
 from ..geometry.projection import Diagonal
 from ..geometry.torch_attention import by_head, torch_kernel
 from ..geometry.torch_passes import self_attention_weight, widen
-from .hooks import Arguments, BranchTap
 from .interface import pass_to_attention, route_attention
+from .layer_edit import Arguments, BranchTap
 from .layers import find_decoder
 from .masks import Mask
 from .value_sites import attention_weights
@@ -117,5 +117,6 @@ def _whole_map(query: Tensor, key: Tensor, mask: Mask, scale: float) -> Tensor:
     for block in mask.blocks(query.device, explicit=True):
         assert block.visible is not None
         part = attention_weights(query[block.queries], key[block.keys], block.visible, scale)
-        weights[:, :, block.queries, block.keys] = part
+        keys = torch.arange(len(key), device=key.device)[block.keys]  # where a key can stand twice
+        weights[:, :, block.queries].index_add_(-1, keys, part)
     return weights

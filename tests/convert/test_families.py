@@ -95,7 +95,7 @@ def test_parallel_layouts(train, tmp_path, family, flags):
             "dirgeo_nemotron",
             [],
         ),
-        slow("--num-query-groups 4 --add-qkv-bias --disable-bias-linear", "nemotron", ["zeros"]),
+        slow("--num-query-groups 4 --add-qkv-bias --disable-bias-linear", "gpt_neox", ["zeros"]),
         slow(f"{PLAIN} --position-embedding-type none", "smollm3", []),
         slow(f"{PLAIN} --rotary-percent 0.5", "glm4_moe", []),
         slow(f"{PLAIN} --position-embedding-type yarn --rotary-percent 0.5", "llama", []),

@@ -29,6 +29,8 @@ ELSEWHERE = {
     "sbatch": "tests/examples/test_slurm.py",
     "prepare-data.sh": "tests/examples/test_recipes.py",  # these download tens of gigabytes
     "apt-get install": "tests/examples/test_kubernetes.py",
+    "vllm serve": "tests/serving/test_commands.py",
+    "--backend vllm": "tests/serving/test_commands.py",
     ".venv-compress": "Makefile",  # `make test-compress` installs the same
 }
 SMALLER = {

@@ -17,30 +17,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokeni
 from megatron_ext import DirgeoError, Edit, geometry
 from megatron_ext.families import FAMILIES
 from megatron_ext.hf import apply_edit, attach_edit, load_model, load_tokenizer, read_config
-from tests.support.hf_models import byte_tokenizer, densely_edited, save_tiny_model, tiny_model, tokens
-
-EDIT = Edit(["value-exclude-self", "residual-mlp"], 0.25, 0.9, layers="1:")
-CLOSE = {"atol": 1e-4, "rtol": 0}
-
-
-@pytest.fixture(autouse=True)
-def private_code_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-    yield
-    for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
-        del sys.modules[name]
-
-
-def save_edited_model(folder, family="llama", edit=EDIT):
-    """Returns the logits that it should give."""
-    model = save_tiny_model(folder, family)
-    attach_edit(folder, edit)
-    return densely_edited(model, edit)(tokens()).logits.detach()
-
-
-def remote(folder, auto=AutoModelForCausalLM, **options):
-    return auto.from_pretrained(folder, trust_remote_code=True, **options)
+from tests.hf.exports import CLOSE, EDIT, remote, save_edited_model
+from tests.support.hf_models import byte_tokenizer, save_tiny_model, tiny_model, tokens
 
 
 def contents(folder):
@@ -105,7 +83,7 @@ def test_auto_classes_give_the_edit_or_refuse(tmp_path):
     with pytest.raises(ValueError, match="trust_remote_code"):
         AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
     with pytest.raises(ValueError, match="Unrecognized configuration class"):
-        remote(folder, transformers.AutoModelForSequenceClassification)
+        remote(folder, transformers.AutoModelForTokenClassification)
     with pytest.raises(ValueError, match="this model is edited"):
         transformers.LlamaForCausalLM(remote(folder, AutoConfig))
     model = remote(folder)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from megatron_ext import Edit
 from megatron_ext.analysis.evaluation import Evaluation
@@ -79,12 +79,20 @@ def test_a_checkpoint_exports_the_same_model(checkpoint):
 
 
 @torch.no_grad()
-def test_an_export_computes_the_same_with_its_own_code_and_with_todays(monkeypatch, stored):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(stored / "modules"))
-    monkeypatch.syspath_prepend(stored / "modules")
+def test_an_export_computes_the_same_with_its_own_code_and_with_todays(private_code_cache):
     with_its_own = AutoModelForCausalLM.from_pretrained("runs/edited/hf", trust_remote_code=True)
     assert not type(with_its_own).__module__.startswith("megatron_ext")
     torch.testing.assert_close(load_model("runs/edited/hf")(IDS).logits, with_its_own(IDS).logits)
+
+
+@torch.no_grad()
+def test_a_refreshed_export_computes_the_same_and_has_todays_classes(private_code_cache):
+    before = AutoModelForCausalLM.from_pretrained("runs/edited/hf", trust_remote_code=True)
+    weights = Path("runs/edited/hf/model.safetensors").read_bytes()
+    assert main(["refresh", "runs/edited/hf"]) == 0
+    after = AutoModelForSequenceClassification.from_pretrained("runs/edited/hf", trust_remote_code=True)
+    torch.testing.assert_close(after.model(IDS)[0], before.model(IDS)[0])
+    assert Path("runs/edited/hf/model.safetensors").read_bytes() == weights
 
 
 def test_scores_open_and_come_out_the_same():

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from lm_eval.api.model import LM
 from lm_eval.evaluator import evaluate
 from lm_eval.models.huggingface import HFLM
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -29,16 +30,14 @@ def seed_like_the_harness() -> None:
     torch.manual_seed(SEED)
 
 
-def score_model(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, suite: Suite, settings: Settings
-) -> dict[str, Score]:
+def score_model(model: LM, suite: Suite, settings: Settings) -> dict[str, Score]:
     seed_like_the_harness()
     for task in suite.tasks.values():
         task.set_fewshot_seed(SEED)
     try:
         # Not `simple_evaluate`, which asks the Hub about the model and loads the tasks anew for each one.
         results = evaluate(
-            _CheckedModel(model, tokenizer, settings.batch_size),
+            model,
             {"tasks": suite.tasks, "groups": {}},
             limit=settings.limit,
             bootstrap_iters=1000,
@@ -49,8 +48,32 @@ def score_model(
     return {name: _score(results, name, metric) for name, metric in suite.metrics.items()}
 
 
-class _CheckedModel(HFLM):
+class CheckedAnswers:
+    """Mixed into a backend of the harness, it refuses what that would score wrongly."""
+
+    shown_as: str
+    max_length: int
+
+    def _loglikelihood_tokens(self, requests: list[Any], **options: Any) -> list[tuple[float, bool]]:
+        for texts, _, answer in requests:
+            if not 0 < len(answer) <= self.longest_answer():
+                raise DirgeoError(
+                    f"The answer {texts[1][:40]!r} has {len(answer)} tokens of its own, and "
+                    f"{self.shown_as} scores 1 to {self.longest_answer()}. Change or drop that example."
+                )
+        scores = super()._loglikelihood_tokens(requests, **options)  # type: ignore[misc]
+        # The harness would pick the first choice, and report what looks like chance.
+        if any(math.isnan(score) for score, _ in scores):
+            raise DirgeoError(f"{self.shown_as} gives NaN. Try --dtype float32, then check its weights.")
+        return scores
+
+    def longest_answer(self) -> int:
+        return self.max_length
+
+
+class TransformersBackend(CheckedAnswers, HFLM):
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, batch_size: int) -> None:
+        self.shown_as = model.name_or_path
         # It warns twice that it was handed a loaded model.
         log = logging.getLogger(HFLM.__module__)
         level = log.level
@@ -61,21 +84,6 @@ class _CheckedModel(HFLM):
             )
         finally:
             log.setLevel(level)
-
-    def _loglikelihood_tokens(self, requests: list[Any], **options: Any) -> list[tuple[float, bool]]:
-        for texts, _, answer in requests:
-            if not 0 < len(answer) <= self.max_length:
-                raise DirgeoError(
-                    f"The answer {texts[1][:40]!r} has {len(answer)} tokens of its own, and "
-                    f"{self.model.name_or_path} scores 1 to {self.max_length}. Change or drop that example."
-                )
-        scores = super()._loglikelihood_tokens(requests, **options)
-        # The harness would pick the first choice, and report what looks like chance.
-        if any(math.isnan(score) for score, _ in scores):
-            raise DirgeoError(
-                f"{self.model.name_or_path} gives NaN. Try --dtype float32, then check its weights."
-            )
-        return scores
 
 
 def _score(results: dict[str, Any], task: str, metric: str) -> Score:

@@ -1,11 +1,13 @@
 """Score several models, each under several edits, on the same examples."""
 
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing, redirect_stdout
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 
+from lm_eval.api.model import LM
 from transformers import PreTrainedTokenizerBase
 
 from ...errors import DirgeoError
@@ -14,9 +16,9 @@ from ...hf import apply_edit, load_model, load_tokenizer, read_config
 from ...hf.loading import check_editable
 from ...hf.model_files import weight_files
 from ...versions import version_of
-from .harness import score_model, seed_like_the_harness
+from .harness import TransformersBackend, score_model, seed_like_the_harness
 from .results import Evaluation, Row
-from .settings import Settings
+from .settings import VLLM, Settings
 from .suite import load_suite
 
 
@@ -38,6 +40,8 @@ def evaluate_models(
     if not models or not edits:
         raise DirgeoError("There is nothing to score. Name a model, and `none` if it needs no edit.")
     tokenizers = [_check_model(name, edits) for name in models]
+    if settings.backend == VLLM:
+        _check_vllm(models, edits)
     rows: list[Row] = []
     with redirect_stdout(sys.stderr):  # the harness prints
         report("Loading the tasks")
@@ -46,16 +50,46 @@ def evaluate_models(
         if str(settings.ruler_length) in suite.metrics.values():
             _check_context(models, settings.ruler_length)
         for name, tokenizer in zip(models, tokenizers, strict=True):
-            model = load_model(name, settings.dtype, settings.device)
-            for edit in edits:
-                shown = read_config(name)[1] if edit.is_none else edit
-                report(f"Scoring {len(rows) + 1} of {len(models) * len(edits)}: {name}, edit {shown}")
-                with apply_edit(model, edit):
-                    scores = score_model(model, tokenizer, suite, settings)
-                rows.append(Row(str(name), shown, str(model.dtype).removeprefix("torch."), scores))
-            del model  # before the next one is loaded
+            with closing(_backends(name, tokenizer, edits, settings)) as backends:
+                for edit in edits:
+                    shown = read_config(name)[1] if edit.is_none else edit
+                    report(f"Scoring {len(rows) + 1} of {len(models) * len(edits)}: {name}, edit {shown}")
+                    backend, dtype = next(backends)
+                    rows.append(Row(str(name), shown, dtype, score_model(backend, suite, settings)))
+                    del backend  # before the next model is loaded
     stored = {"tasks": list(map(str, tasks)), **asdict(settings), "lm_eval": version_of("lm_eval")}
     return Evaluation(rows, suite.averages(rows[0].scores), stored)
+
+
+def _backends(
+    name: str | Path, tokenizer: PreTrainedTokenizerBase, edits: Sequence[Edit], settings: Settings
+) -> Generator[tuple[LM, str], None, None]:
+    """Yield the harness's form of the model under each edit, and its dtype."""
+    if settings.backend == VLLM:
+        from .vllm_backend import served
+
+        for edit in edits:
+            with served(name, edit, settings) as backend:
+                yield backend, backend.dtype_name
+        return
+    model = load_model(name, settings.dtype, settings.device)
+    for edit in edits:
+        with apply_edit(model, edit):
+            yield (
+                TransformersBackend(model, tokenizer, settings.batch_size),
+                str(model.dtype).removeprefix("torch."),
+            )
+
+
+def _check_vllm(models: Sequence[str | Path], edits: Sequence[Edit]) -> None:
+    for edit in (*edits, *(read_config(name)[1] for name in models)):
+        if edit.is_for_analysis_only:
+            raise DirgeoError(f"vLLM cannot run the edit {edit}, which is for analysis. Drop --backend vllm.")
+    if not find_spec("vllm"):
+        raise DirgeoError(
+            "--backend vllm needs vLLM in dirgeo's environment. It pins torch, so make one for the two: "
+            "docs/serving.md says how."
+        )
 
 
 def _check_model(name: str | Path, edits: Sequence[Edit]) -> PreTrainedTokenizerBase:

@@ -16,6 +16,9 @@ PRESETS = {
 # The paper reports `acc` for these and `acc_norm` for the rest.
 PLAIN_ACCURACY = ("boolq", "winogrande", "rte")
 
+TRANSFORMERS, VLLM = BACKENDS = "transformers", "vllm"
+_NOT_FOR_VLLM_ARGS = {"model", "pretrained", "tokenizer", "trust_remote_code", "data_parallel_size"}
+
 RULER_LENGTHS = (4096, 8192, 16384, 32768, 65536, 131072)
 
 
@@ -34,8 +37,17 @@ class Settings:
     include_path: str | None = None
     ruler_length: int = RULER_LENGTHS[0]
     confirm_run_unsafe_code: bool = False
+    backend: str = TRANSFORMERS
+    vllm_args: dict[str, Any] | None = None
+    """Arguments of vLLM's engine, such as `tensor_parallel_size`. vLLM ignores `device` and `batch_size`."""
 
     def __post_init__(self) -> None:
+        if self.backend not in BACKENDS:
+            raise DirgeoError(f"Unknown --backend {self.backend!r}. Choose from {', '.join(BACKENDS)}.")
+        if self.vllm_args is not None and (self.backend != VLLM or not isinstance(self.vllm_args, dict)):
+            raise DirgeoError("--vllm-args takes a JSON object, and needs --backend vllm.")
+        if taken := sorted(_NOT_FOR_VLLM_ARGS.intersection(self.vllm_args or ())):
+            raise DirgeoError(f"dirgeo eval does not pass {taken[0]} on to vLLM. Take it out of --vllm-args.")
         for name, least in ("batch_size", 1), ("limit", 1), ("num_fewshot", 0):
             if (value := getattr(self, name)) is not None and value < least:
                 raise DirgeoError(f"--{name.replace('_', '-')} must be {least} or more, not {value}.")

@@ -4,11 +4,12 @@ Prints each score with its standard error, the mean, and the paired difference f
 """
 
 import argparse
+import json
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from ...analysis.evaluation.settings import PRESETS, RULER_LENGTHS, Settings, paper_table
+from ...analysis.evaluation.settings import BACKENDS, PRESETS, RULER_LENGTHS, VLLM, Settings, paper_table
 from ...analysis.evaluation.table import COLUMNS, table_rows
 from ...errors import DirgeoError
 from ...files import check_writable, refuse_existing
@@ -36,6 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--confirm-run-unsafe-code", action="store_true", help="allow tasks that run the model's code")
     add("--batch-size", metavar="N", type=int, default=Settings.batch_size, help="default %(default)s")
     add_device_flags(parser)
+    add("--backend", choices=BACKENDS, default=Settings.backend, help="default %(default)s")
+    about_vllm = """arguments of vLLM's engine, such as '{"tensor_parallel_size": 8}'"""
+    add("--vllm-args", metavar="JSON", type=_json, help=about_vllm)
     add("--output", metavar="FILE", type=Path, help="also save the result, as JSON")
     add("--overwrite", action="store_true", help="replace FILE if it exists")
     add("--with-baseline", action="store_true", help="with --site, score each model unedited first")
@@ -52,6 +56,8 @@ def run(args: argparse.Namespace) -> None:
     edits = _edits(args)
     if args.output:
         _check_output(args.output, args.overwrite)
+    if args.backend == VLLM and args.device:
+        raise DirgeoError("vLLM chooses its own devices. Drop --device, and set CUDA_VISIBLE_DEVICES.")
     device, dtype = device_and_dtype(args)
     given: dict[str, Any] = vars(args) | {"device": device, "dtype": dtype}
     settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
@@ -70,6 +76,13 @@ def run(args: argparse.Namespace) -> None:
             print(f"Edit: {edit}")
     if args.output:
         evaluation.save(args.output, args.overwrite)
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not JSON: {error}") from None
 
 
 def _edits(args: argparse.Namespace) -> list[Edit]:

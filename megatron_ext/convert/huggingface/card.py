@@ -27,7 +27,9 @@ def model_card(
     else:
         about = (
             f"It carries the edit `{edit}`, which the code in this folder applies; that needs only torch and "
-            "transformers. A runtime that does not run this code cannot compute the model."
+            "transformers. `vllm serve path/to/this/folder --trust-remote-code` runs it too.\n\n"
+            "A runtime that does not run this code cannot compute the model. In particular, a conversion to "
+            "GGUF, for llama.cpp or Ollama, would drop the edit and give another model."
         )
         option = ", trust_remote_code=True"
     # Indented as code, because a note can quote a name from the checkpoint.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...hf.hooks import set_until
+from ...hf.interface import set_until
 from .stages import TOLERANCE, DivergenceError, relative_errors
 
 

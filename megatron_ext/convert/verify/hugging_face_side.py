@@ -74,7 +74,8 @@ def _run_layer(
             check_experts(layer.mlp, expected, place)
             tipped = undo.enter_context(following_megatron(layer.mlp, expected))
         model(inputs_embeds=streams, use_cache=False)
-    return *results[0].chunk(2), tipped[0]
+    forced, own = results[0].chunk(2)
+    return forced, own, tipped[0]
 
 
 def _logits(model: PreTrainedModel, streams: Tensor) -> Tensor:

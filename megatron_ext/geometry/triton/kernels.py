@@ -153,7 +153,8 @@ def add_own_grads(
     tokens, group = locate(tiling)
     store(d_value, tokens, group, load(d_value, tokens, group) + load(own_d_value, tokens, group))
     if loan is not None:
-        for member in range(tiling.per_group):
+        # Unrolled, this loop's addresses would spill out of the registers.
+        for member in tl.range(tiling.per_group, loop_unroll_factor=1, disable_licm=True):
             head = group * tiling.per_group + member
             c = load(loan, tokens, head)
             edited = load(lent, tokens, head, c != 0) + c * load(value, tokens, group, c != 0)

@@ -1,0 +1,41 @@
+"""Score through lm-evaluation-harness's own vLLM backend. Importing this imports vLLM."""
+
+import gc
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lm_eval.models.vllm_causallms import VLLM
+
+from ...errors import explaining
+from ...geometry.edit import Edit
+from ...hf.folder import link_with_own_code
+from .harness import CheckedAnswers
+from .settings import Settings
+
+
+class VllmBackend(CheckedAnswers, VLLM):
+    def longest_answer(self) -> int:
+        return self.max_length - 2  # vLLM needs room for one token before it and one after
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.model.llm_engine.model_config.dtype).removeprefix("torch.")
+
+
+@contextmanager
+def served(name: str | Path, edit: Edit, settings: Settings) -> Iterator[VllmBackend]:
+    """Start an engine for a model under `edit`. It runs the installed code, and never the folder's."""
+    with tempfile.TemporaryDirectory() as folder:
+        link_with_own_code(name, Path(folder), edit)
+        options = {"dtype": settings.dtype or "auto", **(settings.vllm_args or {})}
+        with explaining(f"vLLM could not start {name}", "Its log above has the cause. See docs/serving.md."):
+            backend = VllmBackend(folder, trust_remote_code=True, **options)
+        backend.shown_as = str(name)
+        try:
+            yield backend
+        finally:  # the next engine needs the GPU's memory
+            backend.model.llm_engine.engine_core.shutdown()
+            del backend.model
+            gc.collect()

@@ -1,0 +1,100 @@
+"""vLLM, with no dirgeo installed, computes an export's edit or refuses it. Its CPU kernels are a stand-in."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from megatron_ext import Edit
+from megatron_ext.families import CONVERTIBLE
+from megatron_ext.hf import refresh_code
+from tests.serving.environment import ROOT
+from tests.serving.models import PROMPT, logprobs, save
+
+pytestmark = pytest.mark.vllm
+
+ALL = Edit(["value-full", "residual-attn", "residual-mlp"])
+EXCLUDE = Edit("value-exclude-self")
+JOINT = Edit(["value-exclude-self", "residual-mlp"], 0.25, 0.75, scope="joint", layers="1:")
+COMPILED = {"enforce_eager": False}
+TP = {
+    "tensor_parallel_size": 2,
+    "variables": {"TORCHDYNAMO_DISABLE": "1"},
+}  # or vLLM compiles even when eager
+# The only size that vLLM caches as latents.
+LATENTS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32}
+CASES = {
+    **{site: ("llama", Edit(site), {}, {}) for site in ("value-full", "residual-attn", "residual-mlp")},
+    "value-exclude-self": ("llama", EXCLUDE, {}, {}),
+    "value-full, joint": ("llama", Edit("value-full", scope="joint"), {}, {}),
+    "value-exclude-self, joint": ("llama", JOINT, {}, {}),
+    **{name: (name, (ALL, JOINT)[i % 2], {}, {}) for i, name in enumerate(CONVERTIBLE) if name != "llama"},
+    "deepseek_v3, a cache of latents": ("deepseek_v3", ALL, LATENTS, {}),
+    "deepseek_v3, whole keys": ("deepseek_v3", EXCLUDE, LATENTS, {"variables": {"VLLM_MLA_DISABLE": "1"}}),
+    "TP 2": ("llama", JOINT, {}, TP),
+    "TP 2, experts": ("qwen2_moe", ALL, {}, TP),
+    "PP 2": ("llama", ALL, {}, {**TP, "tensor_parallel_size": 1, "pipeline_parallel_size": 2}),
+    "compiled": ("llama", Edit(["value-exclude-self", "residual-attn", "residual-mlp"]), {}, COMPILED),
+}
+
+
+def errors(passes, model):
+    assert not isinstance(passes, str), passes
+    pairs = ((torch.tensor(each["logprobs"]), logprobs(model, each["ids"])) for each in passes)
+    return max((served - whole[-len(served) :]).abs().max().item() for served, whole in pairs)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_log_probabilities_are_those_of_transformers(engine, tmp_path, case):
+    family, edit, changes, options = CASES[case]
+    stock, edited = save(tmp_path, family, edit, **changes)
+    passes = engine(tmp_path, PROMPT, **options)
+    error, unedited = errors(passes, edited), errors(passes, stock)
+    print(f"RESULT {case}: {error:.1e}; stock {unedited:.2f}; {passes[1]['cached']} cached")
+    assert error < 1e-4 and unedited > 0.1 and passes[1]["cached"] == 32
+
+
+REFUSED = {
+    "the stock architecture": ("qwen3", ALL, {}, {"hf_overrides": {"architectures": ["Qwen3ForCausalLM"]}}),
+    "vLLM's own name": ("qwen3", ALL, {}, {"hf_overrides": {"architectures": ["InternLM3ForCausalLM"]}}),
+    "the stock type": ("qwen3", ALL, {}, {"hf_overrides": {"model_type": "qwen3"}}),
+    "an edit for analysis": ("llama", Edit("drop-diagonal"), {}, {}),
+    "other experts than SiLU": ("mixtral", ALL, {"hidden_act": "quick_gelu"}, {}),
+    "exclude-self on latents": ("deepseek_v3", EXCLUDE, LATENTS, {}),
+}
+REMEDIES = [
+    *["take it out of --hf-overrides"] * 3,
+    *["Run this model with transformers"] * 2,
+    "VLLM_MLA_DISABLE=1",
+]
+
+
+@pytest.mark.parametrize(("case", "remedy"), zip(REFUSED, REMEDIES, strict=True), ids=list(REFUSED))
+def test_what_cannot_work_is_refused_at_load_with_a_remedy(engine, tmp_path, case, remedy):
+    family, edit, changes, options = REFUSED[case]
+    save(tmp_path, family, edit, **changes)
+    assert remedy in engine(tmp_path, PROMPT, **options)
+
+
+def test_a_layer_notices_when_vllm_no_longer_calls_the_edit(engine, tmp_path):
+    save(tmp_path, "llama", Edit("value-full", layers="1:"))
+    code = (tmp_path / "vllm_edit.py").read_text()
+    (tmp_path / "vllm_edit.py").write_text(code.replace('name != "attn"', 'name != "moved"'))
+    assert "Layer 1 ran without its value-full edit" in engine(tmp_path, PROMPT)
+
+
+def test_a_released_export_is_refused_and_is_served_once_refreshed(engine, tmp_path):
+    shutil.unpack_archive(ROOT / "tests/released/6e6fa9d.tar.xz", tmp_path / "released", filter="data")
+    # Its own sizes are too small for vLLM's CPU backend, so its code goes beside other weights.
+    _, edited = save(folder := tmp_path / "model", "llama", JOINT)
+    for path in folder.glob("*.py"):
+        path.unlink()
+    for path in (tmp_path / "released/runs/edited/hf").glob("*.py"):
+        shutil.copy(path, folder)
+    config = json.loads((folder / "config.json").read_text())
+    del config["auto_map"]["AutoModelForSequenceClassification"]
+    (folder / "config.json").write_text(json.dumps(config))
+    assert "cannot run inside attn_implementation='vllm'" in engine(folder, PROMPT)
+    refresh_code(folder)
+    assert errors(engine(folder, PROMPT), edited) < 1e-4
