@@ -2,16 +2,13 @@
 
 import json
 import os
+import signal
 import sys
 import traceback
 from importlib.util import find_spec
 
-answers = os.fdopen(os.dup(1), "w")
-os.dup2(2, 1)
-assert find_spec("megatron_ext") is None
-
-from vllm import LLM, SamplingParams  # noqa: E402
-from vllm.plugins import load_general_plugins  # noqa: E402
+from vllm import LLM, SamplingParams
+from vllm.plugins import load_general_plugins
 
 
 def run(folder, prompt, options, variables):
@@ -32,14 +29,22 @@ def run(folder, prompt, options, variables):
     return results
 
 
-load_general_plugins()
-for line in sys.stdin:
-    if os.fork() == 0:  # so that vLLM is imported once
-        try:
-            answer = run(**json.loads(line))
-        except Exception:
-            answer = traceback.format_exc()
-        print(json.dumps(answer), file=answers, flush=True)
-        os._exit(0)
-    if os.wait()[1]:
-        print(json.dumps("the engine's process died"), file=answers, flush=True)
+def main():
+    assert find_spec("megatron_ext") is None
+    load_general_plugins()
+    with os.fdopen(int(sys.argv[1]), "w") as answers:
+        for line in sys.stdin:
+            if os.fork() == 0:  # so that vLLM is imported once
+                signal.alarm(600)
+                try:
+                    answer = run(**json.loads(line))
+                except Exception:
+                    answer = traceback.format_exc()
+                print(json.dumps(answer), file=answers, flush=True)
+                os._exit(0)
+            if os.wait()[1]:
+                print(json.dumps("the engine's process died"), file=answers, flush=True)
+
+
+if __name__ == "__main__":  # vLLM's workers import this file too
+    main()

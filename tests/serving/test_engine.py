@@ -11,6 +11,7 @@ from megatron_ext.families import CONVERTIBLE
 from megatron_ext.hf import refresh_code
 from tests.serving.environment import ROOT
 from tests.serving.models import PROMPT, logprobs, save
+from tests.support.hf_models import CONFIGS
 
 pytestmark = pytest.mark.vllm
 
@@ -32,6 +33,7 @@ CASES = {
     **{name: (name, (ALL, JOINT)[i % 2], {}, {}) for i, name in enumerate(CONVERTIBLE) if name != "llama"},
     "deepseek_v3, a cache of latents": ("deepseek_v3", ALL, LATENTS, {}),
     "deepseek_v3, whole keys": ("deepseek_v3", EXCLUDE, LATENTS, {"variables": {"VLLM_MLA_DISABLE": "1"}}),
+    "windows, and head sizes that do not divide": ("qwen2", JOINT, {"head_dim": 64}, {}),
     "TP 2": ("llama", JOINT, {}, TP),
     "TP 2, experts": ("qwen2_moe", ALL, {}, TP),
     "PP 2": ("llama", ALL, {}, {**TP, "tensor_parallel_size": 1, "pipeline_parallel_size": 2}),
@@ -52,7 +54,9 @@ def test_log_probabilities_are_those_of_transformers(engine, tmp_path, case):
     passes = engine(tmp_path, PROMPT, **options)
     error, unedited = errors(passes, edited), errors(passes, stock)
     print(f"RESULT {case}: {error:.1e}; stock {unedited:.2f}; {passes[1]['cached']} cached")
-    assert error < 1e-4 and unedited > 0.1 and passes[1]["cached"] == 32
+    assert error < 1e-4 and unedited > 0.1
+    # Beside windows, vLLM gives layers with narrower heads longer blocks, which this prompt does not fill.
+    assert passes[1]["cached"] == 32 or (edit == JOINT and "layer_types" in CONFIGS[family])
 
 
 REFUSED = {

@@ -1,6 +1,7 @@
 """Score through lm-evaluation-harness's own vLLM backend. Importing this imports vLLM."""
 
 import gc
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,7 +31,10 @@ def served(name: str | Path, edit: Edit, settings: Settings) -> Iterator[VllmBac
     with tempfile.TemporaryDirectory() as folder:
         link_with_own_code(name, Path(folder), edit)
         options = {"dtype": settings.dtype or "auto", **(settings.vllm_args or {})}
-        with explaining(f"vLLM could not start {name}", "Its log above has the cause. See docs/serving.md."):
+        with (
+            explaining(f"vLLM could not start {name}", "Its log above has the cause. See docs/serving.md."),
+            _output_to_stderr(),
+        ):
             backend = VllmBackend(folder, trust_remote_code=True, **options)
         backend.shown_as = str(name)
         try:
@@ -39,3 +43,15 @@ def served(name: str | Path, edit: Edit, settings: Settings) -> Iterator[VllmBac
             backend.model.llm_engine.engine_core.shutdown()
             del backend.model
             gc.collect()
+
+
+@contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Keep the logs of the processes that vLLM starts out of the result, which may be JSON."""
+    output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(output, 1)
+        os.close(output)

@@ -7,7 +7,7 @@ import torch
 
 
 def install():
-    from vllm import _cpu_ops, _custom_ops
+    from vllm import _cpu_ops
 
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     for name in ("gelu_new", "gelu_and_mul", "gelu_tanh_and_mul"):  # looked up, and never called
@@ -17,7 +17,7 @@ def install():
     _cpu_ops.cpu_attention_with_kv_cache = paged_attention
     _cpu_ops.cpu_prepack_moe_weight = lambda weight, isa: weight.data
     _cpu_ops.cpu_fused_moe = experts
-    _custom_ops.mla_decode_kvcache_cpu = latent_decode
+    _cpu_ops.mla_decode_kvcache_cpu = latent_decode
 
 
 def store(key, value, key_cache, value_cache, slots, *unused, **also_unused):
