@@ -19,4 +19,4 @@ if [[ -d $PRETRAINED/release/tokenizer ]]; then
   model+=(--tokenizer-model "${TOKENIZER:=$PRETRAINED/release/tokenizer}")
 fi
 
-launch "${model[@]}" --seq-length "$context" "${SHORT_RUN[@]}" --lr 5e-5 --min-lr 5e-6 "$@"
+launch "${model[@]}" --seq-length "$context" "${SHORT_RUN[@]}" --lr 5e-5 --min-lr 5e-6 --dirgeo-ramp-steps 500 "$@"

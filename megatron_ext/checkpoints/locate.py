@@ -1,18 +1,39 @@
 """Find the iteration that a checkpoint folder points at, by Megatron's own rules."""
 
+from argparse import Namespace
 from pathlib import Path
 
 import torch
 
 from ..errors import DirgeoError
+from .metadata import read_common_state, read_index, reading, saved_arguments
 
 TEXT_TRACKER = "latest_checkpointed_iteration.txt"
 STATE_TRACKER = "latest_train_state.pt"
+TRAIN_STATE = "train_state.pt"
 RELEASE = "release"
 
 
 def iteration_folder(root: Path, iteration: int) -> Path:
     return root / f"iter_{iteration:07d}"
+
+
+def iteration_of(folder: Path) -> int:
+    """Return the step at which an iteration folder was saved, whatever it has been renamed to."""
+    if (number := folder.name.removeprefix("iter_")).isdecimal():
+        return int(number)
+    return (
+        read_common_state(folder, read_index(folder)).get("iteration") or 0 if folder.name != RELEASE else 0
+    )
+
+
+def tokens_of(folder: Path) -> int:
+    """Count the tokens that a run had trained on when it saved an iteration folder."""
+    state = vars(saved_arguments(folder) or Namespace())
+    if (folder / TRAIN_STATE).exists():  # an older Megatron counted in its arguments
+        with reading(folder / TRAIN_STATE) as stream:
+            state |= torch.load(stream, map_location="cpu", weights_only=True)
+    return int(state.get("consumed_train_samples", 0)) * int(state.get("seq_length") or 0)
 
 
 def saved_iterations(root: Path) -> list[int]:

@@ -14,10 +14,13 @@ import yaml
 from ..errors import DirgeoError
 from ..formats import LAYER_EDITS
 from ..geometry.edit import Edit
+from ..geometry.ramp import Ramp
+from .locate import iteration_of
 
 RUN_CONFIG = "run_config.yaml"
 METADATA_KEY = "dirgeo"
 ARGUMENT = "dirgeo_edit"
+RAMP_KEY = "dirgeo_ramp"
 
 
 def read_run_config(folder: Path) -> dict[str, Any] | None:
@@ -45,13 +48,22 @@ def stored_metadata(run_config: dict[str, Any] | None, key: str) -> Any:
     return ((run_config or {}).get("model", {}).get("extra_checkpoint_metadata") or {}).get(key)
 
 
+def recorded_ramp(run_config: dict[str, Any] | None, saved_arguments: Callable[[], object]) -> Ramp | None:
+    stored = (
+        stored_metadata(run_config, RAMP_KEY) if run_config else getattr(saved_arguments(), RAMP_KEY, None)
+    )
+    return Ramp.from_dict(stored) if stored else None
+
+
 def recorded_edit(
     folder: Path, run_config: dict[str, Any] | None, saved_arguments: Callable[[], object]
 ) -> Edit | None:
-    """The edit of an iteration folder, or None if stock Megatron saved it.
+    """Return the edit of an iteration folder's own step, or None if stock Megatron saved it.
 
     `saved_arguments` is called only where run_config.yaml does not have it.
     """
+    if ramp := recorded_ramp(run_config, saved_arguments):
+        return ramp.edit_at(iteration_of(folder))
     if (stored := stored_metadata(run_config, METADATA_KEY)) is None:
         stored = getattr(saved_arguments(), ARGUMENT, None)
     try:

@@ -16,7 +16,7 @@ from ..errors import DirgeoError, debug_traceback
 
 # Each is a module of `commands`. One that is named after a Python keyword ends in an underscore.
 COMMANDS = (
-    *("preprocess", "export", "import", "eval", "edit", "refresh"),
+    *("preprocess", "ab", "export", "import", "eval", "edit", "refresh"),
     *("sweep", "profile", "compression", "compare", "demo", "doctor"),
 )
 

@@ -77,3 +77,16 @@ class EditedLayer(TransformerLayer):
             self.self_attn_bda: Any = EditedResidual(self.self_attn_bda, Projection.of(edit), stays)
         if RESIDUAL_MLP in edit.sites:
             self.mlp_bda: Any = EditedResidual(self.mlp_bda, Projection.of(edit), stays)
+
+    def set_scales(self, parallel_scale: float, perp_scale: float) -> None:
+        """Change the scales of every site, between two training steps."""
+
+        def rescaled(projection: Projection) -> Projection:
+            return replace(projection, parallel_scale=parallel_scale, perp_scale=perp_scale)
+
+        for part in self.self_attention.modules():
+            if isinstance(projection := getattr(part, "projection", None), Projection):
+                part.projection = rescaled(projection)
+        for slot in ("self_attn_bda", "mlp_bda"):
+            if isinstance(residual := getattr(self, slot), EditedResidual):
+                setattr(self, slot, replace(residual, projection=rescaled(residual.projection)))

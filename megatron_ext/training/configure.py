@@ -19,19 +19,20 @@ from megatron.training.config import PretrainConfigContainer
 from megatron.training.global_vars import set_args
 
 from ..checkpoints.origin import ORIGIN_KEY
-from ..checkpoints.record import ARGUMENT
-from ..edit_flags import given_edit_flags
+from ..checkpoints.record import ARGUMENT, RAMP_KEY
 from ..errors import DirgeoError
 from ..geometry.edit import Edit
+from ..geometry.ramp import Ramp
 from ..mcore.refusals import check_supported
 from .backend import local_attention_allowed, pick_backend
 from .checks.data import check_data
 from .checks.export import export_forecast
 from .checks.saving import check_model_can_be_saved, check_saving
-from .flags import PREFIX, add_flags
+from .flags import add_flags
 from .model import NO_QUERY_NORM, put_edit, put_metadata
 from .resume.compatibility import check_checkpoint_fits
-from .resume.start import Start, find_start, resolve_edit
+from .resume.edit_plan import follow_branch, plan_edit
+from .resume.start import Start, find_start
 from .step.batch import allow_packing_in_a_pipeline
 from .telemetry import check_telemetry
 from .zero.config import plan_engine
@@ -48,6 +49,8 @@ class RunPlan:
     """DeepSpeed's settings; None where Megatron's own optimizer trains."""
     notes: list[str]
     """What was picked for the user, to be printed once."""
+    ramp: Ramp | None = None
+    """None unless one is under way. The scales of `edit` then change with each step."""
 
 
 def configure() -> RunPlan:
@@ -61,6 +64,7 @@ def configure() -> RunPlan:
             "--yaml-cfg replaces all other flags, the edit included. Pass the settings as flags."
         )
     notes = check_zero_flags(args)
+    follows_branch = follow_branch(args)
     start = find_start(args)
     with _as_users_mistake():
         if args.use_checkpoint_args:
@@ -68,7 +72,10 @@ def configure() -> RunPlan:
                 raise DirgeoError("--use-checkpoint-args needs --load or --pretrained-checkpoint.")
             load_args_from_checkpoint(args, load_arg="pretrained_checkpoint")
             load_args_from_checkpoint(args)
-        edit = resolve_edit(given_edit_flags(args, PREFIX), start, args.num_layers)
+        plan = plan_edit(args, start, follows_branch)
+        edit, stored_ramp = plan.edit, plan.ramp and plan.ramp.to_dict()
+        notes += plan.notes
+        setattr(args, RAMP_KEY, stored_ramp)
         setattr(args, ARGUMENT, edit.to_dict())
         notes += pick_backend(args, edit)
         with local_attention_allowed(args):
@@ -86,6 +93,8 @@ def configure() -> RunPlan:
             check_model_can_be_saved(model)
         if args.dirgeo_no_query_norm:
             put_metadata(model, NO_QUERY_NORM, True)
+        if stored_ramp:
+            put_metadata(model, RAMP_KEY, stored_ramp)
         if start and start.origin:
             put_metadata(model, ORIGIN_KEY, start.origin.to_dict())
         put_edit(model, edit)
@@ -97,21 +106,29 @@ def configure() -> RunPlan:
     if args.dirgeo_log_interval:
         notes += check_telemetry(config)
     if args.rank == 0:
-        notes.insert(0, export_forecast(args, config, edit, start.origin if start else None))
-    return RunPlan(args, config, edit, start, engine, notes)
+        notes.insert(
+            0,
+            export_forecast(
+                args, config, plan.ramp.end if plan.ramp else edit, start.origin if start else None
+            ),
+        )
+    return RunPlan(args, config, edit, start, engine, notes, plan.ramp if plan.is_ramping else None)
 
 
 @contextmanager
 def _as_users_mistake() -> Iterator[None]:
     """Turn Megatron's own rejection of the flags into a short message.
 
-    An error that was raised elsewhere is a bug, and one with no message has no other clue. Both keep their
-    traceback.
+    An error that was raised elsewhere is a bug, and keeps its traceback.
     """
     try:
         yield
-    except (AssertionError, ValueError) as error:
+    except (AssertionError, ValueError, NotImplementedError) as error:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        if not (str(error) and frame.f_globals.get("__name__", "").startswith("megatron.")):
+        if not frame.f_globals.get("__name__", "").startswith("megatron."):
             raise
-        raise DirgeoError(f"Megatron refuses these flags: {error}") from None
+        # Many of its assertions have no message, and then their code says what is wrong.
+        reason = str(error) or f"it needs {traceback.extract_tb(error.__traceback__)[-1].line}"
+        raise DirgeoError(
+            f"Megatron refuses these flags: {reason.replace('needs assert', 'needs')}"
+        ) from None

@@ -19,6 +19,10 @@ def add_flags(parser: ArgumentParser) -> ArgumentParser:
         "in latent attention without --q-lora-rank, leave the query out of --qk-layernorm, as DeepSeek does"
     )
     add("--dirgeo-no-query-norm", action="store_true", help=about)
+    about = "branch --load with a new edit; keep its optimizer, schedule and position in the data"
+    add("--dirgeo-change-edit", action="store_true", help=about)
+    about = "steps over which the scales move from the checkpoint's edit to the new one (default 0, at once)"
+    add("--dirgeo-ramp-steps", type=_interval, default=0, help=about)
     add("--local_rank", type=int, default=SUPPRESS, help="the deepspeed launcher's spelling of --local-rank")
     add_zero_flags(parser)
     # Megatron's usage runs to hundreds of lines, which would bury the message about a mistyped flag.

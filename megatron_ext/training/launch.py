@@ -23,7 +23,9 @@ from .checks.preflight import Preflight
 from .cluster import rendezvous
 from .cluster.process_limits import allow_locked_memory
 from .cluster.shutdown import Shutdown
-from .configure import configure
+from .configure import RunPlan, configure
+from .flush import FlushLogs
+from .ramp import RampScales
 from .resume.first_save import FirstSaveMarker
 from .step.forward import ForwardStep
 from .telemetry import Telemetry
@@ -54,7 +56,7 @@ def launch(started: float, callbacks: Sequence[Callback], notes: Sequence[str] =
             get_embedding_ranks=_embedding_ranks,
             store=store,
             # Shutdown is last: a user's callback that exits may do so on one rank alone.
-            callbacks=[Preflight(run), FirstSaveMarker(), *_telemetry(run.args), *callbacks, shutdown],
+            callbacks=[*_own_callbacks(run), *callbacks, shutdown],
         )
 
 
@@ -67,8 +69,10 @@ def _warn_about_infiniband(args: Namespace) -> None:
                 print(f"dirgeo: WARNING: {fault}. {finding.remedy}", file=sys.stderr)
 
 
-def _telemetry(args: Namespace) -> list[Callback]:
-    return [Telemetry(args.dirgeo_log_interval)] if args.dirgeo_log_interval else []
+def _own_callbacks(run: RunPlan) -> list[Callback]:
+    interval = run.args.dirgeo_log_interval
+    optional = [RampScales(run.ramp) if run.ramp else None, Telemetry(interval) if interval else None]
+    return [Preflight(run), FirstSaveMarker(), FlushLogs(), *filter(None, optional)]
 
 
 def _datasets(sample_counts: Sequence[int], vp_stage: int | None = None) -> Any:

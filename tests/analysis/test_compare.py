@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 
 import pytest
 from scipy import stats
@@ -12,19 +13,21 @@ from megatron_ext.analysis.evaluation.results import Evaluation, Row, Score
 from megatron_ext.cli.main import main
 
 
-def write_run(folder, edit, seed, losses, seconds=1.0, accuracy=None, examples=None, **arguments):
-    """Validation every 10 steps; the batch doubles after step 10."""
+def write_run(folder, edit, seed, losses, seconds=1.0, accuracy=None, examples=None, start=0, **arguments):
+    """One launch, from step `start`. Validation every 10 steps; the batch doubles after step 10."""
     with SummaryWriter(folder / "tensorboard") as writer:
         settings = {"seed": seed, "seq_length": 8, "lr": 0.1, "save": folder, "dirgeo_edit": edit.to_dict()}
         for name, value in (settings | arguments).items():
-            writer.add_text(name, str(value))
-        for index, loss in enumerate(losses, 1):
+            writer.add_text(name, str(value), start)
+        for index, loss in enumerate(losses, 1 + start // 10):
             logged = {"lm loss": 9, "lm loss validation": loss, "batch-size": min(index, 2) * 4}
             logged["iteration-time"] = seconds * (50 if index == 1 else 1)
             logged |= {f"dirgeo/self-attention-weight/layer-0{layer}": layer + seed for layer in (0, 1)}
             for tag, value in logged.items():
                 writer.add_scalar(tag, value, 10 * index)
-        writer.add_scalar("lm loss validation", 99, 10 * len(losses))  # as Megatron logs its test loss
+        writer.add_scalar(
+            "lm loss validation", 99, start + 10 * len(losses)
+        )  # as Megatron logs its test loss
     if accuracy is not None:
         examples = examples or [accuracy] * 2
         scores = {"task": Score("acc", accuracy, 0.01, 0, len(examples), "digest", {}, examples)}
@@ -48,7 +51,9 @@ def test_differences_are_paired_by_seed(tmp_path, capsys):
         write_run(tmp_path / f"b{seed}", Edit("residual-attn"), seed, [9, 8, last + (seed == 1) - 0.5])
     result = compare(capsys, tmp_path)
     none, full, residual = result["arms"]
-    assert (result["step"], result["warnings"], none["edit"]["sites"]) == (30, [], ["none"])
+    assert (result["step"], none["edit"]["sites"]) == (30, ["none"])
+    [unscored] = result["warnings"]
+    assert "no zero-shot scores" in unscored and all(f"b{seed}" in unscored for seed in base)
 
     low, high = stats.ttest_rel([base[s] - gains[s] for s in base], list(base.values())).confidence_interval()
     assert full["loss_difference"]["mean"] == pytest.approx((low + high) / 2)
@@ -85,6 +90,82 @@ def test_what_would_mislead_is_warned_about(tmp_path, capsys):
     assert list(result["arms"][1]["loss_difference"]["by_seed"]) == ["1"]
     for expected in ("lr 0.2 against 0.1", "both have seed 2", "One paired seed", "step 30", "diverged"):
         assert sum(expected in warning for warning in result["warnings"]) == 1, expected
+
+
+def difference(result):
+    return result["arms"][1]["loss_difference"]["mean"]
+
+
+def test_a_launch_that_was_abandoned_leaves_no_steps_behind(tmp_path, capsys):
+    write_run(tmp_path / "a", Edit("none"), 1, [5, 4, 3, 2])
+    write_run(tmp_path / "b", Edit("value-full"), 1, [9, 9, 9, 9], lr=7)
+    write_run(tmp_path / "b", Edit("value-full"), 1, [5, 3.5])
+    result = compare(capsys, tmp_path)
+    assert (result["step"], difference(result)) == (20, -0.5)
+    assert not any("lr" in warning.split() for warning in result["warnings"])
+
+
+def test_launching_a_finished_run_again_changes_nothing(tmp_path, capsys):
+    write_run(tmp_path / "a", Edit("none"), 1, [5, 4])
+    write_run(tmp_path / "b", Edit("value-full"), 1, [5, 3])
+    before = compare(capsys, tmp_path)
+    write_run(tmp_path / "b", Edit("value-full"), 1, [], start=20)  # which validates once more, and gets 99
+    assert compare(capsys, tmp_path) == before
+
+
+def test_a_setting_that_changed_between_launches_is_named(tmp_path, capsys):
+    for name, site in ("a", "none"), ("b", "value-full"):
+        write_run(tmp_path / name, Edit(site), 1, [5, 4], weight_decay=0.1 + (name == "b"), log_interval=1)
+        write_run(tmp_path / name, Edit(site), 1, [3], start=20, weight_decay=0.1, log_interval=2)
+    [warning] = [text for text in compare(capsys, tmp_path)["warnings"] if "between its launches" in text]
+    assert warning.endswith("b changed between its launches: weight_decay from 1.1 to 0.1 after step 20.")
+
+
+def test_a_seed_that_diverged_to_a_finite_loss_withholds_the_verdict(tmp_path, capsys):
+    for seed in range(3):
+        write_run(tmp_path / f"a{seed}", Edit("none"), seed, [5, 4, 3 if seed else 7])
+        write_run(tmp_path / f"b{seed}", Edit("value-full"), seed, [5, 4, 2])
+    result = compare(capsys, tmp_path)
+    assert result["warnings"] == [f"{tmp_path / 'a0'} has diverged."]
+    assert result["arms"][1]["verdict"] == "cannot tell"
+    assert "a0 diverged" in result["arms"][1]["verdict_sentence"]
+
+
+def test_the_report_opens_with_the_verdict(tmp_path, capsys):
+    for seed in range(3):
+        write_run(tmp_path / f"runs/a{seed}", Edit("none"), seed, [5, 4, 3])
+        write_run(tmp_path / f"runs/b{seed}", Edit("value-full"), seed, [5, 4, 2 + seed / 100])
+    assert main(["compare", str(tmp_path / "runs"), "--output", str(tmp_path / "report")]) == 0
+    assert capsys.readouterr().out.lstrip().startswith("value-full helps, also at equal cost")
+    page = (tmp_path / "report/report.html").read_text(encoding="utf-8")
+    assert page.index("value-full helps") < page.index("<table")
+    arms = json.loads((tmp_path / "report/results.json").read_text())["arms"]
+    assert [arm["verdict"] for arm in arms] == [None, "helps"]
+
+
+@pytest.mark.slow
+def test_200_000_steps_are_read_in_five_seconds(tmp_path):
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    from megatron_ext.analysis.comparison.runs import read_runs
+
+    # What Megatron logs at each step, with --log-timers-to-tensorboard.
+    tags = ["lm loss", "learning-rate", "batch-size", "loss-scale", "grad-norm"]
+    tags += [*(f"{tag} vs samples" for tag in tags), "iteration-time"]
+    [path] = (write_run(tmp_path, Edit("none"), 1, [5]) / "tensorboard").iterdir()
+    with path.open("ab") as file, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tensorboard.summary.writer.record_writer.masked_crc32c", lambda _: 0)  # it is slow
+        events = [Event(wall_time=1, summary={"value": [{"tag": x, "simple_value": 2}]}) for x in tags]
+        for step in range(11, 200_001):
+            for event in events:
+                event.step = step
+                RecordWriter(file).write(event.SerializeToString())
+    started = time.process_time()
+    [run] = read_runs([tmp_path])
+    seconds = time.process_time() - started
+    print(f"RESULT {seconds:.1f} s")
+    assert max(run.curves["lm loss"]) == 200_000 and seconds < 5
 
 
 def test_the_report_keeps_text_as_text_and_replaces_only_itself(tmp_path, capsys):

@@ -15,7 +15,8 @@ import torch
 import triton
 import triton.language as tl
 
-from benchmarks import launch_time
+from benchmarks import launch_time, operation
+from megatron_ext.geometry.projection import Projection
 from megatron_ext.geometry.triton import launch_cache, tiles
 from tests.support.cuda_driver import StandInDriver
 
@@ -141,6 +142,16 @@ def test_the_real_kernels(driver, site):
         tiles.launch(*arguments)
     for arguments in launch_time.launches_of(site, "cpu"):
         assert repeated(driver, arguments) == ordinary(driver, arguments)
+
+
+def test_the_scales_of_a_ramp_all_run_one_compiled_kernel(driver):
+    functions, parameters = set(), set()
+    for scale in (1.0, 0.75, 0.5):
+        with mock.patch.object(operation, "REMOVAL", Projection(scale)):
+            launches = [ordinary(driver, x) for x in launch_time.launches_of("residual", "cpu")]
+        functions.add(tuple(launch.function for launch in launches))
+        parameters.add(tuple(x for launch in launches for x in launch.parameters if len(x) == 4))
+    assert (len(functions), len(parameters)) == (1, 3)
 
 
 def test_three_token_dimensions_merge_and_a_copy_lives_until_the_launch(driver):

@@ -56,7 +56,9 @@ def test_log_probabilities_are_those_of_transformers(engine, tmp_path, case):
     print(f"RESULT {case}: {error:.1e}; stock {unedited:.2f}; {passes[1]['cached']} cached")
     assert error < 1e-4 and unedited > 0.1
     # Beside windows, vLLM gives layers with narrower heads longer blocks, which this prompt does not fill.
-    assert passes[1]["cached"] == 32 or (edit == JOINT and "layer_types" in CONFIGS[family])
+    has_long_blocks = edit == JOINT and "layer_types" in CONFIGS[family]
+    # On a CPU, vLLM turns the prefix cache off for a cache of latents.
+    assert passes[1]["cached"] == 32 or has_long_blocks or "a cache of latents" in case
 
 
 REFUSED = {

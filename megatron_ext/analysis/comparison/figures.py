@@ -17,7 +17,7 @@ def loss_figure(comparison: Comparison) -> Figure:
     figure, (curves, differences) = panels(2, height=2.8)
     steps = _thinned(comparison.steps)
     differences.axhline(0, color=GREY, linewidth=0.8)
-    for arm, style in zip(comparison.arms, _styles(comparison, len(steps)), strict=True):
+    for arm, style in zip(comparison.arms, arm_styles(comparison, len(steps)), strict=True):
         curves.plot(steps, [comparison.loss(arm, step).mean for step in steps], **style)
         pairs = [pair for step in steps if (pair := comparison.loss_difference(arm, step))]
         if not pairs:
@@ -45,7 +45,7 @@ def geometry_figure(comparison: Comparison) -> Figure | None:
     figure, grid = panels(2, rows=2, height=2.0, sharex=True)
     for axes, (measure, title) in zip(grid, MEASURES.items(), strict=True):
         curves = [geometry.get(measure, {}) for geometry in measured]
-        for curve, style in zip(curves, _styles(comparison, max(map(len, curves))), strict=True):
+        for curve, style in zip(curves, arm_styles(comparison, max(map(len, curves))), strict=True):
             axes.plot(list(curve), list(curve.values()), **style)
         # Flat curves have no margin of their own, and would lie on the frame.
         axes.set(title=title, ylim=(0, 1.05 * axes.get_ylim()[1]))
@@ -72,7 +72,7 @@ def _thinned(steps: list[int]) -> list[int]:
     return steps[:: -(len(steps) // _MOST_POINTS + 1)][::-1]
 
 
-def _styles(comparison: Comparison, points: int) -> list[dict[str, Any]]:
+def arm_styles(comparison: Comparison, points: int) -> list[dict[str, Any]]:
     """A site keeps its usual colour, unless two arms would then share one."""
     firsts = [arm.edit.sites[0] for arm in comparison.arms]
     distinct = len(set(firsts)) == len(firsts)

@@ -1,7 +1,7 @@
 """Turn a comparison into the tables, figures and JSON of its report."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from ...files import FolderKind
@@ -12,13 +12,22 @@ from ..report.plots import paper_style
 from .caveats import caveats
 from .figures import geometry_figure, geometry_over_training, loss_figure
 from .paired import CONFIDENCE, Arm, Comparison, Paired
+from .rate_findings import RateFindings
+from .rates import RateSweep, is_sweep
+from .runs import Run
+from .verdict import verdict_on
 
 PLOT = "loss.png"
 COMPARISON = FolderKind.holding_only("a comparison", PAGE, PLOT, RESULTS)
 
 
-def comparison_findings(comparison: Comparison) -> Findings:
-    summary, warnings = _summary_table(comparison), caveats(comparison)
+def compare_runs(runs: Sequence[Run]) -> Findings:
+    sweep = RateSweep(runs) if is_sweep(runs) else None
+    comparison = sweep.at_own_rates() if sweep else Comparison(runs)
+    verdicts = {arm.label: verdict_on(comparison, arm) for arm in comparison.arms[1:]}
+    headlines = [verdict.sentence for verdict in verdicts.values()]
+    summary, warnings = _summary_table(comparison), caveats(comparison, sweep)
+    rates = RateFindings(sweep, comparison) if sweep else None
     caption = "Means over seeds. On the right, dots are single seeds and bands are confidence intervals."
     with paper_style():
         losses, geometry = Picture(loss_figure(comparison), caption), geometry_figure(comparison)
@@ -26,7 +35,9 @@ def comparison_findings(comparison: Comparison) -> Findings:
     if geometry:
         measured = Picture(geometry, "Before the edit; means over layers and seeds.")
     blocks: dict[str, Sequence[Block]] = {
+        "Verdict": headlines,
         "Result": [summary],
+        "Learning rates": [rates.table(), rates.picture()] if rates else [],
         "Warnings": warnings,
         "Loss": [losses],
         "Geometry over training": [measured],
@@ -34,8 +45,16 @@ def comparison_findings(comparison: Comparison) -> Findings:
         "Runs": [_runs_table(comparison)],
     }
     sections = [Section(title, content) for title, content in blocks.items() if content]
-    data, title = _data(comparison) | {"warnings": warnings}, "dirgeo A/B comparison"
-    return Findings("comparison", data, summary, sections, {"loss": losses}, ["png"], warnings, title)
+    data = _data(comparison) | {"warnings": warnings}
+    for stored, arm in zip(data["arms"], comparison.arms, strict=True):
+        verdict = verdicts.get(arm.label)
+        stored["verdict"] = verdict and verdict.word
+        stored["verdict_sentence"] = verdict and verdict.sentence
+        stored["seeds_needed"] = verdict and verdict.seeds_needed
+        stored["rates"] = rates and rates.data(arm.label)
+    findings = Findings("comparison", data, summary, sections, {"loss": losses}, ["png"], warnings)
+    tables = [rates.table()] if rates else []
+    return replace(findings, title="dirgeo A/B comparison", headlines=headlines, more_tables=tables)
 
 
 def _summary_table(comparison: Comparison) -> Table:
@@ -74,10 +93,12 @@ def _data(comparison: Comparison) -> dict[str, Any]:
 
     arms = [
         {
+            "label": arm.label,
             "edit": arm.edit.to_dict(),
             "runs": {seed: str(run.folder) for seed, run in arm.runs.items()},
             "loss": stored(comparison.loss(arm)),
             "loss_difference": stored(comparison.loss_difference(arm)),
+            "equal_cost_difference": stored(comparison.equal_cost_difference(arm)),
             "tokens_to_match": stored(comparison.tokens_to_match(arm)),
             "step_time_ratio": stored(comparison.step_time_ratio(arm)),
             "zero_shot": {

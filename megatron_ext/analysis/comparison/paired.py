@@ -4,18 +4,25 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 
+import numpy as np
 from scipy.stats import t as student
 
 from ...errors import DirgeoError
 from ...geometry.edit import NONE, Edit
-from ..curves import TRAINING_LOSS, VALIDATION_LOSS, Curve
+from ..curves import TRAINING_LOSS, Curve
 from ..evaluation.results import MEAN, Evaluation
-from .runs import Run
+from .runs import STEP_TIME, Run
 
 CONFIDENCE = 0.95
-STEP_TIME = "iteration-time"
+
+
+@cache
+def quantile(seeds: int) -> float:
+    """Return the factor on a standard error that gives half of Student's interval."""
+    return float(student.ppf((1 + CONFIDENCE) / 2, seeds - 1))
 
 
 @dataclass(frozen=True)
@@ -27,13 +34,18 @@ class Paired:
     by_seed: dict[int, float]
 
     @classmethod
-    def of(cls, by_seed: dict[int, float]) -> "Paired":
+    def of(cls, by_seed: dict[int, float], cross_validated: bool = False) -> "Paired":
+        """`cross_validated` seeds chose each other's rates, and so agree more than independent ones would.
+
+        Their variance takes the correction of Nadeau and Bengio (2003).
+        """
         values = list(by_seed.values())
-        margin = None
+        mean, margin = sum(values) / len(values), None
         if len(values) > 1 and all(map(math.isfinite, values)):
-            quantile = float(student.ppf((1 + CONFIDENCE) / 2, len(values) - 1))
-            margin = quantile * statistics.stdev(values) / math.sqrt(len(values))
-        return cls(sum(values) / len(values), margin, by_seed)
+            spread = math.sqrt(sum((x - mean) ** 2 for x in values) / (len(values) - 1))
+            share = 1 / len(values) + cross_validated / (len(values) - 1)
+            margin = quantile(len(values)) * spread * math.sqrt(share)
+        return cls(mean, margin, by_seed)
 
 
 @dataclass(frozen=True)
@@ -46,11 +58,11 @@ class Arm:
 
 
 class Comparison:
-    def __init__(self, runs: Sequence[Run]) -> None:
-        self.runs = runs
+    def __init__(self, runs: Sequence[Run], cross_validated: bool = False) -> None:
+        self.runs, self.cross_validated = runs, cross_validated
         self.arms = _arms(runs)
         self.baseline = self.arms[0]
-        self.validation_tags = sorted(set.intersection(*map(_validation_tags, runs)))
+        self.validation_tags = sorted(set.intersection(*(run.validation_tags for run in runs)))
         self.loss_tag = self.validation_tags[0] if self.validation_tags else TRAINING_LOSS
         self.loss_name = "validation loss" if self.validation_tags else "training loss"
         self.steps = sorted(set.intersection(*(set(run.curves[self.loss_tag]) for run in runs)))
@@ -82,15 +94,27 @@ class Comparison:
         return self._pair(arm, share)
 
     def step_time_ratio(self, arm: Arm) -> Paired | None:
-        """Of the median step times, which saves and validation do not move."""
+        return self._pair(arm, _time_ratio)
 
-        def ratio(run: Run, base: Run) -> float | None:
-            if STEP_TIME not in run.curves or STEP_TIME not in base.curves:
+    def equal_cost_difference(self, arm: Arm) -> Paired | None:
+        """Subtract the losses when the faster run of a pair ends. The slower one is then steps behind."""
+
+        def difference(run: Run, base: Run) -> float | None:
+            if (ratio := _time_ratio(run, base)) is None:
                 return None
-            own, baseline = (statistics.median(r.curves[STEP_TIME].values()) for r in (run, base))
-            return own / baseline
+            steps = [
+                x.start + (self.step - x.start) * min(share, 1)
+                for x, share in ((run, 1 / ratio), (base, ratio))
+            ]
+            if min(steps) < self.steps[0]:
+                return None
+            own, baseline = (
+                np.interp(step, self.steps, [x.curves[self.loss_tag][at] for at in self.steps])
+                for x, step in zip((run, base), steps, strict=True)
+            )
+            return float(own - baseline)
 
-        return self._pair(arm, ratio)
+        return self._pair(arm, difference)
 
     def zero_shot_names(self) -> list[str]:
         """The tasks and averages that mean the same in every run that has scores."""
@@ -151,31 +175,37 @@ class Comparison:
         if arm is self.baseline:
             return None
         base = self.baseline.runs
-        return _if_complete(
-            {seed: measure(run, base[seed]) for seed, run in arm.runs.items() if seed in base}
-        )
+        by_seed = {seed: measure(run, base[seed]) for seed, run in arm.runs.items() if seed in base}
+        return _if_complete(by_seed, self.cross_validated)
 
 
-def _validation_tags(run: Run) -> set[str]:
-    """With --multiple-validation-sets, each set's name follows the usual tag."""
-    tags = (tag for tag in run.curves if tag.startswith(VALIDATION_LOSS))
-    return {tag for tag in tags if not tag.endswith((" vs samples", " ppl"))}
-
-
-def _if_complete(by_seed: dict[int, float | None]) -> Paired | None:
+def _if_complete(by_seed: dict[int, float | None], cross_validated: bool = False) -> Paired | None:
     known = {seed: value for seed, value in by_seed.items() if value is not None}
-    return Paired.of(known) if known and len(known) == len(by_seed) else None
+    return Paired.of(known, cross_validated) if known and len(known) == len(by_seed) else None
+
+
+def _time_ratio(run: Run, base: Run) -> float | None:
+    """Divide the median step times, which saves and validation do not move."""
+    if STEP_TIME not in run.curves or STEP_TIME not in base.curves:
+        return None
+    own, baseline = (statistics.median(x.curves[STEP_TIME].values()) for x in (run, base))
+    return own / baseline
+
+
+def label_of(run: Run) -> str:
+    """Name the run's arm."""
+    edit = (
+        " + ".join(run.edit.sites) if run.edit.is_none or run.edit == Edit(run.edit.sites) else str(run.edit)
+    )
+    return f"{edit}, ramped over {run.ramp_steps}" if run.ramp_steps else edit
 
 
 def _arms(runs: Sequence[Run]) -> list[Arm]:
-    """The baseline comes first: `none` if it is there, and otherwise the first run's edit."""
-    groups: dict[Edit, dict[int, Run]] = {}
-    for run in sorted(runs, key=lambda run: not run.edit.is_none):
-        edit = Edit(NONE) if run.edit.is_none else run.edit
-        if (twin := groups.setdefault(edit, {}).setdefault(run.seed, run)) is not run:
+    """Group the runs. The baseline comes first: `none` if it is there, and otherwise the first run's edit."""
+    arms: dict[str, Arm] = {}
+    for run in sorted(runs, key=lambda run: label_of(run) != NONE):
+        label = label_of(run)
+        arm = arms.setdefault(label, Arm(Edit(NONE) if run.edit.is_none else run.edit, label, {}))
+        if (twin := arm.runs.setdefault(run.seed, run)) is not run:
             raise DirgeoError(f"{twin.folder} and {run.folder} have the same edit and seed. Leave one out.")
-    return [Arm(edit, _label(edit), dict(sorted(seeds.items()))) for edit, seeds in groups.items()]
-
-
-def _label(edit: Edit) -> str:
-    return " + ".join(edit.sites) if edit == Edit(edit.sites) else str(edit)
+    return [Arm(arm.edit, arm.label, dict(sorted(arm.runs.items()))) for arm in arms.values()]

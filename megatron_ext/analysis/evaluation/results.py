@@ -60,6 +60,9 @@ class Row:
     edit: Edit
     dtype: str
     scores: dict[str, Score]
+    step: int | None = None
+    """With `tokens`, how far a run had come, if the model is one of its checkpoints."""
+    tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,11 @@ class Evaluation:
         base = (baseline or self.rows[0]).scores
         return self._combine(name, {task: row.scores[task].minus(base[task]) for task in self._weights(name)})
 
+    def baseline_of(self, row: Row) -> Row | None:
+        """Return the row to compare with: the first, or for a checkpoint the first run's at that step."""
+        first = (x for x in self.rows if (x.model, x.step) == (self.rows[0].model, row.step))
+        return None if (baseline := next(first, None)) is row else baseline
+
     def to_dict(self) -> dict[str, Any]:
         """The stored form. A row's `summary` is there for readers, and follows from its `scores`."""
         rows = [
@@ -91,6 +99,7 @@ class Evaluation:
                 "model": row.model,
                 "edit": row.edit.to_dict(),
                 "dtype": row.dtype,
+                **({} if row.step is None else {"step": row.step, "tokens": row.tokens}),
                 "summary": {name: self._summary(row, name) for name in self.names},
                 "scores": {task: asdict(score) for task, score in row.scores.items()},
             }
@@ -122,10 +131,18 @@ class Evaluation:
         return Estimate(value, math.hypot(*errors) if len(errors) == len(terms) else None)
 
     def _summary(self, row: Row, name: str) -> dict[str, Any]:
-        difference = None if row is self.rows[0] else asdict(self.difference(row, name))
+        baseline = self.baseline_of(row)
+        difference = None if baseline is None else asdict(self.difference(row, name, baseline))
         return {**asdict(self.score(row, name)), "difference": difference}
 
 
 def _read_row(stored: Mapping[str, Any]) -> Row:
     scores = {task: Score(**score) for task, score in stored["scores"].items()}
-    return Row(stored["model"], Edit.from_dict(stored["edit"]), stored["dtype"], scores)
+    return Row(
+        stored["model"],
+        Edit.from_dict(stored["edit"]),
+        stored["dtype"],
+        scores,
+        stored.get("step"),
+        stored.get("tokens"),
+    )

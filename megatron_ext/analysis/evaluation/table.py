@@ -17,9 +17,11 @@ def table_rows(evaluation: Evaluation) -> list[tuple[str, ...]]:
         metric = "" if score is None else score.metric + (f", {score.shots}-shot" if score.shots else "")
         for row in evaluation.rows:
             value = _cell(evaluation.score(row, name), percent, "")
-            difference = "" if row is first else _cell(evaluation.difference(row, name), percent, "+")
+            baseline = evaluation.baseline_of(row)
+            difference = _cell(evaluation.difference(row, name, baseline), percent, "+") if baseline else ""
+            model = row.model if row.step is None else f"{row.model}, step {row.step} ({row.tokens:,} tokens)"
             heading = (name, metric) if row is first else ("", "")
-            lines.append((*heading, row.model, " + ".join(row.edit.sites), value, difference))
+            lines.append((*heading, model, " + ".join(row.edit.sites), value, difference))
     return lines
 
 

@@ -60,6 +60,10 @@ class Findings:
     figure_formats: Sequence[str] = ("pdf", "png")
     warnings: Sequence[str] = ()
     title: str = ""
+    headlines: Sequence[str] = ()
+    """What a terminal shows before the summary."""
+    more_tables: Sequence[Table] = ()
+    """What it shows after the summary."""
 
     def measured_with(self, setup: Setup) -> "Findings":
         data, sections = {"setup": asdict(setup), **self.data}, [*self.sections, setup.section()]

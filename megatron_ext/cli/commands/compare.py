@@ -19,13 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ...analysis.comparison.findings import COMPARISON, PAGE, comparison_findings
-    from ...analysis.comparison.paired import Comparison
+    from ...analysis.comparison.findings import COMPARISON, PAGE, compare_runs
     from ...analysis.comparison.runs import read_runs
 
     if args.output:
         check_output_folder(args.output, args.overwrite, COMPARISON)
-    findings = comparison_findings(Comparison(read_runs(args.runs)))
+    findings = compare_runs(read_runs(args.runs))
     console.print_findings(findings, args.json)
     if args.output:
         findings.save(args.output, args.overwrite, COMPARISON)

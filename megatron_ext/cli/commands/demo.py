@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING
 from ...errors import DirgeoError
 from ...files import FolderKind, check_output_folder
 from ...geometry.edit import NONE, VALUE_EXCLUDE_SELF, VALUE_FULL
-from ..shared import console
-from ..shared.progress import ProgressDisplay
+from ..shared import console, experiments
 
 if TYPE_CHECKING:
     from ...demo.corpus import DemoCorpus
@@ -38,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
 
     from ...demo.corpus import build_corpus, read_passages
 
-    console.note("1/4 Training a tokenizer and preprocessing the text")
+    console.note("1/2 Training a tokenizer and preprocessing the text")
     passages = read_passages(args.text)
     # Written in place, not staged: the logs are there to be read while it runs, and after a failure.
     if folder.exists():
@@ -47,21 +46,17 @@ def run(args: argparse.Namespace) -> None:
     (folder / MARKER).touch()
     corpus = build_corpus(passages, folder / "corpus")
 
-    from ...analysis.comparison.findings import PAGE, PLOT, comparison_findings
-    from ...analysis.comparison.paired import Comparison
-    from ...analysis.comparison.runs import read_runs
-    from ...demo.launches import LOG, Launch
-    from ...demo.scoring import export_and_score, generate_sample
+    from ...ab.experiment import Experiment
+    from ...analysis.comparison.findings import PAGE, PLOT
+    from ...demo.launches import deepspeed_launcher, demo_flags
+    from ...demo.sample import generate_sample
+    from ...quiet import quiet_transformers
 
-    launches = [Launch(site, 1234, folder / site) for site in SITES]
-    console.note(f"2/4 Training with deepspeed; Megatron's output goes to {args.output / '*' / LOG}")
-    train(launches, corpus, args.steps)
-    console.note("3/4 Exporting to Hugging Face, verifying, and scoring on held-out text")
-    export_and_score([launch.folder for launch in launches], corpus, console.note)
-    samples = {launch.site: generate_sample(launch.folder, corpus.prompt) for launch in launches}
-    console.note("4/4 Comparing")
-    findings = comparison_findings(Comparison(read_runs([launch.folder for launch in launches])))
-    findings.write_into(folder)
+    console.note("2/2 Training with deepspeed, then exporting to Hugging Face and scoring on held-out text")
+    experiment = Experiment(folder, SITES, demo_flags(corpus, args.steps), seeds=1)
+    findings = experiments.conduct(experiment, deepspeed_launcher(), len(SITES), [str(corpus.task)])
+    with quiet_transformers():
+        samples = {site: generate_sample(folder / site, corpus.prompt) for site in SITES}
     if args.json:
         console.print_json({**findings.to_dict(), "prompt": corpus.prompt, "samples": samples})
         return
@@ -76,12 +71,6 @@ def run(args: argparse.Namespace) -> None:
 
 def train(launches: list["Launch"], corpus: "DemoCorpus", steps: int) -> None:
     """Train the launches side by side, and show their progress."""
-    from ...demo.launches import train_together
-
-    with ProgressDisplay() as progress:
-
-        def show(launch: "Launch", step: int, loss: float) -> None:
-            text = f"{launch.site}: step {step}, loss {loss:.2f}"
-            progress.show(launch, text, step / steps, milestone=4 * step // steps)
-
-        train_together(launches, corpus, steps, show)
+    experiments.train(
+        {launch.folder: launch.command(corpus, steps) for launch in launches}, len(launches) or 1
+    )

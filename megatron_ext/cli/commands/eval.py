@@ -1,6 +1,7 @@
 """Score models with lm-evaluation-harness, side by side.
 
-Prints each score with its standard error, the mean, and the paired difference from the first model.
+Prints each score with its standard error, the mean, and the paired difference from the first model. Given the
+folders of runs, it scores each of their checkpoints, and plots the scores against tokens.
 """
 
 import argparse
@@ -12,7 +13,7 @@ from typing import Any
 from ...analysis.evaluation.settings import BACKENDS, PRESETS, RULER_LENGTHS, VLLM, Settings, paper_table
 from ...analysis.evaluation.table import COLUMNS, table_rows
 from ...errors import DirgeoError
-from ...files import check_writable, refuse_existing
+from ...files import check_writable, refuse_existing, staged
 from ...geometry.edit import NONE, Edit
 from ..shared import console
 from ..shared.model_flags import (
@@ -25,7 +26,7 @@ from ..shared.model_flags import (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("models", metavar="MODEL", nargs="+", help="folders or names on the Hub, stock or edited")
+    add("models", metavar="MODEL", nargs="+", help="folders or Hub names of models, or folders of runs")
     about_tasks = f"{', '.join(PRESETS)}, ruler, any harness task, .yaml and .jsonl files (default paper-six)"
     add("--tasks", metavar="TASK", nargs="+", help=about_tasks)
     add("--include-path", metavar="DIR", help="a folder of YAML tasks, which override the harness's by name")
@@ -40,7 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=BACKENDS, default=Settings.backend, help="default %(default)s")
     about_vllm = """arguments of vLLM's engine, such as '{"tensor_parallel_size": 8}'"""
     add("--vllm-args", metavar="JSON", type=_json, help=about_vllm)
-    add("--output", metavar="FILE", type=Path, help="also save the result, as JSON")
+    add(
+        "--output",
+        metavar="FILE",
+        type=Path,
+        help="also save the result as JSON, and beside it the plot of runs",
+    )
     add("--overwrite", action="store_true", help="replace FILE if it exists")
     add("--with-baseline", action="store_true", help="with --site, score each model unedited first")
     add(
@@ -62,20 +68,44 @@ def run(args: argparse.Namespace) -> None:
     given: dict[str, Any] = vars(args) | {"device": device, "dtype": dtype}
     settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
 
+    from ...ab.scores import checkpoints_of, score_checkpoints
     from ...analysis.evaluation.run import evaluate_models
 
-    evaluation = evaluate_models(args.models, _tasks(args), edits, settings, console.note)
+    are_runs = any(map(checkpoints_of, args.models))
+    plot = args.output and args.output.with_suffix(".png")
+    if are_runs:
+        if not all(edit.is_none for edit in edits):
+            raise DirgeoError(
+                "A run is scored with its own edit. Drop --site and --paper-table, or export it first."
+            )
+        if plot and plot == args.output:
+            raise DirgeoError("The plot goes beside --output, and ends in .png. Name a .json file.")
+        if plot:
+            refuse_existing(plot, args.overwrite)
+        evaluation = score_checkpoints(args.models, _tasks(args), settings, console.note)
+    else:
+        evaluation = evaluate_models(args.models, _tasks(args), edits, settings, console.note)
     if args.json:
         console.print_json(evaluation.to_dict())
     else:
         console.print_table(COLUMNS, table_rows(evaluation))
-        print("Accuracies are in percent, ± one standard error. Differences are from the first line, paired.")
+        against = "the first run at the same step" if are_runs else "the first line"
+        print(f"Accuracies are in percent, ± one standard error. Differences are from {against}, paired.")
         if args.limit:
             print(f"Only the first {args.limit} examples of each task were scored.")
         for edit in dict.fromkeys(row.edit for row in evaluation.rows if not row.edit.is_none):
             print(f"Edit: {edit}")
     if args.output:
         evaluation.save(args.output, args.overwrite)
+    if are_runs and plot:
+        from ...analysis.evaluation.figure import scores_figure
+        from ...analysis.report.plots import figure_bytes
+
+        with staged(plot, args.overwrite) as draft:
+            draft.write_bytes(figure_bytes(scores_figure(evaluation), "png"))
+        console.note(f"Wrote {plot}")
+    elif are_runs:
+        console.note("--output FILE.json also plots the scores against tokens.")
 
 
 def _json(text: str) -> Any:

@@ -43,5 +43,10 @@ def print_findings(findings: "Findings", as_json: bool) -> None:
     if as_json:
         print_json(findings.to_dict())
         return
-    print_table(findings.summary.columns, findings.summary.rows)
-    print(findings.summary.caption, *(f"Warning: {warning}" for warning in findings.warnings), sep="\n")
+    for line in findings.headlines:
+        print(line)
+    for table in (findings.summary, *findings.more_tables):
+        print_table(table.columns, table.rows)
+        print(table.caption)
+    for warning in findings.warnings:
+        print(f"Warning: {warning}")

@@ -1,7 +1,7 @@
-"""Find the checkpoint that a run starts from, and decide the run's edit."""
+"""Find the checkpoint that a run starts from."""
 
 from argparse import Namespace
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,10 @@ from typing import Any
 from ...checkpoints.locate import how_to_track, iteration_folder, saved_iterations, tracked_folder
 from ...checkpoints.metadata import saved_arguments
 from ...checkpoints.origin import Origin, recorded_origin
-from ...checkpoints.record import read_run_config, recorded_edit
-from ...edit_flags import FLAGS
+from ...checkpoints.record import read_run_config, recorded_edit, recorded_ramp
 from ...errors import DirgeoError
-from ...geometry.edit import NONE, TRAINING_SITES, Edit
-from ..flags import PREFIX
+from ...geometry.edit import Edit
+from ...geometry.ramp import Ramp
 from .first_save import UNSAVED_MARKER
 
 
@@ -25,6 +24,7 @@ class Start:
     finetune: bool
     run_config: dict[str, Any] | None
     origin: Origin | None = None
+    ramp: Ramp | None = None
 
 
 def find_start(args: Namespace) -> Start | None:
@@ -49,7 +49,8 @@ def find_start(args: Namespace) -> Start | None:
         run_config = read_run_config(folder)
         arguments = cache(partial(saved_arguments, folder))
         edit = recorded_edit(folder, run_config, arguments)
-        return Start(folder, edit, finetune, run_config, recorded_origin(run_config, arguments))
+        records = recorded_origin(run_config, arguments), recorded_ramp(run_config, arguments)
+        return Start(folder, edit, finetune, run_config, *records)
     # Loading from the folder that the job saves to is how it resumes itself, and is empty the first time.
     if args.load and (finetune or not args.save or Path(args.load).resolve() != Path(args.save).resolve()):
         raise DirgeoError(
@@ -74,30 +75,3 @@ def _find(root: Path, args: Namespace) -> Path | None:
             f"{root} has checkpoints but no tracker, so Megatron would start again. {how_to_track(root)}"
         )
     return None
-
-
-def resolve_edit(given: dict[str, Any], start: Start | None, num_layers: int | None) -> Edit:
-    """A resumed run keeps its edit. A new one, or one that fine-tunes, takes it from the flags."""
-    if start is None or (start.finetune and (start.edit is None or "sites" in given)):
-        if "sites" not in given:
-            raise DirgeoError(
-                f"A new run must name its site: --dirgeo-site {' | '.join(TRAINING_SITES)}. "
-                "The paper's pretraining gains are for value-full."
-            )
-        return Edit(**given)
-    saved = start.edit or Edit(NONE)
-    asked = replace(saved, **given)
-    if start.finetune:
-        return asked
-    same_layers = num_layers and asked.layer_indices(num_layers) == saved.layer_indices(num_layers)
-    differing = [
-        f"--{PREFIX}{FLAGS[field]}"
-        for field in given
-        if getattr(asked, field) != getattr(saved, field) and not (field == "layers" and same_layers)
-    ]
-    if differing and not (asked.is_none and saved.is_none):
-        raise DirgeoError(
-            f"{start.folder} was trained with {saved}, but the flags ask for {asked}.\n"
-            f"Drop {' and '.join(differing)} to resume, or pass --finetune to start anew from its weights."
-        )
-    return saved

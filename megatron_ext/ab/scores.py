@@ -1,0 +1,73 @@
+"""Export runs and score them: their last checkpoints for a comparison, or all of them for a curve."""
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stderr
+from dataclasses import replace
+from pathlib import Path
+
+from ..analysis.comparison.runs import CHECKPOINTS, EXPORT, STOPPED_BY_NAN, ZERO_SHOT
+from ..analysis.evaluation import Evaluation, Settings
+from ..analysis.evaluation.run import evaluate_models
+from ..checkpoints.locate import iteration_folder, iteration_of, saved_iterations, tokens_of, tracked_folder
+from ..convert import Verifier, export_checkpoint
+from ..errors import DirgeoError
+from ..quiet import quiet_transformers
+
+type Report = Callable[[str], None]
+
+
+def score_runs(folders: Sequence[Path], tasks: Sequence[str], settings: Settings, report: Report) -> None:
+    """Give each run its export and its scores, unless it has them. Progress bars go to its own log."""
+    pending = [x for x in folders if not ((x / STOPPED_BY_NAN).exists() or _has_scores(x, tasks))]
+    if not pending:
+        return
+    with Verifier() as verifier, quiet_transformers():
+        for folder in pending:
+            with (folder / "score.log").open("w") as log, redirect_stderr(log):
+                export = export_checkpoint(
+                    folder / CHECKPOINTS, folder / EXPORT, verify=verifier, overwrite=True
+                )
+                evaluate_models([folder / EXPORT], tasks, settings=settings).save(
+                    folder / ZERO_SHOT, overwrite=True
+                )
+            assert export.agreement
+            report(f"{folder.name}: scored; logits within {export.agreement.difference:.0e} of Megatron's")
+
+
+def _has_scores(folder: Path, tasks: Sequence[str]) -> bool:
+    return (folder / ZERO_SHOT).exists() and Evaluation.load(folder / ZERO_SHOT).settings["tasks"] == list(
+        tasks
+    )
+
+
+def checkpoints_of(name: str | Path) -> list[Path]:
+    """List the finished checkpoints of a run's folder or its --save folder. Anything else has none."""
+    root = Path(name, CHECKPOINTS) if Path(name, CHECKPOINTS).is_dir() else Path(name)
+    if Path(name, "config.json").exists() or (latest := tracked_folder(root)) is None:
+        return []
+    return [iteration_folder(root, step) for step in saved_iterations(root) if step <= iteration_of(latest)]
+
+
+def score_checkpoints(
+    runs: Sequence[str], tasks: Sequence[str], settings: Settings, report: Report
+) -> Evaluation:
+    """Score every checkpoint of each run. Only one export is on the disk at a time."""
+    checkpoints = {run: checkpoints_of(run) for run in runs}
+    for run in (run for run in runs if not checkpoints[run]):
+        raise DirgeoError(f"{run} is not a run with checkpoints, as the others are. Score it on its own.")
+    rows = []
+    with Verifier() as verifier:
+        for run, folders in checkpoints.items():
+            for folder in folders:
+                report(f"Scoring {run} at step {iteration_of(folder)}")
+                # Beside the run, since a machine's temporary folder seldom has room for a model.
+                scratch = folder.parent if os.access(folder.parent, os.W_OK) else None
+                with tempfile.TemporaryDirectory(prefix=".export-", dir=scratch) as out:
+                    # All of a run's checkpoints are converted alike, so the first one stands for them.
+                    export_checkpoint(folder, Path(out, EXPORT), verify=folder == folders[0] and verifier)
+                    evaluation = evaluate_models([Path(out, EXPORT)], tasks, settings=settings)
+                step, tokens = iteration_of(folder), tokens_of(folder)
+                rows.append(replace(evaluation.rows[0], model=run, step=step, tokens=tokens))
+    return replace(evaluation, rows=rows)

@@ -1,0 +1,30 @@
+"""Give the layers each step's scales while an edit is ramped in."""
+
+from megatron.training.callbacks import Callback, CallbackContext
+
+from ..geometry.ramp import Ramp
+from ..mcore.spec import EditedLayer
+
+
+class RampScales(Callback):
+    """The scales follow from the step alone, so a resume needs no state and the ranks no communication."""
+
+    def __init__(self, ramp: Ramp) -> None:
+        self.ramp = ramp
+        self.scales: tuple[float, float] | None = None
+
+    def on_data_init_start(self, context: CallbackContext) -> None:
+        self._set(context, context.train_state.iteration)  # for a validation that comes before any step
+
+    def on_train_step_start(self, context: CallbackContext) -> None:
+        self._set(context, context.train_state.iteration + 1)
+
+    def _set(self, context: CallbackContext, step: int) -> None:
+        edit = self.ramp.edit_at(step)
+        scales = (1.0, 1.0) if edit.is_none else (edit.parallel_scale, edit.perp_scale)
+        if scales != self.scales:
+            self.scales = scales
+            for layer in (
+                x for chunk in context.model for x in chunk.modules() if isinstance(x, EditedLayer)
+            ):
+                layer.set_scales(*scales)

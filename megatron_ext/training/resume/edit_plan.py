@@ -1,0 +1,141 @@
+"""Decide a run's edit: a new one, the checkpoint's, or a change between the two, at once or on a ramp."""
+
+from argparse import Namespace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ...checkpoints.locate import iteration_of, tracked_folder
+from ...edit_flags import FLAGS, given_edit_flags
+from ...errors import DirgeoError
+from ...geometry.edit import NONE, TRAINING_SITES, Edit
+from ...geometry.ramp import Ramp
+from ..flags import PREFIX
+from .start import Start
+
+CHANGE, RAMP = f"--{PREFIX}change-edit", f"--{PREFIX}ramp-steps"
+
+
+@dataclass(frozen=True)
+class EditPlan:
+    edit: Edit
+    """The one that the layers are built with."""
+    ramp: Ramp | None = None
+    """It is kept after its end, as the record of how the edit came in."""
+    is_ramping: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+def follow_branch(args: Namespace) -> bool:
+    """Point --load at the branch once that has a checkpoint of its own. Tell whether it did."""
+    if not args.dirgeo_change_edit:
+        return False
+    if not (args.load and args.save) or args.finetune or args.pretrained_checkpoint:
+        raise DirgeoError(
+            f"{CHANGE} needs --load and --save, and keeps the optimizer, which --finetune and "
+            f"--pretrained-checkpoint do not. With those, drop it: they take a new edit anyway."
+        )
+    if Path(args.load).resolve() == Path(args.save).resolve():
+        if args.ckpt_step:
+            raise DirgeoError(
+                f"{CHANGE} from --ckpt-step would overwrite later steps. Choose another --save."
+            )
+        return False
+    if "://" in args.save or tracked_folder(Path(args.save)) is None:
+        return False
+    args.load, args.ckpt_step = args.save, None
+    return True
+
+
+def plan_edit(args: Namespace, start: Start | None, follows_branch: bool) -> EditPlan:
+    given, steps = given_edit_flags(args, PREFIX), args.dirgeo_ramp_steps
+    if start is None:
+        if args.dirgeo_change_edit or steps:
+            flag = CHANGE if args.dirgeo_change_edit else RAMP
+            raise DirgeoError(
+                f"{flag} starts from a checkpoint's edit, and this run has no checkpoint. Drop it."
+            )
+        return EditPlan(_new_edit(given))
+    saved = start.edit or Edit(NONE)
+    if start.finetune:
+        asked = _new_edit(given) if start.edit is None or "sites" in given else replace(saved, **given)
+        return _checked(_change(saved, asked, 0, steps, must_ramp=False), args)
+    step, target = iteration_of(start.folder), start.ramp.end if start.ramp else saved
+    if args.dirgeo_change_edit:
+        if not given:
+            raise DirgeoError(f"{CHANGE} needs the new edit. Pass --{PREFIX}site.")
+        asked = Edit(**given) if "sites" in given else replace(target, **given)
+        if not _are_alike(asked, target, args.num_layers):
+            if follows_branch:
+                raise DirgeoError(
+                    f"--save {args.save} holds a run with {target}, and the flags ask for {asked}. "
+                    "Give each branch its own --save."
+                )
+            return _checked(_change(saved, asked, step, steps, must_ramp=True), args)
+    else:
+        _refuse_other_edit(given, target, start, args.num_layers)
+    return _checked(_as_saved(start, target, step, steps), args)
+
+
+def _new_edit(given: dict[str, Any]) -> Edit:
+    if "sites" not in given:
+        raise DirgeoError(
+            f"A new run must name its site: --dirgeo-site {' | '.join(TRAINING_SITES)}. "
+            "The paper's pretraining gains are for value-full."
+        )
+    return Edit(**given)
+
+
+def _are_alike(first: Edit, second: Edit, num_layers: int | None) -> bool:
+    if num_layers and first.layer_indices(num_layers) == second.layer_indices(num_layers):
+        first = replace(first, layers=second.layers)
+    return first == second or (first.is_none and second.is_none)
+
+
+def _refuse_other_edit(given: dict[str, Any], saved: Edit, start: Start, num_layers: int | None) -> None:
+    if not _are_alike(asked := replace(saved, **given), saved, num_layers):
+        flags = [f"--{PREFIX}{FLAGS[name]}" for name in given if getattr(asked, name) != getattr(saved, name)]
+        raise DirgeoError(
+            f"{start.folder} was trained with {saved}, but the flags ask for {asked}.\n"
+            f"Drop {' and '.join(flags)} to resume, pass {CHANGE} to branch the run, or pass --finetune to "
+            "start anew from its weights."
+        )
+
+
+def _change(old: Edit, new: Edit, after: int, steps: int, must_ramp: bool) -> EditPlan:
+    if _are_alike(old, new, None):
+        return EditPlan(new)
+    if steps and Ramp.connects(old, new):
+        ramp = Ramp(old, new, after, steps)
+        return EditPlan(ramp.carrier, ramp, True, [f"ramp: {ramp}"])
+    notes = [f"the edit changes at step {after + 1}, from {old} to {new}"]
+    if steps:
+        fault = f"{RAMP} moves only scales, and {old} and {new} differ in their sites, scope or layers"
+        if must_ramp:
+            raise DirgeoError(f"{fault}. Ramp to none first and then to the new edit, or drop the flag.")
+        notes.append(f"WARNING: {fault}. There is no ramp.")
+    return EditPlan(new, notes=notes)
+
+
+def _as_saved(start: Start, target: Edit, step: int, steps: int) -> EditPlan:
+    ramp = start.ramp
+    if ramp is None or ramp.is_over_at(step):
+        return EditPlan(
+            target, ramp, notes=[f"{RAMP} has nothing to do: the edit stays"] if steps and not ramp else []
+        )
+    if steps not in (0, ramp.steps):
+        raise DirgeoError(
+            f"{start.folder} is on a ramp of {ramp.steps} steps. Drop {RAMP} {steps} to resume it."
+        )
+    return EditPlan(ramp.carrier, ramp, True, [f"ramp: {ramp}"])
+
+
+def _checked(plan: EditPlan, args: Namespace) -> EditPlan:
+    if plan.is_ramping and (
+        args.cuda_graph_impl != "none" or args.enable_cuda_graph or args.external_cuda_graph
+    ):
+        raise DirgeoError(
+            "A CUDA graph would replay the scales of the step at which it was captured. Train through the "
+            "ramp without --cuda-graph-impl, and add it when you resume."
+        )
+    return plan
