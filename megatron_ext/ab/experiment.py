@@ -94,9 +94,8 @@ class Experiment:
                 draft.write_text(json.dumps(EXPERIMENT.stamp(stored), indent=2) + "\n")
         with explaining("--seed takes a whole number", kinds=(ValueError,)):
             first = int(self.value_of("--seed") or FIRST_SEED)
-        combinations = product(
-            range(first, first + self.seeds), self.rates or [None], self.sites, self.ramp_steps
-        )
+        rates: list[float | None] = [*self.rates] or [None]
+        combinations = product(range(first, first + self.seeds), rates, self.sites, self.ramp_steps)
         runs = (self._run(*each, first, stored["step"]) for each in combinations)
         return list({run.folder: run for run in runs}.values())
 

@@ -35,17 +35,18 @@ ELSEWHERE = {
 }
 SMALLER = {
     r"^dirgeo eval (?!.*--tasks)": "--tasks piqa.jsonl",
+    r"^dirgeo ab": "--train-iters 2",
     r"^dirgeo compression": "--make wanda-2of4",  # AWQ needs the other environment
     r"^dirgeo profile": "--prompt 'The keys'",  # the tiny tokenizer has a token per byte
     r"^lm_eval": "--include_path tasks --device cpu",
-    r"^python examples/evidence.py": "--steps 2",
+    r"^python examples/evidence.py": "--steps 2 --seeds 1 --lr 0.002 --sites none value-full",
     r"benchmarks\.hf_edit": "--rounds 3 --output results",
     r"benchmarks\.operation": "--rounds 3 --output results",
     r"/pytest ": "--collect-only",  # `make test-full` runs those tests themselves
     r"^make bench$": "--dry-run",  # its parts: benchmarks.operation above, and tests/benchmarks
 }
 # Later pages use what earlier ones made.
-ORDER = ["data", "training", "conversion", "hugging-face", "evaluation"]
+ORDER = ["data", "training", "conversion", "hugging-face", "comparing", "evaluation"]
 NAMES = [*(f"docs/{name}.md" for name in ORDER), *sorted(PAGES.keys() - {f"docs/{n}.md" for n in ORDER})]
 TASK = """task: piqa
 dataset_path: json

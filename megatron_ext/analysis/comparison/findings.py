@@ -45,7 +45,7 @@ def compare_runs(runs: Sequence[Run]) -> Findings:
         "Runs": [_runs_table(comparison)],
     }
     sections = [Section(title, content) for title, content in blocks.items() if content]
-    data = _data(comparison) | {"warnings": warnings}
+    data: dict[str, Any] = _data(comparison) | {"warnings": warnings}
     for stored, arm in zip(data["arms"], comparison.arms, strict=True):
         verdict = verdicts.get(arm.label)
         stored["verdict"] = verdict and verdict.word
