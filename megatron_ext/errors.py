@@ -21,10 +21,15 @@ class Refusal(NamedTuple):
     remedy: str
 
 
+def listed(refusals: Iterable[Refusal]) -> str:
+    """Return a line for each refusal that applies."""
+    return "\n".join(dict.fromkeys(f"{each.fault}. {each.remedy}." for each in refusals if each.applies))
+
+
 def refuse_all(refusals: Iterable[Refusal]) -> None:
     """Raise one error that lists every refusal that applies, so that one launch finds them all."""
-    if lines := dict.fromkeys(f"{each.fault}. {each.remedy}." for each in refusals if each.applies):
-        raise DirgeoError("\n".join(lines))
+    if lines := listed(refusals):
+        raise DirgeoError(lines)
 
 
 @contextmanager

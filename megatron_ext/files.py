@@ -1,5 +1,6 @@
 """Write output so that it appears whole or not at all, and replaces nothing by accident."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -8,7 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from filelock import FileLock, Timeout
+
 from .errors import DirgeoError
+
+CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 def refuse_existing(path: Path, overwrite: bool) -> None:
@@ -20,10 +25,12 @@ def _nearest_existing_parent(path: Path) -> Path:
     return next(parent for parent in path.resolve().parents if parent.exists())
 
 
-def check_writable(path: Path) -> None:
+def check_writable(path: Path, shown: str | None = None) -> None:
     parent = _nearest_existing_parent(path)
     if not (parent.is_dir() and os.access(parent, os.W_OK)):
-        raise DirgeoError(f"Cannot write {path}: {parent} is not a writable folder. Choose another place.")
+        raise DirgeoError(
+            f"Cannot write {shown or path}: {parent} is not a writable folder. Choose another place."
+        )
 
 
 def check_disk(out: Path, needed: int) -> None:
@@ -86,10 +93,26 @@ def _refuse_current_folder(path: Path) -> None:
 
 
 @contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """Refuse to go on while another process writes `path`. A killed process leaves no lock."""
+    check_writable(path)
+    path = path.resolve()
+    try:
+        held = FileLock(path.with_name(f".{path.name}.lock")).acquire(blocking=False)
+    except Timeout:
+        raise DirgeoError(
+            f"Another process is writing {path}. Wait for it, or choose another output."
+        ) from None
+    with held:
+        yield
+
+
+@contextmanager
 def staged(path: Path, overwrite: bool = False) -> Iterator[Path]:
     """Yield a free name at which to make a file or a folder, which becomes `path` if the block succeeds."""
     refuse_existing(path, overwrite)
     _refuse_current_folder(path)
+    check_writable(path)
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     # Beside the target, because a rename cannot cross file systems.

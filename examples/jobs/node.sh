@@ -12,7 +12,28 @@ trap 'wanted=kill' USR1
 hostfile=$(mktemp)
 trap 'rm -f -- "$hostfile"' EXIT
 printf '%s\n' "$1" >"$hostfile"
-LAUNCHER=$(quote deepspeed --hostfile "$hostfile" --no_ssh --node_rank "$2" \
+
+# Given a hostfile, the launcher overwrites CUDA_VISIBLE_DEVICES with 0, 1 and so on. It takes other devices
+# only from --include, and only if the hostfile has that many slots.
+include=()
+use_visible_devices() {
+  local devices host slots chosen=() IFS
+  IFS=, read -ra devices <<<"$CUDA_VISIBLE_DEVICES"
+  [[ $CUDA_VISIBLE_DEVICES =~ ^[0-9]{1,3}(,[0-9]{1,3})*$ ]] || return 1
+  while IFS=$' \t' read -r host slots; do
+    [[ $slots =~ ^slots=([1-9][0-9]*) ]] && ((BASH_REMATCH[1] <= ${#devices[@]})) || return 1
+    IFS=,
+    chosen+=("$host:${devices[*]:0:BASH_REMATCH[1]}")
+  done <<<"$1"
+  IFS=@
+  include=(--include "${chosen[*]}")
+  sed -E 's/slots=[0-9]+/slots=1000/' <<<"$1" >"$hostfile"
+}
+if [[ ${CUDA_VISIBLE_DEVICES:-} ]] && ! use_visible_devices "$1"; then
+  note "CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES is ignored: it must number a GPU for each slot of the hostfile."
+fi
+
+LAUNCHER=$(quote deepspeed --hostfile "$hostfile" "${include[@]}" --no_ssh --node_rank "$2" \
   --master_addr "$MASTER_ADDR" --master_port "${MASTER_PORT:-29500}") "${@:3}" &
 launcher=$!
 

@@ -25,6 +25,7 @@ INDEX = ".metadata"
 FORMAT_FILE = "metadata.json"
 COMMON_FILE = "common.pt"  # where older releases kept what is now the entry below
 COMMON_ENTRY = "common_state/shard_0_1"
+RANK_FILE = "model_optim_rng.pt"  # of --ckpt-format torch, which has no index
 
 _PLAIN_DATA = (
     *(Namespace, SimpleNamespace, OrderedDict, set, frozenset, slice, PurePosixPath, torch.Size),
@@ -115,10 +116,13 @@ def read_common_state(folder: Path, index: metadata.Metadata) -> dict[str, Any]:
 
 
 def saved_arguments(folder: Path) -> Namespace | None:
-    """The arguments of the run that saved an iteration folder; None if it kept none, or has no index."""
-    if not (folder / INDEX).exists():
-        return None
-    return arguments_in(read_common_state(folder, read_index(folder)))
+    """The arguments of the run that saved an iteration folder; None if it kept none."""
+    if (folder / INDEX).exists():
+        return arguments_in(read_common_state(folder, read_index(folder)))
+    if files := sorted(folder.glob(f"mp_rank_*/{RANK_FILE}")):
+        with reading(files[0]) as stream:
+            return arguments_in(_read_torch_archive(stream))
+    return None
 
 
 def arguments_in(common_state: dict[str, Any]) -> Namespace | None:
@@ -137,7 +141,7 @@ def check_shards(folder: Path) -> None:
     if not (folder / INDEX).exists() and (rank_folders := sorted(folder.glob("mp_rank_*"))):
         # --ckpt-format torch has no index. Each file is a zip archive, whose directory comes last.
         for rank_folder in rank_folders:
-            for path in sorted({rank_folder / "model_optim_rng.pt", *rank_folder.glob("*.pt")}):
+            for path in sorted({rank_folder / RANK_FILE, *rank_folder.glob("*.pt")}):
                 with reading(path) as stream:
                     zipfile.ZipFile(stream).close()
         return

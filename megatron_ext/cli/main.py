@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import DirgeoError, debug_traceback
+from ..files import CANNOT_WRITE
 
 # Each is a module of `commands`. One that is named after a Python keyword ends in an underscore.
 COMMANDS = (
@@ -49,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args.run(args)
     except (DirgeoError, OSError) as error:
-        print(f"{debug_traceback(error)}dirgeo {args.command}: {error}", file=sys.stderr)
+        print(f"{debug_traceback(error)}dirgeo {args.command}: {_in_words(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(f"dirgeo {args.command}: interrupted", file=sys.stderr)
@@ -58,3 +59,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         for number, handler in previous.items():
             signal.signal(number, handler)
     return 0
+
+
+def _in_words(error: Exception) -> str:
+    if not (isinstance(error, OSError) and error.strerror and error.filename):
+        return str(error)
+    remedy = " Choose another place, or ask for access to this one." if error.errno in CANNOT_WRITE else ""
+    return f"Cannot use {error.filename}: {error.strerror.lower()}.{remedy}"

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checkpoints.guard import guard_checkpoints
 from ..checkpoints.locate import RELEASE, TEXT_TRACKER
 from ..checkpoints.origin import ORIGIN_KEY, Origin
 from ..checkpoints.record import ARGUMENT
@@ -174,4 +175,5 @@ def _common_state(arguments: dict[str, Any], edit: Edit, origin: Origin) -> dict
     layout = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
     record = {ORIGIN_KEY: origin.to_dict()} | ({} if edit.is_none else {ARGUMENT: edit.to_dict()})
     saved = Namespace(**arguments, **layout, **record, no_save_optim=True, no_save_rng=True)
+    guard_checkpoints(saved, None if edit.is_none else edit)
     return {"args": saved, "checkpoint_version": CHECKPOINT_VERSION, "iteration": 0}

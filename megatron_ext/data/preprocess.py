@@ -14,7 +14,7 @@ from itertools import chain
 from pathlib import Path
 
 from ..errors import DirgeoError
-from ..files import staged
+from ..files import sole_writer, staged
 from ..tokenizer import resolve_tokenizer
 from .documents import Documents
 from .encoder import Encoded, Encoder, load_encoder
@@ -84,6 +84,8 @@ def preprocess(
         for reader in readers
     ]
     with ExitStack() as stack:
+        for output in outputs:  # or the tokens of one run could end up under the index of another
+            stack.enter_context(sole_writer(output.prefix))
         # The stack unwinds backwards, so each index appears after its tokens.
         drafts = [
             [stack.enter_context(staged(_file(output, suffix), overwrite)) for suffix in (".idx", ".bin")]

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -25,11 +26,27 @@ def json_objects(
 ) -> Iterator[tuple[int, dict[str, Any] | BadRecord]]:
     """Yield the number and the object of each line of a JSON Lines file. Blank lines are skipped."""
     limit = options.max_document_chars * _LONGEST_JSON_ESCAPE + _ROOM_FOR_OTHER_KEYS
-    for number, line in _lines(file, name, options, limit):
+    lines = (line for line in _lines(file, name, options, limit) if not _is_blank(line))
+    for position, (number, line) in enumerate(lines):
         if isinstance(line, BadRecord):
             yield number, line
-        elif line.strip():
-            yield number, _json_object(line)
+            continue
+        if position == 0:
+            _refuse_one_json_value(line.strip(), name)
+        yield number, _json_object(line)
+
+
+def _refuse_one_json_value(first_line: str, name: str) -> None:
+    """This is no bad record to skip: a few of such a file's lines would parse, and the rest be lost."""
+    if re.match(r"\[\s*(\{|$)", first_line):
+        fault, remedy = "an array", "'.[]'"
+    elif re.fullmatch(r'\{|\{\s*"[^"]*"\s*:\s*\[\s*(\{.*,)?', first_line):
+        fault, remedy = "an object that spans several lines", "., or '.KEY[]' for an array under KEY,"
+    else:
+        return
+    raise DirgeoError(
+        f"{name} holds {fault}, and JSON Lines has one object on each line. jq -c {remedy} converts it."
+    )
 
 
 def json_records(file: io.BufferedReader, name: str, options: ReadOptions) -> Iterator[Record]:

@@ -12,6 +12,7 @@ from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
+from ..checkpoints.guard import guard_checkpoints
 from ..checkpoints.record import ARGUMENT
 from ..formats import LAYER_EDITS
 from ..geometry.edit import NONE, Edit
@@ -21,10 +22,21 @@ _edited_layers: dict[Edit, set[int]] = defaultdict(set)
 
 def record_edit(config: TransformerConfig, edit: Edit, layer: int) -> None:
     """Note that a layer was built with `edit`. A layer that was not noted counts as unedited."""
-    args = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
-    if args is not None and not edit.is_none:
+    if (args := _arguments()) is not None and not edit.is_none:
         _edited_layers[edit] |= {layer}.intersection(edit.layer_indices(config.num_layers))
         setattr(args, ARGUMENT, _stored_form(config))
+        guard_checkpoints(args, edit)
+
+
+def record_whole_edit(edit: Edit) -> None:
+    """Note the edit of a model that has one for all its layers."""
+    if (args := _arguments()) is not None:
+        setattr(args, ARGUMENT, edit.to_dict())
+        guard_checkpoints(args, edit)
+
+
+def _arguments() -> Any:
+    return getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
 
 
 def _stored_form(config: TransformerConfig) -> dict[str, Any]:

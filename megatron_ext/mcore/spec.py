@@ -3,15 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.spec_utils import ModuleSpec, get_module
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
+from ..checkpoints.guard import admit_edited_checkpoints
 from ..errors import DirgeoError
 from ..geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, VALUE_EXCLUDE_SELF, Edit
 from ..geometry.projection import Projection
 from .attention import editable_attention
+from .hybrid import edited_stack, is_stack
 from .kernel_notice import report_slow_passes
 from .mixins import is_subclass, mixed
 from .record import record_edit
@@ -20,27 +23,36 @@ from .residual import EditedResidual, stream_stays_in_place
 
 
 def add_edit[Spec: ModuleSpec | TransformerBlockSubmodules](spec: Spec, edit: Edit) -> Spec:
-    """Return a copy of a layer or block spec whose layers apply `edit`.
+    """Return a copy of a layer, block or hybrid stack spec whose layers apply `edit`.
 
     The layers gain no parameters and keep their checkpoint keys. They refuse, when they are built, any
-    setting under which the edit would be skipped or wrong. Multi-token prediction layers stay unedited.
+    setting under which the edit would be skipped or wrong. Multi-token prediction layers stay unedited, and
+    so do a hybrid's Mamba layers.
     """
+    if not edit.is_none:
+        admit_edited_checkpoints()
     if isinstance(spec, TransformerBlockSubmodules):
         return replace(spec, layer_specs=[add_edit(layer, edit) for layer in spec.layer_specs])
-    module: Any = get_module(spec) if isinstance(spec, ModuleSpec) else None
-    if is_subclass(module, TransformerBlock):
+    if is_stack(spec):
+        return edited_stack(spec, edit, lambda layer: _edited_layer(layer, edit, in_hybrid=True))
+    if isinstance(spec, ModuleSpec) and is_subclass(get_module(spec), TransformerBlock):
         return replace(spec, submodules=add_edit(spec.submodules, edit))
+    return _edited_layer(spec, edit)
+
+
+def _edited_layer(spec: Any, edit: Edit, **options: bool) -> Any:
+    module: Any = get_module(spec) if isinstance(spec, ModuleSpec) else None
     if not is_subclass(module, TransformerLayer):
         raise DirgeoError(
-            f"Cannot add an edit to {module or spec!r}. Give the ModuleSpec of a TransformerLayer or of a "
-            "TransformerBlock, or a TransformerBlockSubmodules."
+            f"Cannot add an edit to {module or spec!r}. Give the ModuleSpec of a TransformerLayer, a "
+            "TransformerBlock or a HybridStack, or a TransformerBlockSubmodules."
         )
     if is_subclass(module, EditedLayer):
         raise DirgeoError(
             f"This spec already has the edit {spec.params['edit']}. Start from the unedited spec, and name "
             "all the sites in one Edit."
         )
-    return replace(spec, module=mixed(EditedLayer, module), params={**spec.params, "edit": edit})
+    return replace(spec, module=mixed(EditedLayer, module), params={**spec.params, "edit": edit, **options})
 
 
 class EditedLayer(TransformerLayer):
@@ -56,26 +68,36 @@ class EditedLayer(TransformerLayer):
         submodules: TransformerLayerSubmodules,
         *args: Any,
         edit: Edit,
+        in_hybrid: bool = False,
         **kwargs: Any,
     ) -> None:
-        attention = editable_attention(submodules.self_attention, edit)
-        super().__init__(config, replace(submodules, self_attention=attention), *args, **kwargs)
+        has_attention = not (in_hybrid and submodules.self_attention is IdentityOp)
+        has_mlp = not (in_hybrid and submodules.mlp is IdentityOp)
+        if has_attention:
+            submodules = replace(
+                submodules, self_attention=editable_attention(submodules.self_attention, edit)
+            )
+        super().__init__(config, submodules, *args, **kwargs)
         check_supported(config, edit)
         report_slow_passes(config, edit)
+        self.edited_sites: tuple[str, ...] = ()
         if self.is_mtp_layer:
             return
-        record_edit(config, edit, self.layer_number - 1)
+        if not in_hybrid:
+            record_edit(config, edit, self.layer_number - 1)
         if self.layer_number - 1 not in edit.layer_indices(config.num_layers):
             return
-        if edit.value_site:
+        sites = tuple(site for site in edit.sites if (has_mlp if site == RESIDUAL_MLP else has_attention))
+        self.edited_sites = sites
+        if edit.value_site in sites:
             group = self.tp_group if self.tp_group is not None and self.tp_group.size() > 1 else None
             self.self_attention.core_attention.start_editing(
                 Projection.of(edit, group), exclude_self=edit.value_site == VALUE_EXCLUDE_SELF
             )
         stays = stream_stays_in_place(config)
-        if RESIDUAL_ATTN in edit.sites:
+        if RESIDUAL_ATTN in sites:
             self.self_attn_bda: Any = EditedResidual(self.self_attn_bda, Projection.of(edit), stays)
-        if RESIDUAL_MLP in edit.sites:
+        if RESIDUAL_MLP in sites:
             self.mlp_bda: Any = EditedResidual(self.mlp_bda, Projection.of(edit), stays)
 
     def set_scales(self, parallel_scale: float, perp_scale: float) -> None:

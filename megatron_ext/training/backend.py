@@ -70,6 +70,10 @@ def _for_the_machine(args: Namespace, gpu: bool) -> Picks:
     if not gpu:
         picks["--distributed-backend gloo"] = "distributed_backend", "gloo"
         picks["no --log-memory-to-tensorboard"] = "log_memory_to_tensorboard", False
+        picks["no --log-device-memory-used"] = "log_device_memory_used", False
+        picks["no --record-memory-history"] = "record_memory_history", False
+        if not args.use_pytorch_profiler:
+            picks["no --profile (Nsight needs a GPU; --use-pytorch-profiler does not)"] = "profile", False
     if not find_spec("fused_weight_gradient_mlp_cuda"):
         picks["--no-gradient-accumulation-fusion"] = "gradient_accumulation_fusion", False
     # Apex's causal softmax would ignore the documents' mask.

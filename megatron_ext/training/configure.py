@@ -1,9 +1,6 @@
 """Turn the command line into a checked run, before any rank connects or any memory is taken."""
 
-import traceback
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,25 +10,28 @@ from megatron.training.argument_utils import (
     gpt_data_config_from_args,
     pretrain_cfg_container_from_args,
 )
-from megatron.training.arguments import parse_args, validate_args
-from megatron.training.checkpointing import load_args_from_checkpoint
+from megatron.training.arguments import validate_args
 from megatron.training.config import PretrainConfigContainer
 from megatron.training.global_vars import set_args
 
+from ..checkpoints.guard import admit_edited_checkpoints, guard_checkpoints
 from ..checkpoints.origin import ORIGIN_KEY
 from ..checkpoints.record import ARGUMENT, RAMP_KEY
-from ..errors import DirgeoError
+from ..errors import DirgeoError, listed, refuse_all
 from ..geometry.edit import Edit
 from ..geometry.ramp import Ramp
 from ..mcore.refusals import check_supported
 from .backend import local_attention_allowed, pick_backend
 from .checks.data import check_data
 from .checks.export import export_forecast
-from .checks.saving import check_model_can_be_saved, check_saving
-from .flags import add_flags
+from .checks.features import check_features
+from .checks.saving import check_model_can_be_saved, check_outputs, check_saving
+from .command_line import CommandLine, read_command_line
+from .megatron_errors import as_users_mistake
 from .model import NO_QUERY_NORM, put_edit, put_metadata
-from .resume.compatibility import check_checkpoint_fits
+from .resume.compatibility import check_checkpoint_fits, keep_saved_vocabulary
 from .resume.edit_plan import follow_branch, plan_edit
+from .resume.loading import take_checkpoint_arguments
 from .resume.start import Start, find_start
 from .step.batch import allow_packing_in_a_pipeline
 from .telemetry import check_telemetry
@@ -58,29 +58,38 @@ def configure() -> RunPlan:
 
     These are the steps of Megatron's `parse_and_validate_args`, which leaves no room between the two.
     """
-    args = parse_args(add_flags)
-    if args.yaml_cfg is not None:
-        raise DirgeoError(
-            "--yaml-cfg replaces all other flags, the edit included. Pass the settings as flags."
-        )
-    notes = check_zero_flags(args)
+    line = read_command_line()
+    try:
+        run = _plan(line)
+    except DirgeoError as later:
+        if not line.refusals:
+            raise
+        raise DirgeoError(f"{listed(line.refusals)}\nAnd with those left out: {later}") from later
+    refuse_all(line.refusals)
+    return run
+
+
+def _plan(line: CommandLine) -> RunPlan:
+    args, notes = line.args, line.notes
+    check_zero_flags(args)
     follows_branch = follow_branch(args)
     start = find_start(args)
-    with _as_users_mistake():
+    admit_edited_checkpoints()
+    with as_users_mistake():
         if args.use_checkpoint_args:
-            if args.load is None and args.pretrained_checkpoint is None:
-                raise DirgeoError("--use-checkpoint-args needs --load or --pretrained-checkpoint.")
-            load_args_from_checkpoint(args, load_arg="pretrained_checkpoint")
-            load_args_from_checkpoint(args)
+            take_checkpoint_arguments(args, start)
+        args.dirgeo_chose_vocab_size = args.padded_vocab_size is not None
+        keep_saved_vocabulary(args, start)
         plan = plan_edit(args, start, follows_branch)
         edit, stored_ramp = plan.edit, plan.ramp and plan.ramp.to_dict()
         notes += plan.notes
         setattr(args, RAMP_KEY, stored_ramp)
         setattr(args, ARGUMENT, edit.to_dict())
+        guard_checkpoints(args, None if edit.is_none else edit)
         notes += pick_backend(args, edit)
         with local_attention_allowed(args):
             validate_args(args)
-        notes += check_saving(args)
+        notes += line.unused_flags() + check_saving(args)
         allow_packing_in_a_pipeline(args)
         engine, engine_notes = plan_engine(args)
         notes += engine_notes
@@ -101,10 +110,12 @@ def configure() -> RunPlan:
         config = pretrain_cfg_container_from_args(args, model, data_cfg=gpt_data_config_from_args(args))
         config.validate()
     check_data(config)
+    check_outputs(args)
     if start:
         check_checkpoint_fits(start, args, zero=engine is not None)
     if args.dirgeo_log_interval:
         notes += check_telemetry(config)
+    check_features(args)
     if args.rank == 0:
         notes.insert(
             0,
@@ -113,22 +124,3 @@ def configure() -> RunPlan:
             ),
         )
     return RunPlan(args, config, edit, start, engine, notes, plan.ramp if plan.is_ramping else None)
-
-
-@contextmanager
-def _as_users_mistake() -> Iterator[None]:
-    """Turn Megatron's own rejection of the flags into a short message.
-
-    An error that was raised elsewhere is a bug, and keeps its traceback.
-    """
-    try:
-        yield
-    except (AssertionError, ValueError, NotImplementedError) as error:
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        if not frame.f_globals.get("__name__", "").startswith("megatron."):
-            raise
-        # Many of its assertions have no message, and then their code says what is wrong.
-        reason = str(error) or f"it needs {traceback.extract_tb(error.__traceback__)[-1].line}"
-        raise DirgeoError(
-            f"Megatron refuses these flags: {reason.replace('needs assert', 'needs')}"
-        ) from None

@@ -23,6 +23,10 @@ def add_flags(parser: ArgumentParser) -> ArgumentParser:
     add("--dirgeo-change-edit", action="store_true", help=about)
     about = "steps over which the scales move from the checkpoint's edit to the new one (default 0, at once)"
     add("--dirgeo-ramp-steps", type=_interval, default=0, help=about)
+    about = "save checkpoints that plain Megatron will load, and run without their edit"
+    add("--dirgeo-allow-stock-load", action="store_true", help=about)
+    about = "load a checkpoint that holds Python objects, which can run any code"
+    add("--dirgeo-trust-checkpoint", action="store_true", help=about)
     add("--local_rank", type=int, default=SUPPRESS, help="the deepspeed launcher's spelling of --local-rank")
     add_zero_flags(parser)
     # Megatron's usage runs to hundreds of lines, which would bury the message about a mistyped flag.

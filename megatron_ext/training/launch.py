@@ -17,7 +17,9 @@ from megatron.training.datasets.providers import build_gpt_datasets, is_dataset_
 from megatron.training.global_vars import set_run_config
 from megatron.training.losses import build_loss_func
 
-from .checks.data import check_enough_samples
+from ..errors import DirgeoError, summarize
+from ..files import CANNOT_WRITE
+from .checks.data import check_enough_samples, samples_to_build
 from .checks.machine import infiniband
 from .checks.preflight import Preflight
 from .cluster import rendezvous
@@ -25,8 +27,10 @@ from .cluster.process_limits import allow_locked_memory
 from .cluster.shutdown import Shutdown
 from .configure import RunPlan, configure
 from .flush import FlushLogs
+from .megatron_errors import as_users_mistake
 from .ramp import RampScales
 from .resume.first_save import FirstSaveMarker
+from .resume.loading import safeguard_loading
 from .step.forward import ForwardStep
 from .telemetry import Telemetry
 
@@ -47,7 +51,8 @@ def launch(started: float, callbacks: Sequence[Callback], notes: Sequence[str] =
 
         use_engine(run.engine)
     train, store = rendezvous.connect(pretrain, run.args)
-    with shutdown:
+    safeguard_loading(run.args, run.start)
+    with shutdown, as_users_mistake(lambda: shutdown.has_trained):
         train(
             run.config,
             _datasets,
@@ -81,8 +86,22 @@ def _datasets(sample_counts: Sequence[int], vp_stage: int | None = None) -> Any:
         packed = is_packed_sequence or get_run_config().data.has_cu_seqlens()
         return is_dataset_built_on_rank(vp_stage, packed)
 
-    datasets = build_gpt_datasets(sample_counts, vp_stage, built_on_rank=built_on_rank)
-    check_enough_samples(get_run_config(), datasets[0], sample_counts[0])
+    counts = samples_to_build(get_run_config(), sample_counts)
+    try:
+        datasets = build_gpt_datasets(counts, vp_stage, built_on_rank=built_on_rank)
+    except FileNotFoundError as error:
+        raise DirgeoError(
+            f"A file of the data is missing: {summarize(error)}. Check the data paths."
+        ) from error
+    except Exception as error:
+        # Megatron raises a bare Exception from the OSError.
+        if not (isinstance(cause := error.__cause__, OSError) and cause.errno in CANNOT_WRITE):
+            raise
+        raise DirgeoError(
+            f"Megatron cannot keep its index of the data in {cause.filename}: the folder is not writable. "
+            "Pass --data-cache-path with a folder that every node can read and write."
+        ) from error
+    check_enough_samples(get_run_config(), datasets, counts)
     return datasets
 
 

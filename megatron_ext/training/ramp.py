@@ -1,7 +1,9 @@
 """Give the layers each step's scales while an edit is ramped in."""
 
+from megatron.training import get_args
 from megatron.training.callbacks import Callback, CallbackContext
 
+from ..checkpoints.guard import guard_checkpoints
 from ..geometry.ramp import Ramp
 from ..mcore.spec import EditedLayer
 
@@ -24,6 +26,7 @@ class RampScales(Callback):
         scales = (1.0, 1.0) if edit.is_none else (edit.parallel_scale, edit.perp_scale)
         if scales != self.scales:
             self.scales = scales
+            guard_checkpoints(get_args(), None if edit.is_none else edit)
             for layer in (
                 x for chunk in context.model for x in chunk.modules() if isinstance(x, EditedLayer)
             ):

@@ -17,6 +17,7 @@ from ...hf.loading import check_editable
 from ...hf.model_files import weight_files
 from ...versions import version_of
 from .harness import TransformersBackend, score_model, seed_like_the_harness
+from .preflight import build_requests, check_requests_fit, without_end_token
 from .results import Evaluation, Row
 from .settings import VLLM, Settings
 from .suite import load_suite
@@ -49,6 +50,9 @@ def evaluate_models(
         suite = load_suite(tasks, settings, tokenizers[0])
         if str(settings.ruler_length) in suite.metrics.values():
             _check_context(models, settings.ruler_length)
+        requests = build_requests(suite, settings)
+        for name, tokenizer in zip(models, tokenizers, strict=True):
+            check_requests_fit(requests, name, tokenizer)
         for name, tokenizer in zip(models, tokenizers, strict=True):
             with closing(_backends(name, tokenizer, edits, settings)) as backends:
                 for edit in edits:
@@ -70,6 +74,7 @@ def _backends(
 
         for edit in edits:
             with served(name, edit, settings) as backend:
+                backend.tokenizer = without_end_token(backend.tokenizer, name)
                 yield backend, backend.dtype_name
         return
     model = load_model(name, settings.dtype, settings.device)
@@ -108,7 +113,7 @@ def _check_model(name: str | Path, edits: Sequence[Edit]) -> PreTrainedTokenizer
             f"The tokenizer of {name} has no end token. Set eos_token in tokenizer_config.json."
         )
     weight_files(name)
-    return tokenizer
+    return without_end_token(tokenizer, name)
 
 
 def _check_context(models: Sequence[str | Path], length: int) -> None:

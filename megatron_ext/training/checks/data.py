@@ -1,37 +1,99 @@
 """Refuse data on which Megatron would fail late: after loading the model, or in mid-run."""
 
-from collections.abc import Sized
+from collections.abc import Iterator, Sequence, Sized
 from pathlib import Path
+from typing import Any
 
+from megatron.training import get_args
 from megatron.training.config import PretrainConfigContainer
 from megatron.training.config.dataset_config import DataConfig
+from megatron.training.global_vars import get_train_state
 
-from ...errors import DirgeoError
+from ...errors import DirgeoError, Refusal, refuse_all
 from ..cluster.process_limits import MORE_OPEN_FILES, allow_open_files
 
+SPLITS = ("training", "validation", "test")
 OTHER_OPEN_FILES = 128
 """The least that a rank needs beside its data: sockets, devices, logs and the data loader's pipes."""
 
 
 def check_data(run: PretrainConfigContainer) -> None:
-    if run.validation.full_validation and not run.validation.multiple_validation_sets:
-        raise DirgeoError(
-            "With --full-validation alone, Megatron crashes at its first validation. "
-            "Add --multiple-validation-sets, which works with one set too."
-        )
+    refuse_all(_validation_rules(run))
     _check_paths(run.data)
     _make_room_for_shards(run.data)
 
 
-def check_enough_samples(run: PretrainConfigContainer, training: Sized | None, wanted: int | None) -> None:
+def _validation_rules(run: PretrainConfigContainer) -> Iterator[Refusal]:
+    validation, data = run.validation, run.data.dataset
+    yield Refusal(
+        validation.full_validation and not validation.multiple_validation_sets,
+        "With --full-validation alone, Megatron crashes at its first validation",
+        "Add --multiple-validation-sets, which works with one set too",
+    )
+    yield Refusal(
+        validation.multiple_validation_sets and not (validation.full_validation or validation.skip_train),
+        "Megatron runs --multiple-validation-sets only in full",
+        "Add --full-validation, or drop the flag to blend the sets",
+    )
+    training, valid, _ = data.blend_per_split or data.split_matrix or [True] * len(SPLITS)
+    flags = "--train-data-path", "--valid-data-path"
+    remedies = [f"Pass {flag}" if data.blend_per_split else "Give it a share in --split" for flag in flags]
+    yield Refusal(not (training or validation.skip_train), "The run has no training data", remedies[0])
+    yield Refusal(
+        not valid and (validation.eval_iters or validation.full_validation),
+        "The run has no validation data, and would crash at its first validation",
+        f"{remedies[1]}, or --eval-iters 0",
+    )
+
+
+def samples_to_build(run: PretrainConfigContainer, counts: Sequence[int]) -> list[int]:
+    """Megatron counts validation samples as if the run had never stopped, or changed its flags."""
+    validation, state = run.validation, get_train_state()
+    if not state.iteration or validation.skip_train or validation.full_validation:
+        return list(counts)
+    steps = range(max(state.iteration + 1, validation.start_eval_at_iter or 0), run.train.train_iters + 1)
+    interval = validation.eval_interval
+    rounds = 1 + (steps.stop - 1) // interval - (steps.start - 1) // interval if interval and steps else 1
+    needed = state.consumed_valid_samples + rounds * validation.eval_iters * validation.eval_global_batch_size
+    # Even a loader that is never read must have a sample left.
+    return [counts[0], max(counts[1], needed + (needed == state.consumed_valid_samples > 0)), counts[2]]
+
+
+def check_enough_samples(
+    run: PretrainConfigContainer, datasets: Sequence[Any], counts: Sequence[int]
+) -> None:
     """A blend without weights holds one epoch, and Megatron crashes where it ends."""
-    if training is None or not wanted or run.validation.skip_train:
-        return
-    if run.data.dataloader.dataloader_type in (None, "single") and len(training) < wanted:
-        raise DirgeoError(
-            f"The data has {len(training):,} samples and the run needs {wanted:,}. "
-            "Put a weight before each --data-path, which lets Megatron repeat them, or train for less."
-        )
+    wanted = [0 if run.validation.skip_train else _training_samples(run, counts[0]), *counts[1:]]
+    if run.data.dataloader.dataloader_type not in (None, "single"):  # it repeats, but needs a batch
+        wanted = [min(count or 0, run.train.global_batch_size) for count in wanted]
+    for name, dataset, count in zip(SPLITS, datasets, wanted, strict=True):
+        if count and isinstance(dataset, Sized) and not isinstance(dataset, list) and len(dataset) < count:
+            remedy = "Put a weight before each --data-path, which lets Megatron repeat them, or " + (
+                "train for less" if name == SPLITS[0] else "lower --eval-iters"
+            )
+            if name == SPLITS[0] and len(dataset) >= counts[0]:
+                remedy = "The batch size has changed on the way, so give the length in --train-samples"
+            raise DirgeoError(
+                f"The {name} data has {len(dataset):,} samples and the run needs {count:,}. {remedy}."
+            )
+
+
+def _training_samples(run: PretrainConfigContainer, counted: int) -> int:
+    """Count from where the run stands, since its earlier steps may have had a larger batch."""
+    state, train, args = get_train_state(), run.train, get_args()
+    if args.train_samples or args.phase_transition_iterations or train.step_batch_size_schedule:
+        return counted
+    return (
+        state.consumed_train_samples + max(train.train_iters - state.iteration, 0) * train.global_batch_size
+    )
+
+
+def local_prefixes(data: DataConfig) -> list[str]:
+    """Return each indexed dataset that is not in object storage, once."""
+    if _reads_json(data):
+        return []
+    blends = [data.dataset.blend, *(data.dataset.blend_per_split or ())]
+    return list(dict.fromkeys(p for blend in blends if blend for p in blend[0] if "://" not in p))
 
 
 def files_held_open(data: DataConfig) -> int:
@@ -68,10 +130,7 @@ def _reads_json(data: DataConfig) -> bool:
 
 
 def _check_paths(data: DataConfig) -> None:
-    if _reads_json(data):
-        return
-    blends = [data.dataset.blend, *(data.dataset.blend_per_split or ())]
-    prefixes = [prefix for blend in blends if blend for prefix in blend[0] if "://" not in prefix]
+    prefixes = local_prefixes(data)
     # The first and last catch a mistyped folder, without thousands of ranks each looking up a whole blend.
     for prefix in prefixes[:1] + prefixes[-1:]:
         for path in (Path(f"{prefix}.idx"), Path(f"{prefix}.bin")):

@@ -12,6 +12,7 @@ from ...errors import DirgeoError
 from ..configure import RunPlan
 from ..resume.model_changes import model_changes
 from .selfcheck import compare_with_reference
+from .shards import check_shards_fit
 
 
 class Preflight(Callback):
@@ -22,6 +23,7 @@ class Preflight(Callback):
         self.check_ranks_agree()
         self.check_checkpoint()
         self.report_model_changes()
+        check_shards_fit(self.run.config)
         compare_with_reference(self.run.config, self.run.edit)
 
     def check_ranks_agree(self) -> None:

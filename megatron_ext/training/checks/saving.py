@@ -2,12 +2,14 @@
 
 import os
 from argparse import Namespace
+from pathlib import Path
 
 from megatron.core.dist_checkpointing.strategies.nvrx import NVRX_MIN_VERSION, has_nvrx_async_support
 from megatron.core.transformer.multi_token_prediction import get_mtp_ranks
 from megatron.training.models.gpt import GPTModelConfig
 
 from ...errors import DirgeoError
+from ...files import check_writable
 
 TRUST_FP8_STATE = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 
@@ -33,6 +35,13 @@ def check_saving(args: Namespace) -> list[str]:
             "Set that if you trust the checkpoint's folder, or use another recipe."
         ]
     return []
+
+
+def check_outputs(args: Namespace) -> None:
+    """Megatron would find a folder that it cannot write only at the first save."""
+    for name in ("save", "tensorboard_dir", "wandb_save_dir"):
+        if (folder := getattr(args, name)) and "://" not in folder:
+            check_writable(Path(folder, "any"), f"--{name.replace('_', '-')} {folder}")
 
 
 def check_model_can_be_saved(model: GPTModelConfig) -> None:

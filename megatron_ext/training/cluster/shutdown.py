@@ -24,12 +24,15 @@ class Shutdown(Callback):
 
     def __init__(self, args: Namespace) -> None:
         self.uses_graphs = args.cuda_graph_impl != "none" or args.optimizer_cuda_graph
-        self.loop_ended = False
+        self.has_trained = self.loop_ended = False
         if self.uses_graphs and args.exit_signal_handler_for_training:
             raise DirgeoError(
                 "--exit-signal-handler-for-training hangs under CUDA graphs: it destroys the process group "
                 "while they hold it. Use --exit-signal-handler, which also saves a checkpoint."
             )
+
+    def on_train_step_end(self, context: CallbackContext) -> None:
+        self.has_trained = True
 
     def on_train_end(self, context: CallbackContext) -> None:
         self.loop_ended = True

@@ -17,6 +17,14 @@ SAVE_AGAIN = (
 )
 
 
+def keep_saved_vocabulary(args: Namespace, start: Start | None) -> None:
+    """Release 0.1 sized the embedding for GPT-2 whatever --vocab-file held, and a resume keeps those rows."""
+    if start and start.run_config and not start.finetune and args.vocab_file and not args.padded_vocab_size:
+        saved = start.run_config.get("tokenizer", {}).get("padded_vocab_size")
+        if saved and saved % args.tensor_model_parallel_size == 0:
+            args.padded_vocab_size = saved
+
+
 def check_checkpoint_fits(start: Start, args: Namespace, zero: bool) -> None:
     if zero and not check_is_distributed_checkpoint(str(start.folder)):
         fault = f"--deepspeed reads torch_dist checkpoints, and {start.folder} is not one"
@@ -40,6 +48,11 @@ def _refusals(start: Start, saved: dict[str, Any], args: Namespace, zero: bool) 
     is_skipped = start.finetune or args.no_load_optim or args.skip_train or folder.name == RELEASE
     if is_skipped or not checkpoint["save_optim"]:
         return
+    yield Refusal(
+        optimizer["optimizer"] != args.optimizer,
+        f"{folder} has the state of --optimizer {optimizer['optimizer']}, and this run uses {args.optimizer}",
+        "Pass --no-load-optim to go on from its weights",
+    )
     yield Refusal(
         moves and optimizer["optimizer"] != "adam",
         f"{both}. Only Adam's state can move",

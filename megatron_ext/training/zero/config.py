@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from megatron.core.optimizer import OptimizerConfig
 
+from ...settings.foreign import RECOMPUTE
 from .config_file import ConfigFile, nested
-from .flags import RECOMPUTE
 from .refusals import check_engine_supports
 
 ZERO = "zero_optimization"
@@ -28,7 +28,7 @@ UNUSED = (
 )
 ALTERNATIVES = {
     "scheduler": "Use --lr, --lr-decay-style and --lr-warmup-iters",
-    "activation_checkpointing": f"Use {RECOMPUTE}",
+    "activation_checkpointing": f"Use {RECOMPUTE} 1",
     "amp": "Use --fp16 or --bf16",
     "torch_autocast": "Use --fp16 or --bf16",
     "tensor_parallel": "Use --tensor-model-parallel-size",

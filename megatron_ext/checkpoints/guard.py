@@ -1,0 +1,61 @@
+"""Stop a program that would load an edited checkpoint and run it without the edit.
+
+An edit changes no tensor key, so plain Megatron would notice nothing. The saved arguments therefore hold an
+object that can be unpickled only where dirgeo is installed and an edit is in use. Megatron reads the
+arguments at every load, in every format, before it copies a weight.
+
+Checkpoints name this module and `this_checkpoint_needs_its_dirgeo_edit`, so neither may move.
+"""
+
+import os
+import traceback
+from argparse import Namespace
+from typing import Any
+
+import torch
+
+GUARD = "dirgeo_guard"
+OPT_OUT = "dirgeo_allow_stock_load"
+VARIABLE = OPT_OUT.upper()
+
+_edits_are_handled = False
+
+
+class Guard(str):
+    """The edit, in words. It is text so that Megatron's logs and trackers can show it as any argument."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return this_checkpoint_needs_its_dirgeo_edit, (str(self),)
+
+
+def this_checkpoint_needs_its_dirgeo_edit(edit: str) -> Guard:
+    """Its name is all that torch shows when it refuses a checkpoint of `--ckpt-format torch`."""
+    # --use-checkpoint-args reads before a script has built its spec. The weights' load comes here again.
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    reads_flags = "load_args_from_checkpoint" in callers
+    if not (_edits_are_handled or reads_flags or os.environ.get(VARIABLE) == "1"):
+        raise RuntimeError(
+            f"dirgeo: this checkpoint was trained with {edit}, and this program would run it without. "
+            f"Load it with pretrain_gpt_dirgeo.py, or call add_edit on your layer spec. To drop the edit on "
+            f"purpose, set {VARIABLE}=1."
+        )
+    return Guard(edit)
+
+
+def admit_edited_checkpoints() -> None:
+    """Declare that this process applies an edit, or decides what becomes of a checkpoint's."""
+    global _edits_are_handled
+    _edits_are_handled = True
+
+
+def guard_checkpoints(args: Namespace, edit: object | None) -> None:
+    """Guard the checkpoints that are saved with `args` from now on. With None, stop guarding them."""
+    if edit is None or getattr(args, OPT_OUT, False):
+        vars(args).pop(GUARD, None)
+    else:
+        setattr(args, GUARD, Guard(edit))
+
+
+torch.serialization.add_safe_globals([this_checkpoint_needs_its_dirgeo_edit])

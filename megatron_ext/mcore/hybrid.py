@@ -1,0 +1,48 @@
+"""Put an `Edit` into the stack spec of a `HybridModel`, where a layer is attention or an MLP, not both."""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+from typing import Any
+
+from megatron.core.transformer.spec_utils import ModuleSpec, get_module
+
+from ..errors import DirgeoError
+from ..geometry.edit import Edit
+from .mixins import mixed
+from .record import record_whole_edit
+
+# Their mixers keep a state in place of attention weights, so the method says nothing about them.
+RECURRENT = ("mamba_layer", "gdn_layer", "gdn2_layer", "kda_layer")
+
+
+def is_stack(spec: object) -> bool:
+    """By its slots, because the class was `MambaStack` before it was `HybridStack`."""
+    return isinstance(spec, ModuleSpec) and hasattr(spec.submodules, "attention_layer")
+
+
+def edited_stack(spec: Any, edit: Edit, edited: Callable[[ModuleSpec], ModuleSpec]) -> Any:
+    slots = (slot.name for slot in fields(spec.submodules) if slot.name.endswith("_layer"))
+    layers = {name: getattr(spec.submodules, name) for name in slots if name not in RECURRENT}
+    layers = {name: edited(layer) for name, layer in layers.items() if isinstance(layer, ModuleSpec)}
+    return replace(
+        spec,
+        module=mixed(EditedStack, get_module(spec)),
+        params={**spec.params, "edit": edit},
+        submodules=replace(spec.submodules, **layers),
+    )
+
+
+class EditedStack:
+    def __init__(self, config: Any, *args: Any, edit: Edit, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)  # type: ignore[call-arg]
+        if edit.is_none or kwargs.get("is_mtp_layer"):
+            return
+        record_whole_edit(edit)
+        built = self.modules()  # type: ignore[attr-defined]
+        applied = {site for layer in built for site in getattr(layer, "edited_sites", ())}
+        # One stage of a pipeline may rightly have none.
+        if config.pipeline_model_parallel_size == 1 and (missing := set(edit.sites) - applied):
+            raise DirgeoError(
+                f"No layer of this hybrid gets {' or '.join(sorted(missing))} from {edit}. `layers` counts "
+                "every symbol of the pattern: choose layers that have attention, or an MLP for residual-mlp."
+            )

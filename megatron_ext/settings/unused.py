@@ -1,0 +1,118 @@
+"""Say which of Megatron's arguments do nothing in the launch script, always or under the other settings.
+
+A test walks Megatron's parser, and fails on an argument that is not here and that no training code reads.
+"""
+
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from .table import SETTINGS
+
+type Arguments = Mapping[str, Any]
+
+
+class Unused(NamedTuple):
+    names: str
+    """Arguments, with `*` as in a shell."""
+    reason: str
+    unless: Callable[[Arguments], object] | None = None
+
+
+def _needs(names: str, flags: str, setting: str, *values: object) -> Unused:
+    """The arguments are read only if `setting` is on, or has one of `values`."""
+
+    def is_met(arguments: Arguments) -> object:
+        return arguments.get(setting) in values if values else arguments.get(setting)
+
+    return Unused(names, f"only read with {flags}", is_met)
+
+
+_ROTARY = ("rope", "yarn", "mrope")
+_VOCABULARY_FILES = ("GPT2BPETokenizer", "BertWordPieceLowerCase", "BertWordPieceCase")
+
+UNUSED = (
+    Unused("rampup_batch_size", "Megatron keeps the batch at its full size; use --step-batch-size-schedule"),
+    Unused("openai_gelu", "Megatron never reads it; the fused GELU, which is the default, is OpenAI's"),
+    Unused("use_flash_attn", "--attention-backend alone decides"),
+    Unused("""ckpt_fully_parallel_save_deprecated dist_ckpt_format_deprecated use_dist_ckpt_deprecated
+        deprecated_use_mcore_models reuse_grad_buf_for_mxfp8_param_ag""", "deprecated in Megatron"),
+    Unused("rl_* grpo_* refit_* langrl_*", "for reinforcement learning, and this script pretrains"),
+    Unused(
+        """inference_* mamba_inference_* mamba_replay_* host coordinator_host decode_only_cuda_graphs
+        disagg_kv_transport_backend enable_chunked_prefill kv_cache_management_mode static_kv_memory_pointers
+        nccl_all_reduce_for_prefill offset_sampling_seed_by_dp_rank use_legacy_static_engine
+        num_speculative_tokens mlp_chunks_for_prefill""",
+        "for inference, and this script trains",
+    ),
+    Unused(
+        """bert_* decoder_num_layers decoder_seq_length img_h img_w patch_dim mask_type sample_rate
+        relative_attention_* vision_pretraining_type""",
+        "for BERT, T5 or vision, and this script trains a GPT",
+    ),
+    Unused("inprocess_max_iterations inprocess_progress_watchdog_interval", "Megatron never reads it"),
+    _needs("num_query_groups", "--group-query-attention", "group_query_attention"),
+    _needs("moe_* expert_tensor_parallel_size", "--num-experts", "num_experts"),
+    _needs("mtp_*", "--mtp-num-layers", "mtp_num_layers"),
+    _needs("fp8_*", "--fp8-format", "fp8"),
+    _needs("fp4_*", "--fp4-format", "fp4"),
+    _needs("fim_*", "--fim-data", "fim_data"),
+    _needs("window_attn_skip_freq", "--window-size", "window_size"),
+    _needs("yarn_*", "--position-embedding-type yarn", "position_embedding_type", "yarn"),
+    Unused(
+        "rotary_base rotary_percent rotary_interleaved rotary_seq_len_interpolation_factor use_rope_scaling",
+        "only read with --position-embedding-type rope",
+        lambda a: a.get("position_embedding_type") in _ROTARY or a.get("multi_latent_attention"),
+    ),
+    _needs("muon_*", "--optimizer muon", "optimizer", "muon", "dist_muon", "adaptive_muon"),
+    _needs("sgd_momentum", "--optimizer sgd", "optimizer", "sgd"),
+    Unused("lion_*", "only read with --optimizer lion",
+        lambda a: "lion" in (a.get("optimizer"), a.get("muon_scalar_optimizer"))),
+    Unused("adam_*", "not read with --optimizer sgd", lambda a: a.get("optimizer") != "sgd"),
+    _needs("lr_wsd_*", "--lr-decay-style WSD", "lr_decay_style", "WSD"),
+    _needs("initial_loss_scale min_loss_scale loss_scale_window hysteresis", "--fp16", "fp16"),
+    _needs("profile_* use_pytorch_profiler pytorch_profiler_*", "--profile", "profile"),
+    _needs("wandb_*", "--wandb-project", "wandb_project"),
+    _needs("logits_save_*", "--logits-save-dir", "logits_save_directory"),
+    _needs("logits_load_*", "--logits-load-dir", "logits_load_directory"),
+    _needs("inprocess_*", "--inprocess-restart", "inprocess_restart"),
+    _needs("recompute_method recompute_num_layers", "--recompute-granularity full",
+        "recompute_granularity", "full"),
+    _needs("recompute_modules", "--recompute-granularity selective", "recompute_granularity", "selective"),
+    _needs("vocab_file merge_file", "--tokenizer-type GPT2BPETokenizer", "tokenizer_type",
+        *_VOCABULARY_FILES),
+    _needs("tiktoken_*", "--tokenizer-type TikTokenizer", "tokenizer_type", "TikTokenizer"),
+    _needs("null_tokenizer_*", "--tokenizer-type NullTokenizer", "tokenizer_type", "NullTokenizer"),
+    Unused("tokenizer_model", "this --tokenizer-type has no such file",
+        lambda a: a.get("tokenizer_type") not in (*_VOCABULARY_FILES, "NullTokenizer")),
+    Unused("vocab_size", "the tokenizer sets the size; --padded-vocab-size makes the embedding larger",
+        lambda a: a.get("tokenizer_type") in ("NullTokenizer", "TikTokenizer") or not a["pad_vocab_size"]),
+)  # fmt: skip
+
+REFUSED = {
+    "yaml_cfg": "It replaces all other flags, the edit included. Pass the settings as flags",
+    **dict.fromkeys(
+        ("hybrid_layer_pattern", "hybrid_override_pattern"),
+        "This script trains a GPT. In a script that trains a HybridModel, call add_edit on its stack spec",
+    ),
+    "init_method_xavier_uniform": "Megatron fails on it. Use --init-method-std",
+    "adlr_autoresume": "It is for NVIDIA's own cluster, and elsewhere ends the run at once. Drop it",
+    "lazy_mpu_init": "It is for a program that makes the process groups itself. Drop it",
+    "perform_rl_step": "This script pretrains. Drop it",
+    "vision_pretraining": "This script trains a GPT. Drop it",
+}
+"""The arguments that cannot work in this script -> the remedy."""
+
+
+def why_unused(name: str, arguments: Arguments) -> str | None:
+    """Return why an argument does nothing in a run with `arguments`, or None if it is read."""
+    for unused in UNUSED:
+        matches = any(fnmatchcase(name, pattern) for pattern in unused.names.split())
+        if matches and not (unused.unless and unused.unless(arguments)):
+            return unused.reason
+    setting = SETTINGS.get(name)
+    if setting and setting.ignored:
+        return "Megatron never reads it"
+    if setting and setting.needs and not arguments.get(setting.needs):
+        return f"only read with --{setting.needs.replace('_', '-')}"
+    return None

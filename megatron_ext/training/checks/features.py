@@ -1,0 +1,53 @@
+"""Refuse the flags that need what this run lacks, where Megatron would fail with no word on the cause."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+
+import torch
+from megatron.core.optimizer.emerging_optimizers import HAVE_EMERGING_OPTIMIZERS
+
+from ...errors import Refusal, refuse_all
+
+
+def check_features(args: Namespace) -> None:
+    refuse_all([*_flag_rules(args), *([] if torch.cuda.is_available() else _without_gpu(args))])
+
+
+def _flag_rules(args: Namespace) -> Iterator[Refusal]:
+    yield Refusal(
+        args.optimizer not in ("adam", "sgd") and not HAVE_EMERGING_OPTIMIZERS,
+        f"--optimizer {args.optimizer} needs a release of emerging-optimizers that Megatron can import",
+        "Install the one that Megatron-LM pins, or choose adam or sgd",
+    )
+    yield Refusal(
+        args.dataloader_type == "external",
+        "--dataloader-type external is for a script that brings its own data loader",
+        "Choose single or cyclic",
+    )
+    yield Refusal(
+        "Multimodal" in str(args.tokenizer_type),
+        f"--tokenizer-type {args.tokenizer_type} is for images and text",
+        "Choose a tokenizer of text",
+    )
+    yield Refusal(
+        not args.perform_initialization and not (args.load or args.pretrained_checkpoint),
+        "--no-initialization leaves the weights unset",
+        "Drop it, or pass --load",
+    )
+    yield Refusal(
+        args.quick_geglu and args.bias_gelu_fusion and not (args.num_experts or args.use_te_activation_func),
+        "Megatron has no fused --quick-geglu for a dense MLP",
+        "Pass --no-bias-gelu-fusion",
+    )
+
+
+def _without_gpu(args: Namespace) -> Iterator[Refusal]:
+    features = {
+        "--cuda-graph-impl": args.cuda_graph_impl != "none",
+        "--use-nccl-ub": args.nccl_ub,
+        "--use-sharp": args.use_sharp,
+        "--optimizer-cuda-graph": args.optimizer_cuda_graph,
+        "--init-model-with-meta-device": args.init_model_with_meta_device,
+        "--pipeline-model-parallel-comm-backend": args.pipeline_model_parallel_comm_backend,
+    }
+    return (Refusal(used, f"{flag} needs a GPU", "Drop the flag") for flag, used in features.items())
