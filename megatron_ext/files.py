@@ -1,6 +1,7 @@
 """Write output so that it appears whole or not at all, and replaces nothing by accident."""
 
 import errno
+import fcntl
 import os
 import shutil
 import tempfile
@@ -8,8 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
-
-from filelock import FileLock, Timeout
 
 from .errors import DirgeoError
 
@@ -97,14 +96,20 @@ def sole_writer(path: Path) -> Iterator[None]:
     """Refuse to go on while another process writes `path`. A killed process leaves no lock."""
     check_writable(path)
     path = path.resolve()
-    try:
-        held = FileLock(path.with_name(f".{path.name}.lock")).acquire(blocking=False)
-    except Timeout:
-        raise DirgeoError(
-            f"Another process is writing {path}. Wait for it, or choose another output."
-        ) from None
-    with held:
-        yield
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = path.with_name(f".{path.name}.lock")
+    with lock.open("a") as held:
+        try:
+            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_ours = os.fstat(held.fileno()).st_nlink > 0  # its last holder may have just deleted it
+        except OSError as error:  # Lustre can be mounted without locks
+            is_ours = not isinstance(error, BlockingIOError)
+        if not is_ours:
+            raise DirgeoError(f"Another process is writing {path}. Wait for it, or choose another output.")
+        try:
+            yield
+        finally:
+            lock.unlink(missing_ok=True)
 
 
 @contextmanager

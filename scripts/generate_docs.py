@@ -13,6 +13,7 @@ from textwrap import fill
 from typing import Any
 
 from megatron_ext.compat import prepare_megatron
+from megatron_ext.settings.foreign import NEEDLESS, REPLACED, TRANSLATED
 from megatron_ext.settings.table import ROWS
 
 from .public_names import PUBLIC
@@ -42,6 +43,18 @@ def conflicts() -> str:
 def unexportable() -> str:
     names = [row.name for row in ROWS if not row.exportable and not row.name.startswith("_")]
     return fill(f"{_listed(sorted(names))}.", 120)
+
+
+def foreign() -> str:
+    fates = defaultdict(list)
+    for flag, modern in TRANSLATED.items():
+        fates[f"Translated as `{modern}`"].append(flag)
+    for flag, reason in NEEDLESS.items():
+        fates[f"No effect: {reason}"].append(flag)
+    for flag, remedy in REPLACED.items():
+        fates[f"Refused. {remedy}"].append(flag)
+    rows = (f"| {_listed(flags)} | {fate} |" for fate, flags in fates.items())
+    return "\n".join(["| Flag | Here |", "|---|---|", *rows])
 
 
 def api() -> str:
@@ -94,7 +107,7 @@ def _listed(names: list[str]) -> str:
 
 def updated_pages() -> dict[Path, str]:
     def regenerate(block: re.Match[str]) -> str:
-        generate = {"api": api, "conflicts": conflicts, "unexportable": unexportable}[block[1]]
+        generate = {each.__name__: each for each in (api, conflicts, foreign, unexportable)}[block[1]]
         return f"<!-- generated: {block[1]} -->\n{generate()}\n<!-- end -->"
 
     pattern = re.compile(r"<!-- generated: (\w+) -->.*?<!-- end -->", re.DOTALL)

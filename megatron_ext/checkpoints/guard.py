@@ -9,6 +9,7 @@ Checkpoints name this module and `this_checkpoint_needs_its_dirgeo_edit`, so nei
 
 import os
 import traceback
+import warnings
 from argparse import Namespace
 from typing import Any
 
@@ -18,7 +19,7 @@ GUARD = "dirgeo_guard"
 OPT_OUT = "dirgeo_allow_stock_load"
 VARIABLE = OPT_OUT.upper()
 
-_edits_are_handled = False
+_applied: set[str | None] = set()
 
 
 class Guard(str):
@@ -35,19 +36,21 @@ def this_checkpoint_needs_its_dirgeo_edit(edit: str) -> Guard:
     # --use-checkpoint-args reads before a script has built its spec. The weights' load comes here again.
     callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
     reads_flags = "load_args_from_checkpoint" in callers
-    if not (_edits_are_handled or reads_flags or os.environ.get(VARIABLE) == "1"):
+    if not (_applied or reads_flags or os.environ.get(VARIABLE) == "1"):
         raise RuntimeError(
             f"dirgeo: this checkpoint was trained with {edit}, and this program would run it without. "
             f"Load it with pretrain_gpt_dirgeo.py, or call add_edit on your layer spec. To drop the edit on "
             f"purpose, set {VARIABLE}=1."
         )
+    if _applied and not _applied & {edit, None}:
+        current = " and ".join(sorted(map(str, _applied)))
+        warnings.warn(f"dirgeo: the checkpoint was trained with {edit}; this run has {current}", stacklevel=1)
     return Guard(edit)
 
 
-def admit_edited_checkpoints() -> None:
-    """Declare that this process applies an edit, or decides what becomes of a checkpoint's."""
-    global _edits_are_handled
-    _edits_are_handled = True
+def admit_edited_checkpoints(edit: object | None = None) -> None:
+    """Declare that this process applies `edit`. With None, it reads each checkpoint's edit for itself."""
+    _applied.add(None if edit is None else str(edit))
 
 
 def guard_checkpoints(args: Namespace, edit: object | None) -> None:

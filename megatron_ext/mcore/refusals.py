@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from ..errors import DirgeoError, Refusal, refuse_all
-from ..geometry.edit import Edit
+from ..geometry.edit import VALUE_EXCLUDE_SELF, Edit
 from ..settings.table import ROWS, uses_te_attention, value_name
 
 
@@ -18,13 +18,18 @@ def check_supported(config: TransformerConfig, edit: Edit) -> None:
             "--cuda-graph-impl transformer_engine replays torch's attention with an empty mask, which shows "
             "it later tokens. Use Transformer Engine's attention, or --cuda-graph-impl local."
         )
+    if edit.value_site == VALUE_EXCLUDE_SELF and getattr(config, "hybrid_context_parallel", False):
+        raise DirgeoError(
+            "value-exclude-self cannot run with --hybrid-context-parallel of Megatron 0.20 and older. "
+            "Turn it off, or choose another site."
+        )
     refuse_all(refusal for site in edit.sites for refusal in _refusals(config, site))
 
 
 def _refusals(config: TransformerConfig, site: str) -> Iterator[Refusal]:
-    for setting in ROWS:
+    for setting in (row for row in ROWS if hasattr(config, row.name)):  # an older Megatron lacks some
         for conflict in (conflict for conflict in setting.conflicts if site in conflict.sites):
-            value = getattr(config, setting.name, None)
+            value = getattr(config, setting.name)
             yield Refusal(
                 conflict.when(config) if conflict.when else value not in setting.off,
                 f"{site} cannot run with {setting.label(conflict, value_name(value))}: {conflict.reason}",

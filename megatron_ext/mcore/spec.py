@@ -30,7 +30,7 @@ def add_edit[Spec: ModuleSpec | TransformerBlockSubmodules](spec: Spec, edit: Ed
     so do a hybrid's Mamba layers.
     """
     if not edit.is_none:
-        admit_edited_checkpoints()
+        admit_edited_checkpoints(edit)
     if isinstance(spec, TransformerBlockSubmodules):
         return replace(spec, layer_specs=[add_edit(layer, edit) for layer in spec.layer_specs])
     if is_stack(spec):

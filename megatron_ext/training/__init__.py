@@ -15,10 +15,11 @@ def main(callbacks: Sequence[Any] = ()) -> None:
         from .cluster.cuda_connections import limit_connections
 
         notes = limit_connections(sys.argv[1:])  # before any import can start CUDA
-        from ..compat import prepare_megatron
+        from ..compat import prepare_megatron, require_pinned_megatron
         from .checks.machine import require_importable_transformer_engine
 
         require_importable_transformer_engine()
+        require_pinned_megatron()
         prepare_megatron()
         from .launch import launch
 

@@ -90,9 +90,7 @@ def _datasets(sample_counts: Sequence[int], vp_stage: int | None = None) -> Any:
     try:
         datasets = build_gpt_datasets(counts, vp_stage, built_on_rank=built_on_rank)
     except FileNotFoundError as error:
-        raise DirgeoError(
-            f"A file of the data is missing: {summarize(error)}. Check the data paths."
-        ) from error
+        raise DirgeoError(f"A data path names a missing file: {summarize(error)}") from error
     except Exception as error:
         # Megatron raises a bare Exception from the OSError.
         if not (isinstance(cause := error.__cause__, OSError) and cause.errno in CANNOT_WRITE):

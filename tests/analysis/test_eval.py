@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from lm_eval.tasks import TaskManager
+from tokenizers.processors import TemplateProcessing
 
 from megatron_ext import DirgeoError, Edit
 from megatron_ext.analysis.evaluation import Evaluation, Settings, suite
@@ -336,3 +337,41 @@ def test_gpt2_gets_its_published_piqa_score(test_data, capsys):
     task = str(test_data / "zero-shot/piqa.jsonl")
     result = run(capsys, "openai-community/gpt2", "--tasks", task, "--answer-cue", "Answer:")
     assert result["rows"][0]["summary"]["piqa"]["value"] == pytest.approx(0.6251, abs=0.003)
+
+
+@pytest.mark.parametrize("start", ["", "<end> "], ids=["no BOS", "a BOS"])
+def test_an_end_token_that_the_tokenizer_adds_is_not_scored(start):
+    for name, end in ("stock", ""), ("edited", " <end>"):
+        save_tiny_model(name)
+        tokenizer = byte_tokenizer()
+        tokens = [("<end>", tokenizer.eos_token_id)]
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+            f"{start}$A{end}", special_tokens=tokens
+        )
+        tokenizer.save_pretrained(name)
+    plain, with_end = (
+        row.scores["quiz"] for row in evaluate_models(["stock", "edited"], ["quiz.jsonl"]).rows
+    )
+    assert with_end.examples == plain.examples and with_end.all_metrics == plain.all_metrics
+    assert (plain.examples == scored_directly(tiny_model("llama"))) == (not start)
+
+
+GENERATES = {"output_type": "generate_until", "doc_to_choice": None, "doc_to_target": "query"}
+GENERATES |= {"metric_list": [{"metric": "exact_match"}], "generation_kwargs": {"max_gen_toks": 10**6}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "shots", "expected"),
+    [
+        (GENERATES, None, "max_gen_toks asks for 1000000 new tokens.*--tasks"),
+        ({}, 99, "Lower --num-fewshot"),
+        ({"doc_to_text": " "}, None, "only white space"),
+        ({"doc_to_choice": ["a" * 9999, "b", "c"]}, None, "10000 tokens of its own"),
+    ],
+)
+def test_what_the_harness_would_assert_is_refused_before_any_scoring(changes, shots, expected):
+    write_yaml_task("odd.yaml", **changes)
+    begun = []
+    with pytest.raises(DirgeoError, match=f"(?s){expected}"):
+        evaluate_models(["stock"], ["odd.yaml"], settings=Settings(num_fewshot=shots), report=begun.append)
+    assert begun == ["Loading the tasks"]

@@ -1,6 +1,8 @@
 """Whatever goes wrong, preprocessing says so, ends its workers and leaves no file."""
 
+import errno
 import gzip
+import json
 import os
 import resource
 import signal
@@ -135,3 +137,43 @@ def test_a_signal_to_the_tool(jsonl, texts, tokenizer, out, number):
         assert "Traceback" not in tool.communicate(timeout=60)[1]
     assert tool.returncode == 128 + number
     assert len(workers) == 2 and not any(worker.is_running() for worker in workers)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('[\n{"text": "the"},\n{"text": "cat"}\n]', "an array"),
+        ('\ufeff\r\n[{"text": "the"},\r\n{"text": "cat"}]', "an array"),
+        (json.dumps([{"text": "cat"}], indent=2), "an array"),
+        (json.dumps({"text": "cat"}, indent=2), "spans several lines"),
+        ('{"data": [\n{"text": "the"},\n{"text": "cat"}\n]}', "spans several lines"),
+    ],
+)
+def test_one_json_value_is_no_bad_record_to_skip(tmp_path, tokenizer, out, text, expected):
+    (tmp_path / "corpus.json").write_text(text)
+    with pytest.raises(DirgeoError, match=f"{expected}.*jq -c"):
+        preprocess(tmp_path / "corpus.json", tokenizer, out / "x", options=ReadOptions(skip_bad=True))
+
+
+def test_a_second_run_on_one_prefix_is_refused_while_the_first_writes(jsonl, tokenizer, out):
+    def start_another(*_):
+        preprocess(jsonl(["cat"]), tokenizer, out / "x", workers=1, overwrite=True)
+
+    with pytest.raises(DirgeoError, match="Another process is writing"):
+        preprocess(jsonl(["the"]), tokenizer, out / "x", workers=1, overwrite=True, on_progress=start_another)
+
+
+@pytest.mark.parametrize("is_foreseen", [True, False])
+def test_a_read_only_folder_gets_a_sentence(jsonl, tokenizer, out, monkeypatch, capsys, is_foreseen):
+    """Tests may run as root, whom no permission stops."""
+
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS), str(out))
+
+    source = jsonl(["cat"])
+    monkeypatch.setattr("tempfile.mkdtemp", refuse)
+    monkeypatch.setattr("os.access", lambda path, mode: not (is_foreseen and mode == os.W_OK))
+    command = "preprocess", "--input", source, "--tokenizer", tokenizer, "--output-prefix", out / "x"
+    assert main(list(map(str, command))) == 1
+    message = capsys.readouterr().err
+    assert "Choose another place" in message and "Errno" not in message

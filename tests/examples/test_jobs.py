@@ -1,5 +1,6 @@
 """The hostfile job and Kubernetes' pod script. `ssh` is a stand-in throughout, and the recipe in most."""
 
+import shlex
 import signal
 
 import pytest
@@ -52,6 +53,23 @@ def test_every_host_gets_the_environment_intact(job, output, tmp_path):
         assert {f"ANY_NAME={value}", "MASTER_ADDR=one"} <= set(received)
         assert lines(output / f"attempts-{node}") == [str(tmp_path)]
     assert lines(output / "commands") == FINISHED
+
+
+@pytest.mark.parametrize(
+    ("devices", "expected"),
+    [("4,6,7", {"one": [4, 6], "two": [4]}), ("3", None), ("GPU-ab,GPU-cd", None)],
+)
+def test_visible_devices_reach_the_launcher_or_are_named(job, output, devices, expected):
+    from deepspeed.launcher.runner import parse_inclusion_exclusion
+
+    result = finish(job("finish", hosts="one slots=2\ntwo\tslots=1", CUDA_VISIBLE_DEVICES=devices))
+    variables = dict(line.partition("=")[::2] for line in (output / "environment-1").read_text().split("\0"))
+    launcher = shlex.split(variables["LAUNCHER"])
+    assert ("CUDA_VISIBLE_DEVICES" in result.stdout + result.stderr) == (expected is None)
+    assert ("--include" in launcher) == (expected is not None)
+    if expected:
+        include = launcher[launcher.index("--include") + 1]
+        assert parse_inclusion_exclusion({"one": 1000, "two": 1000}, include, "") == expected
 
 
 @pytest.mark.parametrize(

@@ -124,6 +124,8 @@ def check_attention_settings_mean_what_they_do_in_the_stock_layer():
         {"window_size": (2, 0), "window_attn_skip_freq": 2},
         {"attention_output_gate": True},
     ]:
+        if not settings.keys() <= vars(make_config()).keys():  # on an older Megatron
+            continue
         stock = make_block(local_spec(), **settings)
         block = make_block(add_edit(local_spec(), Edit("value-full", 1, 1)), **settings)
         assert_same(block, block(stream(), None), stock(stream(), None), stock)
@@ -153,6 +155,45 @@ def check_no_parameter_or_checkpoint_key_changes():
         for block in (stock, edited)
     )
     assert keys == stock_keys
+
+
+def hybrid_of(block, edit, pattern="*-*-*-"):
+    """Megatron's hybrid stack, with the weights of `block`: each of its layers becomes two."""
+    from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+    from megatron.core.models.hybrid.hybrid_layer_specs import MLPLayer
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.transformer.spec_utils import build_module
+
+    whole = local_spec().submodules
+    parts = {"attention_layer": ("input_layernorm", "self_attention", "self_attn_bda")}
+    parts["mlp_layer"] = ("pre_mlp_layernorm", "mlp", "mlp_bda")
+    layers = {
+        slot: ModuleSpec(kind, submodules=type(whole)(**{name: getattr(whole, name) for name in parts[slot]}))
+        for slot, kind in zip(parts, (local_spec().module, MLPLayer), strict=True)
+    }
+    stack = build_module(
+        add_edit(ModuleSpec(HybridStack, submodules=HybridStackSubmodules(**layers)), edit),
+        make_config(num_layers=len(pattern), is_hybrid_model=True),
+        layer_type_list=list(pattern),
+        post_layer_norm=False,
+        pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+    )
+    for index, layer in enumerate(stack.layers):
+        for name in parts["mlp_layer" if index % 2 else "attention_layer"][:2]:
+            for path, weight in getattr(block.layers[index // 2], name).named_parameters():
+                owner, _, leaf = path.rpartition(".")
+                setattr(getattr(layer, name).get_submodule(owner), leaf, weight)
+    return stack
+
+
+def check_a_hybrid_stack_matches_a_dense_block():
+    block = make_block(local_spec())
+    in_hybrid = {"0": "0:2", "0,2": "0:2,4:6", "-2:": "-4:"}
+    for edit in EDITS:
+        stack = hybrid_of(block, replace(edit, layers=in_hybrid.get(edit.layers, edit.layers)))
+        assert_same(block, stack(stream(), None), dense_block(block, stream(), edit))
+    with pytest.raises(DirgeoError, match="No layer of this hybrid gets value-full"):
+        hybrid_of(block, Edit("value-full", layers="1,3"))
 
 
 def check_block_specs_and_users_own_classes():

@@ -10,6 +10,7 @@ import os
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 
+from megatron_ext.compat import muon
 from megatron_ext.compat.without_gpu.gpu_libraries import hide_gpu_libraries
 
 MODULES = (
@@ -23,6 +24,7 @@ MODULES = (
     "pytest",
 )
 
+muon.install()
 hide_gpu_libraries()
 with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
     for name in MODULES:

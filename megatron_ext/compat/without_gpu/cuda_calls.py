@@ -17,6 +17,8 @@ from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe import token_dispatcher
 from megatron.training import arguments, training
 
+from ...versions import version_of
+from .. import MEGATRON_VERSION
 from ..patching import patch
 
 CPU = torch.device("cpu")
@@ -129,7 +131,8 @@ def _uncached_rotary_embedding() -> None:
             angles = get_pos_emb_on_this_cp_rank(angles, 0, group)
         return angles, scale
 
-    patch(RotaryEmbedding, _get_cached_emb=compute)
+    if str(version_of("megatron-core")).startswith(MEGATRON_VERSION):  # older ones have no such cache
+        patch(RotaryEmbedding, _get_cached_emb=compute)
 
 
 def _expert_splits_as_numpy() -> None:

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 
-from ...compat import prepare_megatron
+from ...compat import prepare_megatron, require_pinned_megatron
 from ...errors import summarize
 
 
@@ -13,6 +13,7 @@ def main() -> None:
     # Megatron prints to standard output, so the answers move to a copy of it.
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    require_pinned_megatron()
     prepare_megatron()
     from .megatron_side import save_outputs
 

@@ -34,7 +34,7 @@ class TorchAttention(DotProductAttention):
         self.scale = self.softmax_scale * (self.scale_mask_softmax.scale or 1)
         self.fusable = (
             self.attn_mask_type == AttnMaskType.causal
-            and self.softcap is None
+            and getattr(self, "softcap", None) is None  # new in Megatron 0.21
             and self.softmax_offset is None
             and (self.config.window_size is None or self.config.window_size[1] == 0)
         )

@@ -46,6 +46,7 @@ def _te_only_features(args: Namespace, backend: Backend) -> Iterator[Refusal]:
     }
     of_the_layers = {
         "--fp8-format": args.fp8,
+        "--fp8-param-gather": args.fp8_param_gather,
         "--fp4-format": args.fp4,
         # torch's norms would hand fp32 to 16-bit weights.
         "--fp32-residual-connection": args.fp32_residual_connection and (args.bf16 or args.fp16),

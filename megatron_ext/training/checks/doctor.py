@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ...compat import prepare_megatron
+from ...compat import prepare_megatron, require_pinned_megatron
 from ...errors import explaining, summarize
 from ...geometry.edit import NONE, SCOPES, TRAINING_SITES, Edit
 from ...versions import describe_versions, installed_versions
@@ -37,6 +37,7 @@ def examine() -> dict[str, Any]:
 
 def _problems() -> list["Problem"]:
     with explaining("Megatron does not import", f"Installed: {describe_versions()}."):
+        require_pinned_megatron()
         prepare_megatron()
         from megatron.core.extensions.transformer_engine import HAVE_TE
     from ...mcore.selfcheck import TOLERANCE, TORCH, TRANSFORMER_ENGINE, Problem

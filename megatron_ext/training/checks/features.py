@@ -16,8 +16,8 @@ def check_features(args: Namespace) -> None:
 def _flag_rules(args: Namespace) -> Iterator[Refusal]:
     yield Refusal(
         args.optimizer not in ("adam", "sgd") and not HAVE_EMERGING_OPTIMIZERS,
-        f"--optimizer {args.optimizer} needs a release of emerging-optimizers that Megatron can import",
-        "Install the one that Megatron-LM pins, or choose adam or sgd",
+        f"--optimizer {args.optimizer} needs another package",
+        "Run `pip install emerging-optimizers`, or choose adam or sgd",
     )
     yield Refusal(
         args.dataloader_type == "external",

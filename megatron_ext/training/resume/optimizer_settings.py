@@ -73,11 +73,12 @@ def _groups_in(state: Any) -> Iterator[Group]:
 
 
 def _take_rates(groups: list[Group], saved: Iterable[Group]) -> None:
-    """Groups that differ in nothing but their rates are paired in the order of those."""
+    """Among groups that differ only in their rates, those that changed are paired in order of size."""
     ours, theirs = _rates_by_kind(groups), _rates_by_kind(saved)
     for group in groups:
-        new, old = sorted(ours[_kind(group)]), sorted(theirs[_kind(group)])
-        if len(new) == len(old) and new != old:
+        now, before = ours[_kind(group)], theirs[_kind(group)]
+        new, old = sorted(now - before), sorted(before - now)
+        if len(new) == len(old) and _rates(group) in new:
             group.update(zip(RATES, old[new.index(_rates(group))], strict=True))
 
 
@@ -89,7 +90,7 @@ def _rates_by_kind(groups: Iterable[Group]) -> dict[tuple, set[tuple]]:
 
 
 def _kind(group: Group) -> tuple:
-    return get_param_group_identifier_tuple(group | dict.fromkeys(RATES))
+    return group.get("default_config"), *get_param_group_identifier_tuple(group | dict.fromkeys(RATES))
 
 
 def _rates(group: Group) -> tuple:

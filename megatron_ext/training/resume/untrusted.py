@@ -47,8 +47,9 @@ def data_only(folder: Path) -> Iterator[None]:
     load = torch.load
 
     def load_weights(source: Any, *args: Any, **kwargs: Any) -> Any:
+        kwargs["weights_only"] = True
         try:
-            return load(source, *args, **kwargs | {"weights_only": True})
+            return load(source, *args, **kwargs)
         except pickle.UnpicklingError as error:
             named = str(error).partition("GLOBAL ")[2].split()
             raise _Refused(named[0] if named else "an object") from None

@@ -11,6 +11,7 @@ SHARED, GUARDS, CONTEXT = (
     "tests.mcore.te.checks_guards",
     "tests.mcore.te.checks_context",
 )
+HYBRID = "tests.mcore.te.checks_hybrid"
 
 pytestmark = pytest.mark.parametrize(
     "te", [CI_RELEASE, *(pytest.param(release, marks=pytest.mark.slow) for release in (OLDEST, NEWEST))]
@@ -20,6 +21,10 @@ pytestmark = pytest.mark.parametrize(
 @pytest.mark.parametrize("name", check_names(SHARED))
 def test_one_rank(name, te):
     on_ranks(lambda: run_check(SHARED, name, "cpu"), te=te)
+
+
+def test_a_hybrid(te):
+    on_ranks(lambda: run_check(HYBRID, *check_names(HYBRID)), te=te)
 
 
 def test_packed_statistics_in_the_dense_layout(te):

@@ -179,7 +179,7 @@ def test_an_example_trains(train, example):
     [
         ("--deepspeed", "needs --deepspeed_config"),
         ("--deepspeed_config zero.json", "does nothing without --deepspeed"),
-        ("--checkpoint-activations --checkpoint-num-layers 1", "Use --recompute-granularity full"),
+        ("--checkpoint-activations --partition-activations", "Use --recompute-granularity full"),
     ],
 )
 def test_a_flag_that_would_be_ignored_is_refused(train, flags, expected):

@@ -1,0 +1,169 @@
+"""Data that does not fit the run is refused before step 1."""
+
+import json
+import os
+import shutil
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy
+import pytest
+
+from megatron_ext.data.encoder import Encoded
+from megatron_ext.data.writer import write_dataset
+from tests.support.layouts import TP
+from tests.support.ranks import on_ranks
+from tests.support.training import VOCABULARY
+
+EDIT = "--dirgeo-site value-full --num-layers 1"
+
+
+def write(prefix, ids, length=16):
+    batch = Encoded(numpy.asarray(ids, "uint16"), [length] * (len(ids) // length), 0)
+    on_ranks(lambda: write_dataset([batch], Path(f"{prefix}.bin"), Path(f"{prefix}.idx"), "uint16"))
+    return prefix
+
+
+def copy(tokens, prefix):
+    for suffix in "bin", "idx":
+        shutil.copyfile(f"{tokens}.{suffix}", f"{prefix}.{suffix}")
+    return prefix
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--split 998,1,1", "--split 998,1,1 gives the validation split none of the 200 documents"),
+        ("--split 900,99,1 --eval-iters 1", "gives the test split none"),
+        ("--split 100,0,0 --eval-iters 1", "no validation data"),
+        ("--split 0,100,0", "no training data"),
+        ("--data-path {0} {0} --eval-iters 50", "The validation data has 4"),
+        ("--data-path {0} {0} --split 50,49,1 --eval-iters 2", "The test data has"),
+        ("--multiple-validation-sets --eval-iters 1", "Add --full-validation"),
+        ("--vocab-size 90 --padded-vocab-size 32", "has the token id 95, and the vocabulary has 32"),
+        ("--vocab-size 90", "has the token id 95, and the vocabulary has 90"),  # inside the padding
+    ],
+)
+def test_what_would_hang_crash_late_or_train_on_nothing(train, tokens, flags, expected):
+    assert expected in train.refusal(EDIT, flags.format(tokens))
+
+
+def test_every_shard_is_looked_at_whichever_rank_has_it(train, tokens, tmp_path):
+    ids = numpy.ones(3200)
+    ids[1777] = 500
+    message = train.refusal(EDIT, TP, "--data-path", tokens, write(tmp_path / "other", ids), tokens, ranks=2)
+    assert "other has the token id 500" in message
+    os.truncate(f"{copy(tokens, tmp_path / 'cut')}.bin", 100)
+    assert "cut.bin has 100 of its" in train.refusal(EDIT, "--data-path", tokens, tmp_path / "cut", tokens)
+    Path(f"{copy(tokens, tmp_path / 'bad')}.idx").write_text("text")
+    assert "bad is not a whole pair" in train.refusal(EDIT, "--data-path", tmp_path / "bad")
+
+
+def test_an_id_that_the_sample_missed_stops_the_step_that_reads_it(train):
+    def without_the_first_check():
+        from megatron_ext.compat import prepare_megatron
+
+        prepare_megatron()
+        mock.patch("megatron_ext.training.checks.shards.check_ids").start()
+
+    outcome = train.start(EDIT, TP, "--vocab-size 60", ranks=2, before=without_the_first_check)[0].wait()
+    assert (
+        outcome.failed and "dirgeo: A sample has the token id" in outcome.log and "lm loss" not in outcome.log
+    )
+
+
+def test_documents_that_end_in_another_token_draw_a_warning(train):
+    assert "end with id" not in train(EDIT, "--train-iters 1").log
+    log = train(EDIT, "--train-iters 1 --vocab-size 200").log
+    assert f"end with id {VOCABULARY - 1}, and the tokenizer's end token is 199" in log
+
+
+def test_a_resume_has_data_for_what_is_left_of_it(train, tmp_path):
+    first = "--global-batch-size 64 --eval-iters 2 --eval-interval 1 --train-iters 3 --save-interval 3 --save"
+    train(EDIT, first, tmp_path / "run")
+    for fewer in "--eval-iters 1 --eval-interval 6", "--eval-iters 0":
+        assert (
+            len(
+                train(
+                    EDIT,
+                    fewer,
+                    "--global-batch-size 64 --override-opt-param-scheduler --load",
+                    tmp_path / "run",
+                ).losses
+            )
+            == 3
+        )
+    smaller = "--global-batch-size 2 --train-iters 30 --override-opt-param-scheduler --load"
+    assert "The batch size has changed" in train.refusal(EDIT, smaller, tmp_path / "run")
+
+
+def test_the_classic_flags_use_their_own_vocabulary_and_no_hub(train, tmp_path):
+    words = [*map(chr, range(33, 127)), "ab", "<|endoftext|>"]
+    (tmp_path / "v.json").write_text(json.dumps({word: index for index, word in enumerate(words)}))
+    (tmp_path / "m.txt").write_text("#version: 0.2\na b\n")
+
+    def describe(context):
+        from megatron.training import get_tokenizer
+
+        return get_tokenizer().vocab_size, get_tokenizer().eod, get_tokenizer().tokenize("ab!")
+
+    def offline():
+        mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True).start()
+
+    flags = EDIT, "--tokenizer-type GPT2BPETokenizer --vocab-file", tmp_path / "v.json", "--merge-file"
+    run = *flags, tmp_path / "m.txt", "--save-interval 3 --save", tmp_path / "run"
+    whole = train(*run, "--padded-vocab-size 256", inspect=describe, before=offline)
+    assert whole.values == [(96, 95, [94, 0])]
+    # As a checkpoint of release 0.1 does, this one has more rows than its vocabulary needs.
+    assert train(*run, "--ckpt-step 3 --load", tmp_path / "run").losses == whole.losses[3:]
+    assert "--vocab-file and --merge-file" in train.refusal(*flags, tmp_path / "absent.txt")
+
+
+def test_a_folder_that_cannot_be_written_gets_a_sentence(train, tmp_path):
+    (tmp_path / "a file").touch()
+    assert "Cannot write --save" in train.refusal(EDIT, "--save-interval 9 --save", tmp_path / "a file/run")
+
+    def read_only_cache():
+        mock.patch("numpy.save", side_effect=OSError(30, "Read-only file system", "cache")).start()
+
+    assert "Pass --data-cache-path" in train.refusal(EDIT, before=read_only_cache)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("shards", "tokens_each"), [(1, 10**8), (1, 10**9), (1000, 10**5)])
+def test_the_checks_take_under_two_seconds(train, tmp_path, shards, tokens_each):
+    first = write(tmp_path / "0", numpy.ones(tokens_each, "uint16"), length=1000)
+    prefixes = [first, *(copy(first, tmp_path / str(index)) for index in range(1, shards))]
+
+    def timed():
+        from megatron_ext.compat import prepare_megatron
+
+        prepare_megatron()
+        from megatron_ext.training import configure
+        from megatron_ext.training.checks import preflight
+
+        spent = []
+
+        def time_calls(module, name):
+            def measured(*args, call=getattr(module, name)):  # noqa: B008
+                started, result = time.perf_counter(), call(*args)
+                spent.append(time.perf_counter() - started)
+                return result
+
+            setattr(module, name, measured)
+
+        for name in ("read_command_line", "check_data", "check_outputs", "check_features"):
+            time_calls(configure, name)
+        time_calls(preflight, "check_shards_fit")
+
+        def report(*args):
+            raise SystemExit(f"dirgeo: {sum(spent):.2f}")
+
+        preflight.compare_with_reference = report
+
+    seconds = float(train.refusal(EDIT, "--data-path", *prefixes, before=timed).split()[1])
+    for path in tmp_path.glob("*.bin"):
+        path.unlink()
+    print(f"RESULT {shards} shards of {tokens_each:,} tokens: {seconds} s")
+    assert 0 < seconds < 2
