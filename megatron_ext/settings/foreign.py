@@ -16,7 +16,6 @@ TRANSLATED = {
     "--position-embedding-type absolute": "--position-embedding-type learned_absolute",
     "--rope-theta": "--rotary-base",
     "--layernorm-epsilon": "--norm-epsilon",
-    "--glu-activation swiglu": "--swiglu",
     "--pad-vocab-size-to": "--padded-vocab-size",
     "--tokenizer-type HFTokenizer": "--tokenizer-type HuggingFaceTokenizer",
     "--tokenizer-type PretrainedFromHF": "--tokenizer-type HuggingFaceTokenizer",
@@ -86,7 +85,7 @@ REPLACED = {
     },
     "--position-embedding-type alibi": "Megatron has no ALiBi. Choose rope",
     "--embed-layernorm": "Megatron has no norm after the embedding. Drop it",
-    "--glu-activation": "Choose --swiglu or --quick-geglu",
+    "--glu-activation": "Use --swiglu or --quick-geglu, and give --ffn-hidden-size, whose default differs",
     "--use-legacy-models": "Only Megatron-Core's model is left. Drop it",
     # DeepSpeed's experts route, drop and weigh tokens in their own way, so no translation would be exact.
     "--topk": "Use --moe-router-topk",

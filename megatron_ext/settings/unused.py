@@ -5,6 +5,7 @@ A test walks Megatron's parser, and fails on an argument that is not here and th
 
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from .table import SETTINGS
@@ -30,6 +31,14 @@ def _needs(names: str, flags: str, setting: str, *values: object) -> Unused:
 
 _ROTARY = ("rope", "yarn", "mrope")
 _VOCABULARY_FILES = ("GPT2BPETokenizer", "BertWordPieceLowerCase", "BertWordPieceCase")
+
+
+def _reads_vocabulary_files(arguments: Arguments) -> bool:
+    if arguments["tokenizer_type"] != "HuggingFaceTokenizer":
+        return arguments["tokenizer_type"] in _VOCABULARY_FILES
+    folder = Path(str(arguments["tokenizer_model"]))
+    return folder.is_dir() and not (folder / "tokenizer.json").exists()
+
 
 UNUSED = (
     Unused("rampup_batch_size", "Megatron keeps the batch at its full size; use --step-batch-size-schedule"),
@@ -71,7 +80,8 @@ UNUSED = (
     Unused("adam_*", "not read with --optimizer sgd", lambda a: a.get("optimizer") != "sgd"),
     _needs("lr_wsd_*", "--lr-decay-style WSD", "lr_decay_style", "WSD"),
     _needs("initial_loss_scale min_loss_scale loss_scale_window hysteresis", "--fp16", "fp16"),
-    _needs("profile_* use_pytorch_profiler pytorch_profiler_*", "--profile", "profile"),
+    _needs("profile_step_* use_pytorch_profiler pytorch_profiler_*", "--profile", "profile"),
+    Unused("profile_ranks", "only read with --profile", lambda a: a["profile"] or a["record_memory_history"]),
     _needs("wandb_*", "--wandb-project", "wandb_project"),
     _needs("logits_save_*", "--logits-save-dir", "logits_save_directory"),
     _needs("logits_load_*", "--logits-load-dir", "logits_load_directory"),
@@ -79,14 +89,14 @@ UNUSED = (
     _needs("recompute_method recompute_num_layers", "--recompute-granularity full",
         "recompute_granularity", "full"),
     _needs("recompute_modules", "--recompute-granularity selective", "recompute_granularity", "selective"),
-    _needs("vocab_file merge_file", "--tokenizer-type GPT2BPETokenizer", "tokenizer_type",
-        *_VOCABULARY_FILES),
+    Unused("vocab_file merge_file", "this tokenizer has its own vocabulary", _reads_vocabulary_files),
     _needs("tiktoken_*", "--tokenizer-type TikTokenizer", "tokenizer_type", "TikTokenizer"),
     _needs("null_tokenizer_*", "--tokenizer-type NullTokenizer", "tokenizer_type", "NullTokenizer"),
     Unused("tokenizer_model", "this --tokenizer-type has no such file",
         lambda a: a.get("tokenizer_type") not in (*_VOCABULARY_FILES, "NullTokenizer")),
     Unused("vocab_size", "the tokenizer sets the size; --padded-vocab-size makes the embedding larger",
-        lambda a: a.get("tokenizer_type") in ("NullTokenizer", "TikTokenizer") or not a["pad_vocab_size"]),
+        lambda a: a.get("tokenizer_type") in ("NullTokenizer", "TikTokenizer") or not a["pad_vocab_size"]
+        or a["moe_num_hash_layers"]),
 )  # fmt: skip
 
 REFUSED = {
@@ -98,6 +108,7 @@ REFUSED = {
     "init_method_xavier_uniform": "Megatron fails on it. Use --init-method-std",
     "adlr_autoresume": "It is for NVIDIA's own cluster, and elsewhere ends the run at once. Drop it",
     "lazy_mpu_init": "It is for a program that makes the process groups itself. Drop it",
+    "inference_rng_tracker": "It would give every tensor-parallel rank the same dropout. Drop it",
     "perform_rl_step": "This script pretrains. Drop it",
     "vision_pretraining": "This script trains a GPT. Drop it",
 }

@@ -38,7 +38,9 @@ def read_command_line() -> CommandLine:
 
     def prepare(parser: ArgumentParser) -> ArgumentParser:
         known = add_flags(parser)._option_string_actions
-        kept = [each for words in _by_flag(typed[1:]) for each in _understood(words, known, line)]
+        # That flag's translation has a number of layers, which any other flag must override.
+        given = sorted(_by_flag(typed[1:]), key=lambda words: words[0] != "--checkpoint-activations")
+        kept = [each for words in given for each in _understood(words, known, line)]
         used.update((words[0], known[words[0]]) for words in kept if words[0] in known)
         line.notes += _repeated_edit_flags(kept)
         sys.argv[1:] = [word for words in kept for word in _for_argparse(words)]

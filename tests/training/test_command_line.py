@@ -16,7 +16,7 @@ def train(tokens, tmp_path):
 
 def test_a_translation_trains_what_the_modern_flags_do_and_says_so(train):
     old = "--normalization rmsnorm --num-key-value-heads=1 --rope-theta 50 --layernorm-epsilon 0.1"
-    old += " --no-query-key-layer-scaling --checkpoint-activations --checkpoint-num-layers 2 --warmup 0.5"
+    old += " --no-query-key-layer-scaling --checkpoint-num-layers 2 --checkpoint-activations --warmup 0.5"
     old += " --data-impl mmap"
     new = "--normalization RMSNorm --num-query-groups 1 --rotary-base 50 --norm-epsilon 0.1"
     new += " --lr-warmup-fraction 0.5"

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
-from megatron.training import get_args
+from megatron.training import get_args, print_rank_0
 from megatron.training.config import PretrainConfigContainer
 from megatron.training.config.dataset_config import DataConfig
 from megatron.training.global_vars import get_train_state
@@ -47,9 +47,9 @@ def _validation_rules(run: PretrainConfigContainer) -> Iterator[Refusal]:
 
 
 def samples_to_build(run: PretrainConfigContainer, counts: Sequence[int]) -> list[int]:
-    """Megatron counts validation samples as if the run had never stopped, or changed its flags."""
+    """Megatron counts validation samples too low after a change of flags, or a late first validation."""
     validation, state = run.validation, get_train_state()
-    if not state.iteration or validation.skip_train or validation.full_validation:
+    if validation.skip_train or validation.full_validation:
         return list(counts)
     steps = range(max(state.iteration + 1, validation.start_eval_at_iter or 0), run.train.train_iters + 1)
     interval = validation.eval_interval
@@ -72,7 +72,7 @@ def check_enough_samples(
                 "train for less" if name == SPLITS[0] else "lower --eval-iters"
             )
             if name == SPLITS[0] and len(dataset) >= counts[0]:
-                remedy = "The batch size has changed on the way, so give the length in --train-samples"
+                remedy = "The batch size has changed. Keep it, or use --step-batch-size-schedule"
             raise DirgeoError(
                 f"The {name} data has {len(dataset):,} samples and the run needs {count:,}. {remedy}."
             )
@@ -81,11 +81,16 @@ def check_enough_samples(
 def _training_samples(run: PretrainConfigContainer, counted: int) -> int:
     """Count from where the run stands, since its earlier steps may have had a larger batch."""
     state, train, args = get_train_state(), run.train, get_args()
-    if args.train_samples or args.phase_transition_iterations or train.step_batch_size_schedule:
+    if args.phase_transition_iterations or train.step_batch_size_schedule:
         return counted
-    return (
-        state.consumed_train_samples + max(train.train_iters - state.iteration, 0) * train.global_batch_size
-    )
+    steps_left = max(train.train_iters - state.iteration, 0)
+    needed = state.consumed_train_samples + steps_left * train.global_batch_size
+    if args.train_samples and needed <= args.train_samples - train.global_batch_size:
+        print_rank_0(
+            f"dirgeo: WARNING: the batch size has changed, so Megatron will stop after {needed:,} of "
+            f"--train-samples {args.train_samples}. --step-batch-size-schedule counts them rightly."
+        )
+    return needed
 
 
 def local_prefixes(data: DataConfig) -> list[str]:

@@ -39,7 +39,8 @@ def check_saving(args: Namespace) -> list[str]:
 
 def check_outputs(args: Namespace) -> None:
     """Megatron would find a folder that it cannot write only at the first save."""
-    for name in ("save", "tensorboard_dir", "wandb_save_dir"):
+    logs = ("tensorboard_dir", "wandb_save_dir") if args.rank == args.world_size - 1 else ()
+    for name in logs if args.skip_train else ("save", *logs):
         if (folder := getattr(args, name)) and "://" not in folder:
             check_writable(Path(folder, "any"), f"--{name.replace('_', '-')} {folder}")
 

@@ -35,4 +35,6 @@ def safeguard_loading(args: Namespace, start: Start | None) -> None:
 
 
 def _reading(args: Namespace, start: Start | None) -> AbstractContextManager[None]:
-    return nullcontext() if args.dirgeo_trust_checkpoint else data_only(start.folder if start else args.load)
+    # A node-local checkpoint is itself a pickled object.
+    is_trusted = args.dirgeo_trust_checkpoint or args.non_persistent_ckpt_type == "local"
+    return nullcontext() if is_trusted or start is None else data_only(start.folder)

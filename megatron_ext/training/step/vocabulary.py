@@ -16,8 +16,8 @@ from ...errors import DirgeoError
 def id_limit() -> int:
     """Padding does not count as vocabulary, unless the user chose the size."""
     args, rows = get_args(), get_run_config().tokenizer.padded_vocab_size
-    chosen = rows if args.dirgeo_chose_vocab_size else args.vocab_size or 0
-    return min(max(get_tokenizer().vocab_size, chosen), rows)
+    is_chosen = args.dirgeo_chose_vocab_size or not args.pad_vocab_size
+    return rows if is_chosen else min(get_tokenizer().vocab_size, rows)
 
 
 def check_ids(ids: Any, source: str) -> None:

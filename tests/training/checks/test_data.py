@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 import time
 from pathlib import Path
 from unittest import mock
@@ -96,6 +97,18 @@ def test_a_resume_has_data_for_what_is_left_of_it(train, tmp_path):
         )
     smaller = "--global-batch-size 2 --train-iters 30 --override-opt-param-scheduler --load"
     assert "The batch size has changed" in train.refusal(EDIT, smaller, tmp_path / "run")
+
+
+def test_a_blend_has_data_for_a_late_first_validation_and_a_changed_batch(train, tokens, tmp_path):
+    def by_samples():
+        del sys.argv[(at := sys.argv.index("--train-iters")) : at + 2]
+
+    blend = EDIT, f"--data-path 1 {tokens} 1 {tokens}"
+    train(*blend, "--train-iters 4 --eval-interval 2 --eval-iters 2 --start-eval-at-iter 2")
+    run = *blend, "--train-samples 96 --save-interval 4 --save", tmp_path / "run", "--load", tmp_path / "run"
+    train(*run, "--exit-interval 4", before=by_samples)
+    assert "The batch size has changed" in train.refusal(*run, "--global-batch-size 6", before=by_samples)
+    assert "will stop after 64 of" in train(*run, "--global-batch-size 16", before=by_samples).log
 
 
 def test_the_classic_flags_use_their_own_vocabulary_and_no_hub(train, tmp_path):
