@@ -32,7 +32,10 @@ class Guard(str):
 
 
 def this_checkpoint_needs_its_dirgeo_edit(edit: str) -> Guard:
-    """Its name is all that torch shows when it refuses a checkpoint of `--ckpt-format torch`."""
+    """Is called when an edited checkpoint is unpickled, and stops a program that would drop the edit.
+
+    Its name is all that torch shows when it refuses a checkpoint of `--ckpt-format torch`.
+    """
     # --use-checkpoint-args reads before a script has built its spec. The weights' load comes here again.
     callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
     reads_flags = "load_args_from_checkpoint" in callers

@@ -96,7 +96,7 @@ UNUSED = (
         lambda a: a.get("tokenizer_type") not in (*_VOCABULARY_FILES, "NullTokenizer")),
     Unused("vocab_size", "the tokenizer sets the size; --padded-vocab-size makes the embedding larger",
         lambda a: a.get("tokenizer_type") in ("NullTokenizer", "TikTokenizer") or not a["pad_vocab_size"]
-        or a["moe_num_hash_layers"]),
+        or a["moe_num_hash_layers"] or a["dirgeo_chose_vocab_size"]),
 )  # fmt: skip
 
 REFUSED = {

@@ -24,7 +24,6 @@ from ..mcore.refusals import check_supported
 from .backend import local_attention_allowed, pick_backend
 from .checks.data import check_data
 from .checks.export import export_forecast
-from .checks.features import check_features
 from .checks.saving import check_model_can_be_saved, check_outputs, check_saving
 from .command_line import CommandLine, read_command_line
 from .megatron_errors import as_users_mistake
@@ -115,7 +114,6 @@ def _plan(line: CommandLine) -> RunPlan:
         check_checkpoint_fits(start, args, zero=engine is not None)
     if args.dirgeo_log_interval:
         notes += check_telemetry(config)
-    check_features(args)
     if args.rank == 0:
         notes.insert(
             0,

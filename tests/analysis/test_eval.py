@@ -298,7 +298,7 @@ def test_a_model_that_gives_nan_gets_no_score():
 
 def test_an_answer_longer_than_the_context_is_named():
     save_tiny_model("short", max_position_embeddings=4)
-    with pytest.raises(DirgeoError, match="scores 1 to 4"):
+    with pytest.raises(DirgeoError, match="5 tokens of its own, and the model's context is 4"):
         evaluate_models(["short"], ["quiz.jsonl"])
 
 

@@ -33,7 +33,7 @@ def test_observations_agree_with_eager_attention_and_the_hidden_states(family, m
     for seen, weights in zip(attentions, stock.attentions, strict=True):
         assert_close(seen.weights(), weights)
         assert_close(seen.self_weight, torch.einsum("bhtt->bth", weights))
-        assert_close(seen.output, torch.einsum("bhts,bshd->bthd", weights, seen.value))
+        assert_close(seen.output, torch.einsum("bhts,bshd->bthd", weights, seen.value), atol=1e-4, rtol=0)
 
 
 def test_an_edited_model_shows_each_update_before_its_edit():

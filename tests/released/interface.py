@@ -7,6 +7,7 @@ import pkgutil
 
 from megatron_ext.cli.main import build_parser
 from megatron_ext.compat import prepare_megatron
+from megatron_ext.settings.foreign import NEEDLESS, REPLACED, TRANSLATED
 from scripts.public_names import PUBLIC
 
 
@@ -28,6 +29,11 @@ def describe():
         for action in parser._actions
         for flag in action.option_strings or [action.dest]
     }
+    # These are taken off the command line before the parser sees it, with or without a value.
+    for key in (*TRANSLATED, *NEEDLESS, *REPLACED):
+        flags[f"pretrain_gpt_dirgeo.py {key}"] = _flag(
+            argparse.Action([], "", "?", default=argparse.SUPPRESS)
+        )
     return {"names": names, "flags": flags}
 
 

@@ -25,7 +25,7 @@ DOCUMENTS = 16
 """How many documents must end alike before their last id counts as an end token."""
 
 
-class Findings(NamedTuple):
+class _Outcome(NamedTuple):
     fault: str | None = None
     warning: str | None = None
 
@@ -34,9 +34,9 @@ def check_shards_fit(run: PretrainConfigContainer) -> None:
     own = local_prefixes(run.data)[dist.get_rank() :: dist.get_world_size()]
     try:
         warnings = [warning for prefix in own for warning in _check(run, prefix, len(own))]
-        found = Findings(warning=next(iter(warnings), None))
+        found = _Outcome(warning=next(iter(warnings), None))
     except DirgeoError as error:
-        found = Findings(fault=str(error))
+        found = _Outcome(fault=str(error))
     everyone: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, found)
     if fault := next((each.fault for each in everyone if each.fault), None):

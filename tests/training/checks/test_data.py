@@ -166,7 +166,7 @@ def test_the_checks_take_under_two_seconds(train, tmp_path, shards, tokens_each)
 
             setattr(module, name, measured)
 
-        for name in ("read_command_line", "check_data", "check_outputs", "check_features"):
+        for name in ("read_command_line", "check_data", "check_outputs"):
             time_calls(configure, name)
         time_calls(preflight, "check_shards_fit")
 

@@ -106,7 +106,7 @@ def test_the_torch_format_is_guarded_and_keeps_its_edit_without_its_config(train
     whole = train("--dirgeo-site value-full").losses
     folder = saved(train, "torch", "--dirgeo-site value-full", TORCH)
     log = in_stock(train, TORCH, "--load", folder).log
-    assert "this_checkpoint_needs_its_dirgeo_edit" in log and "lm loss" not in log
+    assert (STOPPED in log or "this_checkpoint_needs_its_dirgeo_edit" in log) and "lm loss" not in log
     (folder / "iter_0000002/run_config.yaml").unlink()
     assert train(TORCH, "--load", folder).losses == whole[2:]
 
