@@ -13,6 +13,7 @@ from ..analysis.evaluation.run import evaluate_models
 from ..checkpoints.locate import iteration_folder, iteration_of, saved_iterations, tokens_of, tracked_folder
 from ..convert import Verifier, export_checkpoint
 from ..errors import DirgeoError
+from ..hf.folder import has_tokenizer
 from ..quiet import quiet_transformers
 
 type Report = Callable[[str], None]
@@ -67,6 +68,11 @@ def score_checkpoints(
                 with tempfile.TemporaryDirectory(prefix=".export-", dir=scratch) as out:
                     # All of a run's checkpoints are converted alike, so the first one stands for them.
                     export_checkpoint(folder, Path(out, EXPORT), verify=folder == folders[0] and verifier)
+                    if not has_tokenizer(Path(out, EXPORT)):
+                        raise DirgeoError(
+                            f"{run} was trained with a null tokenizer, so it cannot read a task's text. "
+                            "Run `dirgeo export --tokenizer` on a checkpoint, and score that."
+                        )
                     evaluation = evaluate_models([Path(out, EXPORT)], tasks, settings=settings)
                 step, tokens = iteration_of(folder), tokens_of(folder)
                 rows.append(replace(evaluation.rows[0], model=run, step=step, tokens=tokens))
