@@ -97,7 +97,7 @@ def layout(name, *flags, ranks=2, te=None, marks=slow):
     ],
 )
 def test_the_same_command_resumes_in_mid_ramp_exactly(train, tmp_path, request, flags, options):
-    site = "--dirgeo-site value-full --dirgeo-scope per-head" if "in place" in request.node.name else ""
+    site = "--dirgeo-site value-full --dirgeo-scope head" if "in place" in request.node.name else ""
     flags = RUN, "--hidden-dropout 0", *flags
     trunk = train(*flags, "--dirgeo-site none --exit-interval 5 --save", tmp_path / "trunk", **options)
     branch = *flags, RAMPED, site, "--ckpt-step 2 --load", tmp_path / "trunk", "--save"
