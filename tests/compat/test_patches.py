@@ -28,7 +28,7 @@ NEEDED = {
     "always.tensor_pickles.install": (2, ("--fp16 --initial-loss-scale 1024",), "Unpickl"),
     "without_te.token_prediction.install": (1, (MODELS["MTP"],), "isinstance"),
     "always.torch_norm.install": (2, (SP,), "sequence parallel"),
-    "without_te.torch_adamw._create_state_before_loading": (1, (DISTRIBUTED,), "AssertionError"),
+    "without_te.torch_adamw._create_state_before_loading": (1, (DISTRIBUTED,), r"len\(steps\) == 1"),
     "under_zero._no_shared_memory_op": (2, (zero(1),), "compiling deepspeed_shm_comm"),
     "under_zero._fp16_on_any_cpu": (1, (zero(1), "--fp16"), "fp16 is not supported"),
     PARTITIONED: (1, (zero(3),), "shape|size|ZeroDivisionError"),

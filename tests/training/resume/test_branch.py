@@ -90,7 +90,13 @@ def layout(name, *flags, ranks=2, te=None, marks=slow):
         layout("TP 2 + SP, recompute", SP, FULL_RECOMPUTE),
         layout("PP 2", PP),
         layout("interleaved", INTERLEAVED, "--num-layers 4"),
-        layout("experts", MODELS["MoE"], "--expert-model-parallel-size 2", DISTRIBUTED),
+        # The optimizer's default format also stores its buckets' padding, which is uninitialized memory.
+        layout(
+            "experts",
+            MODELS["MoE"],
+            "--expert-model-parallel-size 2 --dist-ckpt-optim-fully-reshardable",
+            DISTRIBUTED,
+        ),
         layout("TE", "--bf16", ranks=1, te=CI_RELEASE),
         layout("TE, CP 2", "--bf16 --context-parallel-size 2", te=CI_RELEASE),
         layout("TE, value-full in place", "--bf16", ranks=1, te=CI_RELEASE),
