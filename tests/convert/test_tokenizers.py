@@ -200,6 +200,7 @@ def test_generation_stops_at_the_token_that_ended_the_runs_documents(checkpoint,
     assert "other ids" in ends(tmp_path / "chat")[1][0]
 
 
+@pytest.mark.slow
 def test_what_an_imported_model_brought_comes_back_after_two_launches(train, tmp_path, monkeypatch):
     source, run = adding("<s> $A", tmp_path / "source"), tmp_path / "run"
     ids = {"bos_token_id": 257, "eos_token_id": [256, 9], "pad_token_id": 8}

@@ -156,6 +156,7 @@ def test_fp8_that_would_not_resume_is_named_at_the_start():
     assert "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE=1" in delayed and not tensorwise
 
 
+@pytest.mark.slow
 def test_latent_attention_takes_every_site(train):
     latent = """--multi-latent-attention --num-query-groups 4 --q-lora-rank 16 --kv-lora-rank 16
     --qk-head-dim 8 --qk-pos-emb-head-dim 4 --v-head-dim 6 --rope-type rope --train-iters 3"""

@@ -112,6 +112,7 @@ def test_a_dead_rank_ends_the_job_by_itself(train):
     assert job.wait(grace=60).codes == [1, -signal.SIGKILL]
 
 
+@pytest.mark.slow
 def test_a_resume_under_another_layout_works_or_names_its_flag(train, tmp_path):
     saved = tmp_path / "saved"
     flags = "--dirgeo-site value-full --use-distributed-optimizer", "--load", saved, "--save", saved

@@ -41,7 +41,9 @@ def test_muon_gives_the_same_steps_under_tensor_parallelism(train, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "engine", ["", pytest.param(DISTRIBUTED, marks=slow), zero(1)], ids=["plain", "distributed", "ZeRO"]
+    "engine",
+    ["", pytest.param(DISTRIBUTED, marks=slow), pytest.param(zero(1), marks=slow)],
+    ids=["plain", "distributed", "ZeRO"],
 )
 def test_a_new_rate_holds_only_with_the_override(train, tmp_path, engine):
     run = engine, "--decoupled-lr 5e-3 --decoupled-min-lr 0"

@@ -143,9 +143,8 @@ def deepspeed(ranks):
     ]
 
 
-@pytest.mark.parametrize(
-    ("launcher", "release"), [(torchrun, CI_RELEASE), pytest.param(deepspeed, NEWEST, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("launcher", "release"), [(torchrun, CI_RELEASE), (deepspeed, NEWEST)])
 def test_a_launcher_trains_on_two_context_ranks_as_one_rank_does(train, tmp_path, launcher, release):
     unpacked_or_skip(release)
     flags = "--dirgeo-site value-exclude-self --train-iters 4"
