@@ -30,6 +30,7 @@ def statuses(report):
     return {name: [c["status"] for c in stage["checks"].values()] for name, stage in report["stages"].items()}
 
 
+@pytest.mark.slow
 def test_trouble_costs_only_its_own_stage(tmp_path):
     report = run([around("crashes"), around("is killed"), around("raises")], tmp_path)
     assert statuses(report) == {

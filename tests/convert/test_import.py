@@ -70,10 +70,8 @@ def test_a_round_trip_changes_nothing(tmp_path, family):
     assert torch.equal(load_model(source)(ids).logits, load_model(tmp_path / "back")(ids).logits)
 
 
-@pytest.mark.parametrize(
-    "family",
-    [pytest.param(name, marks=() if name == "qwen3_moe" else pytest.mark.slow) for name in IMPORTABLE],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", IMPORTABLE)
 def test_the_printed_flags_build_the_model(train_import, tmp_path, family):
     source = saved_model(tmp_path / "source", family)
     assert import_model(source, tmp_path / "a run", verify=ForkedVerifier()).agreement.difference < 1e-4
@@ -99,6 +97,7 @@ def test_the_other_forms_of_deepseek(train_import, tmp_path, changes):
     assert config_of(tmp_path / "back")["q_lora_rank"] == changes.get("q_lora_rank", 12)
 
 
+@pytest.mark.slow
 def test_a_published_deepseek_keeps_its_dtypes_and_loses_its_prediction_layer(tmp_path):
     source = saved_model(tmp_path / "source", "deepseek_v3", rms_norm_eps=1e-5)
     weights = {name: x if "e_score" in name else x.bfloat16() for name, x in weights_in(source).items()}

@@ -47,6 +47,7 @@ def test_read_config_returns_the_stock_config(family, tmp_path):
     assert (type(config), config.to_dict(), edit) == (type(stock), stock.to_dict(), EDIT)
 
 
+@pytest.mark.slow
 def test_a_moved_model_needs_only_torch_and_transformers(tmp_path):
     expected = save_edited_model(tmp_path / "made", "qwen3_moe")
     moved = shutil.move(tmp_path / "made", tmp_path / "moved v1.0")

@@ -149,7 +149,7 @@ def test_continuous_batching_inside_apply_edit_leaves_a_stock_model():
     ("family", "edit", "backend"),
     [
         ("qwen2", EDIT, "aot_eager"),
-        ("llama", EVERYTHING, "eager"),
+        pytest.param("llama", EVERYTHING, "eager", marks=slow),
         pytest.param("llama", EVERYTHING, "inductor", marks=slow),
         pytest.param("gpt2", Edit("value-exclude-self", scope="joint"), "inductor", marks=slow),
         pytest.param("deepseek_v3", EVERYTHING, "eager", marks=slow),

@@ -80,6 +80,7 @@ def test_documents_that_end_in_another_token_draw_a_warning(train):
     assert f"end with id {VOCABULARY - 1}, and the tokenizer's end token is 199" in log
 
 
+@pytest.mark.slow
 def test_a_resume_has_data_for_what_is_left_of_it(train, tmp_path):
     first = "--global-batch-size 64 --eval-iters 2 --eval-interval 1 --train-iters 3 --save-interval 3 --save"
     train(EDIT, first, tmp_path / "run")

@@ -57,6 +57,7 @@ def test_launchers_agree(train, tmp_path, launchers):
     Result("", read_curves(board), []).assert_follows(train(EDIT))
 
 
+@pytest.mark.slow
 def test_a_signal_to_the_deepspeed_command_saves_and_stops_its_ranks(train, tmp_path):
     saved, log = tmp_path / "saved", tmp_path / "log"
     flags = EDIT, "--train-iters 3000 --lr-decay-iters 3000 --load", saved, "--save", saved

@@ -20,7 +20,7 @@ def assert_same_tensors(ours, theirs):
     ("ranks", "flags"),
     [
         pytest.param(2, ("--bf16", RESHARDABLE), id="distributed optimizer, bf16"),
-        pytest.param(2, ("--bf16", zero(3)), id="ZeRO-3, bf16"),
+        pytest.param(2, ("--bf16", zero(3)), id="ZeRO-3, bf16", marks=slow),
         pytest.param(4, ("--bf16", SP, PP), id="TP 2 + SP x PP 2, bf16", marks=slow),
         pytest.param(2, ("--bf16", zero(1)), id="ZeRO-1, bf16", marks=slow),
         pytest.param(2, ("--bf16", zero(2, ["optimizer"])), id="ZeRO-2, offload, bf16", marks=slow),

@@ -78,6 +78,7 @@ def test_without_the_tracker_patch_a_full_disk_loses_the_checkpoint(train, tmp_p
     assert f"{STATE_TRACKER} is damaged" in train.refusal(*flags)
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_named_and_its_remedy_works(train, tmp_path):
     sound = tmp_path / "sound"
     whole = train(*self_resuming(sound, 3))
