@@ -1,4 +1,7 @@
-"""Pretrain a GPT with parallel removal. Takes Megatron's flags and `--dirgeo-site`; see docs/training.md."""
+"""Pretrain a GPT with parallel removal.
+
+It takes Megatron's flags and `--dirgeo-site`; see docs/how-to/training.md.
+"""
 
 from megatron_ext.training import main
 

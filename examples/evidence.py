@@ -1,4 +1,4 @@
-"""Reproduce docs/evidence.md with `dirgeo ab`, on the demo's model and text.
+"""Reproduce docs/explanation/evidence.md with `dirgeo ab`, on the demo's model and text.
 
     python examples/evidence.py OUT
 

@@ -1,6 +1,7 @@
 """Download the wheels that `make qualify` and the GPU tests need on an offline machine.
 
-That machine must have Python 3.12 on x86-64 Linux, torch, Triton and transformers. See docs/qualify.md.
+That machine must have Python 3.12 on x86-64 Linux, torch, Triton and transformers.
+See docs/how-to/qualify.md.
 """
 
 import argparse

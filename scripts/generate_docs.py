@@ -111,7 +111,7 @@ def updated_pages() -> dict[Path, str]:
         return f"<!-- generated: {block[1]} -->\n{generate()}\n<!-- end -->"
 
     pattern = re.compile(r"<!-- generated: (\w+) -->.*?<!-- end -->", re.DOTALL)
-    return {page: pattern.sub(regenerate, page.read_text(encoding="utf-8")) for page in DOCS.glob("*.md")}
+    return {page: pattern.sub(regenerate, page.read_text(encoding="utf-8")) for page in DOCS.rglob("*.md")}
 
 
 if __name__ == "__main__":

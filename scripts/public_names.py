@@ -1,7 +1,7 @@
 """List the names that every later release must keep, by their module under `megatron_ext`.
 
 They are every `__all__`, every import that a doc or an example shows, and every dotted path that a checkpoint
-stores. docs/api.md is generated from them, and tests/released holds them to their released arguments.
+stores. The API reference is generated from them, and tests/released holds them to their released arguments.
 """
 
 PUBLIC = {

@@ -16,7 +16,7 @@ from .checks import Checks, Context, Result, Status, Unavailable
 
 COPY_BANDWIDTH_TARGET = 0.8
 STEP_TIME_TARGETS = {"value-full": 0.02, "value-exclude-self": 0.037}
-"""The share of a step that the bytes moved predict; see docs/kernels.md."""
+"""The share of a step that the bytes moved predict; see docs/explanation/kernels.md."""
 MEMORY_TARGETS = dict.fromkeys(["value-full", "value-exclude-self"], 0.01)
 MIN_ROUNDS = 5
 """With fewer, a median is too noisy to hold against a target."""

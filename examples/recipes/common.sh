@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # shellcheck disable=SC2034  # the recipes use these arrays
-# What the recipes share. A later flag overrides an earlier one; docs/recipes.md lists the variables.
+# What the recipes share. A later flag overrides an earlier one; docs/how-to/recipes.md lists the variables.
 
 # shellcheck source=examples/recipes/environment.sh
 source "$(dirname -- "${BASH_SOURCE[0]}")/environment.sh"

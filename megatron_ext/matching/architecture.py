@@ -121,7 +121,7 @@ def _latent(settings: Settings) -> dict[str, Any]:
             raise DirgeoError(
                 "An older Megatron saved this latent attention without YaRN's original length, and releases "
                 "before 0.14 scaled it otherwise. Resume the run for a step with the YaRN flags that "
-                "docs/conversion.md gives for it, and export that checkpoint."
+                "docs/reference/families.md gives for it, and export that checkpoint."
             )
         stated["original_max_position_embeddings"] = settings.get("original_max_position_embeddings")
         return {**fields, "yarn": _yarn(settings, stated)}

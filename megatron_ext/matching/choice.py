@@ -87,7 +87,7 @@ def _holders(model: Architecture) -> list[tuple[ConvertibleFamily, Architecture]
         by_name, by_flag = zip(*[texts for count, *texts in misses if count == fewest][:2], strict=True)
         raise NotExportableError(
             f"No Hugging Face family computes this model. {'; '.join(by_name)}.\n"
-            "It can be run in Megatron only. docs/conversion.md lists the flags that each family takes.",
+            "It can be run in Megatron only. docs/reference/families.md lists each family's flags.",
             "; ".join(by_flag),
         )
     return sorted(holders, key=lambda x: (_has_idle_experts(x[0], model), len(refitted_fields(model, x[1]))))

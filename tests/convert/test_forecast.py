@@ -53,7 +53,7 @@ def forecast_and_outcome(train, folder, *flags):
     try:
         exported = export(folder / "run", folder / "out")
     except NotExportableError as error:
-        return line, f"NOT POSSIBLE: {error.obstacle}. See docs/conversion.md."
+        return line, f"NOT POSSIBLE: {error.obstacle}. See docs/reference/families.md."
     return line, f"as {exported.family}"
 
 

@@ -46,8 +46,8 @@ SMALLER = {
     r"^make bench$": "--dry-run",  # its parts: benchmarks.operation above, and tests/benchmarks
 }
 # Later pages use what earlier ones made.
-ORDER = ["data", "training", "conversion", "hugging-face", "comparing", "evaluation"]
-NAMES = [*(f"docs/{name}.md" for name in ORDER), *sorted(PAGES.keys() - {f"docs/{n}.md" for n in ORDER})]
+FIRST = [f"docs/how-to/{name}.md" for name in ("data", "training", "conversion", "hugging-face", "ab")]
+NAMES = [*FIRST, *sorted(PAGES.keys() - set(FIRST))]
 TASK = """task: piqa
 dataset_path: json
 dataset_kwargs: {data_files: {test: piqa.jsonl}}

@@ -32,9 +32,17 @@ def test_every_link_and_every_named_file_exists(name):
         assert (ROOT / path).exists() or (ROOT / "megatron_ext" / path).exists(), path
 
 
+def test_every_page_that_a_message_or_a_comment_names_exists():
+    folders = "megatron_ext", "benchmarks", "docker", "examples", "scripts", "tests", "tools"
+    files = [path for name in folders for kind in ("*.py", "*.sh") for path in (ROOT / name).rglob(kind)]
+    files += [*ROOT.glob("*.py"), ROOT / "Makefile", ROOT / "Dockerfile"]
+    named = {(page, path) for path in files for page in re.findall(r"\bdocs/[\w/-]+\.md", path.read_text())}
+    assert named and [(page, path) for page, path in named if page not in PAGES] == []
+
+
 def test_the_troubleshooting_page_quotes_real_messages():
     source = "".join(path.read_text() for path in (ROOT / "megatron_ext").rglob("*.py"))
-    symptoms = "".join(re.findall(r"^\| (`.*?) \|", PAGES["docs/troubleshooting.md"], re.MULTILINE))
+    symptoms = "".join(re.findall(r"^\| (`.*?) \|", PAGES["docs/how-to/troubleshooting.md"], re.MULTILINE))
     quoted = re.findall("`(.*?)`", symptoms)
     # The parts that are filled in when a message is made.
     pieces = (

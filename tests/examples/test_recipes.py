@@ -78,7 +78,7 @@ def test_is_the_papers_model_and_prints_its_parameter_count(name, tmp_path):
     body = layers * (4 * width**2 + 3 * width * inner + 2 * width) + width
     line = f"{body + 2 * 50304 * width:,} parameters, {body:,} without"
     assert line in outcome.log
-    assert f"{body + 2 * 50304 * width:,} | {body:,}" in (ROOT / "docs/recipes.md").read_text()
+    assert f"{body + 2 * 50304 * width:,} | {body:,}" in (ROOT / "docs/how-to/recipes.md").read_text()
     assert devices == {"meta"} and not (tmp_path / "run").exists()
     expected = {"num_attention_heads": heads, "train_iters": steps, "seed": 1337, "seq_length": 2048}
     expected |= {"global_batch_size": 256, "adam_beta1": 0.9, "adam_beta2": 0.95, "weight_decay": 0.1}

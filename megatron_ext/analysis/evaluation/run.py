@@ -93,7 +93,7 @@ def _check_vllm(models: Sequence[str | Path], edits: Sequence[Edit]) -> None:
     if not find_spec("vllm"):
         raise DirgeoError(
             "--backend vllm needs vLLM in dirgeo's environment. It pins torch, so make one for the two: "
-            "docs/serving.md says how."
+            "docs/how-to/serving.md says how."
         )
 
 

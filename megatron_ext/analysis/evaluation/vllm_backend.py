@@ -32,7 +32,9 @@ def served(name: str | Path, edit: Edit, settings: Settings) -> Iterator[VllmBac
         link_with_own_code(name, Path(folder), edit)
         options = {"dtype": settings.dtype or "auto", **(settings.vllm_args or {})}
         with (
-            explaining(f"vLLM could not start {name}", "Its log above has the cause. See docs/serving.md."),
+            explaining(
+                f"vLLM could not start {name}", "Its log above has the cause. See docs/how-to/serving.md."
+            ),
             _output_to_stderr(),
         ):
             backend = VllmBackend(folder, trust_remote_code=True, **options)

@@ -35,5 +35,5 @@ def export_forecast(args: Namespace, run: PretrainConfigContainer, edit: Edit, o
             preferred=origin.model_type if origin else None,
         )
     except NotExportableError as error:
-        return f"export: NOT POSSIBLE: {error.obstacle}. See docs/conversion.md."
+        return f"export: NOT POSSIBLE: {error.obstacle}. See docs/reference/families.md."
     return ", ".join([f"export: as {match.family.name}", *conditions])

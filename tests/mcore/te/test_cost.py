@@ -33,13 +33,15 @@ def test_an_edited_layer_saves_no_more_than_an_unedited_one(te):
         table
     )
     if te == CI_RELEASE:
-        assert_documented(table, "performance.md")
+        assert_documented(table, "reference/performance.md")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "backend"), [(1, "flash"), (2, "fused")], ids=["flash-attn", "CP"])
 def test_the_documented_memory_under_flash_attn_and_context_parallelism(ranks, backend):
-    assert_documented(on_ranks(lambda: saved(ranks, backend), ranks, te=CI_RELEASE)[0][1], "performance.md")
+    assert_documented(
+        on_ranks(lambda: saved(ranks, backend), ranks, te=CI_RELEASE)[0][1], "reference/performance.md"
+    )
 
 
 @pytest.mark.parametrize("te", RELEASES)
@@ -47,7 +49,7 @@ def test_no_copy_hides_in_the_bytes_moved(te):
     ((found, table),) = on_ranks(moved, te=te)
     assert max(found["`value-full`"]) == 11 and max(found["`value-exclude-self`"]) == 20, table
     if te == CI_RELEASE:
-        assert_documented(table, "kernels.md")
+        assert_documented(table, "explanation/kernels.md")
 
 
 def test_the_counts_see_a_copy_and_a_second_output():

@@ -1,4 +1,4 @@
-"""Every layout trains as one rank does. With `-s` the tests print the table of docs/parallelism.md."""
+"""Every layout trains as one rank does. With `-s` the tests print each one's differences."""
 
 from typing import NamedTuple
 

@@ -1,6 +1,6 @@
 """Every site trains on Transformer Engine (TE) as it does on one rank of the local backend.
 
-All of it runs on the stand-in for TE's binary. With `-s` the tests print the tables of docs/parallelism.md.
+All of it runs on the stand-in for TE's binary. With `-s` the tests print each layout's differences.
 """
 
 from functools import partial
