@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..geometry.functional import edit_residual
 from ..geometry.projection import Projection
+from ..settings.table import uses_cuda_graphs
 
 UpdateWithBias = tuple[Tensor, Tensor | None]
 AddToStream = Callable[[UpdateWithBias, Tensor, float], Tensor]
@@ -18,7 +19,7 @@ AddToStream = Callable[[UpdateWithBias, Tensor, float], Tensor]
 def stream_stays_in_place(config: TransformerConfig) -> bool:
     """These features free or reuse the memory of tensors by hand, without asking who else has saved them."""
     offloading = config.fine_grained_activation_offloading or config.cpu_offloading
-    return not (offloading or config.overlap_moe_expert_parallel_comm or config.cuda_graph_impl != "none")
+    return not (offloading or config.overlap_moe_expert_parallel_comm or uses_cuda_graphs(config))
 
 
 @dataclass(frozen=True)

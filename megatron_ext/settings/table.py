@@ -18,6 +18,17 @@ def uses_te_attention(config: Any) -> bool:
     return config.transformer_impl != "local" and value_name(config.attention_backend) != "local"
 
 
+def uses_cuda_graphs(settings: Any) -> bool:
+    """Tell whether the layers run in CUDA graphs, from a `TransformerConfig` or from the arguments.
+
+    Megatron translates the older flags into `cuda_graph_impl` only when it validates the arguments.
+    """
+    given = vars(settings)
+    scopes = given.get("cuda_graph_scope_deprecated") or given.get("cuda_graph_modules") or ()
+    by_older_flag = given.get("enable_cuda_graph") or given.get("external_cuda_graph")
+    return settings.cuda_graph_impl != "none" or bool(by_older_flag) or "full_iteration" in scopes
+
+
 def value_name(value: Any) -> Any:
     """Return an enum's name, and any other value as it is."""
     return getattr(value, "name", value)

@@ -9,6 +9,7 @@ from megatron.training.config import PretrainConfigContainer
 
 from ..errors import DirgeoError
 from ..mcore.meter import GeometryMeter, why_attention_is_unmeasurable
+from ..settings.table import uses_cuda_graphs
 from ..telemetry_tags import MEASURES, tag_prefix
 from .step.batch import is_packed
 
@@ -20,7 +21,7 @@ def check_telemetry(run: PretrainConfigContainer) -> list[str]:
         raise DirgeoError(
             "--dirgeo-log-interval has nowhere to write. Pass --tensorboard-dir or --wandb-project."
         )
-    if config.cuda_graph_impl != "none":
+    if uses_cuda_graphs(config):
         raise DirgeoError(
             "--dirgeo-log-interval cannot see into --cuda-graph-impl's graphs. Drop one of the two."
         )

@@ -13,6 +13,7 @@ from megatron.core.transformer.utils import is_layer_window_attention
 from megatron.core.utils import is_te_min_version
 
 from ...errors import Refusal, refuse_all
+from ...settings.table import uses_cuda_graphs
 from ..step.documents import context_ranks, pads_documents
 
 DOCUMENTS = "--dataloader-inter-document-masking"
@@ -281,9 +282,7 @@ def _padded_document_rules(args: Namespace) -> Iterator[Refusal]:
     )
     fixed_shapes = {
         "--tp-comm-overlap": args.tp_comm_overlap,
-        "--cuda-graph-impl": args.cuda_graph_impl != "none"
-        or args.enable_cuda_graph
-        or args.external_cuda_graph,
+        "--cuda-graph-impl": uses_cuda_graphs(args),
         f"--moe-token-dispatcher-type {args.moe_token_dispatcher_type}": (
             args.num_experts and args.moe_token_dispatcher_type == "allgather"
         ),

@@ -7,6 +7,7 @@ import torch
 from megatron.core.optimizer.emerging_optimizers import HAVE_EMERGING_OPTIMIZERS
 
 from ...errors import Refusal, refuse_all
+from ...settings.table import uses_cuda_graphs
 
 
 def check_features(args: Namespace) -> None:
@@ -43,7 +44,7 @@ def _flag_rules(args: Namespace) -> Iterator[Refusal]:
 
 def _without_gpu(args: Namespace) -> Iterator[Refusal]:
     features = {
-        "--cuda-graph-impl": args.cuda_graph_impl != "none",
+        "--cuda-graph-impl": uses_cuda_graphs(args),
         "--use-nccl-ub": args.nccl_ub,
         "--use-sharp": args.use_sharp,
         "--optimizer-cuda-graph": args.optimizer_cuda_graph,

@@ -15,6 +15,7 @@ from megatron.core import parallel_state
 from megatron.training.callbacks import Callback, CallbackContext
 
 from ...errors import DirgeoError
+from ...settings.table import uses_cuda_graphs
 
 SECONDS_TO_EXIT_AFTER_A_FAILURE = 60
 
@@ -23,7 +24,7 @@ class Shutdown(Callback):
     """A context manager around `pretrain`, which must also get it as a callback."""
 
     def __init__(self, args: Namespace) -> None:
-        self.uses_graphs = args.cuda_graph_impl != "none" or args.optimizer_cuda_graph
+        self.uses_graphs = uses_cuda_graphs(args) or args.optimizer_cuda_graph
         self.has_trained = self.loop_ended = False
         if self.uses_graphs and args.exit_signal_handler_for_training:
             raise DirgeoError(

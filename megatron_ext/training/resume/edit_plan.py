@@ -10,6 +10,7 @@ from ...edit_flags import FLAGS, given_edit_flags
 from ...errors import DirgeoError
 from ...geometry.edit import NONE, TRAINING_SITES, Edit
 from ...geometry.ramp import Ramp
+from ...settings.table import uses_cuda_graphs
 from ..flags import PREFIX
 from .start import Start
 
@@ -131,9 +132,7 @@ def _as_saved(start: Start, target: Edit, step: int, steps: int) -> EditPlan:
 
 
 def _checked(plan: EditPlan, args: Namespace) -> EditPlan:
-    if plan.is_ramping and (
-        args.cuda_graph_impl != "none" or args.enable_cuda_graph or args.external_cuda_graph
-    ):
+    if plan.is_ramping and uses_cuda_graphs(args):
         raise DirgeoError(
             "A CUDA graph would replay the scales of the step at which it was captured. Train through the "
             "ramp without --cuda-graph-impl, and add it when you resume."

@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from ...errors import Refusal, refuse_all
-from ...settings.table import ROWS
+from ...settings.table import ROWS, uses_cuda_graphs
 
 NATIVE = "Drop --deepspeed and pass --use-distributed-optimizer, which is Megatron's own ZeRO-1"
 EITHER = "Drop one of the two"
@@ -26,7 +26,7 @@ def _rules(args: Namespace, stage: int, offload: bool) -> Iterator[tuple[object,
     yield args.optimizer != "adam", f"--optimizer {args.optimizer}", "Drop --deepspeed"
     yield args.fp8, "--fp8-format", NATIVE
     yield args.fp4, "--fp4-format", NATIVE
-    yield args.cuda_graph_impl != "none", "--cuda-graph-impl", NATIVE
+    yield uses_cuda_graphs(args), "--cuda-graph-impl", NATIVE
     yield args.rerun_mode == "report_determinism_stats", f"--rerun-mode {args.rerun_mode}", NATIVE
     yield args.loss_scale and not args.fp16, "--loss-scale but no --fp16", "Drop --loss-scale"
     yield args.ckpt_format != "torch_dist", f"--ckpt-format {args.ckpt_format}", "Use torch_dist"
