@@ -24,11 +24,11 @@ from megatron_ext import Edit
 from megatron_ext.checkpoints.record import ARGUMENT
 from megatron_ext.cli.shared import console
 from megatron_ext.convert import Verifier, export_checkpoint
-from megatron_ext.convert.megatron.flags import arguments_for
 from megatron_ext.convert.megatron.keys import place_to_write
 from megatron_ext.convert.megatron.shard_writer import ShardWriter
 from megatron_ext.families import llama, mixtral
 from megatron_ext.families.common.architecture import Architecture
+from megatron_ext.matching.megatron_flags.write import arguments_for
 
 from .memory import peak_resident_mib
 

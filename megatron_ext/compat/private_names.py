@@ -29,7 +29,7 @@ PRIVATE_NAMES = {
         for kernel in ("efficient_attention", "flash_attention", "flash_attention_for_cpu")
         for direction in ("", "_backward")
     ),
-    "transformers:PreTrainedConfig": "_attn_implementation",
+    "transformers:PreTrainedConfig": "_attn_implementation _experts_implementation",
     "transformers:PreTrainedModel": "_can_set_experts_implementation _supports_flash_attn",
     "transformers:PreTrainedTokenizerFast": "_encode_plus",
     "lm_eval.models.huggingface:HFLM": "_loglikelihood_tokens",

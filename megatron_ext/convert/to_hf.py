@@ -15,7 +15,7 @@ from ..families.common.weights import Weight
 from ..files import MODEL, check_disk, check_output_folder, staged
 from ..geometry.edit import Edit
 from ..hf import attach_edit
-from ..hf.modeling_dirgeo import stock_names
+from ..hf.carried.modeling_dirgeo import stock_names
 from ..matching.choice import Match, match_family
 from ..matching.config import config_entries
 from ..matching.saved_settings import SavedSettings

@@ -24,12 +24,12 @@ from ..geometry.edit import VALUE_EXCLUDE_SELF, Edit
 from ..hf import load_tokenizer, read_config
 from ..hf.folder import has_tokenizer
 from ..matching.config import architecture_of
+from ..matching.megatron_flags.write import arguments_for, as_megatron_has_it, flags_for
 from ..matching.tokenizer import ASSETS, HUGGING_FACE, NULL
 from ..tokenizer import vocabulary_size
 from .huggingface.generation import origin_of
 from .huggingface.reader import FamilyReader
 from .huggingface.trained_as import trained_architecture
-from .megatron.flags import arguments_for, as_megatron_has_it, flags_for
 from .megatron.keys import extra_state_key, place_to_write
 from .megatron.shard_writer import ShardWriter
 from .refit import Refit

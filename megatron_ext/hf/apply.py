@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 
 from ..errors import DirgeoError
 from ..geometry.edit import Edit
-from .hooks import install
-from .interface import set_until
+from .carried.hooks import install
+from .carried.interface import set_until
 
 
 def apply_edit(model: nn.Module, edit: Edit) -> "AppliedEdit":

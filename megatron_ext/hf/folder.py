@@ -10,11 +10,11 @@ from typing import Any
 from ..errors import DirgeoError
 from ..files import MODEL, check_output_folder, check_writable, staged
 from ..geometry.edit import Edit
-from .carried_code import write_code
-from .guards import EDIT_KEY
+from .carried.carried_code import write_code
+from .carried.guards import EDIT_KEY
+from .carried.modeling_dirgeo import identity, stock_names
 from .loading import check_editable, load_tokenizer, read_config
 from .model_files import find_file, read_json, weight_files
-from .modeling_dirgeo import identity, stock_names
 
 TOKENIZER_FILES = (
     "tokenizer.json",

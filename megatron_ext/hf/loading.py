@@ -21,9 +21,9 @@ from ..errors import DirgeoError, explaining
 from ..families import EDIT_POINTS
 from ..geometry.edit import NONE, Edit
 from ..tokenizer import read_tokenizer
-from .guards import EDIT_KEY
-from .layers import EDITED_PREFIX, check_edit
-from .modeling_dirgeo import edited_classes, identity, stock_names
+from .carried.guards import EDIT_KEY
+from .carried.layers import EDITED_PREFIX, check_edit
+from .carried.modeling_dirgeo import edited_classes, identity, stock_names
 
 
 def read_config(path_or_name: str | Path) -> tuple[PreTrainedConfig, Edit]:

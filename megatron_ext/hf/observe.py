@@ -17,11 +17,11 @@ from ..geometry.attention import own
 from ..geometry.projection import Diagonal
 from ..geometry.torch_attention import by_head, torch_kernel
 from ..geometry.torch_passes import self_attention_weight, widen
-from .interface import pass_to_attention, route_attention
-from .layer_edit import Arguments, BranchTap
-from .layers import find_decoder
-from .masks import Mask
-from .value_sites import attention_weights
+from .carried.interface import pass_to_attention, route_attention
+from .carried.layer_edit import Arguments, BranchTap
+from .carried.layers import find_decoder
+from .carried.masks import Mask
+from .carried.value_sites import attention_weights
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from ..families.common.architecture import Architecture
 from ..families.common.family import ConvertibleFamily
 from ..families.common.mlp import ExpertMLP
 from ..quiet import quiet_transformers
-from .architecture import architecture_from
 from .config import architecture_of, config_entries
 from .differences import lost_fields, name_losses, refitted_fields
+from .megatron_flags.read import architecture_from
 from .obstacles import NotExportableError
 from .saved_settings import SavedSettings
 from .tokenizer import is_replaced

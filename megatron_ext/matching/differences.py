@@ -5,6 +5,7 @@ from typing import Any
 
 from ..families.common.architecture import BIASES, DROPOUTS, Architecture
 from ..families.common.family import ConvertibleFamily
+from ..settings.setting import flag_of
 from .obstacles import as_flag, listed
 
 # Field -> whether a model with the first value can be given the second. `convert/refit.py` makes the weights.
@@ -37,9 +38,7 @@ _FLAGS = {
     "mlp_bias": "no --disable-bias-linear",
     "yarn": "YaRN (--rotary-scaling-factor)",
     "moe_experts_in_group_score": "a --moe-router-topk that is not twice --moe-router-group-topk",
-    **{
-        name: f"this --{_ARGUMENTS[name].replace('_', '-')}" for name in _ARGUMENTS if name.endswith("layers")
-    },
+    **{name: f"this {flag_of(_ARGUMENTS[name])}" for name in _ARGUMENTS if name.endswith("layers")},
     "rope_scaling_factor": "--use-rope-scaling",
 }
 # Field -> how the fields begin that are only its details.

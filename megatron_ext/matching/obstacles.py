@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..errors import DirgeoError
+from ..settings.setting import flag_of
 
 
 class NotExportableError(DirgeoError):
@@ -16,7 +17,7 @@ class NotExportableError(DirgeoError):
 
 def as_flag(name: str, value: Any) -> str:
     """Spell a setting as a flag, or as the lack of one."""
-    flag = f"--{name.strip('_').replace('_', '-')}"
+    flag = flag_of(name)
     if value is None or isinstance(value, bool):
         return flag if value else f"no {flag}"
     return f"{flag} {' '.join(map(str, value)) if isinstance(value, list | tuple) else value}"

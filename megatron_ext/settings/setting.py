@@ -10,6 +10,15 @@ from ..geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, VALUE_EXCLUDE_SELF, VAL
 OFF = (None, False)  # 0 equals False, and so counts too
 VALUE, EXCLUDE_SELF = (VALUE_FULL, VALUE_EXCLUDE_SELF), (VALUE_EXCLUDE_SELF,)
 RESIDUAL = (RESIDUAL_ATTN, RESIDUAL_MLP)
+_OTHER_FLAGS = {
+    "layernorm_epsilon": "--norm-epsilon",
+    "layernorm_zero_centered_gamma": "--apply-layernorm-1p",
+}
+
+
+def flag_of(name: str) -> str:
+    """Spell the flag that sets an argument."""
+    return _OTHER_FLAGS.get(name) or f"--{name.strip('_').replace('_', '-')}"
 
 
 class Effect(Enum):
@@ -34,7 +43,7 @@ class Conflict:
     sites: tuple[str, ...]
     reason: str
     remedy: str = "Turn it off"
-    shown: str = "--{flag}"
+    shown: str = "{flag}"
     """How a message names the setting. `{name}`, `{flag}` and `{value}` are filled in."""
     when: Callable[[Any], object] | None = None
     """Is given the `TransformerConfig`. By default, the conflict holds whenever the setting is on."""
@@ -69,4 +78,4 @@ class Setting:
         return any(item not in self.off for item in (value if isinstance(value, list) else [value]))
 
     def label(self, conflict: Conflict, value: object = "") -> str:
-        return conflict.shown.format(name=self.name, flag=self.name.replace("_", "-"), value=value).strip()
+        return conflict.shown.format(name=self.name, flag=flag_of(self.name), value=value).strip()

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .setting import flag_of
 from .table import SETTINGS
 
 type Arguments = Mapping[str, Any]
@@ -126,5 +127,5 @@ def why_unused(name: str, arguments: Arguments) -> str | None:
     if setting and setting.ignored:
         return "Megatron never reads it"
     if setting and setting.needs and not arguments.get(setting.needs):
-        return f"only read with --{setting.needs.replace('_', '-')}"
+        return f"only read with {flag_of(setting.needs)}"
     return None

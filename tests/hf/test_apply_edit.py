@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from megatron_ext import DirgeoError, Edit
 from megatron_ext.families import FAMILIES
-from megatron_ext.hf import apply_edit, load_model, load_tokenizer, masks
+from megatron_ext.hf import apply_edit, load_model, load_tokenizer
+from megatron_ext.hf.carried import masks
 from tests.support.hf_models import densely_edited, tiny_model, tokens
 
 CLOSE = {"atol": 1e-4, "rtol": 0}

@@ -5,7 +5,8 @@ from torch.testing import assert_close
 from megatron_ext import Edit
 from megatron_ext.families import FAMILIES
 from megatron_ext.geometry import reference
-from megatron_ext.hf import apply_edit, masks
+from megatron_ext.hf import apply_edit
+from megatron_ext.hf.carried import masks
 from megatron_ext.hf.observe import observe
 from tests.support.hf_models import tiny_model, tokens
 

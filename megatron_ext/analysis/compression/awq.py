@@ -21,7 +21,7 @@ from transformers import (
 from ...compat.without_gpu.pinned_memory import unpinned_without_accelerator
 from ...errors import DirgeoError
 from ...geometry.edit import Edit
-from ...hf.hooks import install
+from ...hf.carried.hooks import install
 from .wanda import input_widths
 
 # For these llmcompressor knows which layers to rescale. On any other it would only round.

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...errors import DirgeoError
 from ...geometry.edit import DROP_DIAGONAL, NONE, RESIDUAL_ATTN, VALUE_EXCLUDE_SELF, VALUE_FULL, Edit
+from ...settings.setting import flag_of
 
 # Preset -> harness task -> shots. RULER needs none: it is a group of the harness's own.
 PRESETS = {
@@ -50,7 +51,7 @@ class Settings:
             raise DirgeoError(f"dirgeo eval does not pass {taken[0]} on to vLLM. Take it out of --vllm-args.")
         for name, least in ("batch_size", 1), ("limit", 1), ("num_fewshot", 0):
             if (value := getattr(self, name)) is not None and value < least:
-                raise DirgeoError(f"--{name.replace('_', '-')} must be {least} or more, not {value}.")
+                raise DirgeoError(f"{flag_of(name)} must be {least} or more, not {value}.")
 
 
 def paper_table(**changes: Any) -> list[Edit]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...hf.interface import set_until
+from ...hf.carried.interface import set_until
 from .stages import TOLERANCE, DivergenceError, relative_errors
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import transformers
 from torch import nn
 
-from ..errors import DirgeoError
-from ..geometry.edit import Edit
+from ...errors import DirgeoError
+from ...geometry.edit import Edit
 
 EDIT_KEY = "dirgeo_edit"
 BUILDING = "_dirgeo_building"
@@ -49,9 +49,10 @@ def _is_stock_architecture(name: str) -> bool:
 def building_edited(config: Any) -> Iterator[None]:
     """Let stock classes be built from this config, as the parts of a class that will edit them."""
     _watch_for_stock_classes()
-    for guard, refusal in STOCK_CLASS_GUARDS.items():
-        if getattr(config, f"_{guard}") == refusal:
-            setattr(config, f"_{guard}", None)
+    if config._attn_implementation == _REFUSAL:
+        config._attn_implementation = None
+    if config._experts_implementation == _REFUSAL:
+        config._experts_implementation = None
     outer = getattr(config, BUILDING, False)
     setattr(config, BUILDING, True)
     try:

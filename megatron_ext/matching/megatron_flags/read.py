@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import DirgeoError
-from ..families.common.architecture import TANH_GELU, Architecture, Yarn
-from .obstacles import NotExportableError
-from .saved_settings import target_of
+from ...errors import DirgeoError
+from ...families.common.architecture import TANH_GELU, Architecture, Yarn
+from ..obstacles import NotExportableError
+from ..saved_settings import target_of
 
 type Settings = Mapping[str, Any]
 

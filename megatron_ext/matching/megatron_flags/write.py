@@ -6,6 +6,7 @@ from typing import Any
 
 from ...families.common.architecture import TANH_GELU, Architecture, Yarn
 from ...families.common.config_rules import refuse
+from ...settings.setting import flag_of
 
 # (activation, gated) -> arguments. Megatron's fused GELU is the tanh form.
 _ACTIVATIONS: dict[tuple[str, bool], dict[str, bool]] = {
@@ -32,10 +33,6 @@ _OFF_FLAGS = {
     "add_bias_linear": "--disable-bias-linear",
     "bias_gelu_fusion": "--no-bias-gelu-fusion",
     "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
-}
-_OTHER_FLAGS = {
-    "layernorm_epsilon": "--norm-epsilon",
-    "layernorm_zero_centered_gamma": "--apply-layernorm-1p",
 }
 
 
@@ -153,7 +150,7 @@ def _pattern(layers: tuple[int, ...], num_layers: int) -> list[int] | None:
 def flags_for(arguments: Mapping[str, Any]) -> list[str]:
     words = []
     for name, value in arguments.items():
-        flag = _OTHER_FLAGS.get(name, f"--{name.replace('_', '-')}")
+        flag = flag_of(name)
         if name in _OFF_FLAGS:
             words += [] if value else [_OFF_FLAGS[name]]
         elif isinstance(value, bool):

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from ..errors import DirgeoError
-from ..geometry.edit import Edit
+from ...errors import DirgeoError
+from ...geometry.edit import Edit
 from .continuous_batching import allow_continuous_batching
 from .interface import route_attention, set_until
 from .layer_edit import Arguments, LayerEdit

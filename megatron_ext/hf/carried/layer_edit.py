@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..errors import DirgeoError
-from ..families.common.edit_points import Branch, EditPoints
-from ..geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, Edit
-from ..geometry.functional import edit_residual
-from ..geometry.projection import Projection
-from ..geometry.selection import ALL
+from ...errors import DirgeoError
+from ...families.common.edit_points import Branch, EditPoints
+from ...geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, Edit
+from ...geometry.functional import edit_residual
+from ...geometry.projection import Projection
+from ...geometry.selection import ALL
 from .handover import Handover
 from .interface import pass_to_attention
 

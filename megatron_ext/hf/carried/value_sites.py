@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from ..geometry.attention import edited_attention, own
-from ..geometry.edit import DROP_DIAGONAL, VALUE_EXCLUDE_SELF, VALUE_FULL, Edit
-from ..geometry.functional import edit_value
-from ..geometry.projection import Projection
-from ..geometry.torch_attention import by_head, plain_attention, torch_kernel
-from ..geometry.torch_passes import widen
+from ...geometry.attention import edited_attention, own
+from ...geometry.edit import DROP_DIAGONAL, VALUE_EXCLUDE_SELF, VALUE_FULL, Edit
+from ...geometry.functional import edit_value
+from ...geometry.projection import Projection
+from ...geometry.torch_attention import by_head, plain_attention, torch_kernel
+from ...geometry.torch_passes import widen
 from .masks import Mask
 
 

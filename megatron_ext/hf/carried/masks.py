@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import sdpa_mask
 
-from ..errors import DirgeoError
-from ..geometry.torch_attention import causal_mask
+from ...errors import DirgeoError
+from ...geometry.torch_attention import causal_mask
 
 BLOCK_QUERIES = 512
 _NO_BIAS = (

@@ -23,7 +23,7 @@ from transformers.conversion_mapping import (
 )
 from transformers.modeling_layers import GenericForSequenceClassification
 
-from ..families import EDIT_POINTS
+from ...families import EDIT_POINTS
 from .carried_code import ENTRY, write_code
 from .guards import BUILDING, EDIT_KEY, STOCK_CLASS_GUARDS, ConfigWatch, building_edited, check_config_entry
 from .hooks import install

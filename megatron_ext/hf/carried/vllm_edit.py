@@ -12,9 +12,9 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from ..errors import DirgeoError
-from ..families.common.edit_points import EditPoints
-from ..geometry.edit import Edit
+from ...errors import DirgeoError
+from ...families.common.edit_points import EditPoints
+from ...geometry.edit import Edit
 from .layer_edit import Arguments, LayerEdit
 from .vllm_attention import edited_attention
 

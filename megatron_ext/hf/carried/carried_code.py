@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ..families import EDIT_POINTS
+from ...families import EDIT_POINTS
 
 ENTRY = "modeling_dirgeo"
 _IMPORT = re.compile(r"^from (\.+)((?:\w+\.)*)(\w+) import ", re.MULTILINE)

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ..errors import DirgeoError
-from ..geometry.edit import VALUE_EXCLUDE_SELF
-from ..geometry.projection import Projection
-from ..geometry.torch_passes import edit_groups
+from ...errors import DirgeoError
+from ...geometry.edit import VALUE_EXCLUDE_SELF
+from ...geometry.projection import Projection
+from ...geometry.torch_passes import edit_groups
 from .layer_edit import LayerEdit
 
 _WIDEST_HEAD = 576

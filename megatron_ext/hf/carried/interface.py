@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedConfig
 
-from ..errors import DirgeoError
-from ..geometry.edit import Edit
-from ..geometry.projection import Projection
+from ...errors import DirgeoError
+from ...geometry.edit import Edit
+from ...geometry.projection import Projection
 from .decoding import can_decode, decode
 from .masks import Mask, as_mask, describe_mask, paged_mask
 from .value_sites import attend

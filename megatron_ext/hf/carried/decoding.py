@@ -7,9 +7,9 @@ tokens, so that the kernel reads the group's keys and values once.
 import torch
 from torch import Tensor
 
-from ..geometry.edit import VALUE_FULL, Edit
-from ..geometry.projection import Projection
-from ..geometry.torch_passes import edit_groups, narrow, widen
+from ...geometry.edit import VALUE_FULL, Edit
+from ...geometry.projection import Projection
+from ...geometry.torch_passes import edit_groups, narrow, widen
 from .masks import Mask
 
 
