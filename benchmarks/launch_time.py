@@ -15,9 +15,10 @@ import torch
 
 from megatron_ext.geometry import dispatch
 from megatron_ext.geometry.triton import launch_cache, operators, passes, tiles
+from megatron_ext.qualify.speed import operation
+from megatron_ext.qualify.speed.timing import Call
 
-from . import operation
-from .timing import Call, argument_parser, compare, report
+from .timing import argument_parser, compare, report
 
 SITES = ("value-full", "value-exclude-self", "residual")
 SHAPE, TOKENS, LAUNCHES = "1.4B", 64, 1000

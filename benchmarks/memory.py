@@ -6,14 +6,13 @@ from pathlib import Path
 
 import torch
 
+from megatron_ext.qualify.speed.timing import peak_gpu_bytes
+
 
 def peak_tensor_bytes(call: Callable[[], object], device: str) -> int:
     """The most that torch's allocator holds for `call` at once, the kernels' scratch space included."""
     if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        held = torch.cuda.memory_allocated()
-        call()
-        return torch.cuda.max_memory_allocated() - held
+        return peak_gpu_bytes(call)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
         call()
     events = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]

@@ -1,15 +1,12 @@
-"""Time variants of the same work against each other, and report them as a table, JSON and a plot."""
+"""Give the benchmarks their options, and report their timings as a table, JSON and a plot."""
 
 import argparse
 import json
-import math
 import platform
-import random
 import re
-import statistics
-import time
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,45 +15,13 @@ import torch
 from megatron_ext.cli.shared import console
 from megatron_ext.cli.shared.progress import ProgressDisplay
 from megatron_ext.files import staged
-
-from .memory import peak_tensor_bytes
+from megatron_ext.qualify.speed import timing
+from megatron_ext.qualify.speed.timing import Call, Timing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
-SAMPLE_SECONDS = 0.02
-"""A sample repeats a call until it lasts this long, so that the timer and the final wait do not count."""
-SPARE_SECONDS = 2
-"""What `compare` leaves its caller before a deadline, beyond the time of one more round."""
-
-Call = Callable[[], object]
-
-
-@dataclass(frozen=True)
-class Spread:
-    """A median between its quartiles."""
-
-    low: float
-    median: float
-    high: float
-
-    @classmethod
-    def of(cls, samples: list[float]) -> "Spread":
-        return cls(*statistics.quantiles(samples, n=4, method="inclusive"))
-
-    def __format__(self, spec: str) -> str:
-        return f"{self.median:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
-
-
-@dataclass(frozen=True)
-class Timing:
-    milliseconds: Spread
-    ratio: Spread
-    """To the first variant, taken within each round, so that a machine's drift cancels."""
-    peak_bytes: int | None
-    """The most GPU memory that a call allocates beyond what was held before it."""
-    rounds: int
 
 
 def argument_parser(description: str | None, rounds: int = 30) -> argparse.ArgumentParser:
@@ -76,36 +41,10 @@ def argument_parser(description: str | None, rounds: int = 30) -> argparse.Argum
     return parser
 
 
-def compare(
-    title: str, variants: Mapping[str, Call], options: argparse.Namespace, deadline: float = math.inf
-) -> dict[str, Timing]:
-    """Time each variant once per round, in shuffled order. The first one is the baseline.
-
-    After two rounds it stops early if it must, to return before `time.monotonic()` reaches `deadline`.
-    """
-    on_gpu = options.device == "cuda"
-    samples: dict[str, list[float]] = {name: [] for name in variants}
+def compare(title: str, variants: Mapping[str, Call], options: argparse.Namespace) -> dict[str, Timing]:
     with ProgressDisplay() as progress:
-        repeats = {name: _warm_up(call, on_gpu) for name, call in variants.items()}
-        peaks = {name: peak_tensor_bytes(call, "cuda") for name, call in variants.items() if on_gpu}
-        shuffler, started = random.Random(0), time.monotonic()
-        for done in range(options.rounds):
-            now = time.monotonic()
-            if done >= 2 and now + 2 * (now - started) / done + SPARE_SECONDS > deadline:
-                break
-            for name in shuffler.sample(list(variants), len(variants)):
-                samples[name].append(1e3 * _seconds(variants[name], repeats[name], on_gpu))
-            progress.stage(title, (done + 1) / options.rounds)
-    baseline = next(iter(samples.values()))
-    return {
-        name: Timing(
-            Spread.of(own),
-            Spread.of([a / b for a, b in zip(own, baseline, strict=True)]),
-            peaks.get(name),
-            len(own),
-        )
-        for name, own in samples.items()
-    }
+        show = partial(progress.stage, title)
+        return timing.compare(variants, options.device, options.rounds, progress=show)
 
 
 def report(
@@ -148,24 +87,6 @@ def _rounds(text: str) -> int:
     return int(text)
 
 
-def _warm_up(call: Call, on_gpu: bool) -> int:
-    """Get compilation and first allocations done; return how many calls make a sample."""
-    _seconds(call, 2, on_gpu)
-    return math.ceil(SAMPLE_SECONDS / _seconds(call, 1, on_gpu))
-
-
-def _seconds(call: Call, repeats: int, on_gpu: bool) -> float:
-    # With one thread, CPU time is the wall-clock time less what other processes took.
-    clock = time.process_time if not on_gpu and torch.get_num_threads() == 1 else time.perf_counter
-    wait = torch.cuda.synchronize if on_gpu else torch.cpu.synchronize
-    wait()
-    start = clock()
-    for _ in range(repeats):
-        call()
-    wait()
-    return (clock() - start) / repeats
-
-
 def _mebibytes(count: int | None) -> str:
     return "-" if count is None else f"{count / 2**20:.0f}"
 
@@ -179,7 +100,7 @@ def _machine(device: str) -> str:
 
 
 def _plot(cases: Mapping[str, Mapping[str, Timing]], title: str) -> "Figure":
-    from matplotlib.figure import Figure  # here, since `make qualify` runs without matplotlib
+    from matplotlib.figure import Figure  # here, since its import is slow
 
     heights = [len(timings) + 2 for timings in cases.values()]
     figure = Figure(figsize=(8, 0.8 + 0.28 * sum(heights)), layout="constrained")

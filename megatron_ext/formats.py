@@ -47,5 +47,6 @@ TRAINED_AS = Format("dirgeo-trained-as")
 RAMP = Format("dirgeo-ramp")
 EXPERIMENT = Format("dirgeo-ab")
 EVALUATION = Format("dirgeo-evaluation")
+QUALIFICATION = Format("dirgeo-qualify")
 SWEEP_PROGRESS = Format("dirgeo-sweep-progress")
 REPORTS = {kind: Format(f"dirgeo-{kind}") for kind in ("comparison", "sweep", "profile", "compression")}

@@ -22,8 +22,9 @@ from tests.support.training import TINY
 # A piece of a block -> what checks those commands in its place.
 ELSEWHERE = {
     "make demo": "tests/demo/test_demo.py",  # and `make test` is the quick part of this run
-    "make qualify": "tests/benchmarks/test_command.py",
-    "make bundle": "tests/benchmarks/test_bundle.py",
+    "make qualify": "tests/qualify/test_command.py",
+    "dirgeo qualify": "tests/qualify/test_command.py",
+    "make bundle": "tests/qualify/test_bundle.py",
     "docker build": "tests/examples/test_docker.py",
     "hostfile.sh": "tests/examples/test_jobs.py",
     "sbatch": "tests/examples/test_slurm.py",
@@ -43,7 +44,7 @@ SMALLER = {
     r"benchmarks\.hf_edit": "--rounds 3 --output results",
     r"benchmarks\.operation": "--rounds 3 --output results",
     r"/pytest ": "--collect-only",  # `make test-full` runs those tests themselves
-    r"^make bench$": "--dry-run",  # its parts: benchmarks.operation above, and tests/benchmarks
+    r"^make bench$": "--dry-run",  # its parts: benchmarks.operation above, and tests/qualify
 }
 # Later pages use what earlier ones made.
 FIRST = [f"docs/how-to/{name}.md" for name in ("data", "training", "conversion", "hugging-face", "ab")]

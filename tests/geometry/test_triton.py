@@ -12,11 +12,11 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from benchmarks import operation
 from megatron_ext.errors import DirgeoError
 from megatron_ext.geometry import dispatch, torch_passes
 from megatron_ext.geometry.projection import Diagonal, KernelNeeds, Projection
 from megatron_ext.geometry.triton import passes
+from megatron_ext.qualify.speed import operation
 from tests.support.kernel_checks import TwinRanks
 from tests.support.triton_offline import compile_launches
 

@@ -15,9 +15,10 @@ import torch
 import triton
 import triton.language as tl
 
-from benchmarks import launch_time, operation
+from benchmarks import launch_time
 from megatron_ext.geometry.projection import Projection
 from megatron_ext.geometry.triton import launch_cache, tiles
+from megatron_ext.qualify.speed import operation
 from tests.support.cuda_driver import StandInDriver
 
 

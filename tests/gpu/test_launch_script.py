@@ -8,15 +8,17 @@ import os
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks.qualify.short_training import SCRIPT, VOCABULARY
 from megatron_ext.analysis.curves import TRAINING_LOSS, read_log
 from megatron_ext.geometry.edit import TRAINING_SITES, Edit
+from megatron_ext.qualify.correctness.training import VOCABULARY, write_tokens
 
+SCRIPT = Path(__file__).parents[2] / "pretrain_gpt_dirgeo.py"
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ON_GPU = [pytest.mark.gpu, NEEDS_GPU]
 NEEDS_TE = pytest.mark.skipif(not find_spec("transformer_engine"), reason="needs Transformer Engine")
@@ -48,7 +50,7 @@ def python(*arguments):
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     prefix = tmp_path_factory.mktemp("data") / "tokens"
-    python("-c", f"from benchmarks.qualify.short_training import write_tokens; write_tokens({str(prefix)!r})")
+    python("-c", f"from {write_tokens.__module__} import write_tokens; write_tokens({str(prefix)!r})")
     return prefix
 
 

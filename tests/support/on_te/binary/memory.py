@@ -4,6 +4,8 @@ from functools import wraps
 
 import torch
 
+from tests.support.on_te.cuda_graphs import launch
+
 SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, *SIXTEEN_BITS)
 
@@ -12,7 +14,7 @@ def kernel(function):
     @wraps(function)
     def run(*args, **kwargs):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return function(*args, **kwargs)
+            return launch(function, *args, **kwargs)
 
     return run
 

@@ -4,7 +4,13 @@ import torch
 
 from .memory import FLOATS, kernel, require, require_contiguous, require_dtype, write
 
-__all__ = ["multi_tensor_adam", "multi_tensor_l2norm", "multi_tensor_scale", "multi_tensor_scale_tensor"]
+__all__ = [
+    "multi_tensor_adam",
+    "multi_tensor_adam_capturable",
+    "multi_tensor_l2norm",
+    "multi_tensor_scale",
+    "multi_tensor_scale_tensor",
+]
 
 
 @kernel
@@ -49,6 +55,19 @@ def multi_tensor_adam(chunk_size, skip, lists, lr, beta1, beta2, eps, step, adam
         write(mean_square, new_mean_square)
         for copy in (parameter, *master):
             write(copy, weight)
+
+
+@kernel
+def multi_tensor_adam_capturable(chunk_size, skip, lists, lr, beta1, beta2, eps, step, *rest):
+    """It reads the rate and the step from the GPU's memory, so that a replay finds new ones."""
+    adamw, correct_bias, decay, inverse_scale = rest
+    require(torch.is_tensor(lr) and torch.is_tensor(step), "the rate and the step must be tensors")
+    require_dtype([torch.float32], lr, inverse_scale)
+    require_dtype([torch.int32], step)
+    if not skip.item():
+        multi_tensor_scale(chunk_size, skip.clone(), [lists[0], lists[0]], inverse_scale.item())
+        numbers = lr.item(), beta1, beta2, eps, step.item()
+        multi_tensor_adam(chunk_size, skip, lists, *numbers, adamw, correct_bias, decay)
 
 
 def _side_by_side(lists):

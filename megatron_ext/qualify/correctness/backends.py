@@ -1,4 +1,4 @@
-"""The stages that compare each backend's results and gradients with the dense fp64 reference."""
+"""Compare each backend's results and gradients with the dense fp64 reference."""
 
 import math
 import os
@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from megatron_ext.compat import prepare_megatron
-from megatron_ext.geometry.edit import (
+from ...compat import prepare_megatron
+from ...geometry.edit import (
     NONE,
     RESIDUAL_ATTN,
     RESIDUAL_MLP,
@@ -19,13 +19,12 @@ from megatron_ext.geometry.edit import (
     VALUE_FULL,
     Edit,
 )
-
+from ..stages import Checks, Context, Result, Status, Unavailable
 from . import cases
 from .cases import TORCH, TORCH_CUDNN, TRANSFORMER_ENGINE, Case
-from .checks import Checks, Context, Result, Status, Unavailable
 
 if TYPE_CHECKING:
-    from megatron_ext.mcore.selfcheck import Problem
+    from ...mcore.selfcheck import Problem
 
 SCALES = ((0.0, 1.0), (0.5, 1.5), (0.0, 0.0))
 """Parallel and perpendicular: the default, one whose input can be rebuilt, and one whose input cannot."""
@@ -44,7 +43,7 @@ WINDOW = 16
 
 
 def doctor(context: Context) -> Checks:
-    from megatron_ext.training.checks.doctor import examine
+    from ...training.checks.doctor import examine
 
     def check() -> Result:
         report = examine()
@@ -162,7 +161,7 @@ def _long_errors(case: Case, error_of: Callable[[Case], float], shapes: Iterable
 
 def _short_errors(case: Case, layouts: Mapping[str, dict]) -> dict[str, float]:
     """The errors of the start-up check, by layout."""
-    from megatron_ext.mcore.selfcheck import worst_error
+    from ...mcore.selfcheck import worst_error
 
     return {
         name: worst_error(replace(_problem(case), **layout), case.edit, case.edit.sites[0])
@@ -171,14 +170,14 @@ def _short_errors(case: Case, layouts: Mapping[str, dict]) -> dict[str, float]:
 
 
 def _problem(case: Case) -> "Problem":
-    from megatron_ext.mcore import selfcheck
+    from ...mcore import selfcheck
 
     backend = selfcheck.TRANSFORMER_ENGINE if case.backend == TRANSFORMER_ENGINE else selfcheck.TORCH
     return selfcheck.Problem(backend, torch.device(case.device), case.dtype)
 
 
 def _judge(case: Case, errors: dict[str, float]) -> Result:
-    from megatron_ext.mcore.selfcheck import tolerance
+    from ...mcore.selfcheck import tolerance
 
     limit, worst = tolerance(_problem(case)), max(errors, key=errors.__getitem__)
     finite = {name: error if math.isfinite(error) else None for name, error in errors.items()}  # for JSON

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import site
 import subprocess
 import tempfile
 import time
@@ -12,12 +13,12 @@ from dataclasses import asdict, dataclass
 from itertools import batched
 from pathlib import Path
 
-from .checks import Result, Status
 from .report import Report
-from .stages import Stage
+from .stages import Result, Stage, Status
 
 WORKER = Path(__file__).with_name("worker.py")
-ROOT = Path(__file__).parents[2]
+PACKAGES = Path(__file__).parents[2]
+"""The folder that holds this package: a checkout, or site-packages."""
 POLL_SECONDS = 0.1
 STAGE_ENVIRONMENT = {
     # One rank, whatever job this runs inside, and no network.
@@ -36,24 +37,24 @@ STOPPED_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signa
 
 
 @dataclass(frozen=True)
-class Settings:
+class Workers:
     python: Sequence[str]
     """The command that runs a script."""
     jobs: int
     require_gpu: bool
 
 
-def run_stages(stages: Sequence[Stage], report: Report, deadline: float, settings: Settings) -> None:
+def run_stages(stages: Sequence[Stage], report: Report, deadline: float, workers: Workers) -> None:
     """Finish by `deadline`. Time that a stage does not use is shared among the later ones."""
     groups = [
-        *batched((stage for stage in stages if not stage.timed), settings.jobs),
+        *batched((stage for stage in stages if not stage.timed), workers.jobs),
         *((stage,) for stage in stages if stage.timed),
     ]
     weights = [max(stage.weight for stage in group) for group in groups]
     for index, group in enumerate(groups):
         seconds = max(deadline - time.monotonic(), 0) * weights[index] / sum(weights[index:])
         with ExitStack() as stack:
-            running = [stack.enter_context(closing(_Process(s, seconds, report, settings))) for s in group]
+            running = [stack.enter_context(closing(_Process(s, seconds, report, workers))) for s in group]
             while running := [process for process in running if not process.has_ended()]:
                 time.sleep(POLL_SECONDS)
 
@@ -61,7 +62,7 @@ def run_stages(stages: Sequence[Stage], report: Report, deadline: float, setting
 class _Process:
     """A running stage, whose events are passed on to the report."""
 
-    def __init__(self, stage: Stage, seconds: float, report: Report, settings: Settings) -> None:
+    def __init__(self, stage: Stage, seconds: float, report: Report, workers: Workers) -> None:
         self.stage, self.seconds, self.report = stage, seconds, report
         self.scratch = tempfile.TemporaryDirectory(prefix="dirgeo-qualify-", ignore_cleanup_errors=True)
         self.events, self.log = Path(self.scratch.name, "events"), Path(self.scratch.name, "log")
@@ -73,13 +74,16 @@ class _Process:
             "deadline": self.started + seconds,
             "scratch": self.scratch.name,
             "events": str(self.events),
-            "require_gpu": settings.require_gpu,
+            "require_gpu": workers.require_gpu,
+            "python": workers.python,
         }
-        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        # On PYTHONPATH, site-packages would come before the standard library.
+        checkout = None if str(PACKAGES) in site.getsitepackages() else str(PACKAGES)
+        path = os.pathsep.join(filter(None, [checkout, os.environ.get("PYTHONPATH")]))
         report.start(stage.name, seconds)
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*settings.python, str(WORKER), json.dumps(order)],
+                [*workers.python, str(WORKER), json.dumps(order)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.qualify.checks import Result, Status
+from megatron_ext.qualify.stages import Result, Status
 
 
 def passes():

@@ -20,15 +20,15 @@ from typing import Any
 import torch
 
 # Absolute imports, since this file runs as a script.
-from benchmarks.qualify.checks import Context, Result, Status, Unavailable
-from benchmarks.qualify.stages import Stage
 from megatron_ext.geometry.dispatch import why_not_triton
+from megatron_ext.qualify.stages import Context, Result, Stage, Status, Unavailable
 from megatron_ext.versions import installed_versions
 
 
 def main(order: dict[str, Any]) -> None:
     stage, scratch = Stage(**order["stage"]), Path(order["scratch"])
-    context = Context("cuda" if torch.cuda.is_available() else "cpu", order["deadline"], scratch)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    context = Context(device, order["deadline"], scratch, order["python"])
     _prepare_for_a_hang(context.deadline)
 
     def send(**event: object) -> None:

@@ -13,14 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_ext.geometry import reference
-from megatron_ext.geometry.attention import AttentionKernel, edited_attention
-from megatron_ext.geometry.edit import VALUE_EXCLUDE_SELF, Edit
-from megatron_ext.geometry.functional import edit_residual
-from megatron_ext.geometry.opaque_attention import SelfWeights, edit_around
-from megatron_ext.geometry.projection import Projection
-from megatron_ext.geometry.torch_attention import torch_kernel
-
+from ...geometry import reference
+from ...geometry.attention import AttentionKernel, edited_attention
+from ...geometry.edit import VALUE_EXCLUDE_SELF, Edit
+from ...geometry.functional import edit_residual
+from ...geometry.opaque_attention import SelfWeights, edit_around
+from ...geometry.projection import Projection
+from ...geometry.torch_attention import torch_kernel
 from .torch_cudnn import CudnnKernel
 
 TORCH, TORCH_CUDNN, TRANSFORMER_ENGINE = "torch", "torch's cuDNN", "Transformer Engine"
@@ -120,8 +119,8 @@ class Case:
     def _transformer_engine(self) -> Callable[..., Tensor]:
         from transformer_engine.pytorch import DotProductAttention
 
-        from megatron_ext.mcore.mixins import mixed
-        from megatron_ext.mcore.te.value_edit import TEValueEdit
+        from ...mcore.mixins import mixed
+        from ...mcore.te.value_edit import TEValueEdit
 
         heads, groups, dim = SHAPES[self.shape]
         attention = mixed(TEValueEdit, DotProductAttention)(heads, dim, num_gqa_groups=groups)

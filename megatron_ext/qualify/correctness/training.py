@@ -1,7 +1,6 @@
-"""The stage that trains a tiny model in bf16, through the real launch script, on data that it makes."""
+"""Train a tiny model in bf16, through the real launch script, on data that it makes."""
 
 import math
-import runpy
 import sys
 from functools import partial
 from pathlib import Path
@@ -9,13 +8,12 @@ from pathlib import Path
 import numpy
 import torch
 
-from megatron_ext.analysis.curves import TRAINING_LOSS, read_log
-from megatron_ext.compat import prepare_megatron
-from megatron_ext.geometry.edit import NONE, Edit
+from ...analysis.curves import TRAINING_LOSS, read_log
+from ...compat import prepare_megatron
+from ...geometry.edit import NONE, Edit
+from ...training import main as launch
+from ..stages import Checks, Context, Result, Status
 
-from .checks import Checks, Context, Result, Status
-
-SCRIPT = Path(__file__).parents[2] / "pretrain_gpt_dirgeo.py"
 VOCABULARY, STEPS = 96, 30
 REQUIRED_FALL = 0.5
 """The last loss must be below this share of the first. Tokens are equally frequent, so counts cannot help."""
@@ -35,7 +33,7 @@ FLAGS = f"""
 """
 
 
-def checks(context: Context, *sites: str) -> Checks:
+def eager(context: Context, *sites: str) -> Checks:
     write_tokens(context.scratch / "tokens")
     from .layer_probe import LayerProbe
 
@@ -72,9 +70,9 @@ def _train(folder: Path, sites: tuple[str, ...]) -> Result:
     from megatron.training import get_args, get_tensorboard_writer
 
     paths = {"--data-path": "tokens", "--data-cache-path": "cache", "--tensorboard-dir": "tensorboard"}
-    sys.argv = [str(SCRIPT), *FLAGS.split(), "--dirgeo-site", *sites]
+    sys.argv[1:] = [*FLAGS.split(), "--dirgeo-site", *sites]
     sys.argv += [word for flag, name in paths.items() for word in (flag, str(folder / name))]
-    runpy.run_path(str(SCRIPT), run_name="__main__")
+    launch()
     get_tensorboard_writer().flush()
     losses = list(read_log(folder / "tensorboard")[0][TRAINING_LOSS].values())
     if len(losses) != STEPS or not all(map(math.isfinite, losses)):

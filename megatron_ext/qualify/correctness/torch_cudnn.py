@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatron_ext.geometry.attention import Grads, State
+from ...geometry.attention import Grads, State
 
 aten = torch.ops.aten
 

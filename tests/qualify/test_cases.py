@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.qualify import cases
-from benchmarks.qualify.cases import TORCH, TORCH_CUDNN, Case
-from benchmarks.qualify.torch_cudnn import CudnnKernel
 from megatron_ext import Edit
 from megatron_ext.geometry import torch_passes
-from tests.benchmarks.cuda_stand_ins import cuda_graphs, cudnn_attention
+from megatron_ext.qualify.correctness import cases
+from megatron_ext.qualify.correctness.cases import TORCH, TORCH_CUDNN, Case
+from megatron_ext.qualify.correctness.torch_cudnn import CudnnKernel
+from tests.qualify.cudnn_stand_in import cudnn_attention
+from tests.support.on_te.cuda_graphs import cuda_graphs
 
 SITES = ["value-full", "value-exclude-self", "residual-attn"]
 LOOSEST_LIMIT = 3e-2  # bf16's

@@ -11,30 +11,36 @@ from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from megatron_ext.cli.shared import console
-from megatron_ext.files import staged
+from ..files import staged
+from ..formats import QUALIFICATION
+from .stages import Result, Status
 
-from .checks import Result, Status
-
-FORMAT_VERSION = 1
 WHOLE_STAGE = "(whole stage)"
 UNFINISHED = Result(Status.NOT_MEASURED, "the run did not get this far")
 
 
-class Verdict(NamedTuple):
+class Screen(Protocol):
+    def note(self, message: str) -> None: ...
+
+    def print_table(self, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None: ...
+
+
+class Conclusion(NamedTuple):
     name: str
     exit_status: int
     meaning: str
 
 
 # Status 2 is argparse's. A gap outranks a missed target, so that status 4 always means "correct".
-FAILED = Verdict("failed", 1, "A check gave a wrong result or crashed. Do not train with what it names.")
-INCOMPLETE = Verdict("incomplete", 3, "No check failed, but some were not measured.")
-MISSED = Verdict("missed target", 4, "The results are correct, but a speed or memory target was missed.")
-PASSED = Verdict("passed", 0, "The results are correct, and the targets are met.")
-CPU_ONLY = Verdict("passed on a CPU", 0, "No GPU was used, so this says nothing about a GPU or about speed.")
+FAILED = Conclusion("failed", 1, "A check gave a wrong result or crashed. Do not train with what it names.")
+INCOMPLETE = Conclusion("incomplete", 3, "No check failed, but some were not measured.")
+MISSED = Conclusion("missed target", 4, "The results are correct, but a speed or memory target was missed.")
+PASSED = Conclusion("passed", 0, "The results are correct, and the targets are met.")
+CPU_ONLY = Conclusion(
+    "passed on a CPU", 0, "No GPU was used, so this says nothing about a GPU or about speed."
+)
 
 
 @dataclass
@@ -48,19 +54,24 @@ class _StageRecord:
 
 
 class Report:
-    def __init__(self, folder: Path, stages: Iterable[str], left_out: Sequence[str] = ()) -> None:
+    def __init__(
+        self, folder: Path, stages: Iterable[str], screen: Screen, left_out: Sequence[str] = ()
+    ) -> None:
+        self.screen = screen
         self.json_path, self.table_path, self.log_path = (
             folder / f"qualify.{suffix}" for suffix in ("json", "txt", "log")
         )
         self.stages, self.left_out = {name: _StageRecord() for name in stages}, left_out
         self.machine: dict[str, Any] = {}
+        self.summary: dict[str, Any] = {}
+        """What the step's timing found: the `device`, the `path` to use, and each site's `overhead`."""
         self.started = datetime.now(UTC).isoformat(timespec="seconds")
         self._write()
         self.log_path.write_text("")
 
     def start(self, stage: str, limit_seconds: float) -> None:
         self.stages[stage].limit_seconds = round(limit_seconds, 1)
-        console.note(f"{stage}: started, with {limit_seconds:.0f} s")
+        self.screen.note(f"{stage}: started, with {limit_seconds:.0f} s")
 
     def plan(self, stage: str, checks: Iterable[str]) -> None:
         self.stages[stage].results = dict.fromkeys(checks)
@@ -71,6 +82,7 @@ class Report:
 
     def record(self, stage: str, check: str, result: Result) -> None:
         self.stages[stage].results[check] = result
+        self.summary |= result.values.get("summary", {})
         self._write()
 
     def abandon(self, stage: str, result: Result) -> None:
@@ -84,10 +96,10 @@ class Report:
         self._write()
         with self.log_path.open("ab") as logs:
             logs.write(f"\n===== {stage} =====\n".encode() + log.read_bytes())
-        console.note(f"{stage}: {_tally(record)}, in {seconds:.0f} s")
+        self.screen.note(f"{stage}: {_tally(record)}, in {seconds:.0f} s")
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> Conclusion:
         found = {result.status for record in self.stages.values() for _, result in record.checks()}
         if Status.FAILED in found:
             return FAILED
@@ -98,11 +110,11 @@ class Report:
         return PASSED if self.machine.get("gpu") else CPU_ONLY
 
     def as_json(self) -> dict[str, Any]:
-        return {
-            "version": FORMAT_VERSION,
+        return QUALIFICATION.stamp({}) | {
             "started": self.started,
             "machine": self.machine,
             "verdict": self.verdict._asdict(),
+            **self.summary,
             "stages_left_out": self.left_out,
             "stages": {
                 stage: {
@@ -126,9 +138,11 @@ class Report:
             for stage, record in self.stages.items()
             for row in (_brief_rows(record) if brief else _rows(record))
         ]
-        console.print_table(["stage", "check", "result", "detail"], rows)
+        self.screen.print_table(["stage", "check", "result", "detail"], rows)
         if self.left_out:
             print(f"Left out by --stages: {', '.join(self.left_out)}.")
+        if self.summary and self.machine.get("gpu"):
+            print(f"Train with --dirgeo-qkv-path {self.summary['path']}: it was fastest here.")
         print(f"Verdict: {self.verdict.name}. {self.verdict.meaning}")
 
     def _write(self) -> None:

@@ -1,44 +1,10 @@
-"""CPU stand-ins for CUDA graphs and for torch's cuDNN attention. They exercise our calls, not the GPU's."""
+"""A CPU stand-in for torch's cuDNN attention. It exercises our calls, not the GPU's."""
 
 from contextlib import contextmanager
-from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
-
-
-class RecordedGraph(TorchDispatchMode):
-    """Like a CUDA graph, it repeats the recorded operators on the same memory, and runs no Python of ours."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator is aten._local_scalar_dense.default:
-            raise RuntimeError("operation not permitted when stream is capturing")
-        result = operator(*args, **kwargs or {})
-        self.calls.append((operator, args, kwargs or {}, result))
-        return result
-
-    @torch.no_grad()
-    def replay(self):
-        for operator, args, kwargs, result in self.calls:
-            if not operator.is_view:
-                for old, new in zip(tree_leaves(result), tree_leaves(operator(*args, **kwargs)), strict=True):
-                    if isinstance(old, torch.Tensor):
-                        old.copy_(new)
-
-
-def cuda_graphs():
-    streams = {name: mock.MagicMock() for name in ("Stream", "stream", "current_stream")}
-    streams["stream"].return_value.__exit__.return_value = False
-    return mock.patch.multiple(
-        torch.cuda, CUDAGraph=RecordedGraph, graph=lambda graph, stream: graph, **streams
-    )
 
 
 @contextmanager

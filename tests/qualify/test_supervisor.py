@@ -7,21 +7,21 @@ import time
 import psutil
 import pytest
 
-from benchmarks.qualify.checks import Result, Status
-from benchmarks.qualify.report import Report
-from benchmarks.qualify.stages import Stage
-from benchmarks.qualify.supervisor import Settings, run_stages
+from megatron_ext.cli.shared import console
+from megatron_ext.qualify.report import Report
+from megatron_ext.qualify.stages import Result, Stage, Status
+from megatron_ext.qualify.supervisor import Workers, run_stages
 
 PASSED, FAILED, NOT_MEASURED = Status.PASSED, Status.FAILED, Status.NOT_MEASURED
 
 
 def around(trouble, *arguments, **options):
-    return Stage(trouble, "tests.benchmarks.fake_stages:around", (trouble, *arguments), **options)
+    return Stage(trouble, "tests.qualify.fake_stages:around", (trouble, *arguments), **options)
 
 
 def run(stages, folder, seconds=600, **settings):
-    report = Report(folder, [stage.name for stage in stages])
-    settings = Settings(**{"python": [sys.executable], "jobs": 2, "require_gpu": False} | settings)
+    report = Report(folder, [stage.name for stage in stages], console)
+    settings = Workers(**{"python": [sys.executable], "jobs": 2, "require_gpu": False} | settings)
     run_stages(stages, report, time.monotonic() + seconds, settings)
     return json.loads(report.json_path.read_text())
 
@@ -30,7 +30,6 @@ def statuses(report):
     return {name: [c["status"] for c in stage["checks"].values()] for name, stage in report["stages"].items()}
 
 
-@pytest.mark.slow
 def test_trouble_costs_only_its_own_stage(tmp_path):
     report = run([around("crashes"), around("is killed"), around("raises")], tmp_path)
     assert statuses(report) == {
@@ -81,7 +80,7 @@ def test_a_stage_that_never_starts_is_cut(tmp_path):
     ],
 )
 def test_the_verdict_on_disk_is_true_after_every_result(tmp_path, found, gpu, verdict, exit_status):
-    report = Report(tmp_path, ["stage"])
+    report = Report(tmp_path, ["stage"], console)
     report.machine = {"gpu": gpu, "kernels": "Triton", "versions": {}}
     report.plan("stage", found)
     for status in found:

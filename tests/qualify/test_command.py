@@ -1,8 +1,9 @@
-"""`python -m benchmarks.qualify` from start to end, on a CPU."""
+"""`dirgeo qualify` from start to end, on a CPU."""
 
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,9 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.qualify.stages import STAGES
-from benchmarks.qualify.supervisor import ROOT
+from megatron_ext.cli.main import main
+from megatron_ext.qualify.stages import STAGES
 from tests.support.launchers import wait_for
+from tests.support.ranks import ROOT
 
 COMMAND = [sys.executable, "-m", "benchmarks.qualify", "--minutes", "60"]
 OPTIONS = {"cwd": ROOT, "env": os.environ | {"CUDA_VISIBLE_DEVICES": ""}, "text": True}
@@ -88,7 +90,30 @@ def test_a_stopped_run_keeps_its_results(tmp_path, stop):
     assert " passed " in table.read_text() and "Verdict: incomplete" in table.read_text()
 
 
-@pytest.mark.parametrize("flags", ["--minutes nan", "--python no-such-program", "--output /dev/null/x"])
-def test_a_mistake_gets_a_message(flags):
-    run = subprocess.run([*COMMAND, *flags.split()], capture_output=True, **OPTIONS)
-    assert run.returncode == 2 and "Traceback" not in run.stderr
+@pytest.mark.parametrize(
+    "flags", ["--minutes nan", "--jobs 0", "--python no-such-program", "--python '", "--output /dev/null/x"]
+)
+def test_a_mistake_gets_a_message_and_not_the_status_of_a_failed_check(flags, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["qualify", *flags.split()])
+    assert f"argument {flags.split()[0]}:" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_it_runs_from_a_wheel_outside_the_checkout(tmp_path):
+    source, installed, elsewhere = (tmp_path / name for name in ("source", "installed", "elsewhere"))
+    shutil.copytree(ROOT / "megatron_ext", source / "megatron_ext")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
+    subprocess.run([*pip, "--target", installed, source], check=True)
+    elsewhere.mkdir()
+    # Python then names each file that it loads, in the stages' log.
+    flags = "--python", f"{shlex.quote(sys.executable)} -v", "--stages", "train-value-full", "step"
+    options = OPTIONS | {"cwd": elsewhere, "env": OPTIONS["env"] | {"PYTHONPATH": str(installed)}}
+    subprocess.run([installed / "bin/dirgeo", "qualify", "--minutes", "60", *flags], check=True, **options)
+    report = json.loads((elsewhere / "dirgeo-qualify/qualify.json").read_text())
+    assert report["verdict"]["name"] == "passed on a CPU" and "value-full" in report["overhead"]
+    log = (elsewhere / "dirgeo-qualify/qualify.log").read_text()
+    assert f"{installed}/megatron_ext/training" in log
+    assert not any(f"{ROOT}/{folder}" in log for folder in ("megatron_ext", "benchmarks", "tests"))

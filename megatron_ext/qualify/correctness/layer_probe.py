@@ -10,8 +10,8 @@ import torch
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
-from megatron_ext.geometry import reference
-from megatron_ext.geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, Edit
+from ...geometry import reference
+from ...geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, Edit
 
 
 class LayerProbe:

@@ -1,0 +1,1 @@
+"""Check a GPU and its libraries before a run spends money on them, for `dirgeo qualify`."""

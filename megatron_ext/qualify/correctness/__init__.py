@@ -1,0 +1,1 @@
+"""The stages that compare results and gradients with a reference."""

@@ -1,0 +1,1 @@
+"""The stages that measure time and memory."""

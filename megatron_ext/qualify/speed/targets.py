@@ -1,0 +1,168 @@
+"""Time the edit's kernels, their launches and a whole training step, and judge them against the targets.
+
+Targets apply on a GPU alone. On a CPU the same code runs at small shapes, and only reports its figures.
+"""
+
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..stages import Checks, Context, Result, Status, Unavailable
+from . import operation, timing
+from .step import EDITS, STOCK, Variant, flags_of, step_call, variants, with_model
+
+COPY_BANDWIDTH_TARGET = 0.8
+STEP_TIME_TARGETS = {"value-full": 0.01, "value-exclude-self": 0.02}
+"""The share that an edit may add to stock Megatron's step, on the faster path."""
+MEMORY_TARGETS = dict.fromkeys(["value-full", "value-exclude-self"], 0.01)
+MIN_ROUNDS = 5
+"""With fewer, a median is too noisy to hold against a target."""
+FEW_TOKENS = 64
+"""So few that a GPU is always ahead of the host."""
+
+type Timings = Mapping[Variant, timing.Timing]
+
+
+def kernels(context: Context) -> Checks:
+    """Compiling is slow and may fail, so all the comparisons with a copy come first."""
+    return {
+        f"{site} against {baseline}": partial(check, context, site)
+        for baseline, check in (("a copy", _against_a_copy), ("torch.compile", _against_torch_compile))
+        for site in operation.TRAFFIC
+    }
+
+
+def launches(context: Context) -> Checks:
+    if not context.on_gpu:
+        raise Unavailable("needs a GPU")
+
+    def check(site: str) -> Result:
+        call = operation.variants(site, "1.4B", FEW_TOKENS, torch.bfloat16, context.device)[operation.OURS]
+        (timed,) = timing.compare({site: call}, context.device, MIN_ROUNDS, context.deadline).values()
+        microseconds = 1e3 * timed.milliseconds.median
+        detail = f"{microseconds:.0f} µs for one layer's forward and backward pass"
+        return Result(Status.MEASURED, detail, {"microseconds": microseconds})
+
+    return {f"the host's time, {site}": partial(check, site) for site in operation.TRAFFIC}
+
+
+def step(context: Context) -> Checks:
+    shape, rounds = ("1.4B", 20) if context.on_gpu else ("tiny", MIN_ROUNDS)
+
+    def measure(launched: Any) -> Timings:
+        calls = {variant: step_call(launched, layers) for variant, layers in variants(launched).items()}
+        return timing.compare(calls, context.device, rounds, context.deadline)
+
+    device = torch.cuda.get_device_name() if context.on_gpu else "a CPU"
+    return step_checks(context, with_model(flags_of(shape), measure), shape, device)
+
+
+def step_checks(context: Context, timings: Timings, shape: str, device: str) -> Checks:
+    path = faster_path(timings)
+    checks: Checks = {"the path to use": partial(_advice, timings, path, f"{device}, {shape} model")}
+    for quantity, check in ("time", step_time), ("peak memory", step_memory):
+        for name in list(EDITS)[1:]:
+            checks[f"{shape} step's {quantity}, {name}"] = partial(check, context, timings, name, path)
+    return checks
+
+
+def faster_path(timings: Timings) -> str:
+    """The path on which the edits that have a target take least time together."""
+    paths = dict.fromkeys(variant.path for variant in timings if variant.path)
+    return min(
+        paths, key=lambda path: sum(timings[Variant(name, path)].ratio.median for name in STEP_TIME_TARGETS)
+    )
+
+
+def _advice(timings: Timings, path: str, device: str) -> Result:
+    """The report copies `summary` to its top level, where `dirgeo ab --overhead` reads it."""
+    unedited = timings[Variant("none", path)]
+    if unedited.rounds < MIN_ROUNDS:
+        return Result(Status.NOT_MEASURED, f"cut after {unedited.rounds} rounds, too few to judge")
+    overhead = {
+        name: timings[Variant(name, path)].over(unedited).median - 1
+        for name, edit in EDITS.items()
+        if edit.sites == (name,) and not edit.is_none
+    }
+    baselines = {v.path: t.ratio.median - 1 for v, t in timings.items() if v.path and v.edit == "none"}
+    figures = ", ".join(f"{name} {share:+.1%}" for name, share in baselines.items())
+    return Result(
+        Status.MEASURED,
+        f"--dirgeo-qkv-path {path}. With no edit, against stock Megatron: {figures}",
+        {
+            "summary": {"device": device, "path": path, "overhead": overhead},
+            "timings": {str(variant): asdict(timed) for variant, timed in timings.items()},
+        },
+    )
+
+
+def step_time(context: Context, timings: Timings, name: str, path: str) -> Result:
+    edited, stock = timings[Variant(name, path)], timings[STOCK]
+    ratio, own_cost = edited.over(stock), edited.over(timings[Variant("none", path)])
+    others = {v.path: t.ratio.median - 1 for v, t in timings.items() if v.edit == name and v.path != path}
+    detail = (
+        f"{ratio.median - 1:+.1%} (quartiles {ratio.low - 1:+.1%} to {ratio.high - 1:+.1%}) on stock "
+        f"Megatron's {stock.milliseconds.median:.0f} ms, and {own_cost.median - 1:+.1%} on `none`, in "
+        f"{edited.rounds} rounds"
+    ) + "".join(f"; {other} path: {share:+.1%} on stock" for other, share in others.items())
+    values = {"path": path, "over_stock": asdict(ratio), "over_none": asdict(own_cost)}
+    if (target := STEP_TIME_TARGETS.get(name)) is None:
+        return Result(Status.MEASURED, detail, values)
+    met = ratio.median <= 1 + target
+    return _judge(context, met, f"at most {target:+.1%} on stock", detail, values, edited.rounds)
+
+
+def step_memory(context: Context, timings: Timings, name: str, path: str) -> Result:
+    """Without the weights and the optimizer's state, which no edit changes and which would hide a growth."""
+    edited, unedited = timings[Variant(name, path)], timings[STOCK]
+    if edited.peak_bytes is None or unedited.peak_bytes is None:
+        raise Unavailable("needs a GPU")
+    growth, target = edited.peak_bytes / unedited.peak_bytes - 1, MEMORY_TARGETS.get(name)
+    detail = f"{growth:+.1%} on stock Megatron's {unedited.peak_bytes / 2**30:.2f} GiB of activations"
+    values = {"edited_bytes": edited.peak_bytes, "unedited_bytes": unedited.peak_bytes}
+    if target is None:
+        return Result(Status.MEASURED, detail, values)
+    return _judge(context, growth <= target, f"at most {target:+.1%}", detail, values)
+
+
+def _against_a_copy(context: Context, site: str) -> Result:
+    copy, ours, moved = _time_beside(context, site, operation.COPY)
+    share, bandwidth = 1 / ours.ratio.median, moved / copy.milliseconds.median / 1e6
+    detail = f"{share:.0%} of the copy's {bandwidth:,.0f} GB/s, in {ours.milliseconds.median:.2f} ms"
+    values = {"bytes": moved, "copy": asdict(copy), "dirgeo": asdict(ours)}
+    target = f"at least {COPY_BANDWIDTH_TARGET:.0%}"
+    return _judge(context, share >= COPY_BANDWIDTH_TARGET, target, detail, values, ours.rounds)
+
+
+def _against_torch_compile(context: Context, site: str) -> Result:
+    if not (context.on_gpu or shutil.which(os.environ.get("CXX", "g++"))):
+        raise Unavailable("on a CPU, torch.compile needs a C++ compiler")
+    compiled, ours, _ = _time_beside(context, site, operation.COMPILED)
+    detail = f"{ours.ratio:.2f} times its {compiled.milliseconds.median:.2f} ms"
+    values = {"torch.compile": asdict(compiled), "dirgeo": asdict(ours)}
+    return _judge(context, ours.ratio.median < 1, "below 1", detail, values, ours.rounds)
+
+
+def _time_beside(context: Context, site: str, baseline: str) -> tuple[timing.Timing, timing.Timing, int]:
+    """The baseline's timing, dirgeo's, and the bytes that dirgeo moves."""
+    shape, tokens = ("1.4B", operation.GPU_TOKENS) if context.on_gpu else ("small", 512)
+    calls = operation.variants(site, shape, tokens, torch.bfloat16, context.device)
+    pair = {name: calls[name] for name in (baseline, operation.OURS)}
+    timings = timing.compare(pair, context.device, 15, context.deadline)
+    moved = tokens * operation.bytes_per_token(site, shape, torch.bfloat16)
+    return timings[baseline], timings[operation.OURS], moved
+
+
+def _judge(
+    context: Context, met: bool, target: str, detail: str, values: dict, rounds: int = MIN_ROUNDS
+) -> Result:
+    if not context.on_gpu:
+        return Result(Status.MEASURED, detail, values)
+    if rounds < MIN_ROUNDS:
+        return Result(Status.NOT_MEASURED, f"cut after {rounds} rounds, too few to judge: {detail}", values)
+    return Result(Status.PASSED if met else Status.MISSED, f"{detail}; target: {target}", values)

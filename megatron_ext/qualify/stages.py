@@ -1,0 +1,86 @@
+"""List the stages, and define what a stage is given and returns. Importing this loads no heavy library."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+
+class Status(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    """A wrong result, or a crash inside a check of correctness."""
+    MISSED = "missed target"
+    MEASURED = "measured"
+    """A figure that has no target, or that comes from a CPU."""
+    NOT_MEASURED = "not measured"
+    """It should have run here. It was cut, killed, or unable to start."""
+    UNAVAILABLE = "unavailable"
+    """This machine lacks what it needs, such as a GPU or Transformer Engine."""
+
+
+@dataclass(frozen=True)
+class Result:
+    status: Status
+    detail: str
+    values: dict[str, Any] = field(default_factory=dict)
+    """The figures behind `detail`, for the JSON report."""
+
+
+type Checks = dict[str, Callable[[], Result]]
+"""A stage's checks by name, in the order in which they run."""
+
+
+@dataclass(frozen=True)
+class Context:
+    device: str
+    deadline: float
+    """The value of `time.monotonic()` at which the stage is killed."""
+    scratch: Path
+    python: Sequence[str] = ()
+    """The command that runs a script, for a stage that needs a second process."""
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device == "cuda"
+
+
+class Unavailable(Exception):
+    """Raised by a stage or a check that does not apply to this machine. The message says what it needs."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    function: str
+    """`module:function`, which takes a `Context` and `arguments`, and returns `Checks`."""
+    arguments: tuple[str, ...] = ()
+    weight: float = 190
+    """Its share of the time limit, as the seconds that it may take on a GPU with cold caches."""
+    timed: bool = False
+    """A timed stage has the GPU to itself. The others check correctness, and may run side by side."""
+
+
+_CORRECTNESS = f"{__package__}.correctness.backends"
+_TRAINING = f"{__package__}.correctness.training"
+_SPEED = f"{__package__}.speed.targets"
+_OTHER_SITES = ("value-exclude-self", "residual-attn", "residual-mlp")
+
+STAGES = (
+    Stage("doctor", f"{_CORRECTNESS}:doctor"),
+    Stage("torch-bf16", f"{_CORRECTNESS}:torch_attention", ("bfloat16",)),
+    Stage("cudnn-bf16", f"{_CORRECTNESS}:cudnn_attention", ("bfloat16",)),
+    Stage("train-value-full", f"{_TRAINING}:eager", ("value-full",)),
+    Stage("train-other-sites", f"{_TRAINING}:eager", _OTHER_SITES),
+    Stage("graphs-torch", f"{_CORRECTNESS}:torch_attention_in_graphs"),
+    Stage("graphs-cudnn", f"{_CORRECTNESS}:cudnn_attention_in_graphs"),
+    Stage("torch-fp16", f"{_CORRECTNESS}:torch_attention", ("float16",)),
+    Stage("torch-fp32", f"{_CORRECTNESS}:torch_attention", ("float32",)),
+    Stage("cudnn-fp16", f"{_CORRECTNESS}:cudnn_attention", ("float16",)),
+    Stage("te-without-cudnn", f"{_CORRECTNESS}:transformer_engine_without_cudnn"),
+    Stage("kernels", f"{_SPEED}:kernels", weight=90, timed=True),
+    Stage("launches", f"{_SPEED}:launches", weight=25, timed=True),
+    # Last, because it alone can use whatever time the others leave.
+    Stage("step", f"{_SPEED}:step", weight=165, timed=True),
+)
