@@ -9,6 +9,7 @@ It is stricter in one way: it takes every tensor to be on the GPU. It knows noth
 or random numbers.
 """
 
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
@@ -152,6 +153,18 @@ class Stream(torch.cpu.Stream):
     def __init__(self, *args, **kwargs):
         super().__init__()
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        pass
+
+    def __eq__(self, other):
+        return isinstance(other, Stream)
+
+    def __hash__(self):
+        return 0
+
     def record_event(self, event=None):
         return event or torch.cpu.Event()
 
@@ -184,6 +197,7 @@ def install():
     features._without_gpu = lambda args: ()
     cuda_graphs().start()
     torch.Tensor.record_stream = lambda tensor, stream: None
+    torch.cuda.memory_stats = lambda *args: defaultdict(int)
     # There is no pool to give memory back to.
     utils.make_weak_ref = graph.make_weak_ref = megatron_graphs.make_weak_ref = lambda x: x
     # The CPU's one generator has no state that a graph could hold.

@@ -44,7 +44,7 @@ def fused_attn_fwd(
     o_axes = word(o_format)
     (output,) = _allocate_results(o_axes, [_reordered((*q.shape[:-1], v.size(-1)), axes[0], o_axes)], dtype)
     lse, largest = (uninitialised(queries.statistics_shape(q, axes[0]), torch.float32) for _ in range(2))
-    for index in range(queries.sequences):
+    for index in queries.indices(together=not dropout and s_quantizer is None):
         inputs = _inputs_of(index, queries, keys, axes, q, k, v)
         targets = queries.of(index, output, o_axes), *(queries.statistics(index, x) for x in (lse, largest))
         for target, values in zip(targets, attention.forward(index, *inputs), strict=True):
@@ -78,7 +78,7 @@ def fused_attn_bwd(
     shapes = [_reordered(x.shape, *orders) for x, *orders in zip((q, k, v), axes, d_axes, strict=True)]
     gradients = _allocate_results(word(gradients_layout), shapes, dtype)
     d_sinks = 0
-    for index in range(queries.sequences):
+    for index in queries.indices(together=not dropout and s_quantizer is None):
         *results, d_sinks_here = attention.backward(
             index,
             *_inputs_of(index, queries, keys, axes, q, k, v),
@@ -103,6 +103,10 @@ class Rows:
     @property
     def sequences(self):
         return len(self.offsets) - 1
+
+    def indices(self, together):
+        """Sequences of one length are computed at once if they may be, which is several times as fast."""
+        return [slice(None)] if together and "padding" not in self.mask else range(self.sequences)
 
     def check(self, x, axes):
         require_offsets(self.offsets)
@@ -134,7 +138,7 @@ class Rows:
 
     def statistics(self, index, x):
         """The memory of one sequence's statistics, as `[heads, tokens]`."""
-        return self.of(index, x, "thd" if x.dim() == 3 else "bhsd")[..., 0].T
+        return self.of(index, x, "thd" if x.dim() == 3 else "bhsd")[..., 0].mT
 
     def _length(self, index):
         return int(self.offsets[index + 1] - self.offsets[index]) if "padding" in self.mask else self.longest
