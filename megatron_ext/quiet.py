@@ -1,7 +1,14 @@
-"""Silence transformers while dirgeo tries something whose warnings would mislead."""
+"""Silence the warnings of other libraries that would mislead, or that dirgeo gives in its own words."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+
+
+def quiet_megatron() -> None:
+    """Hide what Megatron's imports say of missing GPU libraries. The launch names its backend in one line."""
+    missing = r"(Transformer Engine and )?Apex (is|are) not installed"
+    warnings.filterwarnings("ignore", missing, UserWarning, r"megatron\.")
 
 
 @contextmanager

@@ -1,9 +1,13 @@
-"""Patch other libraries. The folders say when a patch applies, and each patch says why it is needed."""
+"""Patch other libraries: `fixes/` changes what a run computes or saves, `without_gpu/` only lets a CPU run.
+
+A patch is a function. Its docstring gives the fault after "Upstream:", and tests/compat/test_patches.py
+names the test that fails once that fault is gone. `prepare_megatron` applies each module's `PATCHES`.
+"""
 
 from functools import cache
 from importlib import import_module
-from pkgutil import iter_modules
 
+from ..quiet import quiet_megatron
 from ..versions import version_of
 from .patching import require_version
 
@@ -25,14 +29,16 @@ def prepare_megatron() -> None:
     import torch
 
     require_version("megatron-core", *OLDER_MEGATRONS, MEGATRON_VERSION)
-    is_older = str(version_of("megatron-core")).startswith(OLDER_MEGATRONS)
-    if is_older and not hasattr(torch.jit, "script"):  # torch 2.16 has dropped it, and they name it
-        vars(torch.jit)["script"] = lambda function: function
-    import_module(".muon", __name__).install()
+    quiet_megatron()
+    apply_patches("fixes.imports")
     if not torch.cuda.is_available():
-        import_module(".without_gpu.gpu_libraries", __name__).hide_gpu_libraries()
-        import_module(".without_gpu.cuda_calls", __name__).install()
-    for name in () if is_older else (".always", ".without_te"):
-        group = import_module(name, __name__)
-        for module in iter_modules(group.__path__):
-            import_module(f".{module.name}", group.__name__).install()
+        import_module(".without_gpu.libraries", __name__).hide_gpu_libraries()
+        apply_patches("without_gpu.cuda_calls")
+    if not str(version_of("megatron-core")).startswith(OLDER_MEGATRONS):
+        apply_patches("fixes.layers", "fixes.optimizers", "fixes.checkpoints", "fixes.data")
+
+
+def apply_patches(*modules: str) -> None:
+    for module in modules:
+        for apply in import_module(f".{module}", __name__).PATCHES:
+            apply()

@@ -1,6 +1,7 @@
 """Patch another library, and fail by name when the target of a patch has moved."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
@@ -10,9 +11,25 @@ from ..versions import version_of
 
 def patch(target: object, **replacements: Any) -> None:
     """Replace attributes that `target` already has. Setting a renamed one would silently patch nothing."""
-    for name, replacement in replacements.items():
+    for name in replacements:
         _original(target, name)
+    for name, replacement in replacements.items():
         setattr(target, name, replacement)
+
+
+@contextmanager
+def patched(target: object, **replacements: Any) -> Iterator[None]:
+    """The same as `patch`, until the block ends."""
+    own = {name: vars(target)[name] for name in replacements if name in vars(target)}
+    patch(target, **replacements)
+    try:
+        yield
+    finally:
+        for name in replacements:
+            if name in own:
+                setattr(target, name, own[name])
+            else:  # it came from a class
+                delattr(target, name)
 
 
 def wrap(target: object, name: str) -> Callable[[Callable[..., Any]], None]:

@@ -1,54 +1,94 @@
-"""Each patch is needed: a run that trains with it fails, or goes wrong, without it."""
+"""Each patch is needed: without it, its upstream fault shows. A failure here means that a patch can go."""
 
-import importlib
+import ast
+import inspect
+import json
 import re
 from functools import partial
+from importlib import import_module
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 
-from megatron_ext import compat
 from tests.support.layouts import DISTRIBUTED, MODELS, SP, TP, EngineTrainer, zero
-from tests.support.ranks import on_ranks
+from tests.support.patches import FOLDER, documented_patches, leave_out
+from tests.support.ranks import ROOT, on_ranks
 
 EXPERTS = f"{MODELS['MoE']} --expert-model-parallel-size 2"
-PARTITIONED = "training.zero.model.patch"
+PARTITIONED = "the state dict of ZeRO-3"  # a patch of one object, in training/zero/model.py
 
 # The patch -> the ranks and flags that need it, and what the failure says.
 NEEDED = {
-    "without_gpu.cuda_calls._one_device": (1, ("",), "CUDA"),
-    "without_gpu.cuda_calls._no_architecture_rules": (2, (TP,), "get_device_arch_version"),
-    "without_gpu.cuda_calls._tensors_stay_on_the_cpu": (1, ("",), "NVIDIA|CUDA"),
-    "without_gpu.cuda_calls._one_generator": (1, ("",), "rng_state"),
-    "without_gpu.cuda_calls._no_streams": (1, ("",), "[sS]tream"),
-    "without_gpu.cuda_calls._no_compilation": (1, ("",), "fail_on_recompile"),
-    "without_gpu.cuda_calls._uncached_rotary_embedding": (1, ("",), "_get_cached_emb"),
-    "without_gpu.cuda_calls._expert_splits_as_numpy": (2, (EXPERTS,), "all_to_all|split"),
-    "always.dataset_helpers.install": (1, ("",), "make|Failed to compile"),
-    "always.tensor_pickles.install": (2, ("--fp16 --initial-loss-scale 1024",), "Unpickl"),
-    "without_te.token_prediction.install": (1, (MODELS["MTP"],), "isinstance"),
-    "always.torch_norm.install": (2, (SP,), "sequence parallel"),
-    "without_te.torch_adamw._create_state_before_loading": (1, (DISTRIBUTED,), r"len\(steps\) == 1"),
-    "under_zero._no_shared_memory_op": (2, (zero(1),), "compiling deepspeed_shm_comm"),
-    "under_zero._fp16_on_any_cpu": (1, (zero(1), "--fp16"), "fp16 is not supported"),
+    "count_one_device": (1, ("",), "CUDA"),
+    "report_an_architecture": (2, (TP,), "get_device_arch_version"),
+    "keep_tensors_on_the_cpu": (1, ("",), "NVIDIA|CUDA"),
+    "share_the_generator": (1, ("",), "rng_state"),
+    "ignore_streams": (1, ("",), "[sS]tream"),
+    "skip_compilation": (1, ("",), "fail_on_recompile"),
+    "skip_rotary_cache": (1, ("",), "_get_cached_emb"),
+    "convert_expert_splits": (2, (EXPERTS,), "all_to_all|split"),
+    "skip_helper_build": (1, ("",), "make|Failed to compile"),
+    "pickle_tensors_as_zip": (2, ("--fp16 --initial-loss-scale 1024",), "Unpickl"),
+    "allow_token_prediction_without_te": (1, (MODELS["MTP"],), "isinstance"),
+    "allow_latent_attention_without_te": (1, (MODELS["latent"],), "TypeError: isinstance"),
+    "extend_torch_norms": (2, (SP,), "sequence parallel"),
+    "create_sgd_state": (1, ("--optimizer sgd",), "init_state_fn"),
+    "create_adamw_state": (1, (DISTRIBUTED,), r"len\(steps\) == 1"),
+    "skip_deepspeed_shared_memory": (2, (zero(1),), "compiling deepspeed_shm_comm"),
+    "allow_deepspeed_fp16": (1, (zero(1), "--fp16"), "fp16 is not supported"),
     PARTITIONED: (1, (zero(3),), "shape|size|ZeroDivisionError"),
 }
-SILENT = "without_te.torch_adamw._unshare_loaded_step"
-# Patches that a plain run does not need -> the file with their test.
-ELSEWHERE = {
-    "always.adam_steps": "training/resume/test_backends.py",
-    "always.backend_keys": "training/resume/test_backends.py",
-    "always.cpu_initialization": "compat/test_patches.py",
-    "always.latent_gradients": "training/checks/test_backend_flags.py",
-    "always.qk_l2_norm": "training/checks/test_backend_flags.py",
-    "always.sgd_state": "training/resume/test_optimizers.py",
-    "always.vocabulary_files": "training/checks/test_data.py",
-    "muon": "training/resume/test_optimizers.py",
-    "always.trackers": "training/resume/test_faults.py",
-    "without_gpu.gpu_libraries": "compat/test_prepare.py",
-    "without_gpu.pinned_memory": "analysis/test_compressors.py",
-    "without_te.latent_attention": "training/test_pretrain.py",
+HERE = "compat/test_patches.py"
+LATENT = "training/checks/test_backend_flags.py", "test_latent_attention_on_two_tensor_ranks_follows_one"
+BACKENDS = "training/resume/test_backends.py", "test_a_move_fails_without_its_patch"
+# The patches whose fault is not a plain run that fails -> the file and the test that show it.
+OTHER_TESTS = {
+    "apply_qk_l2_norm": (HERE, "test_the_local_spec_omits_the_l2_norm"),
+    "average_query_norm_gradient": LATENT,
+    "find_emerging_optimizers": (HERE, "test_megatron_imports_a_module_that_emerging_optimizers_lacks"),
+    "hide_gpu_libraries": (
+        "compat/test_prepare.py",
+        "test_with_no_gpu_megatron_never_imports_the_gpu_libraries",
+    ),
+    "install_engine": (HERE, "test_megatrons_loop_takes_no_optimizer_from_its_caller"),
+    "move_after_cpu_initialization": (HERE, "test_a_model_initialised_on_the_cpu_is_sent_to_the_device"),
+    "replace_trackers_by_rename": (
+        "training/resume/test_faults.py",
+        "test_without_the_tracker_patch_a_full_disk_loses_the_checkpoint",
+    ),
+    "restore_jit_script": (HERE, "test_torch_has_dropped_jit_script"),
+    "sum_shared_key_gradient": LATENT,
+    "translate_adam_state": BACKENDS,
+    "translate_backend_keys": BACKENDS,
+    "unpinned_without_accelerator": (
+        "analysis/test_compressors.py",
+        "test_awq_needs_its_patch_without_an_accelerator",
+    ),
+    "unshare_adamw_steps": (HERE, "test_a_resume_is_silently_wrong_with_a_shared_step"),
+    "use_vocabulary_files": (HERE, "test_megatron_takes_the_hubs_vocabulary_over_the_files"),
 }
+
+
+def functions_in(path):
+    return [node for node in ast.parse(path.read_bytes()).body if isinstance(node, ast.FunctionDef)]
+
+
+def test_every_patch_gives_its_fault_and_has_a_test():
+    public = {
+        node.name for path in FOLDER.glob("*/*.py") for node in functions_in(path) if node.name[0] != "_"
+    }
+    assert public == documented_patches().keys(), 'a docstring lacks its paragraph "Upstream: ..."'
+    assert public == {*NEEDED, *OTHER_TESTS} - {PARTITIONED}
+
+
+@pytest.mark.parametrize("patch", OTHER_TESTS)
+def test_the_test_that_is_named_for_a_patch_exists(patch):
+    file, test = OTHER_TESTS[patch]
+    assert test in [node.name for node in functions_in(ROOT / "tests" / file)]
+    assert patch in (ROOT / "tests" / file).read_text()
 
 
 @pytest.fixture
@@ -59,7 +99,6 @@ def train(tokens, tmp_path):
 def without(patch):
     """On a bare machine: with no compilers, so that what would cost minutes fails at once."""
     import deepspeed
-    import torch
     from deepspeed.ops.op_builder.builder import OpBuilder
 
     def refuse(builder, *args, **kwargs):
@@ -69,17 +108,9 @@ def without(patch):
     deepspeed.get_accelerator().is_fp16_supported = lambda: False  # as on most CPUs
     torch.compiler.set_stance("fail_on_recompile")
     if patch == PARTITIONED:
-        compat.prepare_megatron()
-        importlib.import_module("megatron_ext.training.zero.model").patch = lambda *args, **kwargs: None
+        import_module("megatron_ext.training.zero.model").patch = lambda *args, **kwargs: None
     elif patch:
-        module_name, _, name = patch.rpartition(".")
-        module = importlib.import_module(f"megatron_ext.compat.{module_name}")
-        if hasattr(module, "PATCHES"):
-            module.PATCHES.remove(getattr(module, name))
-        elif name.startswith("_") and module_name.endswith("adamw"):
-            setattr(module, name, lambda original, *args: original(*args))
-        else:
-            setattr(module, name, lambda *args: None)
+        leave_out(patch)
 
 
 def there_and_back(train, folder, ranks, flags, patch):
@@ -117,7 +148,9 @@ def test_a_resume_is_silently_wrong_with_a_shared_step(train, tmp_path):
     whole = train(*flags, "--save-interval 3 --save", tmp_path / "saved").losses[3:]
     resume = *flags, "--ckpt-step 3 --load", tmp_path / "saved"
     assert train(*resume).losses == whole
-    assert train(*resume, before=partial(without, SILENT)).losses != pytest.approx(whole, abs=1e-4)
+    assert train(*resume, before=partial(without, "unshare_adamw_steps")).losses != pytest.approx(
+        whole, abs=1e-4
+    )
 
 
 def test_flags_that_pickle_tensors_save_and_resume(train, tmp_path):
@@ -130,24 +163,67 @@ def test_flags_that_pickle_tensors_save_and_resume(train, tmp_path):
 @pytest.mark.slow
 def test_a_model_initialised_on_the_cpu_is_sent_to_the_device(train):
     def report_moves(patch):
-        import torch
-
         without(patch)
         torch.nn.Module.cuda = lambda module, device: print(f"moved {type(module).__name__}") or module
 
     flags = "--dirgeo-site none --use-cpu-initialization --train-iters 1"
     assert "moved GPTModel" in train(flags, before=partial(report_moves, None)).log
-    assert "moved" not in train(flags, before=partial(report_moves, "always.cpu_initialization.install")).log
+    assert "moved" not in train(flags, before=partial(report_moves, "move_after_cpu_initialization")).log
 
 
-def test_no_patch_lacks_a_case():
-    def names():
-        from megatron_ext.compat.without_gpu import cuda_calls
+@pytest.mark.slow
+def test_the_local_spec_omits_the_l2_norm(train):
+    def has_the_norm(context):
+        return any(type(module).__name__ == "L2Norm" for module in context.model[0].modules())
 
-        return {f"without_gpu.cuda_calls.{patch.__name__}" for patch in cuda_calls.PATCHES}
+    run = partial(train, "--dirgeo-site none --qk-l2-norm --train-iters 1", inspect=has_the_norm)
+    assert run().values == [True]
+    assert run(before=partial(leave_out, "apply_qk_l2_norm")).values == [False]
 
-    assert on_ranks(names)[0] <= NEEDED.keys()
-    folder = Path(compat.__file__).parent
-    modules = {".".join(path.relative_to(folder).with_suffix("").parts) for path in folder.rglob("[a-z]*.py")}
-    cases = {*ELSEWHERE, *(patch.rpartition(".")[0] for patch in NEEDED if patch != PARTITIONED)}
-    assert modules - {"patching", "private_names"} == cases
+
+@pytest.mark.slow
+def test_megatron_takes_the_hubs_vocabulary_over_the_files(tmp_path):
+    (tmp_path / "v.json").write_text(json.dumps({"a": 0, "b": 1, "ab": 2, "<|endoftext|>": 3}))
+    (tmp_path / "m.txt").write_text("#version: 0.2\na b\n")
+
+    def source_without_the_patch():
+        from megatron.core.tokenizers.text.libraries import huggingface_tokenizer, megatron_hf_tokenizer
+
+        asked = []
+        huggingface_tokenizer.HuggingFaceTokenizer.__init__ = lambda self, source, **_: asked.append(source)
+        files = {"vocab_file": str(tmp_path / "v.json"), "merges_file": str(tmp_path / "m.txt")}
+        megatron_hf_tokenizer.MegatronHFTokenizer("GPT2BPETokenizer", **files)
+        return asked
+
+    assert on_ranks(source_without_the_patch) == [["gpt2"]]
+
+    from transformers import AutoTokenizer, GPT2Tokenizer
+
+    GPT2Tokenizer({"x": 0, "<|endoftext|>": 1}, []).save_pretrained(tmp_path / "hub")
+    files = {"vocab_file": str(tmp_path / "v.json"), "merges_file": str(tmp_path / "m.txt")}
+    assert "ab" not in AutoTokenizer.from_pretrained(tmp_path / "hub", **files).get_vocab()
+
+
+def test_megatron_imports_a_module_that_emerging_optimizers_lacks():
+    (megatron,) = find_spec("megatron").submodule_search_locations
+    assert (
+        "emerging_optimizers.legacy_soap"
+        in Path(megatron, "core/optimizer/emerging_optimizers.py").read_text()
+    )
+    folders = PathFinder.find_spec("emerging_optimizers").submodule_search_locations
+    assert PathFinder.find_spec("soap", folders) and not PathFinder.find_spec("legacy_soap", folders)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="this torch is from before that")
+def test_torch_has_dropped_jit_script():
+    assert not hasattr(torch.jit, "script")
+
+
+def test_megatrons_loop_takes_no_optimizer_from_its_caller():
+    def parameters():
+        from megatron.training import pretrain
+
+        return list(inspect.signature(pretrain).parameters)
+
+    (names,) = on_ranks(parameters)
+    assert "callbacks" in names and not [name for name in names if re.search("optimizer|ddp", name)]

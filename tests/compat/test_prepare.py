@@ -31,14 +31,14 @@ def test_with_no_gpu_megatron_never_imports_the_gpu_libraries(tmp_path):
 
     def prepare(before):
         imports = "from megatron_ext.compat import prepare_megatron"
-        imports += "; from megatron_ext.compat.without_gpu import gpu_libraries"
+        imports += "; from megatron_ext.compat.without_gpu import libraries"
         code = f"{imports}; {before}; prepare_megatron()"
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
         command = [sys.executable, "-c", code]
         return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
 
     assert prepare("pass").returncode == 0
-    assert "was imported" in prepare("gpu_libraries.hide_gpu_libraries = lambda: None").stderr
+    assert "was imported" in prepare("libraries.hide_gpu_libraries = lambda: None").stderr
 
 
 def test_a_patch_fails_by_name_when_its_target_has_moved():
@@ -50,3 +50,15 @@ def test_a_patch_fails_by_name_when_its_target_has_moved():
     with pytest.raises(DirgeoError, match=r"library\.triple"):
         patching.wrap(library, "triple")
     assert not hasattr(library, "triple")
+
+
+def test_a_passing_patch_is_undone_however_its_block_ends():
+    class Library:
+        inherited = staticmethod(abs)
+
+    library = Library()
+    library.own = 1
+    with pytest.raises(KeyError), patching.patched(library, own=2, inherited=None):
+        assert (library.own, library.inherited) == (2, None)
+        raise KeyError
+    assert vars(library) == {"own": 1} and library.inherited is abs

@@ -1,4 +1,8 @@
-"""What the fork server imports once, so that a rank starts in a second and not in twenty."""
+"""What the fork server does once, so that a launch costs under a second and not twenty.
+
+The patches of `prepare_megatron` are not applied here, so a test's `before` can still leave one out. The
+tests that start a real launcher run with none of the shortcuts below.
+"""
 
 import argparse
 import atexit
@@ -7,28 +11,43 @@ import gc
 import importlib
 import io
 import os
+from functools import partial
 
+gc.disable()  # imports make little garbage, and looking for it takes a fifth of their time
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 
-from megatron_ext.compat import muon
-from megatron_ext.compat.without_gpu.gpu_libraries import hide_gpu_libraries
+from megatron_ext.compat import apply_patches  # noqa: E402
+from megatron_ext.compat.without_gpu.libraries import hide_gpu_libraries  # noqa: E402
 
 MODULES = (
     "megatron.training",
     "megatron.core.tokenizers.text",
-    "torch.utils.tensorboard",
     "megatron.training.models.gpt",
+    "torch.utils.tensorboard",
+    "torch.utils.serialization",
     "tensorboard.backend.event_processing.event_file_loader",
     "torch._dynamo",
     "deepspeed",
     "pytest",
+    "megatron_ext.training.launch",
+    "megatron_ext.training.zero.engine",
+    *(f"megatron_ext.compat.fixes.{name}" for name in ("checkpoints", "data", "layers", "optimizers")),
+    "megatron_ext.compat.without_gpu.cuda_calls",
+    "megatron_ext.convert.verify.megatron_side",
+    "megatron_ext.convert.to_hf",
+    "tests.support.layouts",
 )
 
-muon.install()
-hide_gpu_libraries()
-with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+
+def import_everything():
     for name in MODULES:
         importlib.import_module(name)
+    from transformers import CONFIG_MAPPING
+
+    from megatron_ext.families import CONVERTIBLE
+
+    for family in CONVERTIBLE:  # a launch asks each whether it can hold the model
+        CONFIG_MAPPING[family]
 
 
 def remember_flag_help():
@@ -47,6 +66,33 @@ def remember_flag_help():
     add_megatron_arguments(argparse.ArgumentParser())
 
 
+def use_libyaml():
+    """PyYAML's parser and emitter in C. Those in Python take 0.1 s for each run_config.yaml."""
+    import yaml
+
+    def safe_dump(data, stream=None, **options):
+        # Megatron adds its representers to SafeDumper for the length of a call.
+        tables = {x: getattr(yaml.SafeDumper, x) for x in ("yaml_representers", "yaml_multi_representers")}
+        return yaml.dump(data, stream, type("Dumper", (yaml.CSafeDumper,), tables), **options)
+
+    yaml.safe_load, yaml.safe_dump = partial(yaml.load, Loader=yaml.CSafeLoader), safe_dump
+
+
+def keep_the_event_file_open():
+    """TensorBoard opens its file again for each record, and Megatron writes one for each of 900 arguments."""
+    from tensorboard.compat.tensorflow_stub.io import gfile
+
+    open_file = gfile.GFile
+    gfile.GFile = lambda path, mode: open(path, mode, 0) if mode == "wb" else open_file(path, mode)  # noqa: PTH123, SIM115
+
+
+apply_patches("fixes.imports")
+hide_gpu_libraries()
+with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+    import_everything()
 remember_flag_help()
+use_libyaml()
+keep_the_event_file_open()
 gc.freeze()
+gc.enable()
 atexit.register(gc.unfreeze)  # or Triton's bindings report what is frozen as leaked

@@ -2,6 +2,7 @@
 
 import runpy
 import shlex
+from functools import partial
 
 import pytest
 import yaml
@@ -9,6 +10,7 @@ import yaml
 from megatron_ext import Edit
 from megatron_ext.geometry.edit import TRAINING_SITES
 from tests.support.launchers import BIN, SCRIPT, run_all
+from tests.support.patches import leave_out
 from tests.support.ranks import ROOT, Job, on_ranks
 from tests.support.training import read_curves, write_tokens
 
@@ -166,11 +168,7 @@ def test_latent_attention_takes_every_site(train):
         edited = train(latent, "--dirgeo-site", site)
         assert abs(edited.losses[0] - none.losses[0]) > 1e-4
 
-    def unpatched():
-        from megatron_ext.compat.without_te import latent_attention
-
-        latent_attention.install = lambda: None
-
+    unpatched = partial(leave_out, "allow_latent_attention_without_te")
     outcome = train.start(latent, "--dirgeo-site none", before=unpatched)[0].wait()
     assert outcome.failed and "TypeError: isinstance" in outcome.log
 

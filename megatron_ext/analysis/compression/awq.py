@@ -18,7 +18,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from ...compat.without_gpu.pinned_memory import unpinned_without_accelerator
+from ...compat.without_gpu.libraries import unpinned_without_accelerator
 from ...errors import DirgeoError
 from ...geometry.edit import Edit
 from ...hf.carried.hooks import install

@@ -1,1 +1,1 @@
-"""Patch other libraries on a machine that has no GPU."""
+"""Let other libraries run on a machine that has no GPU. None of this applies where there is one."""

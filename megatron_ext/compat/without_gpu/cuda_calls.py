@@ -24,17 +24,15 @@ from ..patching import patch
 CPU = torch.device("cpu")
 
 
-def install() -> None:
-    for apply in PATCHES:
-        apply()
-
-
 def _returning(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
-def _one_device() -> None:
-    """Megatron builds its process groups only if it counts a device, and asserts that CUDA is there."""
+def count_one_device() -> None:
+    """Pass the CPU off as one device.
+
+    Upstream: Megatron builds its process groups only if it counts a device, and asserts that CUDA is there.
+    """
     patch(
         torch.cuda,
         device_count=_returning(1),
@@ -47,13 +45,19 @@ def _one_device() -> None:
     patch(training, initialize_megatron=partial(training.initialize_megatron, allow_no_cuda=True))
 
 
-def _no_architecture_rules() -> None:
-    """With tensor parallelism, GPUs before Blackwell (10) must set CUDA_DEVICE_MAX_CONNECTIONS."""
+def report_an_architecture() -> None:
+    """Report Blackwell (10), since earlier GPUs must set CUDA_DEVICE_MAX_CONNECTIONS.
+
+    Upstream: with tensor parallelism, Megatron asks the GPU for its architecture.
+    """
     patch(arguments, get_device_arch_version=_returning(10))
 
 
-def _tensors_stay_on_the_cpu() -> None:
-    """Megatron writes `device="cuda"` and `.cuda()`, pins memory, and knows dtypes as torch.cuda.*."""
+def keep_tensors_on_the_cpu() -> None:
+    """Make every tensor on the CPU.
+
+    Upstream: Megatron writes `device="cuda"` and `.cuda()`, pins memory, and knows dtypes as torch.cuda.*.
+    """
 
     def redirected(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         @wraps(factory)
@@ -79,8 +83,11 @@ def _tensors_stay_on_the_cpu() -> None:
     patch(torch.Tensor, cuda=lambda tensor, *args, **kwargs: tensor, type=cuda_type_name)
 
 
-def _one_generator() -> None:
-    """The tensor-parallel RNG tracker and checkpoints swap the CUDA generator's state in and out."""
+def share_the_generator() -> None:
+    """Use the CPU's random generator for CUDA's.
+
+    Upstream: the tensor-parallel RNG tracker and checkpoints swap the CUDA generator's state in and out.
+    """
 
     def set_state(state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
         torch.set_rng_state(state)
@@ -104,8 +111,11 @@ class _Stream(torch.cpu.Stream):
         return torch.cpu.Event()
 
 
-def _no_streams() -> None:
-    """Gradient buffers and the MoE dispatcher open side streams. On a CPU, work is done when it returns."""
+def ignore_streams() -> None:
+    """Give streams that do nothing: on a CPU, work is done when it returns.
+
+    Upstream: gradient buffers and the MoE dispatcher open CUDA streams.
+    """
     patch(
         torch.cuda,
         Stream=_Stream,
@@ -115,13 +125,19 @@ def _no_streams() -> None:
     )
 
 
-def _no_compilation() -> None:
-    """Megatron's small fused functions take a minute and a half to compile, and need a C++ compiler."""
+def skip_compilation() -> None:
+    """Run compiled functions eagerly.
+
+    Upstream: Megatron's small fused functions take a minute and a half to compile, and need a C++ compiler.
+    """
     torch.compiler.set_stance("force_eager")
 
 
-def _uncached_rotary_embedding() -> None:
-    """The cache is keyed on a CUDA stream and device."""
+def skip_rotary_cache() -> None:
+    """Compute the rotary angles at each call.
+
+    Upstream: their cache is keyed on a CUDA stream and device.
+    """
 
     def compute(rotary: Any, length: int, offset: int, packed_seq: bool, cp_group: Any) -> Any:
         angles, scale = rotary._get_emb_and_scale(length, offset)
@@ -135,8 +151,11 @@ def _uncached_rotary_embedding() -> None:
         patch(RotaryEmbedding, _get_cached_emb=compute)
 
 
-def _expert_splits_as_numpy() -> None:
-    """The all-to-all dispatcher converts its split sizes only if it finds them on a GPU."""
+def convert_expert_splits() -> None:
+    """Give the all-to-all dispatcher its split sizes as numpy arrays.
+
+    Upstream: it converts them only if it finds them on a GPU.
+    """
 
     def to_host(tensor: Any, as_numpy: bool = False, **kwargs: Any) -> Any:
         return tensor.numpy() if as_numpy and isinstance(tensor, torch.Tensor) else tensor
@@ -145,12 +164,12 @@ def _expert_splits_as_numpy() -> None:
 
 
 PATCHES = [
-    _one_device,
-    _no_architecture_rules,
-    _tensors_stay_on_the_cpu,
-    _one_generator,
-    _no_streams,
-    _no_compilation,
-    _uncached_rotary_embedding,
-    _expert_splits_as_numpy,
+    count_one_device,
+    report_an_architecture,
+    keep_tensors_on_the_cpu,
+    share_the_generator,
+    ignore_streams,
+    skip_compilation,
+    skip_rotary_cache,
+    convert_expert_splits,
 ]

@@ -13,7 +13,7 @@ from megatron.core.optimizer import OptimizerConfig, _get_param_groups
 from megatron.core.utils import unwrap_model
 from megatron.training import get_args
 
-from ...compat import under_zero
+from ...compat.fixes.zero import install_engine
 from ...errors import DirgeoError, explaining
 from .config import ZERO, is_offloaded
 from .model import ZeroModel
@@ -32,7 +32,7 @@ GRID = SimpleNamespace(
 
 def use_engine(settings: dict[str, Any]) -> None:
     """Have the next `pretrain` train with ZeRO."""
-    under_zero.install(ZeroModel, partial(_start, settings))
+    install_engine(ZeroModel, partial(_start, settings))
 
 
 def _start(

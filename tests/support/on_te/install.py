@@ -72,7 +72,8 @@ def _optional_packages():
 
 def _run_megatron_on_the_cpu():
     """Now and only now: applied later by `prepare_megatron`, these would hide the GPU from TE again."""
+    from megatron_ext.compat import apply_patches
     from megatron_ext.compat.without_gpu import cuda_calls
 
-    cuda_calls.install()
+    apply_patches("without_gpu.cuda_calls")
     cuda_calls.PATCHES.clear()

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.layouts import SP, EngineTrainer
 from tests.support.on_te.releases import CI_RELEASE, NEWEST, OLDEST
+from tests.support.patches import leave_out
 
 EDIT = "--dirgeo-site value-full --kv-channels 8 --train-iters 3"
 LLAMA = "--swiglu --normalization RMSNorm --disable-bias-linear --ffn-hidden-size 64"
@@ -122,17 +123,14 @@ TP = "--tensor-model-parallel-size 2"
 @pytest.mark.slow
 @pytest.mark.parametrize("te", [None, CI_RELEASE], ids=["local", "TE"])
 def test_latent_attention_on_two_tensor_ranks_follows_one(train, tmp_path, te):
-    def without_the_patch():
-        from megatron_ext.compat.always import latent_gradients
-
-        latent_gradients.install = lambda: None
-
     flags, saved = (EDIT, LATENT, "--q-lora-rank 16 --qk-layernorm"), tmp_path / "saved"
     whole = train(*flags, "--save-interval 1 --save", saved, te=te)
     split = partial(train, *flags, TP, "--ckpt-step 1 --load", saved, te=te, ranks=2)
     assert_agree(split(), whole, sixteen_bits=False)
     assert_agree(split("--sequence-parallel"), whole, sixteen_bits=False)
-    assert split(before=without_the_patch).grad_norms != pytest.approx(whole.grad_norms[1:], rel=1e-4)
+    for patch in ["sum_shared_key_gradient", *([] if te else ["average_query_norm_gradient"])]:
+        unpatched = split(before=partial(leave_out, patch))
+        assert unpatched.grad_norms != pytest.approx(whole.grad_norms[1:], rel=1e-4), patch
 
 
 @pytest.mark.slow

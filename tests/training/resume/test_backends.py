@@ -108,13 +108,14 @@ def test_what_would_load_into_the_wrong_places_is_refused(train, tmp_path, flags
 
 @slow
 @pytest.mark.parametrize(
-    ("patch", "error"), [("backend_keys", "_extra_state"), ("adam_steps", "bias_correction|step")]
+    ("patch", "error"),
+    [("translate_backend_keys", "_extra_state"), ("translate_adam_state", "bias_correction|step")],
 )
 def test_a_move_fails_without_its_patch(train, tmp_path, patch, error):
     def without_it():
-        from importlib import import_module
+        from tests.support.patches import leave_out
 
-        import_module(f"megatron_ext.compat.always.{patch}").install = lambda: None
+        leave_out(patch)
 
     train("no TE", "--train-iters 2 --save", tmp_path / "saved")
     resume = "--train-iters 2 --ckpt-step 1 --load", tmp_path / "saved"

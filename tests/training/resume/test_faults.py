@@ -68,9 +68,9 @@ def test_kills_and_a_full_disk_during_saves_lose_no_checkpoint(train, tmp_path):
 
 def test_without_the_tracker_patch_a_full_disk_loses_the_checkpoint(train, tmp_path):
     def unpatched():
-        from megatron_ext.compat.always import trackers
+        from tests.support.patches import leave_out
 
-        trackers.install = lambda: None
+        leave_out("replace_trackers_by_rename")
         during_save(4, fill_the_disk(0), late=True)()
 
     flags = self_resuming(tmp_path / "saved")

@@ -1,21 +1,34 @@
-"""Make Megatron's classic tokenizers use --vocab-file and --merge-file.
-
-Megatron passes the two files to `AutoTokenizer` beside the name of a model on the Hub. transformers 5 prefers
-that model's tokenizer.json, so the run would take GPT-2's or BERT's vocabulary without a word.
-"""
+"""Mend how Megatron prepares its tokenizer and its datasets."""
 
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from megatron.core.datasets import utils
 from megatron.core.tokenizers.text.libraries import huggingface_tokenizer, megatron_hf_tokenizer
 
 from ...errors import explaining
-from ..patching import wrap
+from ..patching import patch, wrap
 
 
-def install() -> None:
+def skip_helper_build() -> None:
+    """Skip Megatron's build of its dataset helper, which the wheel has built already.
+
+    Upstream: Megatron runs `make` at every start and exits if that fails, but the wheel has no Makefile.
+    """
+    if not Path(utils.__file__).with_name("Makefile").exists():
+        patch(utils, compile_helpers=lambda: None)
+
+
+def use_vocabulary_files() -> None:
+    """Make Megatron's classic tokenizers use --vocab-file and --merge-file.
+
+    Upstream: Megatron passes the two files to `AutoTokenizer` beside the name of a model on the Hub.
+    transformers 5 prefers that model's tokenizer.json, so the run would take GPT-2's or BERT's vocabulary
+    without a word.
+    """
+
     @wrap(megatron_hf_tokenizer.MegatronHFTokenizer, "__init__")
     def build(original: Any, self: Any, tokenizer_path: str, **options: Any) -> None:
         vocabulary, merges = options.get("vocab_file"), options.get("merges_file")
@@ -36,3 +49,6 @@ def install() -> None:
                     BertTokenizer.from_pretrained(folder, do_lower_case=lowers).save_pretrained(folder)
             huggingface_tokenizer.HuggingFaceTokenizer.__init__(self, folder, **options)
         return None
+
+
+PATCHES = [skip_helper_build, use_vocabulary_files]

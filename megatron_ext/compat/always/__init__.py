@@ -1,1 +1,0 @@
-"""Patch Megatron on every machine. `prepare_megatron` calls each module's `install`."""

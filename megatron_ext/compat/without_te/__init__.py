@@ -1,1 +1,0 @@
-"""Patch Megatron where Transformer Engine is not installed. Each module has an `install`."""
