@@ -4,10 +4,12 @@ pip's metadata is no guide: a source checkout on PYTHONPATH has none, and hides 
 """
 
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
 from runpy import run_path
+from typing import Any
 
 PACKAGES = (
     *("dirgeo", "torch", "triton", "megatron-core"),
@@ -44,9 +46,15 @@ def _folder_of(module: str) -> Path:
     return Path(spec.origin).parent
 
 
+@cache
+def _run_once(path: Path) -> dict[str, Any]:
+    """Megatron's file starts git each time it runs."""
+    return run_path(str(path))
+
+
 def _megatron_version(package: str) -> str:
     # Its `__version__` ends in the commit of whichever git repository surrounds the folder.
-    info = run_path(str(_folder_of("megatron.core") / "package_info.py"))
+    info = _run_once(_folder_of("megatron.core") / "package_info.py")
     return info["__shortversion__"] + info["PRE_RELEASE"]
 
 

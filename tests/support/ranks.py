@@ -20,7 +20,7 @@ from unittest import mock
 
 import dill
 import multiprocess
-from multiprocess import forkserver
+from multiprocess import connection, forkserver
 
 from tests.support.on_te import releases
 
@@ -79,7 +79,7 @@ class Job:
                 deadline = min(deadline, time.monotonic() + grace)
             if time.monotonic() > deadline:
                 self.kill()
-            time.sleep(0.05)
+            connection.wait([each.sentinel for each in self.processes if each.exitcode is None], 0.05)
         results = [self.folder / f"{rank}.result" for rank in range(len(codes))]
         with self.scratch:
             return Outcome(

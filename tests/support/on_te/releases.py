@@ -1,5 +1,6 @@
 """The releases of Transformer Engine that the tests run on, and where their Python is kept."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -66,3 +67,4 @@ def _download(release, folder):
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(Path(scratch, "files"))
         Path(scratch, "files").rename(folder)
+    compileall.compile_dir(folder, quiet=2)
