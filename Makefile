@@ -2,7 +2,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 UV = $$(command -v uv || echo .uv/bin/uv)
 
-.PHONY: setup demo test test-full test-vllm test-compress test-gpu test-bundle lint docs qualify bundle bench bench-memory constraints
+.PHONY: setup demo test test-full test-vllm test-compress test-gpu test-bundle lint docs site qualify bundle bench bench-memory constraints
 
 setup: $(READY)
 
@@ -47,6 +47,18 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/python -m scripts.generate_docs
+
+# The site needs none of dirgeo's dependencies. Zensical writes only inside the checkout, so its output is copied.
+SITE_DIR ?= site
+.venv-site/.ready: docs/requirements.txt
+	uv venv --quiet --clear --seed .venv-site 2>/dev/null || python3 -m venv --clear .venv-site
+	.venv-site/bin/pip install --quiet --requirement docs/requirements.txt
+	touch $@
+
+site: .venv-site/.ready
+	.venv-site/bin/zensical build --clean --strict
+	mkdir -p "$(SITE_DIR)"
+	cp -R build/site/. "$(SITE_DIR)"
 
 # These three measure the machine's own torch and Transformer Engine, so in the container they need no .venv.
 # On an offline machine, the bundle adds what its Python lacks.

@@ -8,6 +8,7 @@ PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text()
     for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"))
 }
+TUTORIALS = sorted(name for name in PAGES if name.startswith("docs/tutorials/"))
 
 
 def shell_blocks(text):

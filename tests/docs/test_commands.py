@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.docs.pages import PAGES, shell_blocks
+from tests.docs.pages import PAGES, TUTORIALS, shell_blocks
 from tests.support.hf_models import save_tiny_model
 from tests.support.ranks import ROOT, free_port
 from tests.support.training import TINY
@@ -48,7 +48,7 @@ SMALLER = {
 }
 # Later pages use what earlier ones made.
 FIRST = [f"docs/how-to/{name}.md" for name in ("data", "training", "conversion", "hugging-face", "ab")]
-NAMES = [*FIRST, *sorted(PAGES.keys() - set(FIRST))]
+NAMES = [*FIRST, *sorted(PAGES.keys() - {*FIRST, *TUTORIALS})]
 TASK = """task: piqa
 dataset_path: json
 dataset_kwargs: {data_files: {test: piqa.jsonl}}

@@ -28,8 +28,16 @@ def test_every_link_and_every_named_file_exists(name):
         path, _, anchor = link.partition("#")
         target = (ROOT / name).parent / path if path else ROOT / name
         assert target.exists() and (not anchor or anchor in anchors(target)), link
+        if name.startswith("docs/"):
+            assert target.resolve().is_relative_to(ROOT.resolve() / "docs"), f"The site would lack {link}"
     for path in re.findall(r"[` ](?!bundle/)([a-z_]+/[a-z_0-9/]+\.py)\b", PAGES[name]):  # that one is built
         assert (ROOT / path).exists() or (ROOT / "megatron_ext" / path).exists(), path
+
+
+def test_the_site_and_the_index_lead_to_every_page():
+    pages = sorted(name.removeprefix("docs/") for name in PAGES if name.startswith("docs/"))
+    assert sorted(re.findall(r"(\S+\.md)$", (ROOT / "mkdocs.yml").read_text(), re.MULTILINE)) == pages
+    assert sorted(["README.md", *re.findall(r"\]\((\S+\.md)\)", PAGES["docs/README.md"])]) == pages
 
 
 def test_every_page_that_a_message_or_a_comment_names_exists():

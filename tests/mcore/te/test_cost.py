@@ -39,9 +39,8 @@ def test_an_edited_layer_saves_no_more_than_an_unedited_one(te):
 @pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "backend"), [(1, "flash"), (2, "fused")], ids=["flash-attn", "CP"])
 def test_the_documented_memory_under_flash_attn_and_context_parallelism(ranks, backend):
-    assert_documented(
-        on_ranks(lambda: saved(ranks, backend), ranks, te=CI_RELEASE)[0][1], "reference/performance.md"
-    )
+    for row in on_ranks(lambda: saved(ranks, backend), ranks, te=CI_RELEASE)[0][1].splitlines():
+        assert_documented(row, "reference/performance.md")
 
 
 @pytest.mark.parametrize("te", RELEASES)
