@@ -2,6 +2,7 @@
 site_name: dirgeo
 site_description: Pretrain Megatron-Core models with the parallel part of each attention update removed
 site_dir: build/site
+extra_css: [site.css]
 
 theme:
   font: false # no requests to a font server

@@ -34,7 +34,7 @@ def conflicts() -> str:
                 f"`{setting.label(conflict)}`{REFUSED_VALUES.get(setting.name, '')}"
             )
     rows = (
-        f"| {', '.join(names)} | {_listed(list(sites))} | {reason[0].upper()}{reason[1:]} | {remedy} |"
+        f"| {', '.join(names)} | {_listed(list(sites))} | {reason[0].upper()}{reason[1:]} | {_code(remedy)} |"
         for (sites, reason, remedy), names in labels.items()
     )
     return "\n".join(["| Setting | Refused at | Why | Remedy |", "|---|---|---|---|", *rows])
@@ -50,9 +50,9 @@ def foreign() -> str:
     for flag, modern in TRANSLATED.items():
         fates[f"Translated as `{modern}`"].append(flag)
     for flag, reason in NEEDLESS.items():
-        fates[f"No effect: {reason}"].append(flag)
+        fates[f"No effect: {_code(reason)}"].append(flag)
     for flag, remedy in REPLACED.items():
-        fates[f"Refused. {remedy}"].append(flag)
+        fates[f"Refused. {_code(remedy)}"].append(flag)
     rows = (f"| {_listed(flags)} | {fate} |" for fate, flags in fates.items())
     return "\n".join(["| Flag | Here |", "|---|---|", *rows])
 
@@ -103,6 +103,11 @@ def _signature(name: str, value: Any) -> str:
 
 def _listed(names: list[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
+
+
+def _code(message: str) -> str:
+    """Set the flags of a terminal's message in code font."""
+    return re.sub(r"--[\w-]+", r"`\g<0>`", message)
 
 
 def updated_pages() -> dict[Path, str]:
