@@ -140,7 +140,8 @@ def test_edit_flags_give_the_saved_models_scores(capsys):
     ]
 
 
-def test_batch_size_does_not_change_a_score():
+def test_batch_size_does_not_change_a_score(monkeypatch):
+    monkeypatch.setattr("multiprocessing.Pool", lambda *_: pytest.fail("A forked pool can hang at its exit."))
     write_lines(
         "cloze.jsonl", [{"context": q["query"], "continuation": q["choices"][0]} for q in questions()]
     )

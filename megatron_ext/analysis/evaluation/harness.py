@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import math
+import os
 import random
 import statistics
 from numbers import Real
@@ -34,6 +35,9 @@ def score_model(model: LM, suite: Suite, settings: Settings) -> dict[str, Score]
     seed_like_the_harness()
     for task in suite.tasks.values():
         task.set_fewshot_seed(SEED)
+    # The harness would fork a pool for its one chunk of resamples, and wait forever for a worker that
+    # inherited our handler of SIGTERM and missed that signal.
+    os.environ.setdefault("DISABLE_MULTIPROC", "1")
     try:
         # Not `simple_evaluate`, which asks the Hub about the model and loads the tasks anew for each one.
         results = evaluate(
