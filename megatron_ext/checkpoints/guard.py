@@ -8,7 +8,7 @@ Checkpoints name this module and `this_checkpoint_needs_its_dirgeo_edit`, so nei
 """
 
 import os
-import traceback
+import sys
 import warnings
 from argparse import Namespace
 from typing import Any
@@ -37,9 +37,7 @@ def this_checkpoint_needs_its_dirgeo_edit(edit: str) -> Guard:
     Its name is all that torch shows when it refuses a checkpoint of `--ckpt-format torch`.
     """
     # --use-checkpoint-args reads before a script has built its spec. The weights' load comes here again.
-    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
-    reads_flags = "load_args_from_checkpoint" in callers
-    if not (_applied or reads_flags or os.environ.get(VARIABLE) == "1"):
+    if not (_applied or _is_reading_flags() or os.environ.get(VARIABLE) == "1"):
         raise RuntimeError(
             f"dirgeo: this checkpoint was trained with {edit}, and this program would run it without. "
             f"Load it with pretrain_gpt_dirgeo.py, or call add_edit on your layer spec. To drop the edit on "
@@ -49,6 +47,17 @@ def this_checkpoint_needs_its_dirgeo_edit(edit: str) -> Guard:
         current = " and ".join(sorted(map(str, _applied)))
         warnings.warn(f"dirgeo: the checkpoint was trained with {edit}; this run has {current}", stacklevel=1)
     return Guard(edit)
+
+
+def _is_reading_flags() -> bool:
+    """Tell whether Megatron's loader runs before the arguments are registered. It loads no weights then."""
+    loader = sys.modules.get("megatron.training.checkpointing")
+    return megatron_arguments() is None and getattr(loader, "_LOADED_ITERATION", None) is not None
+
+
+def megatron_arguments() -> Namespace | None:
+    """Return the arguments that this process has registered with Megatron, without importing it."""
+    return getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
 
 
 def admit_edited_checkpoints(edit: object | None = None) -> None:

@@ -2,11 +2,12 @@
 
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ..errors import DirgeoError
-from .metadata import read_common_state, read_index, reading, saved_arguments
+from .metadata import reading, saved_arguments, saved_state
 
 TEXT_TRACKER = "latest_checkpointed_iteration.txt"
 STATE_TRACKER = "latest_train_state.pt"
@@ -19,20 +20,32 @@ def iteration_folder(root: Path, iteration: int) -> Path:
 
 
 def iteration_of(folder: Path) -> int:
-    """Return the step at which an iteration folder was saved, whatever it has been renamed to."""
+    """Return the number under which Megatron finds an iteration folder, as --ckpt-step takes it.
+
+    People renumber folders. `step_of` says when one was saved.
+    """
     if (number := folder.name.removeprefix("iter_")).isdecimal():
         return int(number)
-    return (
-        read_common_state(folder, read_index(folder)).get("iteration") or 0 if folder.name != RELEASE else 0
-    )
+    return 0 if folder.name == RELEASE else step_of(folder)
+
+
+def step_of(folder: Path) -> int:
+    """Return the step at which an iteration folder was saved, whatever it is named now."""
+    step = saved_state(folder).get("iteration")
+    return step if isinstance(step, int) else int(train_state_of(folder).get("step", 0))
+
+
+def train_state_of(folder: Path) -> dict[str, Any]:
+    """Read Megatron's counts of steps and samples. Empty for an older one, which kept them in `args`."""
+    if not (folder / TRAIN_STATE).exists():
+        return {}
+    with reading(folder / TRAIN_STATE) as stream:
+        return dict(torch.load(stream, map_location="cpu", weights_only=True))
 
 
 def tokens_of(folder: Path) -> int:
     """Count the tokens that a run had trained on when it saved an iteration folder."""
-    state = vars(saved_arguments(folder) or Namespace())
-    if (folder / TRAIN_STATE).exists():  # an older Megatron counted in its arguments
-        with reading(folder / TRAIN_STATE) as stream:
-            state |= torch.load(stream, map_location="cpu", weights_only=True)
+    state = vars(saved_arguments(folder) or Namespace()) | train_state_of(folder)
     return int(state.get("consumed_train_samples", 0)) * int(state.get("seq_length") or 0)
 
 

@@ -20,6 +20,7 @@ import torch
 from torch.distributed.checkpoint import filesystem, metadata
 
 from ..errors import DirgeoError
+from .guard import Guard, this_checkpoint_needs_its_dirgeo_edit
 
 INDEX = ".metadata"
 FORMAT_FILE = "metadata.json"
@@ -38,6 +39,7 @@ _ALLOWED: dict[tuple[str, str], Any] = {
     **{("torch", name): value for name, value in vars(torch).items() if isinstance(value, torch.dtype)},
     **{(module, "PosixPath"): PurePosixPath for module in ("pathlib", "pathlib._local")},
     **{("__builtin__", kind.__name__): kind for kind in (set, frozenset)},  # torch.save's protocol 2
+    (Guard.__module__, this_checkpoint_needs_its_dirgeo_edit.__name__): Guard,
 }
 
 
@@ -115,14 +117,19 @@ def read_common_state(folder: Path, index: metadata.Metadata) -> dict[str, Any]:
         return dict(_read_torch_archive(io.BytesIO(stream.read(place.length)))[0])
 
 
-def saved_arguments(folder: Path) -> Namespace | None:
-    """The arguments of the run that saved an iteration folder; None if it kept none."""
+def saved_state(folder: Path) -> dict[str, Any]:
+    """Read the common state of an iteration folder in any format. Tensors in it are placeholders."""
     if (folder / INDEX).exists():
-        return arguments_in(read_common_state(folder, read_index(folder)))
+        return read_common_state(folder, read_index(folder))
     if files := sorted(folder.glob(f"mp_rank_*/{RANK_FILE}")):
         with reading(files[0]) as stream:
-            return arguments_in(_read_torch_archive(stream))
-    return None
+            return dict(_read_torch_archive(stream))
+    return {}
+
+
+def saved_arguments(folder: Path) -> Namespace | None:
+    """The arguments of the run that saved an iteration folder; None if it kept none."""
+    return arguments_in(saved_state(folder))
 
 
 def arguments_in(common_state: dict[str, Any]) -> Namespace | None:

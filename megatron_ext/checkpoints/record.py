@@ -2,9 +2,12 @@
 
 Megatron writes that file before the tracker, for every format and for asynchronous saves too, so a
 checkpoint is never committed without its edit. The saved arguments repeat it as `dirgeo_edit`, which
-survives where someone copies the shards alone.
+survives where someone copies the shards alone. On a ramp only the arguments follow the steps, because an
+asynchronous save writes run_config.yaml some steps later.
 """
 
+import warnings
+from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,7 +18,8 @@ from ..errors import DirgeoError
 from ..formats import LAYER_EDITS
 from ..geometry.edit import Edit
 from ..geometry.ramp import Ramp
-from .locate import iteration_of
+from .guard import GUARD, OPT_OUT, guard_checkpoints
+from .locate import step_of
 
 RUN_CONFIG = "run_config.yaml"
 METADATA_KEY = "dirgeo"
@@ -55,15 +59,21 @@ def recorded_ramp(run_config: dict[str, Any] | None, saved_arguments: Callable[[
     return Ramp.from_dict(stored) if stored else None
 
 
+def record_in_arguments(args: Namespace, edit: Edit) -> None:
+    """Give `edit`, and its guard, to the checkpoints that are saved with `args` from now on."""
+    setattr(args, ARGUMENT, edit.to_dict())
+    guard_checkpoints(args, None if edit.is_none else edit)
+
+
 def recorded_edit(
     folder: Path, run_config: dict[str, Any] | None, saved_arguments: Callable[[], object]
 ) -> Edit | None:
     """Return the edit of an iteration folder's own step, or None if stock Megatron saved it.
 
-    `saved_arguments` is called only where run_config.yaml does not have it.
+    `saved_arguments` is called only on a ramp, and where run_config.yaml does not have the edit.
     """
     if ramp := recorded_ramp(run_config, saved_arguments):
-        return ramp.edit_at(iteration_of(folder))
+        return _edit_on_ramp(ramp, folder, saved_arguments())
     if (stored := stored_metadata(run_config, METADATA_KEY)) is None:
         stored = getattr(saved_arguments(), ARGUMENT, None)
     try:
@@ -76,3 +86,30 @@ def recorded_edit(
         return None if stored is None else Edit.from_dict(stored)
     except DirgeoError as error:
         raise DirgeoError(f"{folder}: {error}") from None
+
+
+def _edit_on_ramp(ramp: Ramp, folder: Path, arguments: object) -> Edit:
+    step = step_of(folder)
+    expected = ramp.edit_at(step)
+    if (stored := getattr(arguments, ARGUMENT, None)) is None:
+        return expected
+    held = Edit.from_dict(stored)
+    if held != ramp.carrier:
+        # On a NaN, Megatron saves the weights from before the step whose edit the arguments have.
+        return expected if held == ramp.edit_at(step + 1) != ramp.end else held
+    # Release 0.1 stored the carrier at every step. It also kept a finished ramp in place when a run's steps
+    # were counted anew, so a step inside the ramp may have computed its end. The guard says which it was.
+    if held != ramp.end or expected == ramp.end:
+        return expected
+    if guard := getattr(arguments, GUARD, None):
+        return ramp.end if guard == str(ramp.end) else expected
+    if getattr(arguments, OPT_OUT, False) and getattr(arguments, "override_ckpt_iteration", None) is not None:
+        likely, other = (ramp.end, expected) if step <= ramp.after else (expected, ramp.end)
+        warnings.warn(
+            f"dirgeo: {folder} is ambiguous: its run counted its steps anew, and did not record whether its "
+            f"ramp had ended. It is read as {likely}, and may have been {other}. The line `dirgeo: ramp` in "
+            "that run's log means that it had not ended.",
+            stacklevel=1,
+        )
+        return likely
+    return expected

@@ -4,8 +4,10 @@ A patch is a function. Its docstring gives the fault after "Upstream:", and test
 names the test that fails once that fault is gone. `prepare_megatron` applies each module's `PATCHES`.
 """
 
+import warnings
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 from ..quiet import quiet_megatron
 from ..versions import version_of
@@ -34,8 +36,32 @@ def prepare_megatron() -> None:
     if not torch.cuda.is_available():
         import_module(".without_gpu.libraries", __name__).hide_gpu_libraries()
         apply_patches("without_gpu.cuda_calls")
-    if not str(version_of("megatron-core")).startswith(OLDER_MEGATRONS):
-        apply_patches("fixes.layers", "fixes.optimizers", "fixes.checkpoints", "fixes.data")
+    if _is_pinned():
+        mend_latent_gradients()
+        apply_patches(
+            "fixes.layers", "fixes.optimizers", "fixes.optimizer_groups", "fixes.checkpoints", "fixes.data"
+        )
+
+
+@cache
+def mend_latent_gradients() -> None:
+    """Correct latent attention under tensor parallelism, once: twice would sum the gradient again."""
+    if _is_pinned():
+        apply_patches("fixes.latent")
+
+
+def warn_of_latent_gradients(config: Any) -> None:
+    if config.multi_latent_attention and config.tensor_model_parallel_size > 1 and not _is_pinned():
+        warnings.warn(
+            "dirgeo: under tensor parallelism, Megatron's latent attention has wrong gradients unless it "
+            "runs on Transformer Engine with sequence parallelism. dirgeo mends that only in megatron-core "
+            f"{MEGATRON_VERSION}.",
+            stacklevel=1,
+        )
+
+
+def _is_pinned() -> bool:
+    return str(version_of("megatron-core")).partition("+")[0] == MEGATRON_VERSION
 
 
 def apply_patches(*modules: str) -> None:

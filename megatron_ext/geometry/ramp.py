@@ -31,6 +31,14 @@ class Ramp:
     def is_over_at(self, step: int) -> bool:
         return step > self.after + self.steps
 
+    def moved(self, steps: int) -> "Ramp":
+        """Return the same ramp for a run that numbers each step `steps` higher."""
+        return replace(self, after=self.after + steps)
+
+    def ended_by(self, step: int) -> "Ramp":
+        """Return the ramp, moved back if necessary so that it is over at `step`."""
+        return replace(self, after=min(self.after, step - self.steps - 1))
+
     def edit_at(self, step: int) -> Edit:
         """Return the edit that a training step computes, and that the checkpoint of that step has."""
         if self.is_over_at(step):

@@ -9,7 +9,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec, get_module
 from ..errors import DirgeoError
 from ..geometry.edit import Edit
 from .mixins import mixed
-from .record import record_whole_edit
+from .record import record_edit
 
 # Their mixers keep a state in place of attention weights, so the method says nothing about them.
 RECURRENT = ("mamba_layer", "gdn_layer", "gdn2_layer", "kda_layer")
@@ -35,9 +35,11 @@ def edited_stack(spec: Any, edit: Edit, edited: Callable[[ModuleSpec], ModuleSpe
 class EditedStack:
     def __init__(self, config: Any, *args: Any, edit: Edit, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)  # type: ignore[call-arg]
-        if edit.is_none or kwargs.get("is_mtp_layer"):
+        if kwargs.get("is_mtp_layer"):
             return
-        record_whole_edit(edit)
+        record_edit(self, edit)
+        if edit.is_none:
+            return
         built = self.modules()  # type: ignore[attr-defined]
         applied = {site for layer in built for site in getattr(layer, "edited_sites", ())}
         # One stage of a pipeline may rightly have none.

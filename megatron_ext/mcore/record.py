@@ -1,54 +1,89 @@
 """Record the edit of a user's own script in Megatron's arguments, which every checkpoint saves.
 
 An edit changes no key, so a checkpoint without this would be exported as a stock model, and would verify.
+A script may build several models. The arguments describe the last one built, and at a save the one saved.
 """
 
-import sys
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
-from ..checkpoints.guard import guard_checkpoints
+from ..checkpoints.guard import guard_checkpoints, megatron_arguments
 from ..checkpoints.record import ARGUMENT
 from ..formats import LAYER_EDITS
 from ..geometry.edit import NONE, Edit
 
-_edited_layers: dict[Edit, set[int]] = defaultdict(set)
+
+@dataclass(frozen=True)
+class _Note:
+    config: TransformerConfig
+    edit: Edit
+    layer: int | None
 
 
-def record_edit(config: TransformerConfig, edit: Edit, layer: int) -> None:
-    """Note that a layer was built with `edit`. A layer that was not noted counts as unedited."""
-    if (args := _arguments()) is not None and not edit.is_none:
-        _edited_layers[edit] |= {layer}.intersection(edit.layer_indices(config.num_layers))
-        setattr(args, ARGUMENT, _stored_form(config))
-        guard_checkpoints(args, edit)
+class _Record:
+    def __init__(self) -> None:
+        self.notes: dict[int | None, _Note] = {}
+        self.written: dict[str, Any] | None = None
+
+    def add(self, note: _Note) -> None:
+        if note.layer is None or {note.layer, None} & self.notes.keys():
+            self.notes.clear()  # another model is being built
+        self.notes[note.layer] = note
+        self.write(self.notes.values())
+
+    def write(self, notes: Iterable[_Note]) -> None:
+        args = megatron_arguments()
+        # The launch script records its own, which on a ramp is not the one that the layers were built with.
+        if args is not None and getattr(args, ARGUMENT, self.written) is self.written:
+            edited = [note for note in notes if not note.edit.is_none]
+            self.written = _stored_form(edited)
+            setattr(args, ARGUMENT, self.written)
+            guard_checkpoints(args, edited[-1].edit if edited else None)
+            _write_at_each_save()
 
 
-def record_whole_edit(edit: Edit) -> None:
-    """Note the edit of a model that has one for all its layers."""
-    if (args := _arguments()) is not None:
-        setattr(args, ARGUMENT, edit.to_dict())
-        guard_checkpoints(args, edit)
+_record = _Record()
 
 
-def _arguments() -> Any:
-    return getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+def record_edit(module: Any, edit: Edit, layer: int | None = None) -> None:
+    """Note that a layer, or with None a whole stack, has `edit`. One that was not noted is unedited."""
+    module.recorded_edit = _Note(module.config, edit, layer)
+    _record.add(module.recorded_edit)
 
 
-def _stored_form(config: TransformerConfig) -> dict[str, Any]:
+@cache
+def _write_at_each_save() -> None:
+    from ..compat.fixes.checkpoint_hooks import before_saving  # a script without arguments never imports it
+
+    def write(chunks: list[Any]) -> None:
+        modules = (module for chunk in chunks for module in chunk.modules())
+        _record.write(vars(module)["recorded_edit"] for module in modules if "recorded_edit" in vars(module))
+
+    before_saving(write)
+
+
+def _stored_form(notes: list[_Note]) -> dict[str, Any]:
     """Describe the layers by one edit where that is true, and otherwise list them."""
-    first, *others = _edited_layers
-    edited = sorted(set().union(*_edited_layers.values()))
+    if not notes or notes[0].layer is None:
+        return (notes[0].edit if notes else Edit(NONE)).to_dict()
+    config, layers_of = notes[0].config, defaultdict[Edit, set[int]](set)
+    for note in notes:
+        layers_of[note.edit] |= {x for x in note.edit.layer_indices(config.num_layers) if x == note.layer}
+    first, *others = layers_of
+    edited = sorted(set().union(*layers_of.values()))
     if not others and edited == sorted(_own_layers(config) & set(first.layer_indices(config.num_layers))):
         return first.to_dict()
     differ_only_in_layers = all(replace(edit, layers=first.layers) == first for edit in others)
     if differ_only_in_layers and config.pipeline_model_parallel_size == 1:  # other stages cannot be seen
         return (replace(first, layers=",".join(map(str, edited))) if edited else Edit(NONE)).to_dict()
-    edits = [{"edit": edit.to_dict(), "layers": sorted(layers)} for edit, layers in _edited_layers.items()]
+    edits = [{"edit": edit.to_dict(), "layers": sorted(layers)} for edit, layers in layers_of.items()]
     return LAYER_EDITS.stamp({"edits": edits})
 
 

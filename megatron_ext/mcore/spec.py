@@ -10,6 +10,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
 from ..checkpoints.guard import admit_edited_checkpoints
+from ..compat import mend_latent_gradients, warn_of_latent_gradients
 from ..errors import DirgeoError
 from ..geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, VALUE_EXCLUDE_SELF, Edit
 from ..geometry.projection import Projection
@@ -31,6 +32,7 @@ def add_edit[Spec: ModuleSpec | TransformerBlockSubmodules](spec: Spec, edit: Ed
     """
     if not edit.is_none:
         admit_edited_checkpoints(edit)
+    mend_latent_gradients()
     if isinstance(spec, TransformerBlockSubmodules):
         return replace(spec, layer_specs=[add_edit(layer, edit) for layer in spec.layer_specs])
     if is_stack(spec):
@@ -79,12 +81,13 @@ class EditedLayer(TransformerLayer):
             )
         super().__init__(config, submodules, *args, **kwargs)
         check_supported(config, edit)
+        warn_of_latent_gradients(config)
         report_slow_passes(config, edit)
         self.edited_sites: tuple[str, ...] = ()
         if self.is_mtp_layer:
             return
         if not in_hybrid:
-            record_edit(config, edit, self.layer_number - 1)
+            record_edit(self, edit, self.layer_number - 1)
         if self.layer_number - 1 not in edit.layer_indices(config.num_layers):
             return
         sites = tuple(site for site in edit.sites if (has_mlp if site == RESIDUAL_MLP else has_attention))

@@ -22,6 +22,8 @@ class CommandLine:
     """Their flags are left out of `args`, so that the other checks can add to the same message."""
     changed: dict[str, str] = field(default_factory=dict)
     """Each argument that is not at its default -> the flag as it was typed."""
+    actions: dict[str, Action] = field(default_factory=dict)
+    """Each argument -> the flag that sets it."""
 
     def unused_flags(self) -> list[str]:
         """Name the flags that will do nothing. Call it once `args` is complete."""
@@ -38,6 +40,7 @@ def read_command_line() -> CommandLine:
 
     def prepare(parser: ArgumentParser) -> ArgumentParser:
         known = add_flags(parser)._option_string_actions
+        line.actions = {action.dest: action for action in reversed(known.values())}
         # That flag's translation has a number of layers, which any other flag must override.
         given = sorted(_by_flag(typed[1:]), key=lambda words: words[0] != "--checkpoint-activations")
         kept = [each for words in given for each in _understood(words, known, line)]

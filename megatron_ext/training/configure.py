@@ -1,7 +1,7 @@
 """Turn the command line into a checked run, before any rank connects or any memory is taken."""
 
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from megatron.core.config import set_experimental_flag
@@ -14,9 +14,9 @@ from megatron.training.arguments import validate_args
 from megatron.training.config import PretrainConfigContainer
 from megatron.training.global_vars import set_args
 
-from ..checkpoints.guard import admit_edited_checkpoints, guard_checkpoints
+from ..checkpoints.guard import admit_edited_checkpoints
 from ..checkpoints.origin import ORIGIN_KEY
-from ..checkpoints.record import ARGUMENT, RAMP_KEY
+from ..checkpoints.record import RAMP_KEY, record_in_arguments
 from ..errors import DirgeoError, listed, refuse_all
 from ..geometry.edit import Edit
 from ..geometry.ramp import Ramp
@@ -28,10 +28,12 @@ from .checks.saving import check_model_can_be_saved, check_outputs, check_saving
 from .command_line import CommandLine, read_command_line
 from .megatron_errors import as_users_mistake
 from .model import NO_QUERY_NORM, put_edit, put_metadata
-from .resume.compatibility import check_checkpoint_fits, keep_saved_vocabulary
-from .resume.edit_plan import follow_branch, plan_edit
+from .resume.compatibility import check_checkpoint_fits, keep_saved_vocabulary, layout_note
+from .resume.data_order import ORDER_KEY
+from .resume.edit_plan import EditPlan, follow_branch, plan_edit
 from .resume.loading import take_checkpoint_arguments
-from .resume.start import Start, find_start
+from .resume.model_changes import Changes
+from .resume.start import Start, find_start, start_notes
 from .step.batch import allow_packing_in_a_pipeline
 from .telemetry import check_telemetry
 from .zero.config import plan_engine
@@ -47,9 +49,11 @@ class RunPlan:
     engine: dict[str, Any] | None
     """DeepSpeed's settings; None where Megatron's own optimizer trains."""
     notes: list[str]
-    """What was picked for the user, to be printed once."""
+    """What was picked for the user, to be printed once. `Preflight` adds what it says after the load."""
     ramp: Ramp | None = None
     """None unless one is under way. The scales of `edit` then change with each step."""
+    changes: Changes = field(default_factory=lambda: Changes({}))
+    """The flags that differ from those of `start`."""
 
 
 def configure() -> RunPlan:
@@ -69,56 +73,84 @@ def configure() -> RunPlan:
 
 
 def _plan(line: CommandLine) -> RunPlan:
-    args, notes = line.args, line.notes
+    """Go through the stages. Each relies on what the one before it has put into the arguments."""
+    args = line.args
     check_zero_flags(args)
+    with as_users_mistake():
+        start, plan = _find_start_and_edit(args)
+        notes = [*line.notes, *(start_notes(start, args) if start else ()), *plan.notes]
+        engine = _complete_arguments(line, plan.edit, notes)
+        config = _build_config(args, start, plan)
+    changes = Changes.between(start.arguments if start else None, args, line.actions, line.changed)
+    run = RunPlan(
+        args, config, plan.edit, start, engine, notes, plan.ramp if plan.is_ramping else None, changes
+    )
+    _check(run, plan.ramp.end if plan.ramp else plan.edit)
+    return run
+
+
+def _find_start_and_edit(args: Namespace) -> tuple[Start | None, EditPlan]:
+    """Find the checkpoint, take from it what the run inherits, and record the edit in the arguments."""
     follows_branch = follow_branch(args)
     start = find_start(args)
     admit_edited_checkpoints()
-    with as_users_mistake():
-        if args.use_checkpoint_args:
-            take_checkpoint_arguments(args, start)
-        args.dirgeo_chose_vocab_size = args.padded_vocab_size is not None
-        keep_saved_vocabulary(args, start)
-        plan = plan_edit(args, start, follows_branch)
-        edit, stored_ramp = plan.edit, plan.ramp and plan.ramp.to_dict()
-        notes += plan.notes
-        setattr(args, RAMP_KEY, stored_ramp)
-        setattr(args, ARGUMENT, edit.to_dict())
-        guard_checkpoints(args, None if edit.is_none else edit)
-        notes += pick_backend(args, edit)
-        with local_attention_allowed(args):
-            validate_args(args)
-        notes += line.unused_flags() + check_saving(args)
-        allow_packing_in_a_pipeline(args)
-        engine, engine_notes = plan_engine(args)
-        notes += engine_notes
-        set_args(args)
-        if args.enable_experimental:
-            set_experimental_flag(True)
-        model = gpt_config_from_args(args)
-        check_supported(model.transformer, edit)
-        if args.save or start:
-            check_model_can_be_saved(model)
-        if args.dirgeo_no_query_norm:
-            put_metadata(model, NO_QUERY_NORM, True)
-        if stored_ramp:
-            put_metadata(model, RAMP_KEY, stored_ramp)
-        if start and start.origin:
-            put_metadata(model, ORIGIN_KEY, start.origin.to_dict())
-        put_edit(model, edit)
-        config = pretrain_cfg_container_from_args(args, model, data_cfg=gpt_data_config_from_args(args))
-        config.validate()
-    check_data(config)
+    if args.use_checkpoint_args:
+        take_checkpoint_arguments(args, start)
+    args.dirgeo_chose_vocab_size = args.padded_vocab_size is not None
+    keep_saved_vocabulary(args, start)
+    # --ckpt-convert-format saves before any data is built.
+    setattr(
+        args, ORDER_KEY, getattr(start.arguments, ORDER_KEY, None) if start and not start.finetune else None
+    )
+    plan = plan_edit(args, start, follows_branch)
+    setattr(args, RAMP_KEY, plan.ramp and plan.ramp.to_dict())
+    record_in_arguments(args, plan.edit)
+    return start, plan
+
+
+def _complete_arguments(line: CommandLine, edit: Edit, notes: list[str]) -> dict[str, Any] | None:
+    """Pick the backend, let Megatron derive the rest, and register the arguments. Return the engine's."""
+    args = line.args
+    notes += pick_backend(args, edit)
+    with local_attention_allowed(args):
+        validate_args(args)
+    notes += line.unused_flags() + check_saving(args)
+    allow_packing_in_a_pipeline(args)
+    engine, engine_notes = plan_engine(args)
+    notes += engine_notes
+    set_args(args)
+    if args.enable_experimental:
+        set_experimental_flag(True)
+    return engine
+
+
+def _build_config(args: Namespace, start: Start | None, plan: EditPlan) -> PretrainConfigContainer:
+    """Make Megatron's config, with the edit and the records that every checkpoint will save."""
+    model = gpt_config_from_args(args)
+    check_supported(model.transformer, plan.edit)
+    if args.save or start:
+        check_model_can_be_saved(model)
+    if args.dirgeo_no_query_norm:
+        put_metadata(model, NO_QUERY_NORM, True)
+    if plan.ramp:
+        put_metadata(model, RAMP_KEY, plan.ramp.to_dict())
+    if start and start.origin:
+        put_metadata(model, ORIGIN_KEY, start.origin.to_dict())
+    put_edit(model, plan.edit)
+    config = pretrain_cfg_container_from_args(args, model, data_cfg=gpt_data_config_from_args(args))
+    config.validate()
+    return config
+
+
+def _check(run: RunPlan, final_edit: Edit) -> None:
+    """Refuse what would fail late. These checks change nothing but the notes."""
+    args, start = run.args, run.start
+    check_data(run.config)
     check_outputs(args)
     if start:
-        check_checkpoint_fits(start, args, zero=engine is not None)
+        check_checkpoint_fits(start, args, zero=run.engine is not None)
+    run.notes.extend(layout_note(args, start))
     if args.dirgeo_log_interval:
-        notes += check_telemetry(config)
+        run.notes.extend(check_telemetry(run.config))
     if args.rank == 0:
-        notes.insert(
-            0,
-            export_forecast(
-                args, config, plan.ramp.end if plan.ramp else edit, start.origin if start else None
-            ),
-        )
-    return RunPlan(args, config, edit, start, engine, notes, plan.ramp if plan.is_ramping else None)
+        run.notes.insert(0, export_forecast(args, run.config, final_edit, start.origin if start else None))

@@ -30,8 +30,8 @@ from .configure import RunPlan, configure
 from .flush import FlushLogs
 from .megatron_errors import as_users_mistake
 from .ramp import RampScales
+from .resume.data_position import lengthened
 from .resume.first_save import FirstSaveMarker
-from .resume.loading import safeguard_loading
 from .step.forward import ForwardStep
 from .telemetry import Telemetry
 
@@ -53,7 +53,6 @@ def launch(started: float, callbacks: Sequence[Callback], notes: Sequence[str] =
 
         use_engine(run.engine)
     train, store = rendezvous.connect(pretrain, run.args)
-    safeguard_loading(run.args, run.start)
     with shutdown, as_users_mistake(lambda: shutdown.has_trained):
         train(
             run.config,
@@ -90,7 +89,8 @@ def _datasets(sample_counts: Sequence[int], vp_stage: int | None = None) -> Any:
 
     counts = samples_to_build(get_run_config(), sample_counts)
     try:
-        datasets = build_gpt_datasets(counts, vp_stage, built_on_rank=built_on_rank)
+        training, *others = build_gpt_datasets(counts, vp_stage, built_on_rank=built_on_rank)
+        datasets = lengthened(training), *others
     except FileNotFoundError as error:
         raise DirgeoError(f"A data path names a missing file: {summarize(error)}") from error
     except Exception as error:

@@ -3,7 +3,8 @@
 from megatron.training import get_args
 from megatron.training.callbacks import Callback, CallbackContext
 
-from ..checkpoints.guard import guard_checkpoints
+from ..checkpoints.record import record_in_arguments
+from ..geometry.edit import Edit
 from ..geometry.ramp import Ramp
 from ..mcore.spec import EditedLayer
 
@@ -13,7 +14,7 @@ class RampScales(Callback):
 
     def __init__(self, ramp: Ramp) -> None:
         self.ramp = ramp
-        self.scales: tuple[float, float] | None = None
+        self.edit: Edit | None = None
 
     def on_data_init_start(self, context: CallbackContext) -> None:
         self._set(context, context.train_state.iteration)  # for a validation that comes before any step
@@ -24,9 +25,9 @@ class RampScales(Callback):
     def _set(self, context: CallbackContext, step: int) -> None:
         edit = self.ramp.edit_at(step)
         scales = (1.0, 1.0) if edit.is_none else (edit.parallel_scale, edit.perp_scale)
-        if scales != self.scales:
-            self.scales = scales
-            guard_checkpoints(get_args(), None if edit.is_none else edit)
+        if edit != self.edit:
+            self.edit = edit
+            record_in_arguments(get_args(), edit)
             for layer in (
                 x for chunk in context.model for x in chunk.modules() if isinstance(x, EditedLayer)
             ):

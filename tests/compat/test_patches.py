@@ -46,6 +46,16 @@ LATENT = "training/checks/test_backend_flags.py", "test_latent_attention_on_two_
 BACKENDS = "training/resume/test_backends.py", "test_a_move_fails_without_its_patch"
 # The patches whose fault is not a plain run that fails -> the file and the test that show it.
 OTHER_TESTS = {
+    **dict.fromkeys(
+        ("around_loading", "before_saving", "watching_reads"),
+        ("training/resume/test_start.py", "test_megatron_has_no_callback_for_a_load_or_before_a_save"),
+    ),
+    "end_the_last_phase": ("training/resume/test_data_order.py", "test_phases_need_their_patch"),
+    "regroup_optimizer_state": ("training/parallel/test_resume.py", "test_the_experts_move_needs_its_patch"),
+    "unpickling_with": (
+        "training/resume/test_guard.py",
+        "test_a_planted_object_is_refused_in_one_line_and_does_not_run",
+    ),
     "apply_qk_l2_norm": (HERE, "test_the_local_spec_omits_the_l2_norm"),
     "average_query_norm_gradient": LATENT,
     "find_emerging_optimizers": (HERE, "test_megatron_imports_a_module_that_emerging_optimizers_lacks"),

@@ -2,11 +2,13 @@
 
 import shutil
 import tempfile
+from copy import copy
 from pathlib import Path
 from typing import Any
 
 from megatron.core.datasets import utils
 from megatron.core.tokenizers.text.libraries import huggingface_tokenizer, megatron_hf_tokenizer
+from megatron.training import training
 
 from ...errors import explaining
 from ..patching import patch, wrap
@@ -51,4 +53,20 @@ def use_vocabulary_files() -> None:
         return None
 
 
-PATCHES = [skip_helper_build, use_vocabulary_files]
+def end_the_last_phase() -> None:
+    """Let --phase-transition-iterations work with --train-iters.
+
+    Upstream: Megatron ends the last phase at --train-samples, and raises a TypeError where that is not given.
+    It also finds no phase for a run that has finished.
+    """
+
+    @wrap(training, "calculate_train_valid_test_num_samples")
+    def with_an_end(count: Any, train: Any, validation: Any, **options: Any) -> Any:
+        if options["phase_transition_iterations"] and train.train_iters:
+            train = copy(train)
+            train.train_samples = train.train_samples or train.train_iters * train.global_batch_size
+            options["iteration"] = min(options["iteration"], train.train_iters - 1)
+        return count(train, validation, **options)
+
+
+PATCHES = [skip_helper_build, use_vocabulary_files, end_the_last_phase]

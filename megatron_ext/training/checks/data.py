@@ -11,6 +11,7 @@ from megatron.training.global_vars import get_train_state
 
 from ...errors import DirgeoError, Refusal, refuse_all
 from ..cluster.process_limits import MORE_OPEN_FILES, allow_open_files
+from ..resume.data_position import position_and_end, recorded_order
 
 SPLITS = ("training", "validation", "test")
 OTHER_OPEN_FILES = 128
@@ -47,7 +48,12 @@ def _validation_rules(run: PretrainConfigContainer) -> Iterator[Refusal]:
 
 
 def samples_to_build(run: PretrainConfigContainer, counts: Sequence[int]) -> list[int]:
-    """Megatron counts validation samples too low after a change of flags, or a late first validation."""
+    """Build the training data for the order that was settled.
+
+    Megatron counts validation samples too low after a change of flags, or a late first validation.
+    """
+    if order := recorded_order():
+        counts = [order.size, *counts[1:]]
     validation, state = run.validation, get_train_state()
     if validation.skip_train or validation.full_validation:
         return list(counts)
@@ -63,7 +69,7 @@ def check_enough_samples(
     run: PretrainConfigContainer, datasets: Sequence[Any], counts: Sequence[int]
 ) -> None:
     """A blend without weights holds one epoch, and Megatron crashes where it ends."""
-    wanted = [0 if run.validation.skip_train else _training_samples(run, counts[0]), *counts[1:]]
+    wanted = [0 if run.validation.skip_train else _training_samples(run), *counts[1:]]
     if run.data.dataloader.dataloader_type not in (None, "single"):  # it repeats, but needs a batch
         wanted = [min(count or 0, run.train.global_batch_size) for count in wanted]
     for name, dataset, count in zip(SPLITS, datasets, wanted, strict=True):
@@ -78,17 +84,13 @@ def check_enough_samples(
             )
 
 
-def _training_samples(run: PretrainConfigContainer, counted: int) -> int:
-    """Count from where the run stands, since its earlier steps may have had a larger batch."""
-    state, train, args = get_train_state(), run.train, get_args()
-    if args.phase_transition_iterations or train.step_batch_size_schedule:
-        return counted
-    steps_left = max(train.train_iters - state.iteration, 0)
-    needed = state.consumed_train_samples + steps_left * train.global_batch_size
-    if args.train_samples and needed <= args.train_samples - train.global_batch_size:
+def _training_samples(run: PretrainConfigContainer) -> int:
+    _, needed = position_and_end()
+    asked = get_args().train_samples
+    if asked and not get_args().phase_transition_iterations and needed <= asked - run.train.global_batch_size:
         print_rank_0(
             f"dirgeo: WARNING: the batch size has changed, so Megatron will stop after {needed:,} of "
-            f"--train-samples {args.train_samples}. --step-batch-size-schedule counts them rightly."
+            f"--train-samples {asked}. --step-batch-size-schedule counts them rightly."
         )
     return needed
 

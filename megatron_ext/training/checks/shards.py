@@ -14,6 +14,8 @@ from megatron.training import get_tokenizer, print_rank_0
 from megatron.training.config import PretrainConfigContainer
 
 from ...errors import DirgeoError, explaining
+from ..resume.data_order import Shard
+from ..resume.data_position import read_shard
 from ..step.vocabulary import check_ids
 from .data import SPLITS, local_prefixes
 
@@ -26,28 +28,34 @@ DOCUMENTS = 16
 
 
 class _Outcome(NamedTuple):
+    shards: list[Shard]
+    warnings: list[str]
     fault: str | None = None
-    warning: str | None = None
 
 
-def check_shards_fit(run: PretrainConfigContainer) -> None:
+def check_shards_fit(run: PretrainConfigContainer) -> dict[str, Shard]:
+    """Check the shards, and return what each holds by its prefix."""
     own = local_prefixes(run.data)[dist.get_rank() :: dist.get_world_size()]
+    found, data = _Outcome([], []), run.data.dataset
     try:
-        warnings = [warning for prefix in own for warning in _check(run, prefix, len(own))]
-        found = _Outcome(warning=next(iter(warnings), None))
+        for prefix in own:
+            fault = f"{prefix} is not a whole pair of .idx and .bin"
+            with explaining(fault, "Copy it again, or preprocess again."):
+                index = IndexedDataset(prefix, mmap=False).index
+            found.warnings.extend(_check(run, prefix, index, len(own)))
+            found.shards.append(read_shard(prefix, index, data.split if data.blend else None))
     except DirgeoError as error:
-        found = _Outcome(fault=str(error))
+        found = _Outcome([], [], str(error))
     everyone: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, found)
-    if fault := next((each.fault for each in everyone if each.fault), None):
-        raise DirgeoError(fault)
-    if warning := next((each.warning for each in everyone if each.warning), None):
+    if refusal := next((each.fault for each in everyone if each.fault), None):
+        raise DirgeoError(refusal)
+    if warning := next((warning for each in everyone for warning in each.warnings), None):
         print_rank_0(f"dirgeo: WARNING: {warning}")
+    return {shard.path: shard for each in everyone for shard in each.shards}
 
 
-def _check(run: PretrainConfigContainer, prefix: str, sharing: int) -> Iterator[str]:
-    with explaining(f"{prefix} is not a whole pair of .idx and .bin", "Copy it again, or preprocess again."):
-        index = IndexedDataset(prefix, mmap=False).index
+def _check(run: PretrainConfigContainer, prefix: str, index: Any, sharing: int) -> Iterator[str]:
     lengths, width, path = index.sequence_lengths, index.dtype_size, Path(f"{prefix}.bin")
     _check_splits(run, prefix, lengths)
     tokens = int(index.sequence_pointers[-1]) // width + int(lengths[-1])

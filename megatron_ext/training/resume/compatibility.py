@@ -6,7 +6,6 @@ from typing import Any
 
 from megatron.core.dist_checkpointing import check_is_distributed_checkpoint
 
-from ...checkpoints.locate import RELEASE
 from ...checkpoints.record import is_megatrons_own
 from ...errors import Refusal, refuse_all
 from .start import Start
@@ -26,15 +25,40 @@ def keep_saved_vocabulary(args: Namespace, start: Start | None) -> None:
 
 
 def check_checkpoint_fits(start: Start, args: Namespace, zero: bool) -> None:
+    if args.moe_use_upcycling:
+        fault = (
+            "--moe-use-upcycling fails in this release of Megatron, which cannot build the dense model for it"
+        )
+        refuse_all([Refusal(True, fault, "Drop it, and start from a checkpoint that has its experts")])
     if zero and not check_is_distributed_checkpoint(str(start.folder)):
         fault = f"--deepspeed reads torch_dist checkpoints, and {start.folder} is not one"
         refuse_all([Refusal(True, fault, f"Convert it first, without --deepspeed: {CONVERT}")])
     # Another tool's config, such as Megatron-Bridge's, has other keys.
     if start.run_config and is_megatrons_own(start.run_config):
-        refuse_all(_refusals(start, start.run_config, args, zero))
+        refuse_all(_refusals(start, start.run_config, args))
 
 
-def _refusals(start: Start, saved: dict[str, Any], args: Namespace, zero: bool) -> Iterator[Refusal]:
+def layout_note(args: Namespace, start: Start | None) -> list[str]:
+    """Tell a run's first launch if its checkpoints will be tied to its layout."""
+    if not args.save or (start and not start.finetune):
+        return []
+    tied = "resume only with the same tensor, pipeline and expert parallelism"
+    if args.ckpt_format == "torch":
+        return [f"checkpoints in --ckpt-format torch {tied}. Those in torch_dist resume with any"]
+    is_flat = args.use_distributed_optimizer and not args.dist_ckpt_optim_fully_reshardable
+    if is_flat and args.ckpt_format == "torch_dist" and not args.no_save_optim:
+        return [f"this optimizer's state will {tied}. --dist-ckpt-optim-fully-reshardable lifts that"]
+    return []
+
+
+def _layout(settings: dict[str, Any], experts: int | None) -> str:
+    layout = "TP {tensor_model_parallel_size} × PP {pipeline_model_parallel_size}"
+    if experts:
+        layout += " × EP {expert_model_parallel_size} × expert TP {expert_tensor_parallel_size}"
+    return layout.format(**settings)
+
+
+def _refusals(start: Start, saved: dict[str, Any], args: Namespace) -> Iterator[Refusal]:
     model, optimizer, checkpoint = saved["model"]["transformer"], saved["optimizer"], saved["checkpoint"]
     folder, backend, form = start.folder, model["transformer_impl"], checkpoint["ckpt_format"]
     moves = backend != args.transformer_impl
@@ -45,8 +69,17 @@ def _refusals(start: Start, saved: dict[str, Any], args: Namespace, zero: bool) 
         f"{both}. Its weights cannot move in --ckpt-format {form}",
         f"Convert it on its own backend: {CONVERT}",
     )
-    is_skipped = start.finetune or args.no_load_optim or args.skip_train or folder.name == RELEASE
-    if is_skipped or not checkpoint["save_optim"]:
+    before, now = _layout(model, model["num_moe_experts"]), _layout(vars(args), args.num_experts)
+    yield Refusal(
+        form == "torch" and before != now,
+        f"{folder} is in --ckpt-format torch for {before}, and this run is {now}",
+        f"Convert it with the layout that it was saved with: {CONVERT}",
+    )
+    is_skipped = start.finetune or args.no_load_optim or args.skip_train or start.is_release
+    if is_skipped:
+        return
+    if not checkpoint["save_optim"]:
+        yield Refusal(True, f"{folder} was saved with --no-save-optim", "Pass --no-load-optim")
         return
     yield Refusal(
         optimizer["optimizer"] != args.optimizer,
@@ -61,14 +94,13 @@ def _refusals(start: Start, saved: dict[str, Any], args: Namespace, zero: bool) 
     if optimizer["use_distributed_optimizer"]:
         # In flat buffers, whose order depends on the backend. Megatron would load the other backend's without
         # an error. It does notice another layout, but names the wrong flag.
-        is_flat = not checkpoint["dist_ckpt_optim_fully_reshardable"]
-        layout = "TP {tensor_model_parallel_size} × PP {pipeline_model_parallel_size}"
-        before, now = layout.format(**model), layout.format(**vars(args))
-        is_resharded = before != now and args.use_distributed_optimizer and args.ckpt_format != "fsdp_dtensor"
+        is_flat = form == "torch" or not checkpoint["dist_ckpt_optim_fully_reshardable"]
+        is_resharded = before != now and args.use_distributed_optimizer and form == "torch_dist"
+        is_dropped = not args.use_distributed_optimizer
         faults = {
             f"{both}. The distributed optimizer saved its state in that backend's order": moves,
             f"{folder} has optimizer state for {before}, and this run is {now}": is_resharded,
-            f"{folder} has the distributed optimizer's state in a form that only it can read": zero,
+            f"{folder} has the distributed optimizer's state in a form that only it can read": is_dropped,
         }
         yield from (Refusal(is_flat and applies, fault, SAVE_AGAIN) for fault, applies in faults.items())
         return

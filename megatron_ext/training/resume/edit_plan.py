@@ -5,14 +5,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ...checkpoints.locate import iteration_of, tracked_folder
 from ...edit_flags import FLAGS, given_edit_flags
 from ...errors import DirgeoError
 from ...geometry.edit import NONE, TRAINING_SITES, Edit
 from ...geometry.ramp import Ramp
 from ...settings.table import uses_cuda_graphs
 from ..flags import PREFIX
-from .start import Start
+from .start import Start, has_saved
 
 CHANGE, RAMP = f"--{PREFIX}change-edit", f"--{PREFIX}ramp-steps"
 
@@ -31,18 +30,25 @@ def follow_branch(args: Namespace) -> bool:
     """Point --load at the branch once that has a checkpoint of its own. Tell whether it did."""
     if not args.dirgeo_change_edit:
         return False
-    if not (args.load and args.save) or args.finetune or args.pretrained_checkpoint:
+    if args.finetune:
         raise DirgeoError(
-            f"{CHANGE} needs --load and --save, and keeps the optimizer, which --finetune and "
-            f"--pretrained-checkpoint do not. With those, drop it: they take a new edit anyway."
+            f"{CHANGE} keeps the optimizer and the place in the data, and --finetune starts them anew. Drop "
+            f"--finetune to branch the run, or drop {CHANGE}: a fine-tune takes a new edit anyway."
         )
+    if not args.load:
+        other = f" Or drop {CHANGE}: --pretrained-checkpoint takes a new edit anyway."
+        raise DirgeoError(
+            f"{CHANGE} needs --load, with the run to branch from.{other * bool(args.pretrained_checkpoint)}"
+        )
+    if not args.save:
+        raise DirgeoError(f"{CHANGE} needs --save, with a folder for the branch's checkpoints.")
     if Path(args.load).resolve() == Path(args.save).resolve():
         if args.ckpt_step:
             raise DirgeoError(
                 f"{CHANGE} from --ckpt-step would overwrite later steps. Choose another --save."
             )
         return False
-    if "://" in args.save or tracked_folder(Path(args.save)) is None:
+    if "://" in args.save or not has_saved(Path(args.save), args):
         return False
     args.load, args.ckpt_step = args.save, None
     return True
@@ -58,10 +64,16 @@ def plan_edit(args: Namespace, start: Start | None, follows_branch: bool) -> Edi
             )
         return EditPlan(_new_edit(given))
     saved = start.edit or Edit(NONE)
+    step = start.resumes_after
     if start.finetune:
+        if args.dirgeo_change_edit:
+            raise DirgeoError(
+                f"--load {args.load} has no run to branch, so this one starts anew from {start.folder}. "
+                f"Correct --load, or drop {CHANGE}: a new run takes a new edit anyway."
+            )
         asked = _new_edit(given) if start.edit is None or "sites" in given else replace(saved, **given)
-        return _checked(_change(saved, asked, 0, steps, must_ramp=False), args)
-    step, target = iteration_of(start.folder), start.ramp.end if start.ramp else saved
+        return _checked(_change(saved, asked, step, steps, must_ramp=False), args)
+    target = start.ramp.end if start.ramp else saved
     if args.dirgeo_change_edit:
         if not given:
             raise DirgeoError(f"{CHANGE} needs the new edit. Pass --{PREFIX}site.")

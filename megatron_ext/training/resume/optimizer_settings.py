@@ -6,12 +6,9 @@ it fails on a new --lr before it reaches the flags that say which rate holds.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 from megatron.core.optimizer.optimizer import get_param_group_identifier_tuple
-from megatron.training import print_rank_0
 
 from ...errors import DirgeoError
 
@@ -22,40 +19,59 @@ KEPT = {
     "eps": "--adam-eps",
     "momentum": "--sgd-momentum --muon-momentum",
 }
+SCHEDULE = {
+    "max_lr": "--lr",
+    "min_lr": "--min-lr",
+    "lr_warmup_steps": "the warm-up in samples",
+    "lr_decay_steps": "the decay in samples",
+    "lr_decay_style": "--lr-decay-style",
+    "start_wd": "the first weight decay",
+    "end_wd": "the last weight decay",
+    "wd_incr_steps": "the run's length in samples",
+    "wd_incr_style": "--weight-decay-incr-style",
+}
 
 
-@contextmanager
-def settings_reconciled(optimizer: Any, scheduler: Any) -> Iterator[None]:
-    """Surround Megatron's `load_checkpoint`."""
-    if optimizer is None or scheduler is None or getattr(optimizer, "is_stub_optimizer", False):
-        yield
-        return
-    asked, load = [dict(group) for group in optimizer.param_groups], optimizer.load_state_dict
+class OptimizerSettings:
+    """Reconciles the flags with the saved state. Make it before the load changes the groups."""
 
-    def load_at_saved_rates(state: Any, *args: Any, **kwargs: Any) -> None:
-        _take_rates(optimizer.param_groups, _groups_in(state))
-        load(state, *args, **kwargs)
+    def __init__(self, optimizer: Any, scheduler: Any) -> None:
+        self.optimizer, self.scheduler = optimizer, scheduler
+        self.asked = [dict(group) for group in optimizer.param_groups]
 
-    try:
-        with mock.patch.object(optimizer, "load_state_dict", load_at_saved_rates):
-            yield
-    except AssertionError as error:
-        if not str(error).startswith("OptimizerParamScheduler"):
-            raise
-        values = str(error).partition("class input value ")[2].replace("checkpointvalue", "the saved")
-        raise DirgeoError(
-            f"The schedule is not the checkpoint's: the flags' {values}. Pass "
-            "--override-opt-param-scheduler to follow the flags, or --use-checkpoint-opt-param-scheduler."
-        ) from None
-    pairs = list(zip(asked, optimizer.param_groups, strict=True))
-    for key, flags in KEPT.items():
-        if kept := [group[key] for old, group in pairs if key in old and _differ(old[key], group[key])]:
-            print_rank_0(f"dirgeo: WARNING: ignored: {flags} (a resume keeps the saved {key}, {kept[0]})")
-    if scheduler.override_opt_param_scheduler:
-        # Megatron gives every group --lr, also those that --decoupled-lr or --use-mup set apart.
-        for old, group in pairs:
-            group.update({key: old[key] for key in RATES if key in old})
-    scheduler.step(increment=0)
+    def check_schedule(self, state: dict[str, Any]) -> None:
+        if self.scheduler.override_opt_param_scheduler or self.scheduler.use_checkpoint_opt_param_scheduler:
+            return
+        saved, asked = state.get("opt_param_scheduler") or {}, self.scheduler.state_dict()
+        if changed := [
+            f"{name} was {saved[key]} and is {asked[key]}"
+            for key, name in SCHEDULE.items()
+            if saved.get(key, asked[key]) != asked[key]
+        ]:
+            raise DirgeoError(
+                f"The schedule is not the checkpoint's: {', '.join(changed)}. Pass "
+                "--override-opt-param-scheduler to follow the flags, or --use-checkpoint-opt-param-scheduler."
+            )
+
+    def match_groups(self, state: dict[str, Any]) -> bool:
+        """Give the groups their saved rates, by which Megatron finds them. Tell whether it will find all."""
+        groups, saved = self.optimizer.param_groups, list(_groups_in(state.get("optimizer")))
+        _take_rates(groups, saved)
+        return not saved or set(map(_identity, groups)) <= set(map(_identity, saved))
+
+    def settle(self) -> list[str]:
+        """After the load, set the rates that hold, and name the flags that do not."""
+        pairs = list(zip(self.asked, self.optimizer.param_groups, strict=True))
+        notes = []
+        for key, flags in KEPT.items():
+            if kept := [group[key] for old, group in pairs if key in old and _differ(old[key], group[key])]:
+                notes.append(f"WARNING: ignored: {flags} (a resume keeps the saved {key}, {kept[0]})")
+        if self.scheduler.override_opt_param_scheduler:
+            # Megatron gives every group --lr, also those that --decoupled-lr or --use-mup set apart.
+            for old, group in pairs:
+                group.update({key: old[key] for key in RATES if key in old})
+        self.scheduler.step(increment=0)
+        return notes
 
 
 def _differ(first: Any, second: Any) -> bool:
@@ -89,8 +105,13 @@ def _rates_by_kind(groups: Iterable[Group]) -> dict[tuple, set[tuple]]:
     return found
 
 
+def _identity(group: Group) -> tuple:
+    """Which groups are the experts' follows from the layout, which may change."""
+    return get_param_group_identifier_tuple(group | {"is_expert_parallel": False})
+
+
 def _kind(group: Group) -> tuple:
-    return group.get("default_config"), *get_param_group_identifier_tuple(group | dict.fromkeys(RATES))
+    return group.get("default_config"), *_identity(group | dict.fromkeys(RATES))
 
 
 def _rates(group: Group) -> tuple:

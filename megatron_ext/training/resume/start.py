@@ -1,19 +1,28 @@
-"""Find the checkpoint that a run starts from."""
+"""Find the checkpoint that a run starts from, and read what it says of itself."""
 
 from argparse import Namespace
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...checkpoints.locate import how_to_track, iteration_folder, saved_iterations, tracked_folder
-from ...checkpoints.metadata import saved_arguments
+from ...checkpoints.locate import (
+    RELEASE,
+    how_to_track,
+    iteration_folder,
+    iteration_of,
+    saved_iterations,
+    tracked_folder,
+    train_state_of,
+)
+from ...checkpoints.metadata import arguments_in, saved_arguments, saved_state
 from ...checkpoints.origin import Origin, recorded_origin
 from ...checkpoints.record import read_run_config, recorded_edit, recorded_ramp
 from ...errors import DirgeoError
 from ...geometry.edit import Edit
 from ...geometry.ramp import Ramp
 from .first_save import UNSAVED_MARKER
+
+NON_PERSISTENT = "non_persistent"
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,27 @@ class Start:
     run_config: dict[str, Any] | None
     origin: Origin | None = None
     ramp: Ramp | None = None
+    """In this run's numbering of the steps."""
+    arguments: Namespace | None = None
+    """Those of the run that saved it."""
+    step: int = 0
+    """The step at which it was saved."""
+    samples: int = 0
+    """How many samples its run had read."""
+    resumes_after: int = 0
+    """What Megatron will count that step as. A fine-tune and a `release` count from 0."""
+    selectors: dict[str, Any] = field(default_factory=dict)
+    """The options with which Megatron's `load_checkpoint` reads this folder and no other."""
+
+    @property
+    def is_release(self) -> bool:
+        return self.folder.name == RELEASE
+
+    def __str__(self) -> str:
+        if self.finetune or self.is_release:
+            return f"the weights of {self.folder}, with a new optimizer and schedule"
+        renumbered = f", counted as step {self.resumes_after}" if self.resumes_after != self.step else ""
+        return f"{self.folder}, saved at step {self.step}{renumbered}"
 
 
 def find_start(args: Namespace) -> Start | None:
@@ -33,26 +63,26 @@ def find_start(args: Namespace) -> Start | None:
         raise DirgeoError(
             "The edit cannot be read back from object storage. Copy the checkpoint to a folder."
         )
+    root = Path(args.load) if args.load else None
+    if args.pretrained_checkpoint and not (root and has_saved(root, args)):
+        if root:
+            _refuse_lost_tracker(root)
+        root = Path(args.pretrained_checkpoint)
+        # --non-persistent-global-ckpt-dir is this run's folder, and says nothing of the pretrained model.
+        recent = None if args.non_persistent_global_ckpt_dir else _non_persistent(root, args)
+        if (folder := _choose(root, recent, args.ckpt_step)) is None:
+            raise DirgeoError(f"--pretrained-checkpoint {root} holds no checkpoint.")
+        return _read(folder, args, True, _selectors(folder, recent, args))
     finetune = args.finetune or args.freeze_all_layers
-    # Megatron turns to the pretrained weights whenever --load has no persistent checkpoint.
-    pretrained = args.pretrained_checkpoint and not (args.load and tracked_folder(Path(args.load)))
-    folder = _find(Path(args.load), args) if args.load and not (pretrained and args.ckpt_step) else None
-    if pretrained and folder is not None:
-        raise DirgeoError(
-            f"Megatron would ignore {folder} and start again from --pretrained-checkpoint. Drop that flag."
+    if root is None:
+        return None
+    recent = _non_persistent(root, args)
+    if folder := _choose(root, recent, args.ckpt_step):
+        return _read(
+            folder, args, finetune, _selectors(folder, recent, args) | {"pretrained_checkpoint": None}
         )
-    if pretrained:
-        folder, finetune = _find(Path(args.pretrained_checkpoint), args), True
-        if folder is None:
-            raise DirgeoError(f"--pretrained-checkpoint {args.pretrained_checkpoint} holds no checkpoint.")
-    if folder is not None:
-        run_config = read_run_config(folder)
-        arguments = cache(partial(saved_arguments, folder))
-        edit = recorded_edit(folder, run_config, arguments)
-        records = recorded_origin(run_config, arguments), recorded_ramp(run_config, arguments)
-        return Start(folder, edit, finetune, run_config, *records)
     # Loading from the folder that the job saves to is how it resumes itself, and is empty the first time.
-    if args.load and (finetune or not args.save or Path(args.load).resolve() != Path(args.save).resolve()):
+    if finetune or not args.save or root.resolve() != Path(args.save).resolve():
         raise DirgeoError(
             f"--load {args.load} holds no checkpoint. Give the folder that contains iter_*, or drop --load "
             "to start from random weights."
@@ -60,18 +90,93 @@ def find_start(args: Namespace) -> Start | None:
     return None
 
 
-def _find(root: Path, args: Namespace) -> Path | None:
-    if args.ckpt_step:
-        if not (folder := iteration_folder(root, args.ckpt_step)).is_dir():
-            raise DirgeoError(f"--ckpt-step {args.ckpt_step}: {folder} does not exist.")
-        return folder
-    roots = [root]
-    if args.non_persistent_ckpt_type == "global":
-        roots.append(Path(args.non_persistent_global_ckpt_dir or root / "non_persistent"))
-    if found := [folder for folder in map(tracked_folder, roots) if folder is not None]:
-        return max(found, key=lambda folder: folder.name)
+def has_saved(root: Path, args: Namespace) -> bool:
+    """Tell whether the run whose --save is `root` has a checkpoint, be it only a non-persistent one."""
+    if tracked_folder(root):
+        return True
+    recent = _non_persistent(root, args)
+    if recent and args.non_persistent_global_ckpt_dir:
+        return _was_saved_to(saved_arguments(recent), root)
+    return recent is not None
+
+
+def start_notes(start: Start, args: Namespace) -> list[str]:
+    """Say where the run starts, and warn if that is not where --load points."""
+    notes = [f"start: {start}"]
+    shared = args.non_persistent_global_ckpt_dir
+    if shared and start.folder.parent == Path(shared):
+        roots = [Path(root) for root in (args.load, args.save) if root]
+        if not any(_was_saved_to(start.arguments, root) for root in roots):
+            notes.append(
+                f"WARNING: {start.folder} is from a run with another --save. Unless that run is this one, "
+                "give each its own --non-persistent-global-ckpt-dir."
+            )
+    return notes
+
+
+def _was_saved_to(arguments: Namespace | None, root: Path) -> bool:
+    save = getattr(arguments, "save", None)
+    return save is not None and Path(save).resolve() == root.resolve()
+
+
+def _non_persistent(root: Path, args: Namespace) -> Path | None:
+    if args.non_persistent_ckpt_type != "global":
+        return None
+    return tracked_folder(Path(args.non_persistent_global_ckpt_dir or root / NON_PERSISTENT))
+
+
+def _choose(root: Path, recent: Path | None, step: int | None) -> Path | None:
+    """Take the step that was asked for. Otherwise take the later checkpoint, as Megatron does."""
+    if not step:
+        if found := [folder for folder in (recent, tracked_folder(root)) if folder]:
+            return max(found, key=iteration_of)
+        _refuse_lost_tracker(root)
+        return None
+    folder = iteration_folder(root, step)
+    if not folder.is_dir():
+        if recent and iteration_of(recent) == step:
+            return recent
+        raise DirgeoError(f"--ckpt-step {step}: {folder} does not exist.")
+    if (root / RELEASE).is_dir() and tracked_folder(root) == root / RELEASE:
+        raise DirgeoError(
+            f"Megatron would load {root / RELEASE}, which the tracker names, and not --ckpt-step {step}. "
+            f"{how_to_track(root)}"
+        )
+    return folder
+
+
+def _refuse_lost_tracker(root: Path) -> None:
     if saved_iterations(root) and not (root / UNSAVED_MARKER).exists():
         raise DirgeoError(
             f"{root} has checkpoints but no tracker, so Megatron would start again. {how_to_track(root)}"
         )
-    return None
+
+
+def _selectors(folder: Path, recent: Path | None, args: Namespace) -> dict[str, Any]:
+    """Left to itself, Megatron prefers a later non-persistent checkpoint even to --ckpt-step.
+
+    It would also take a checkpoint that a running job saved after this one was planned.
+    """
+    if args.non_persistent_ckpt_type == "local" and not args.ckpt_step:
+        return {}  # only the ranks can find those, so they are checked once they are loaded
+    kind = args.non_persistent_ckpt_type if folder == recent else None
+    return {"ckpt_step": iteration_of(folder) or None, "non_persistent_ckpt_type": kind}
+
+
+def _read(folder: Path, args: Namespace, finetune: bool, selectors: dict[str, Any]) -> Start:
+    run_config = read_run_config(folder)
+    try:
+        state, counts = saved_state(folder), train_state_of(folder)
+    except DirgeoError as error:
+        raise DirgeoError(f"{error}\n{how_to_track(folder.parent)}") from error
+    arguments = arguments_in(state)
+    step = int(state.get("iteration") or counts.get("step", 0))
+    samples = int(counts.get("consumed_train_samples", getattr(arguments, "consumed_train_samples", 0)))
+    after = 0 if finetune or folder.name == RELEASE else int(counts.get("step", step))
+    if args.override_ckpt_iteration is not None:
+        after = args.override_ckpt_iteration
+    edit = recorded_edit(folder, run_config, lambda: arguments)
+    if ramp := recorded_ramp(run_config, lambda: arguments):
+        ramp = (ramp.ended_by(step) if edit == ramp.end else ramp).moved(after - step)
+    origin = recorded_origin(run_config, lambda: arguments)
+    return Start(folder, edit, finetune, run_config, origin, ramp, arguments, step, samples, after, selectors)

@@ -7,20 +7,23 @@ its FP8 state. Either would call any function that the file asks for.
 import io
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
+from megatron.core.rerun_state_machine import Call, Caller
 from megatron.core.safe_globals import SafeUnpickler
 from torch.distributed.checkpoint import CheckpointException
 
+from ...compat.fixes.checkpoint_hooks import unpickling_with
 from ...errors import DirgeoError
 
 TRUST = "--dirgeo-trust-checkpoint"
 RECIPES = "transformer_engine.common.recipe"
+SAVED_ON_A_NAN = (Call, Caller)
+"""Named tuples of plain data, which Megatron saves and has left off its own allow-list."""
 
 
 class _Refused(BaseException):
@@ -41,24 +44,29 @@ class _RecipeUnpickler(SafeUnpickler):
             raise _Refused(f"{module}.{name}") from None
 
 
+def _load_weights(load: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+    kwargs["weights_only"] = True
+    try:
+        return load(source, *args, **kwargs)
+    except pickle.UnpicklingError:
+        names = []
+        with suppress(Exception):  # the name only adds to the refusal, and the file may be malformed
+            if hasattr(source, "seek"):
+                source.seek(0)
+            names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(source))
+        raise _Refused(", ".join(names) or "an object") from None
+
+
+def _load_fp8_state(data: bytes) -> Any:
+    return _RecipeUnpickler(io.BytesIO(data)).load()
+
+
 @contextmanager
 def data_only(folder: Path) -> Iterator[None]:
     """While this lasts, a pickle may hold only tensors, plain data and Megatron's own settings."""
-    load = torch.load
-
-    def load_weights(source: Any, *args: Any, **kwargs: Any) -> Any:
-        kwargs["weights_only"] = True
-        try:
-            return load(source, *args, **kwargs)
-        except pickle.UnpicklingError as error:
-            named = str(error).partition("GLOBAL ")[2].split()
-            raise _Refused(named[0] if named else "an object") from None
-
-    def load_fp8_state(data: bytes) -> Any:
-        return _RecipeUnpickler(io.BytesIO(data)).load()
-
+    torch.serialization.add_safe_globals(list(SAVED_ON_A_NAN))
     try:
-        with mock.patch("torch.load", load_weights), mock.patch("pickle.loads", load_fp8_state):
+        with unpickling_with(_load_weights, _load_fp8_state):
             yield
     except (_Refused, CheckpointException) as error:
         causes = [cause for cause, _ in error.failures.values()] if hasattr(error, "failures") else [error]

@@ -80,7 +80,6 @@ def test_documents_that_end_in_another_token_draw_a_warning(train):
     assert f"end with id {VOCABULARY - 1}, and the tokenizer's end token is 199" in log
 
 
-@pytest.mark.slow
 def test_a_resume_has_data_for_what_is_left_of_it(train, tmp_path):
     first = "--global-batch-size 64 --eval-iters 2 --eval-interval 1 --train-iters 3 --save-interval 3 --save"
     train(EDIT, first, tmp_path / "run")
@@ -97,7 +96,9 @@ def test_a_resume_has_data_for_what_is_left_of_it(train, tmp_path):
             == 3
         )
     smaller = "--global-batch-size 2 --train-iters 30 --override-opt-param-scheduler --load"
-    assert "The batch size has changed" in train.refusal(EDIT, smaller, tmp_path / "run")
+    assert (
+        len(train(EDIT, smaller, tmp_path / "run", "--exit-interval 14").losses) == 11
+    )  # past the first epoch
 
 
 def test_a_blend_has_data_for_a_late_first_validation_and_a_changed_batch(train, tokens, tmp_path):
@@ -108,8 +109,9 @@ def test_a_blend_has_data_for_a_late_first_validation_and_a_changed_batch(train,
     train(*blend, "--train-iters 4 --eval-interval 2 --eval-iters 2 --start-eval-at-iter 2")
     run = *blend, "--train-samples 96 --save-interval 4 --save", tmp_path / "run", "--load", tmp_path / "run"
     train(*run, "--exit-interval 4", before=by_samples)
-    assert "The batch size has changed" in train.refusal(*run, "--global-batch-size 6", before=by_samples)
-    assert "will stop after 64 of" in train(*run, "--global-batch-size 16", before=by_samples).log
+    other = "--ckpt-step 4 --global-batch-size"
+    assert len(train(*run, f"{other} 6", before=by_samples).losses) == 11  # 98 samples, of a blend of 96
+    assert "will stop after 64 of" in train(*run, f"{other} 16", before=by_samples).log
 
 
 def test_the_classic_flags_use_their_own_vocabulary_and_no_hub(train, tmp_path):

@@ -1,11 +1,13 @@
 """A stop costs nothing, under either engine and from one to the other."""
 
 import os
+from functools import partial
 
 import numpy
 import pytest
 
-from tests.support.layouts import DISTRIBUTED, EVERYTHING, MODELS, PP, SP, stored_tensors, zero
+from tests.support.layouts import DISTRIBUTED, EP, EVERYTHING, MODELS, PP, SP, stored_tensors, zero
+from tests.support.patches import leave_out
 
 RESHARDABLE = f"{DISTRIBUTED} --dist-ckpt-optim-fully-reshardable"
 slow = pytest.mark.slow
@@ -20,7 +22,7 @@ def assert_same_tensors(ours, theirs):
     ("ranks", "flags"),
     [
         pytest.param(2, ("--bf16", RESHARDABLE), id="distributed optimizer, bf16"),
-        pytest.param(2, ("--bf16", zero(3)), id="ZeRO-3, bf16", marks=slow),
+        pytest.param(2, ("--bf16", zero(3)), id="ZeRO-3, bf16"),
         pytest.param(4, ("--bf16", SP, PP), id="TP 2 + SP x PP 2, bf16", marks=slow),
         pytest.param(2, ("--bf16", zero(1)), id="ZeRO-1, bf16", marks=slow),
         pytest.param(2, ("--bf16", zero(2, ["optimizer"])), id="ZeRO-2, offload, bf16", marks=slow),
@@ -124,6 +126,51 @@ def test_a_run_moves_between_engines_stages_and_sizes(train, tmp_path, precision
     loss, norm = (3e-3, 2e-2) if precision else (1e-5, 1e-4)
     assert [x for part in parts for x in part.losses] == pytest.approx(whole.losses, rel=0, abs=loss)
     assert [x for part in parts for x in part.grad_norms] == pytest.approx(whole.grad_norms, rel=norm)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "legs"),
+    [
+        pytest.param(RESHARDABLE, [(1,), (2, EP), (1,)], id="distributed"),
+        pytest.param("", [(2, PP), (2, EP), (1,)], id="plain", marks=slow),
+        pytest.param("--bf16", [(1,), (2, EP), (4, EP, PP), (1, zero(1))], id="bf16", marks=slow),
+        pytest.param(
+            f"--bf16 {RESHARDABLE}", [(2, EP), (2, PP), (2, EP)], id="distributed, bf16", marks=slow
+        ),
+        pytest.param("--optimizer muon", [(1,), (2, EP), (1,)], id="Muon", marks=slow),
+    ],
+)
+def test_a_mixture_moves_between_sizes_of_expert_parallelism_with_its_optimizer(
+    train, tmp_path, optimizer, legs
+):
+    flags = MODELS["MoE"], "--dirgeo-site value-full --decoupled-lr 5e-3 --train-iters 9", optimizer
+    saved = "--save-interval 2 --load", tmp_path / "saved", "--save", tmp_path / "saved"
+    (ranks, *layout), *others = legs
+    whole = train(*flags, *saved, *layout, f"--exit-interval {2 * len(legs)}", ranks=ranks)
+    parts = [
+        train(*flags, *saved, *layout, f"--exit-interval 2 --ckpt-step {2 * leg}", ranks=ranks)
+        for leg, (ranks, *layout) in enumerate(others, 1)
+    ]
+    tolerance = 1e-2 if "--bf16" in optimizer or "muon" in optimizer else 1e-5
+    assert [x for part in parts for x in part.losses] == pytest.approx(whole.losses[2:], abs=tolerance)
+
+
+@slow
+def test_the_experts_move_needs_its_patch(train, tmp_path):
+    flags = MODELS["MoE"], "--dirgeo-site none --exit-interval 1 --save-interval 1"
+    train(*flags, "--save", tmp_path)
+    unpatched = partial(leave_out, "regroup_optimizer_state")
+    assert "Expected 2 entries" in train.refusal(*flags, EP, "--load", tmp_path, ranks=2, before=unpatched)
+
+
+@slow
+def test_state_in_flat_buffers_is_tied_to_its_experts_layout_and_the_first_launch_says_so(train, tmp_path):
+    flags = MODELS["MoE"], DISTRIBUTED, "--dirgeo-site none --exit-interval 1 --save-interval 1"
+    log = train(*flags, EP, "--save", tmp_path, ranks=2).log
+    assert "expert parallelism. --dist-ckpt-optim-fully-reshardable lifts that" in log
+    assert "EP 2 × expert TP 1, and this run is TP 1 × PP 1 × EP 1" in train.refusal(
+        *flags, "--load", tmp_path
+    )
 
 
 @slow

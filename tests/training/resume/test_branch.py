@@ -84,8 +84,8 @@ def layout(name, *flags, ranks=2, te=None, marks=slow):
 @pytest.mark.parametrize(
     ("flags", "options"),
     [
-        layout("ZeRO-3", zero(3)),
-        layout("one rank", ranks=1, marks=()),
+        layout("ZeRO-3", zero(3), marks=()),
+        layout("one rank", ranks=1),
         layout("ZeRO-1, bf16", zero(1), "--bf16"),
         layout("TP 2 + SP, recompute", SP, FULL_RECOMPUTE),
         layout("PP 2", PP),

@@ -78,7 +78,6 @@ def test_without_the_tracker_patch_a_full_disk_loses_the_checkpoint(train, tmp_p
     assert f"{STATE_TRACKER} is damaged" in train.refusal(*flags)
 
 
-@pytest.mark.slow
 def test_a_damaged_checkpoint_is_named_and_its_remedy_works(train, tmp_path):
     sound = tmp_path / "sound"
     whole = train(*self_resuming(sound, 3))
@@ -113,7 +112,6 @@ def test_a_dead_rank_ends_the_job_by_itself(train):
     assert job.wait(grace=60).codes == [1, -signal.SIGKILL]
 
 
-@pytest.mark.slow
 def test_a_resume_under_another_layout_works_or_names_its_flag(train, tmp_path):
     saved = tmp_path / "saved"
     flags = "--dirgeo-site value-full --use-distributed-optimizer", "--load", saved, "--save", saved

@@ -11,9 +11,11 @@ import torch
 
 from megatron_ext import Edit
 from megatron_ext.checkpoints.guard import Guard
+from megatron_ext.checkpoints.metadata import saved_arguments
 from tests.support.layouts import EngineTrainer, zero
 from tests.support.on_te.releases import OLDEST
 from tests.support.pickles import MakesFolder
+from tests.support.ranks import on_ranks
 
 STOPPED = "this checkpoint was trained with value-full"
 TORCH = "--ckpt-format torch"
@@ -102,6 +104,74 @@ def test_an_own_script_guards_its_checkpoints_and_resumes_them(train, tmp_path):
         assert STOPPED in in_stock(train, "--load", tmp_path / "own", script=script).log
 
 
+def other_model(edit):
+    """Build a model beside the one that trains, as a script with a teacher or a baseline does."""
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.transformer_block import TransformerBlock
+    from megatron.training import get_args
+
+    from megatron_ext.mcore import add_edit
+
+    config = TransformerConfig(num_layers=2, hidden_size=8, num_attention_heads=2, transformer_impl="local")
+    TransformerBlock(config, add_edit(get_gpt_layer_local_spec(), edit))
+    assert get_args().dirgeo_edit == edit.to_dict()
+
+
+@pytest.mark.parametrize("trained", [None, Edit("none"), Edit("value-full")], ids=str)
+def test_an_own_script_with_several_models_saves_the_edit_of_the_one_it_saves(train, tmp_path, trained):
+    def script():
+        from megatron.training import training
+
+        from megatron_ext.compat.patching import wrap
+
+        @wrap(training, "setup_model_and_optimizer")
+        def among_others(setup, *args, **kwargs):
+            other_model(Edit("residual-mlp"))
+            result = setup(*args, **kwargs)
+            other_model(Edit("residual-attn"))
+            if trained and not trained.is_none:
+                other_model(Edit("none"))
+            return result
+
+        stock_script(trained)
+
+    in_stock(train, "--train-iters 1 --save-interval 1 --save", tmp_path, script=script).checked()
+    arguments = saved_arguments(tmp_path / "iter_0000001")
+    assert Edit.from_dict(arguments.dirgeo_edit) == (trained or Edit("none"))
+    assert hasattr(arguments, "dirgeo_guard") == (trained == Edit("value-full"))
+
+
+def test_add_edit_alone_mends_latent_attention_once_or_warns():
+    def depths():
+        from types import SimpleNamespace
+
+        from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+        from megatron.core.transformer.multi_latent_attention import MLASelfAttention
+
+        from megatron_ext import compat
+        from megatron_ext.mcore import add_edit
+
+        def patches(function):
+            return 1 + patches(function.__wrapped__) if hasattr(function, "__wrapped__") else 0
+
+        def count():
+            return [patches(MLASelfAttention._qkv_down_projection), patches(MLASelfAttention.__init__)]
+
+        before = count()
+        add_edit(get_gpt_layer_local_spec(), Edit("value-full"))
+        alone = count()
+        compat.prepare_megatron()
+        compat.version_of = lambda package: "0.20.1"
+        with pytest.warns(UserWarning, match="wrong gradients"):
+            compat.warn_of_latent_gradients(
+                SimpleNamespace(multi_latent_attention=True, tensor_model_parallel_size=2)
+            )
+        return before, alone, count()
+
+    assert on_ranks(depths) == [([0, 0], [1, 1], [1, 1])]
+
+
 def test_the_torch_format_is_guarded_and_keeps_its_edit_without_its_config(train):
     whole = train("--dirgeo-site value-full").losses
     folder = saved(train, "torch", "--dirgeo-site value-full", TORCH)
@@ -157,7 +227,9 @@ def test_a_planted_object_is_refused_in_one_line_and_does_not_run(train, tmp_pat
     message = train.refusal(*flags, "--load", folder, ranks=ranks)
     assert "mkdir, which could run code" in message and len(message.splitlines()) == 1
     assert not (tmp_path / "ran").exists()
-    if flags == ("",) and ranks == 1:  # it is a live one, and the flag lets it run
+    if (
+        flags == ("",) and ranks == 1
+    ):  # it is a live one, and runs once the flag has turned off `unpickling_with`
         train.start("--dirgeo-trust-checkpoint --load", folder)[0].wait()
         assert (tmp_path / "ran").exists()
 

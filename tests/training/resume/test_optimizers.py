@@ -42,7 +42,7 @@ def test_muon_gives_the_same_steps_under_tensor_parallelism(train, tmp_path):
 
 @pytest.mark.parametrize(
     "engine",
-    ["", pytest.param(DISTRIBUTED, marks=slow), pytest.param(zero(1), marks=slow)],
+    ["", pytest.param(DISTRIBUTED, marks=slow), zero(1)],
     ids=["plain", "distributed", "ZeRO"],
 )
 def test_a_new_rate_holds_only_with_the_override(train, tmp_path, engine):

@@ -1,0 +1,233 @@
+"""Record what fixes the order of the training samples, and work out what a change of it repeats.
+
+Megatron keeps only a count of the samples that a run has read. It shuffles each shard by the seed, the
+sequence length and the number of epochs that the whole run will need. A resume that changes one of them goes
+on at the same count in another order.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from ...formats import DATA_ORDER
+
+ORDER_KEY = "dirgeo_data_order"
+_OWN_LAST_EPOCH = 0.8
+"""Megatron shuffles the last epoch apart from the others if the run reads less than this share of it."""
+_PATHS_SHOWN = 3
+
+
+class Shard(NamedTuple):
+    """The training split of one indexed dataset. Of one in object storage, only the path is known."""
+
+    path: str
+    digest: str | None = None
+    tokens: int | None = None
+
+    @property
+    def identity(self) -> str:
+        """What stays the same when the shard moves to another folder."""
+        return self.digest or PurePath(self.path).name
+
+
+class _Stream(NamedTuple):
+    """The samples that one shard gives."""
+
+    shard: Shard
+    share: float
+    shuffle: tuple[Any, ...]
+    """Two streams of one shard have the same samples in the same order if this is equal."""
+    joint_epochs: int
+    """How many epochs are shuffled together at its start."""
+
+
+@dataclass(frozen=True)
+class DataOrder:
+    shards: tuple[Shard, ...]
+    weights: tuple[float, ...] | None
+    split: str | None
+    seed: int
+    sequence_length: int
+    size: int
+    """The number of samples for which Megatron builds its indexes."""
+    surplus: float
+    cyclic: tuple[int, int, bool] | None = None
+    """The micro-batch, data-parallel size and sharding by which --dataloader-type cyclic shuffles again."""
+    phase_start: int = 0
+    """How many samples the run had read when this phase began. Each phase counts from 0."""
+    since: int = 0
+    """The position at which the run took up this order."""
+    read_before: Mapping[str, float] = field(default_factory=dict)
+    """The identity of a shard -> the share of it that the run had read by then."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return DATA_ORDER.stamp(vars(self) | {"shards": [tuple(shard) for shard in self.shards]})
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "DataOrder":
+        fields = DATA_ORDER.upgrade(stored, "The record of the data's order")
+        return cls(**fields | {"shards": tuple(Shard(*shard) for shard in fields["shards"])})
+
+    @property
+    def repeats_shards(self) -> bool:
+        """A blend without weights holds each shard once, however many samples are asked for."""
+        return self.weights is not None or len(self.shards) == 1
+
+    def is_same(self, other: "DataOrder") -> bool:
+        """Tell whether both give the same sample at every position."""
+        ours, theirs = ([(key, *x[1:]) for key, x in order._streams().items()] for order in (self, other))
+        return ours == theirs
+
+    def _streams(self) -> dict[tuple[str, int], _Stream]:
+        """A blend may name a shard twice, so each key also counts the shard's earlier places."""
+        length = self.sequence_length
+        weights = self.weights or [max(((shard.tokens or 0) - 1) // length, 1) for shard in self.shards]
+        total, places, streams = sum(weights), Counter[str](), {}
+        # That sampler shuffles the whole blend, so the blend's size and weights count too.
+        is_blend = self.weights is not None or len(self.shards) > 1
+        blend = (self.size if self.weights else min(self.size, total), *(x / total for x in weights))
+        sampler = self.cyclic and (self.cyclic, hash(blend) if is_blend else None)
+        for shard, weight in zip(self.shards, weights, strict=True):
+            epochs, apart = self._epochs(shard, weight / total)
+            shuffle = (self.seed, length, shard.tokens or self.split, epochs, apart, sampler)
+            places[shard.identity] += 1
+            joint = epochs - apart if shard.tokens else 1
+            key = shard.identity, places[shard.identity]
+            streams[key] = _Stream(shard, round(weight / total, 12), shuffle, joint)
+        return streams
+
+    def _epochs(self, shard: Shard, share: float) -> tuple[int, bool]:
+        """Count a shard's epochs as `GPTDataset` does, and tell whether it shuffles the last one apart."""
+        if not self.repeats_shards:
+            return 1, False
+        samples = math.ceil(math.ceil(self.size * share) * (1 + self.surplus)) if self.weights else self.size
+        if not shard.tokens:
+            return samples, False  # any other number of samples may be another number of epochs
+        epochs = math.ceil((samples * self.sequence_length + 1) / shard.tokens)
+        in_last = samples - ((epochs - 1) * shard.tokens - 1) // self.sequence_length
+        return epochs, epochs > 1 and in_last < int(
+            _OWN_LAST_EPOCH * ((shard.tokens - 1) // self.sequence_length)
+        )
+
+    def _read_by(self, position: int) -> dict[str, float]:
+        """Estimate the share of each shard that the run has read at least once."""
+        read = dict(self.read_before)
+        for stream in self._streams().values():
+            if tokens := stream.shard.tokens:
+                done = max(position - self.since, 0) * stream.share * self.sequence_length
+                unread = (1 - min(done / (tokens * stream.joint_epochs), 1)) ** stream.joint_epochs
+                read[stream.shard.identity] = 1 - (1 - read.get(stream.shard.identity, 0)) * unread
+        return read
+
+
+class Place(NamedTuple):
+    order: DataOrder
+    position: int
+    """How many of the order's samples lie behind the run."""
+
+
+def go_on(saved: Place, asked: Place, samples_left: int) -> tuple[DataOrder, str | None]:
+    """Return the order in which a resumed run reads, and what to tell the user of it.
+
+    Where only the run's length would reorder the samples, the saved order is kept.
+    """
+    old, new = saved.order, asked.order
+    can_keep = new.cyclic is None or (new.weights is None and len(new.shards) == 1)
+    sizes = (new.size, old.size) if can_keep else (new.size,)
+    same = next((order for size in sizes if old.is_same(order := replace(new, size=size))), None)
+    if same and saved.position == asked.position:
+        note = (
+            "the data keeps its saved order, which Megatron would shuffle anew for a run of this length. "
+            "More epochs follow where that order ends"
+        )
+        return replace(
+            same, since=old.since, read_before=old.read_before
+        ), note if same.size != new.size else None
+    new, read = same or new, old._read_by(saved.position)
+    order = replace(new, since=asked.position, read_before=read)
+    if not (samples_left and (saved.position or old.read_before)):
+        return order, None
+    return order, _warning(saved, Place(new, asked.position), samples_left)
+
+
+def repeated_tokens(saved: Place, asked: Place, samples_left: int) -> float:
+    """Estimate how many of the tokens that are left to train on have been trained on."""
+    old, new = saved.order, asked.order
+    before, read = old._streams(), old._read_by(saved.position)
+    # A file that was written again under its name most likely has the same text, and more.
+    known = {shard.path: shard for shard in old.shards} | {shard.identity: shard for shard in old.shards}
+    repeated = 0.0
+    for key, stream in new._streams().items():
+        shard, left = stream.shard, samples_left * stream.share * new.sequence_length
+        was = known.get(shard.identity) or known.get(shard.path) or shard
+        if key in before and before[key].shuffle == stream.shuffle and not new.cyclic:
+            behind = (
+                saved.position * before[key].share - asked.position * stream.share
+            ) * new.sequence_length
+            again = min(max(behind, 0), left)
+            repeated += again + (left - again) * old.read_before.get(shard.identity, 0)
+        elif shard.tokens and was.tokens:
+            repeated += left * read.get(was.identity, 0) * min(was.tokens / shard.tokens, 1)
+    return repeated
+
+
+def _warning(saved: Place, asked: Place, samples_left: int) -> str | None:
+    old, new = saved.order, asked.order
+    known = {*old.read_before, *(name for shard in old.shards for name in (shard.identity, shard.path))}
+    fresh = [shard for shard in new.shards if not {shard.identity, shard.path} & known]
+    if len(fresh) == len(new.shards) and asked.position == 0:
+        return None  # a new phase with data of its own
+    repeated = float(f"{repeated_tokens(saved, asked, samples_left):.2g}")
+    cost = f"About {repeated:,.0f} of the {samples_left * new.sequence_length:,} tokens ahead will be repeats"
+    if fresh:
+        cost += ", or more if the new files hold text that the old ones did"
+    elif not all(shard.tokens for shard in new.shards):
+        cost = f"Up to {saved.position * old.sequence_length:,} tokens will be repeats"
+    remedies = " and ".join(_remedies(saved, asked))
+    return (
+        f"WARNING: the data does not go on where it stopped. {cost}, and other text is skipped. "
+        f"To go on where it stopped, {remedies}. "
+        "To keep the change and repeat nothing, train on shards that the run has not read."
+    )
+
+
+def _remedies(saved: Place, asked: Place) -> Iterator[str]:
+    old, new = saved.order, asked.order
+    flags = {"--seed": "seed", "--seq-length": "sequence_length", "--split": "split"}
+    changed = [flag for flag, name in flags.items() if getattr(old, name) != getattr(new, name)]
+    if given := [f"{flag} {value}" for flag in changed if (value := getattr(old, flags[flag])) is not None]:
+        yield f"pass {' '.join(given)}"
+    alike = replace(old, shards=new.shards, weights=new.weights)
+    blends = [[(key, stream.share) for key, stream in order._streams().items()] for order in (old, alike)]
+    is_resplit = old.split != new.split and old.weights is None and new.weights is None
+    if is_resplit:  # the shares of such a blend follow from the split
+        blends = [[key for key, _ in blend] for blend in blends]  # type: ignore[misc]
+    is_reblended = blends[0] != blends[1] or (old.weights is None) != (new.weights is None)
+    if is_reblended or (old.split is None) != (new.split is None):
+        yield f"give the training data as it was saved ({_blend(old)})"
+    if old.surplus != new.surplus:
+        yield f"pass --mid-level-dataset-surplus {old.surplus}"
+    if (old.cyclic is None) != (new.cyclic is None):
+        yield f"pass --dataloader-type {'cyclic' if old.cyclic else 'single'}"
+    if old.cyclic and old.cyclic != new.cyclic:
+        batch, ranks, is_sharded = old.cyclic
+        sharding = "without" if is_sharded else "with"
+        yield f"keep --micro-batch-size {batch} on {ranks} data-parallel ranks, {sharding} --no-data-sharding"
+    if old.cyclic and old.size != new.size:
+        yield f"keep the run's length of {old.size:,} samples, by which that loader shuffles"
+    if old.phase_start != new.phase_start:
+        yield "take the transition that was added or has just passed out of --phase-transition-iterations"
+    elif saved.position != asked.position:
+        yield "drop --override-ckpt-iteration"
+
+
+def _blend(order: DataOrder) -> str:
+    weights = order.weights or [None] * len(order.shards)
+    words = [
+        f"{weight:g} {x.path}" if weight else x.path for weight, x in zip(weights, order.shards, strict=True)
+    ]
+    more = f" and {len(words) - _PATHS_SHOWN} more" if len(words) > _PATHS_SHOWN else ""
+    return f"{' '.join(words[:_PATHS_SHOWN])}{more}, with the contents that it had then"

@@ -1,0 +1,206 @@
+"""Have a resumed run read on where it stopped, also when it has been made longer."""
+
+import hashlib
+import math
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from itertools import count
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy
+import torch
+from megatron.core.datasets.blended_dataset import BlendedDataset
+from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
+from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
+from megatron.core.datasets.indexed_dataset import IndexedDataset
+from megatron.core.datasets.utils import normalize
+from megatron.training import get_args, get_run_config
+from megatron.training.global_vars import get_train_state
+from megatron.training.training import get_train_valid_test_num_samples
+
+from .data_order import ORDER_KEY, DataOrder, Place, Shard, go_on
+from .start import Start
+
+_DIGEST_PLACES, _DIGEST_BYTES = 8, 512
+_DATASET_SETTINGS = ("blend", "blend_per_split", "split", "random_seed", "sequence_length")
+
+
+def read_shard(prefix: str, index: Any, split: str | None) -> Shard:
+    """Describe a shard by a few places in its files, so that the time does not grow with its size."""
+    lengths, pointers = index.sequence_lengths, index.sequence_pointers
+
+    def tokens_before(document: int) -> int:
+        last = document - 1
+        return int(pointers[last]) // index.dtype_size + int(lengths[last]) if document else 0
+
+    digest = hashlib.sha256(f"{len(lengths)} {tokens_before(len(lengths))}".encode())
+    with Path(f"{prefix}.bin").open("rb", buffering=0) as stream:
+        for document in numpy.linspace(0, len(lengths) - 1, _DIGEST_PLACES, dtype=int):
+            stream.seek(pointers[document])
+            digest.update(pointers[document].tobytes() + stream.read(_DIGEST_BYTES))
+    share = parse_and_normalize_split(split)[0] if split else 1
+    return Shard(prefix, digest.hexdigest()[:16], tokens_before(round(share * len(lengths))))
+
+
+def settle_order(shards: Mapping[str, Shard], start: Start | None, loaded: Namespace | None) -> str | None:
+    """Decide the order once the checkpoint is loaded, and record it. Return what to tell the user.
+
+    `loaded` are the arguments of that checkpoint.
+    """
+    outcome: list[Any] = [None]
+    if torch.distributed.get_rank() == 0:
+        order, note = _order_and_note(shards, start, loaded)
+        outcome = [(order and order.to_dict(), note)]
+    torch.distributed.broadcast_object_list(outcome)
+    stored, note = outcome[0]
+    setattr(get_args(), ORDER_KEY, stored)
+    return note
+
+
+def _order_and_note(
+    shards: Mapping[str, Shard], start: Start | None, loaded: Namespace | None
+) -> tuple[DataOrder | None, str | None]:
+    run, args, state = get_run_config(), get_args(), get_train_state()
+    if run.validation.skip_train or run.data.is_sft() or args.use_varlen_dataset:
+        return None, None
+    position, end = position_and_end()
+    size = get_train_valid_test_num_samples()[0]
+    settings = vars(run.data.dataset) | vars(run.data.dataloader) | {"args": args}
+    is_cyclic = run.data.dataloader.dataloader_type == "cyclic"
+    order = _order(
+        settings, shards, size if is_cyclic else max(size, end), state.consumed_train_samples - position
+    )
+    if order and not order.repeats_shards and not is_cyclic:
+        order = replace(order, size=max(order.size, position + 1))  # a finished run needs a sample left
+    if order is None or loaded is None or (start and start.finetune):
+        return order, None
+    if stored := getattr(loaded, ORDER_KEY, None):
+        saved: DataOrder | None = DataOrder.from_dict(stored)
+    else:
+        saved = _order_from_settings(start, order) if start else None
+    if saved is None:
+        return order, None
+    is_rewound = start is not None and args.override_ckpt_iteration is not None
+    read = start.samples if start and is_rewound else state.consumed_train_samples
+    return go_on(Place(saved, read - saved.phase_start), Place(order, position), max(end - position, 0))
+
+
+def position_and_end() -> tuple[int, int]:
+    """Where the loader starts and where it will stop, in samples from the start of this phase."""
+    train, state, transitions = (
+        get_run_config().train,
+        get_train_state(),
+        get_args().phase_transition_iterations,
+    )
+    size = get_train_valid_test_num_samples()[0]
+    if transitions:
+        first = max(step for step in (0, *transitions) if step <= state.iteration)
+        return (state.iteration - first) * train.global_batch_size, size
+    position = state.consumed_train_samples
+    if train.step_batch_size_schedule:
+        return position, size
+    # From where the run stands, since its earlier steps may have had another batch size.
+    end = position + max(train.train_iters - state.iteration, 0) * train.global_batch_size
+    return position, min(end, train.train_samples + train.global_batch_size) if train.train_samples else end
+
+
+def _training_blend(settings: Mapping[str, Any]) -> tuple[Sequence[str], Sequence[float] | None]:
+    if settings["blend"]:
+        return settings["blend"]
+    paths, weights = (settings["blend_per_split"] or [None])[0] or ((), None)
+    return paths, weights if len(paths) > 1 else None
+
+
+def _order(
+    settings: Mapping[str, Any], shards: Mapping[str, Shard], size: int, phase_start: int
+) -> DataOrder | None:
+    """`settings` has those of the dataset and of the loader, and the `args`. Mock data has no order."""
+    (paths, weights), args = _training_blend(settings), settings["args"]
+    if not paths:
+        return None
+    sampler = args.micro_batch_size, args.data_parallel_size, settings["data_sharding"]
+    return DataOrder(
+        tuple(shards.get(path, Shard(path)) for path in paths),
+        tuple(map(float, weights)) if weights else None,
+        settings["split"] if settings["blend"] else None,
+        settings["random_seed"],
+        settings["sequence_length"],
+        size,
+        settings["mid_level_dataset_surplus"],
+        sampler if settings["dataloader_type"] == "cyclic" else None,
+        phase_start,
+    )
+
+
+def _order_from_settings(start: Start, now: DataOrder) -> DataOrder | None:
+    """Work out the order of a checkpoint from plain Megatron or from release 0.1, which do not record it."""
+    data, args = (start.run_config or {}).get("data") or {}, start.arguments
+    if args is None or not set(_DATASET_SETTINGS) <= (data.get("dataset") or {}).keys():
+        return None
+    settings, train = data["dataset"] | data["dataloader"] | {"args": args}, (start.run_config or {})["train"]
+    batch, transitions = train["global_batch_size"], args.phase_transition_iterations or ()
+    first = max((step for step in transitions if step < start.step), default=0) * batch
+    ends = [step * batch for step in transitions if step >= start.step]
+    last = min(ends, default=train["train_samples"] or train["train_iters"] * batch)
+    current, shards = {shard.path: shard for shard in now.shards}, {}
+    split = settings["split"] if settings["blend"] else None
+    for place, path in enumerate(_training_blend(settings)[0]):
+        if path in current and split == now.split:
+            shards[path] = current[path]
+        elif Path(f"{path}.idx").exists() and Path(f"{path}.bin").exists():
+            shards[path] = read_shard(path, IndexedDataset(path, mmap=False).index, split)
+        elif place < len(now.shards) and PurePath(now.shards[place].path).name == PurePath(path).name:
+            shards[path] = now.shards[place]  # it has moved
+    return _order(settings, shards, last - first, first)
+
+
+def recorded_order() -> DataOrder | None:
+    stored = getattr(get_args(), ORDER_KEY, None)
+    return DataOrder.from_dict(stored) if stored else None
+
+
+def lengthened(dataset: Any) -> Any:
+    """Extend the training data, which was built for the saved order, to the end of this run."""
+    order = recorded_order()
+    if order is None or order.cyclic or not order.repeats_shards:
+        return dataset
+    position, end = position_and_end()
+    size = max(end, position + 1)  # even a loader that is never read must have a sample left
+    return dataset if size <= order.size else with_more_epochs(dataset, order.weights, size)
+
+
+def with_more_epochs(dataset: Any, weights: Sequence[float] | None, size: int) -> Any:
+    """Return a dataset of `size` samples that starts as `dataset` does. Every rank must call it."""
+    if weights is None:
+        return dataset if dataset is None or len(dataset) >= size else Epochs(dataset, size)
+    parts = [] if dataset is None else [Epochs(part, size) for part in dataset.datasets]
+    config = copy(dataset.config if parts else None)
+    if config:  # a cache that was made ahead of the run lacks this index
+        config.fast_cache_load = config.defer_npy_index_mmap = False
+    # The first samples of a blend do not depend on its size.
+    return BlendedMegatronDatasetBuilder.build_generic_dataset(
+        BlendedDataset, lambda: bool(parts), True, parts, normalize(list(weights)), size, config
+    )
+
+
+class Epochs(torch.utils.data.Dataset):
+    """Gives all of a dataset's samples in its own order, and then all again in another, and so on."""
+
+    def __init__(self, dataset: Any, size: int) -> None:
+        self.dataset, self.size, self.period = dataset, size, len(dataset)
+        self.index_split, self.unique_identifiers = dataset.index_split, dataset.unique_identifiers
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: int) -> Any:
+        epoch, place = divmod(int(index), self.period)
+        if epoch:
+            # The dataset is shuffled already. A stride that is prime to its length gives each batch other
+            # samples, with no index to build or store.
+            guess = int(self.period * (epoch * (math.sqrt(5) - 1) / 2 % 1))
+            place = (place + 1) * next(x for x in count(guess) if math.gcd(x, self.period) == 1) % self.period
+        return self.dataset[place]

@@ -1,0 +1,167 @@
+"""Compare the tensors that a run asks for with those that its checkpoint has, before any is read.
+
+Megatron would stop at the first missing tensor with a list of every key, and would drop extra ones in
+silence.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing.dict_utils import dict_list_map_inplace, nested_values
+from megatron.core.dist_checkpointing.mapping import (
+    LocalNonpersistentObject,
+    ShardedObject,
+    ShardedTensor,
+    ShardedTensorFactory,
+)
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+
+from ...checkpoints.metadata import read_index
+from ...errors import DirgeoError
+from .model_changes import Changes
+
+type Shape = tuple[int, ...]
+type State = dict[str, Any]
+
+_MODEL_SECTION = re.compile(r"model\d*")
+_OPTIMIZER_KEY = re.compile(r"(chained_\d+\.)*optimizer\b")
+_PREDICTION_LAYERS = "mtp."
+_EXAMPLES = 2
+
+
+@dataclass
+class Comparison:
+    """What one rank has found, or all ranks together."""
+
+    used: set[str] = field(default_factory=set)
+    stored: set[str] = field(default_factory=set)
+    missing: set[str] = field(default_factory=set)
+    reshaped: set[str] = field(default_factory=set)
+    fresh: set[str] = field(default_factory=set)
+    """Missing, and left at their initial values."""
+    of_optimizer: set[str] = field(default_factory=set)
+    """Missing or of another shape."""
+
+    def add(self, key: str, shape: Shape | None, stored: Mapping[str, Shape]) -> None:
+        """`shape` is None where Megatron pads or cuts the tensor, as it does the vocabulary."""
+        self.used.add(key)
+        if key not in stored:
+            (self.fresh if key.startswith(_PREDICTION_LAYERS) else self.missing).add(key)
+        elif shape not in (None, stored[key]):
+            self.reshaped.add(f"{key} ({_size(stored[key])} saved, {_size(shape or ())} here)")
+
+    def on_all_ranks(self) -> "Comparison":
+        """Each pipeline stage sees only its own layers, and all ranks must stop together."""
+        ranks: list[Any] = [None] * torch.distributed.get_world_size()
+        torch.distributed.all_gather_object(ranks, self)
+        return Comparison(**{name: set().union(*(vars(x)[name] for x in ranks)) for name in vars(self)})
+
+
+def compare_request(request: State, folder: Path) -> Comparison:
+    """Compare a request for a torch_dist checkpoint, and take the new prediction layers out of it."""
+    entries = read_index(folder).state_dict_metadata
+    stored = {key: tuple(x.size) for key, x in entries.items() if isinstance(x, TensorStorageMetadata)}
+    found = Comparison()
+    if torch.distributed.get_rank() == 0:
+        found.stored = {key for key in stored if not _OPTIMIZER_KEY.match(key)}
+
+    def compared(entry: Any) -> Any:
+        tensors = list(_tensors_of(entry))
+        for tensor in tensors:
+            found.add(tensor.key, None if tensor.allow_shape_mismatch else tuple(tensor.global_shape), stored)
+        is_fresh = any(tensor.key in found.fresh for tensor in tensors)
+        return LocalNonpersistentObject(entry.data) if is_fresh else entry
+
+    for section in filter(_MODEL_SECTION.fullmatch, request):
+        dict_list_map_inplace(compared, request[section])
+    for entry in nested_values([request.get("optimizer")]):
+        if isinstance(entry, ShardedObject) and entry.unique_key not in entries:
+            found.of_optimizer.add(entry.key)
+        for tensor in _tensors_of(entry):
+            fits = stored.get(tensor.key) == tuple(tensor.global_shape)
+            if not (fits or (tensor.allow_shape_mismatch and tensor.key in stored)):
+                found.of_optimizer.add(tensor.key)
+    return found.on_all_ranks()
+
+
+def compare_state(state: State, model: list[torch.nn.Module]) -> Comparison:
+    """Compare what a rank has read in --ckpt-format torch, which has no index to look at before."""
+    found = Comparison()
+    for number, chunk in enumerate(model):
+        section = state.get("model" if len(model) == 1 else f"model{number}", {})
+        stored, own = _shapes(section), _shapes(chunk.state_dict_for_save_checkpoint())  # type: ignore[operator]
+        found.stored |= stored.keys()
+        for key, shape in own.items():
+            found.add(key, shape, stored)
+    if "optimizer" in state:  # it finds its state by position
+        found.of_optimizer = found.fresh | (found.stored - found.used)
+    return found.on_all_ranks()
+
+
+def judge(
+    found: Comparison, folder: Path, changes: Changes, may_miss: bool, has_optimizer: bool
+) -> list[str]:
+    """Refuse a checkpoint that does not fit, and otherwise return what to say of it.
+
+    With `may_miss`, the user has asked Megatron to leave missing tensors at their initial values.
+    """
+    extra = found.stored - found.used
+    faults = [
+        f"{_listed(keys)} {verb}"
+        for keys, verb in [
+            (found.missing, "not in the checkpoint"),
+            (found.reshaped, "of another shape"),
+            (extra, "in the checkpoint only"),
+        ]
+        if keys
+    ]
+    flags = f"Changed flags: {changes.to_tensors()}." if changes.to_tensors() else "No flag explains it."
+    if found.reshaped or (found.missing and not may_miss):
+        raise DirgeoError(
+            f"The model is not the one in {folder}: {'; '.join(faults)}.\n"
+            f"{flags} Give the model flags that it was saved with."
+        )
+    if found.of_optimizer and has_optimizer and not may_miss:
+        raise optimizer_misfit(folder, changes)
+    notes = [f"WARNING: the model is not the one in {folder}: {'; '.join(faults)}. {flags}"] if faults else []
+    if found.fresh:
+        notes.append(f"{folder} lacks these multi-token prediction layers, so they start from random weights")
+    return notes
+
+
+def optimizer_misfit(folder: Path, changes: Changes) -> DirgeoError:
+    flags = f" Changed flags: {changes.to_optimizer()}." if changes.to_optimizer() else ""
+    return DirgeoError(
+        f"The optimizer's state in {folder} does not fit this run.{flags}\n"
+        "Give the flags that it was saved with, or pass --no-load-optim to go on from its weights."
+    )
+
+
+def _tensors_of(entry: Any) -> Iterator[ShardedTensor]:
+    """A factory stands for several stored tensors, such as the two halves of a gated MLP."""
+    if isinstance(entry, ShardedTensorFactory):
+        empty = torch.empty(entry.data.shape, dtype=entry.data.dtype, device="meta")
+        entry = replace(entry, data=empty).build()
+    return (part for part in nested_values([entry]) if isinstance(part, ShardedTensor))
+
+
+def _shapes(state: State) -> dict[str, Shape]:
+    return {
+        key: tuple(value.shape)
+        for key, value in state.items()
+        if isinstance(value, torch.Tensor) and not key.endswith("_extra_state")
+    }
+
+
+def _size(shape: Shape) -> str:
+    return "×".join(map(str, shape))
+
+
+def _listed(keys: Iterable[str]) -> str:
+    names = sorted(keys)
+    more = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
+    return f"{', '.join(names[:_EXAMPLES])}{more} {'is' if len(names) == 1 else 'are'}"

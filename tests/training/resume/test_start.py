@@ -1,0 +1,196 @@
+"""A run starts from the checkpoint that it planned from, with the edit which that one was computed with."""
+
+import shutil
+from argparse import Namespace
+
+import pytest
+import torch
+
+from megatron_ext import Edit
+from megatron_ext.checkpoints.guard import Guard
+from megatron_ext.checkpoints.locate import TEXT_TRACKER
+from megatron_ext.checkpoints.metadata import saved_arguments
+from megatron_ext.checkpoints.record import read_run_config, recorded_edit
+from megatron_ext.geometry.ramp import Ramp
+from tests.support.layouts import EngineTrainer
+from tests.support.ranks import on_ranks
+
+FULL, NONE = Edit("value-full"), Edit("none")
+RAMP_IN, RAMP_OUT = Ramp(NONE, FULL, 4, 4), Ramp(FULL, NONE, 4, 4)
+RESUME_TO_DISAMBIGUATE = 16
+RECENT = "--non-persistent-ckpt-type global --non-persistent-save-interval 3"
+
+
+@pytest.fixture
+def train(tokens, tmp_path):
+    return EngineTrainer(tokens, tmp_path)
+
+
+def edit_in(folder):
+    return recorded_edit(folder, read_run_config(folder), lambda: saved_arguments(folder))
+
+
+def write(root, name, step, **arguments):
+    """A checkpoint with no tensors, and the tracker that names it."""
+    (folder := root / name / "mp_rank_00").mkdir(parents=True)
+    torch.save({"iteration": step, "args": Namespace(**arguments)}, folder / "model_optim_rng.pt")
+    (root / TEXT_TRACKER).write_text(name if name == "release" else str(int(name.removeprefix("iter_"))))
+    return folder.parent
+
+
+def as_release_0_1(ramp, built, computed, **more):
+    """Its arguments had the edit that the layers were built with, and only the guard followed the steps."""
+    guard = {"dirgeo_guard": Guard(computed)} if computed and not computed.is_none else {}
+    return {"dirgeo_ramp": ramp.to_dict(), "dirgeo_edit": built.to_dict(), **guard, **more}
+
+
+@pytest.mark.parametrize("name", ["release", "iter_0000001", "iter_0000900"])
+@pytest.mark.parametrize(
+    ("ramp", "step", "built", "computed"),
+    [
+        (RAMP_IN, 7, FULL, Edit("value-full", 0.5)),
+        (RAMP_IN, 20, FULL, FULL),
+        (RAMP_IN, 2, FULL, FULL),  # after --override-ckpt-iteration
+        (RAMP_IN, 7, FULL, FULL),
+        (RAMP_OUT, 6, FULL, Edit("value-full", 0.25)),
+        (RAMP_OUT, 20, FULL, NONE),
+        (RAMP_OUT, 2, NONE, NONE),
+    ],
+)
+def test_a_checkpoint_of_release_0_1_has_its_edit_under_any_name(tmp_path, name, ramp, step, built, computed):
+    assert edit_in(write(tmp_path, name, step, **as_release_0_1(ramp, built, computed))) == computed
+
+
+def test_one_that_cannot_say_is_called_ambiguous(tmp_path):
+    stored = as_release_0_1(RAMP_IN, FULL, None, dirgeo_allow_stock_load=True, override_ckpt_iteration=0)
+    with pytest.warns(UserWarning, match="is ambiguous"):
+        assert edit_in(write(tmp_path, "iter_0000002", 2, **stored)) == FULL
+
+
+def test_a_ramp_survives_a_continued_run_a_recent_checkpoint_and_new_numbers(train, tmp_path):
+    start, trunk, branch, release = (tmp_path / name for name in ("start", "trunk", "branch", "release"))
+    train("--dirgeo-site none --train-iters 1 --save-interval 1 --save", start)
+    flags = f"--train-iters 8 --save-interval 2 {RECENT} --pretrained-checkpoint", start, "--load", trunk
+    train(*flags, "--save", trunk, "--train-iters 8 --exit-interval 3")
+    assert (trunk / "non_persistent/iter_0000003").exists()
+    ramp = "--ckpt-step 2 --dirgeo-change-edit --dirgeo-site value-full --dirgeo-ramp-steps 4"
+    whole = train(*flags, ramp, "--save", branch)
+    assert len(whole.losses) == 6
+    shutil.copytree(branch / "iter_0000004", release / "release")
+    (release / TEXT_TRACKER).write_text("release")
+    assert edit_in(release / "release") == Edit("value-full", 0.75)
+    # It counts from 0, and goes on with both its ramp and its data.
+    again = train("--train-iters 4 --save-interval 1 --load", release, "--save", tmp_path / "again")
+    assert again.losses[0] == whole.losses[2]
+    scales = [edit_in(tmp_path / f"again/iter_000000{step}").parallel_scale for step in (1, 2, 3, 4)]
+    assert scales == [0.5, 0.25, 0, 0]
+
+
+def plan(**flags):
+    """The start and the edit for these flags, or the refusal."""
+    from argparse import ArgumentParser
+
+    from megatron_ext.errors import DirgeoError
+    from megatron_ext.training.flags import add_flags
+    from megatron_ext.training.resume.edit_plan import follow_branch, plan_edit
+    from megatron_ext.training.resume.start import find_start, start_notes
+
+    unset = """load save pretrained_checkpoint finetune freeze_all_layers ckpt_step override_ckpt_iteration
+        non_persistent_global_ckpt_dir num_layers enable_cuda_graph external_cuda_graph"""
+    args = add_flags(ArgumentParser()).parse_args([])
+    vars(args).update(dict.fromkeys(unset.split()), non_persistent_ckpt_type="global", cuda_graph_impl="none")
+    vars(args).update({name: str(x) if hasattr(x, "parts") else x for name, x in flags.items()})
+    try:
+        follows = follow_branch(args)
+        start = find_start(args)
+        edits = plan_edit(args, start, follows)
+    except DirgeoError as error:
+        return str(error)
+    first = edits.ramp.edit_at(start.resumes_after + 1) if edits.ramp else edits.edit
+    return start.folder, bool(start.finetune), first, " ".join(start_notes(start, args))
+
+
+def test_which_checkpoint_and_which_edit_a_launch_starts_from(tmp_path):
+    run, young, shared, model, ramped = (tmp_path / name for name in "abcde")
+    full = {"dirgeo_edit": FULL.to_dict()}
+    kept, recent = write(run, "iter_0000004", 4), write(run / "non_persistent", "iter_0000006", 6)
+    only_recent = write(young / "non_persistent", "iter_0000002", 2, **full)
+    foreign = write(shared, "iter_0000009", 9, save=str(tmp_path / "elsewhere"))
+    write(model, "iter_0000003", 3)
+    released = write(model, "release", 0, **full)
+    done = write(ramped, "iter_0000020", 20, **as_release_0_1(RAMP_IN, FULL, FULL))
+    branch = {"dirgeo_change_edit": True, "dirgeo_site": ["value-full"]}
+    cases = [
+        ({"load": run}, (recent, False, NONE)),
+        ({"load": run, "ckpt_step": 4}, (kept, False, NONE)),
+        ({"load": run, "ckpt_step": 6}, (recent, False, NONE)),
+        ({"load": young, "pretrained_checkpoint": model}, (only_recent, False, FULL)),
+        ({"load": run, "save": young, **branch}, (only_recent, False, FULL)),
+        ({"pretrained_checkpoint": model, "non_persistent_global_ckpt_dir": shared}, (released, True, FULL)),
+        ({"load": ramped, "override_ckpt_iteration": 0}, (done, False, FULL)),
+        ({"load": model, "ckpt_step": 3}, "which the tracker names"),
+        ({"load": run, **branch}, "needs --save"),
+        ({"save": run, **branch}, "needs --load"),
+        ({"load": run, "save": young, "finetune": True, **branch}, "Drop --finetune"),
+        (
+            {"load": tmp_path / "typo", "save": shared / "x", "pretrained_checkpoint": model, **branch},
+            "no run",
+        ),
+        ({"load": run, "non_persistent_global_ckpt_dir": shared}, (foreign, False, NONE)),
+    ]
+    [found] = on_ranks(lambda: [plan(**flags) for flags, _ in cases])
+    for (flags, expected), outcome in zip(cases, found, strict=True):
+        assert expected in outcome if isinstance(expected, str) else outcome[:3] == expected, (flags, outcome)
+    assert "another --save" in found[-1][3] and "WARNING" not in found[0][3]
+
+
+def test_a_checkpoint_that_appears_after_the_plan_is_not_loaded_in_silence(train, tmp_path):
+    train("--dirgeo-site value-full --train-iters 1 --save-interval 1 --save", tmp_path / "other")
+
+    def another_job_saves():
+        from megatron_ext.compat import prepare_megatron
+
+        prepare_megatron()
+        from megatron_ext.training.checks import preflight
+
+        preflight.compare_with_reference = lambda *args: shutil.copytree(
+            tmp_path / "other", tmp_path / "run", dirs_exist_ok=True
+        )
+
+    flags = "--dirgeo-site none --save-interval 9 --load", tmp_path / "run", "--save", tmp_path / "run"
+    assert "planned from random weights" in train.refusal(*flags, before=another_job_saves)
+
+
+def test_a_node_local_checkpoint_must_have_the_planned_edit():
+    def refusals():
+        from megatron_ext.errors import DirgeoError
+        from megatron_ext.training.resume.loading import check_node_local
+
+        args = Namespace(dirgeo_edit=FULL.to_dict(), dirgeo_ramp=None)
+        check_node_local(args, args, None)
+        with pytest.raises(DirgeoError, match="has none, and this run was planned with value-full"):
+            check_node_local(Namespace(), args, None)
+        with pytest.raises(DirgeoError, match="on a ramp"):
+            check_node_local(Namespace(**as_release_0_1(RAMP_IN, FULL, None)), args, None)
+
+    on_ranks(refusals)
+
+
+def test_the_checkpoint_that_megatron_saves_on_a_nan_is_loaded(train, tmp_path):
+    run = tmp_path / "run"
+    flags = "--dirgeo-site value-full --lr 1e30 --save-interval 9 --load", run, "--save", run
+    for _ in range(2):  # Megatron asks to be run again until it is given another GPU
+        outcome = train.start(*flags)[0].wait()
+        assert outcome.codes == [RESUME_TO_DISAMBIGUATE], outcome.log[-2000:]
+    assert "successfully loaded" in outcome.log
+
+
+def test_megatron_has_no_callback_for_a_load_or_before_a_save():
+    """One would replace `around_loading`, `watching_reads` or `before_saving`."""
+
+    def events():
+        from megatron.training.callbacks import Callback
+
+        return [name for name in dir(Callback) if any(word in name for word in ("load", "sav", "checkpoint"))]
+
+    assert on_ranks(events) == [["on_checkpoint_saved"]]
