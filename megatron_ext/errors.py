@@ -13,6 +13,10 @@ class DirgeoError(ValueError):
     """A mistake that the user can correct. The message gives the cause and the remedy, in a line or two."""
 
 
+class Diverged(DirgeoError):
+    """Training met a NaN or an infinity. An A/B counts that as a result, and goes on with its other runs."""
+
+
 class Refusal(NamedTuple):
     """A reason to stop before training starts."""
 

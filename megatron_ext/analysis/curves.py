@@ -1,65 +1,35 @@
-"""Read what a run wrote to TensorBoard, and keep the steps that led to its last weights."""
+"""Read the launches of a run that kept no record from its TensorBoard log."""
 
-import re
-import struct
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import ast
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
-from google.protobuf.message import DecodeError
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-Curve = dict[int, float]
+from ..checkpoints.record import ARGUMENT, RAMP_KEY
+from ..geometry.edit import Edit
+from ..geometry.ramp import Ramp
+from ..run_record import TOKENS, Curve, LaunchRecord, joined_curves
 
-TRAINING_LOSS = "lm loss"
-VALIDATION_LOSS = "lm loss validation"
 EVENT_FILES = "*tfevents*"
 _TEXT = "/text_summary"
-_LENGTH = struct.Struct("<Q")
-_HEADER, _FOOTER = 12, 4  # of a record: its length and two checksums
 
 
-@dataclass
-class LaunchLog:
-    """One launch of a run, which is one event file."""
-
-    time: float = 0.0
-    start: int = 0
-    """The step that it resumed from."""
-    arguments: dict[str, str] = field(default_factory=dict)
-    """As Megatron printed them."""
-    curves: dict[str, Curve] = field(default_factory=dict)
-    is_abandoned: bool = False
-    """Whether a later launch went back to its start, or before."""
+def read_log(folder: Path) -> tuple[dict[str, Curve], list[LaunchRecord]]:
+    """Return tag -> step -> value, and the launches that trained, oldest first."""
+    launches = logged_launches(folder)
+    return joined_curves(launches), [launch for launch in launches if launch.has_trained]
 
 
-def read_log(folder: Path, tags: bytes = b"") -> tuple[dict[str, Curve], list[LaunchLog]]:
-    """Return tag -> step -> value, and the launches that trained, oldest first.
-
-    `tags` is a regular expression that the wanted events must hold. Skipping the others saves time.
-    """
-    wanted = re.compile(b"|".join([tags, _TEXT.encode(), b"brain.Event"]))
-    curves: dict[str, Curve] = {}
-    launches: list[LaunchLog] = []
-    for launch in sorted(
-        (_read_file(path, wanted) for path in folder.glob(EVENT_FILES)), key=lambda x: x.time
-    ):
-        if TRAINING_LOSS not in launch.curves or not launch.arguments:
-            # As when a finished run is launched again, and validates once more on other batches.
-            curves |= {tag: curve | curves.get(tag, {}) for tag, curve in launch.curves.items()}
-            continue
-        curves = {tag: {s: x for s, x in curve.items() if s <= launch.start} for tag, curve in curves.items()}
-        curves |= {tag: curves.get(tag, {}) | curve for tag, curve in launch.curves.items()}
-        for earlier in launches:
-            earlier.is_abandoned |= earlier.start >= launch.start
-        launches.append(launch)
-    return {tag: dict(sorted(curve.items())) for tag, curve in curves.items() if curve}, launches
+def logged_launches(folder: Path, skipped: Collection[str | None] = ()) -> list[LaunchRecord]:
+    """Return a launch for each event file whose name is not in `skipped`, oldest first."""
+    paths = [path for path in sorted(folder.glob(EVENT_FILES)) if path.name not in skipped]
+    return sorted(map(_read_file, paths), key=lambda launch: launch.time)
 
 
-def _read_file(path: Path, wanted: re.Pattern[bytes]) -> LaunchLog:
-    launch = LaunchLog()
-    for event in _events(path.read_bytes(), wanted):
+def _read_file(path: Path) -> LaunchRecord:
+    launch = LaunchRecord(0.0, event_file=path.name)
+    for event in LegacyEventFileLoader(str(path)).Load():
         launch.time = launch.time or event.wall_time
         for value in event.summary.value:
             if (tag := value.tag).endswith(_TEXT):
@@ -68,16 +38,25 @@ def _read_file(path: Path, wanted: re.Pattern[bytes]) -> LaunchLog:
             elif value.HasField("simple_value"):
                 # The first value stands: Megatron logs the test loss last, under validation's tag.
                 launch.curves.setdefault(tag, {}).setdefault(event.step, value.simple_value)
+    arguments = launch.arguments
+    # Megatron logs each argument as Python prints it. Its own script has no edit.
+    if stored := ast.literal_eval(arguments.get(RAMP_KEY, "None")):
+        launch.ramp = Ramp.from_dict(stored)
+        launch.edit = launch.ramp.end
+    elif ARGUMENT in arguments:
+        launch.edit = Edit.from_dict(ast.literal_eval(arguments[ARGUMENT]))
+    if arguments.get("train_iters", "").isdecimal():
+        launch.last_step = int(arguments["train_iters"])
+    if "batch-size" in launch.curves and arguments.get("seq_length", "").isdecimal():
+        _count_tokens(launch, launch.curves["batch-size"], int(arguments["seq_length"]))
     return launch
 
 
-def _events(data: bytes, wanted: re.Pattern[bytes]) -> Iterator[Any]:
-    """Decode the wanted records, up to any that a kill cut short. TensorBoard's reader is much slower."""
-    start, last, length_at, search = _HEADER, len(data) - _FOOTER, _LENGTH.unpack_from, wanted.search
-    while start <= last and (end := start + length_at(data, start - _HEADER)[0]) <= last:
-        if search(data, start, end):
-            try:
-                yield Event.FromString(data[start:end])
-            except DecodeError:
-                return
-        start = end + _FOOTER + _HEADER
+def _count_tokens(launch: LaunchRecord, batch_sizes: Curve, length: int) -> None:
+    """The batch size can change, and is logged for only some steps."""
+    launch.start_tokens = tokens = launch.start * next(iter(batch_sizes.values())) * length
+    counts, last = {}, launch.start
+    for step, size in batch_sizes.items():
+        tokens += size * length * (step - last)
+        counts[last := step] = tokens
+    launch.curves[TOKENS] = counts

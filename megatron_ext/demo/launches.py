@@ -5,8 +5,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..ab.commands import training_command
-from ..analysis.comparison.runs import CHECKPOINTS, TENSORBOARD
+from ..experiments.commands import training_command
+from ..experiments.folder import CHECKPOINTS, TENSORBOARD
 from .corpus import DemoCorpus
 
 # A Llama-style model of a million parameters. In fp32, which on a GPU too means torch's attention.

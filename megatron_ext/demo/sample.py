@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from ..analysis.comparison.runs import EXPORT
+from ..experiments.folder import EXPORT
 from ..hf import load_model, load_tokenizer
 
 SAMPLE_TOKENS = 40

@@ -16,7 +16,7 @@ from ..geometry.diagnostics import split
 from ..geometry.projection import Diagonal
 from ..geometry.torch_attention import torch_kernel
 from ..geometry.torch_passes import self_attention_weight, widen
-from ..telemetry_tags import MEASURES
+from ..run_record import MEASURES
 from .local.masks import visible_keys, window_of
 from .residual import AddToStream, UpdateWithBias
 

@@ -6,24 +6,26 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import DirgeoError, debug_traceback
+from ..run_record import recording_faults
 
 
 def main(callbacks: Sequence[Any] = ()) -> None:
     """Train as `sys.argv` says. `callbacks` are Megatron's, and run after dirgeo's own."""
     started = time.time()
     try:
-        from .cluster.cuda_connections import limit_connections
+        with recording_faults(sys.argv[1:], started):
+            from .cluster.cuda_connections import limit_connections
 
-        notes = limit_connections(sys.argv[1:])  # before any import can start CUDA
-        from ..compat import prepare_megatron, require_pinned_megatron
-        from .checks.machine import require_importable_transformer_engine
+            notes = limit_connections(sys.argv[1:])  # before any import can start CUDA
+            from ..compat import prepare_megatron, require_pinned_megatron
+            from .checks.machine import require_importable_transformer_engine
 
-        require_importable_transformer_engine()
-        require_pinned_megatron()
-        prepare_megatron()
-        from .launch import launch
+            require_importable_transformer_engine()
+            require_pinned_megatron()
+            prepare_megatron()
+            from .launch import launch
 
-        launch(started, callbacks, notes)
+            launch(started, callbacks, notes)
     except DirgeoError as error:
         # On every rank: the launcher kills the others as soon as one exits, so none can be left to print.
         sys.exit(f"{debug_traceback(error)}dirgeo: {error}")

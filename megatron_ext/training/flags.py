@@ -27,6 +27,8 @@ def add_flags(parser: ArgumentParser) -> ArgumentParser:
     add("--dirgeo-allow-stock-load", action="store_true", help=about)
     about = "load a checkpoint that holds Python objects, which can run any code"
     add("--dirgeo-trust-checkpoint", action="store_true", help=about)
+    about = "where to keep the run's record (default: dirgeo-record in --tensorboard-dir, or else in --save)"
+    add("--dirgeo-record", metavar="DIR", help=about)
     add("--local_rank", type=int, default=SUPPRESS, help="the deepspeed launcher's spelling of --local-rank")
     add_zero_flags(parser)
     # Megatron's usage runs to hundreds of lines, which would bury the message about a mistyped flag.

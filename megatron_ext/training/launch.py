@@ -27,13 +27,17 @@ from .cluster import rendezvous
 from .cluster.process_limits import allow_locked_memory
 from .cluster.shutdown import Shutdown
 from .configure import RunPlan, configure
-from .flush import FlushLogs
+from .first_validation import FirstValidation, begins_from_other_weights
 from .megatron_errors import as_users_mistake
 from .ramp import RampScales
+from .recorder import Recorder
 from .resume.data_position import lengthened
 from .resume.first_save import FirstSaveMarker
 from .step.forward import ForwardStep
 from .telemetry import Telemetry
+
+_built: dict[int | None, Any] = {}
+"""The datasets of each virtual pipeline stage."""
 
 
 def launch(started: float, callbacks: Sequence[Callback], notes: Sequence[str] = ()) -> None:
@@ -53,16 +57,18 @@ def launch(started: float, callbacks: Sequence[Callback], notes: Sequence[str] =
 
         use_engine(run.engine)
     train, store = rendezvous.connect(pretrain, run.args)
-    with shutdown, as_users_mistake(lambda: shutdown.has_trained):
+    recorder, forward_step = Recorder(run, started), ForwardStep(build_loss_func(run.config))
+    first = [FirstValidation(forward_step, _built, recorder)] if begins_from_other_weights(run) else []
+    with shutdown, recorder, as_users_mistake(lambda: shutdown.has_trained):
         train(
             run.config,
             _datasets,
             ModelType.encoder_or_decoder,
-            ForwardStep(build_loss_func(run.config)),
+            forward_step,
             get_embedding_ranks=_embedding_ranks,
             store=store,
             # Shutdown is last: a user's callback that exits may do so on one rank alone.
-            callbacks=[*_own_callbacks(run), *callbacks, shutdown],
+            callbacks=[*_own_callbacks(run, recorder), *first, *callbacks, shutdown],
         )
 
 
@@ -75,10 +81,13 @@ def _warn_about_infiniband(args: Namespace) -> None:
                 print(f"dirgeo: WARNING: {fault}. {finding.remedy}", file=sys.stderr)
 
 
-def _own_callbacks(run: RunPlan) -> list[Callback]:
+def _own_callbacks(run: RunPlan, recorder: Recorder) -> list[Callback]:
     interval = run.args.dirgeo_log_interval
-    optional = [RampScales(run.ramp) if run.ramp else None, Telemetry(interval) if interval else None]
-    return [Preflight(run), FirstSaveMarker(), FlushLogs(), *filter(None, optional)]
+    optional = [
+        RampScales(run.ramp) if run.ramp else None,
+        Telemetry(interval, recorder.measured) if interval else None,
+    ]
+    return [Preflight(run), FirstSaveMarker(), *filter(None, optional), recorder]
 
 
 def _datasets(sample_counts: Sequence[int], vp_stage: int | None = None) -> Any:
@@ -102,6 +111,7 @@ def _datasets(sample_counts: Sequence[int], vp_stage: int | None = None) -> Any:
             "Pass --data-cache-path with a folder that every node can read and write."
         ) from error
     check_enough_samples(get_run_config(), datasets, counts)
+    _built[vp_stage] = datasets
     return datasets
 
 

@@ -1,5 +1,6 @@
 """Log each layer's geometry to TensorBoard and Weights & Biases. Between measurements nothing is attached."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import torch
@@ -9,8 +10,8 @@ from megatron.training.config import PretrainConfigContainer
 
 from ..errors import DirgeoError
 from ..mcore.meter import GeometryMeter, why_attention_is_unmeasurable
+from ..run_record import MEASURES, tag_prefix
 from ..settings.table import uses_cuda_graphs
-from ..telemetry_tags import MEASURES, tag_prefix
 from .step.batch import is_packed
 
 
@@ -39,8 +40,8 @@ def _obstacle(run: PretrainConfigContainer) -> str | None:
 
 
 class Telemetry(Callback):
-    def __init__(self, interval: int) -> None:
-        self.interval = interval
+    def __init__(self, interval: int, record: Callable[[int, dict[str, float]], None]) -> None:
+        self.interval, self.record = interval, record
         self.hooks = ExitStack()
         self.measuring: tuple[int, GeometryMeter] | None = None
 
@@ -67,6 +68,7 @@ class Telemetry(Callback):
             for name, (total, count) in zip(MEASURES, measures, strict=True)
             if count
         }
+        self.record(step, means)
         if tensorboard:
             for tag, mean in means.items():
                 tensorboard.add_scalar(tag, mean, step)

@@ -23,12 +23,12 @@ def evaluation(prompts="same"):
 
 def test_the_table_has_scores_the_mean_and_paired_differences():
     assert table_rows(evaluation()) == [
-        ("a", "acc", "base", "none", "50.00 ± 28.87", ""),
-        ("", "", "new", "value-full", "75.00 ± 25.00", "+25.00 ± 25.00"),
-        ("b", "acc", "base", "none", "50.00 ± 50.00", ""),
-        ("", "", "new", "value-full", "50.00 ± 50.00", "+0.00 ± 0.00"),
-        ("mean", "", "base", "none", "50.00 ± 28.87", ""),
-        ("", "", "new", "value-full", "62.50 ± 27.95", "+12.50 ± 12.50"),
+        ("a", "acc", "base", "none", "50.00 ± 56.58", ""),
+        ("", "", "new", "value-full", "75.00 ± 49.00", "+25.00 ± 49.00"),
+        ("b", "acc", "base", "none", "50.00 ± 98.00", ""),
+        ("", "", "new", "value-full", "50.00 ± 98.00", "+0.00 ± 0.00"),
+        ("mean", "", "base", "none", "50.00 ± 56.58", ""),
+        ("", "", "new", "value-full", "62.50 ± 54.78", "+12.50 ± 24.50"),
     ]
 
 

@@ -65,6 +65,8 @@ OTHER_TESTS = {
     ),
     "install_engine": (HERE, "test_megatrons_loop_takes_no_optimizer_from_its_caller"),
     "move_after_cpu_initialization": (HERE, "test_a_model_initialised_on_the_cpu_is_sent_to_the_device"),
+    "name_divergence": ("training/test_record.py", "test_megatron_has_no_error_of_its_own_for_a_nan"),
+    "on_each_validation": ("training/test_record.py", "test_every_validation_set_is_recorded"),
     "replace_trackers_by_rename": (
         "training/resume/test_faults.py",
         "test_without_the_tracker_patch_a_full_disk_loses_the_checkpoint",

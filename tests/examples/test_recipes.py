@@ -6,8 +6,8 @@ from itertools import pairwise
 import pytest
 from safetensors.torch import load_file
 
-from megatron_ext.analysis.curves import TRAINING_LOSS
 from megatron_ext.analysis.evaluation.results import Evaluation
+from megatron_ext.run_record import TRAINING_LOSS
 from tests.examples.scripts import AWKWARD, JOBS, RECIPES, SHORT, SHRUNK, printed_command, run
 from tests.support.ranks import ROOT, Job, on_ranks
 from tests.support.training import read_curves

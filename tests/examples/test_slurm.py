@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from megatron_ext.analysis.curves import TRAINING_LOSS
 from megatron_ext.analysis.evaluation.results import Evaluation
+from megatron_ext.run_record import TRAINING_LOSS
 from tests.examples.scripts import (
     AWKWARD,
     JOBS,

@@ -14,9 +14,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from megatron_ext.analysis.curves import TRAINING_LOSS, read_log
+from megatron_ext.analysis.curves import read_log
 from megatron_ext.geometry.edit import TRAINING_SITES, Edit
 from megatron_ext.qualify.correctness.training import VOCABULARY, write_tokens
+from megatron_ext.run_record import TRAINING_LOSS
 
 SCRIPT = Path(__file__).parents[2] / "pretrain_gpt_dirgeo.py"
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from megatron_ext.analysis.curves import TRAINING_LOSS, read_log
+from megatron_ext.analysis.curves import read_log
+from megatron_ext.run_record import TRAINING_LOSS
 from tests.support.ranks import Job, on_ranks
 
 VOCABULARY = 96

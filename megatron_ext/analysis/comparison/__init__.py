@@ -1,1 +1,1 @@
-"""Compare runs that differ in their edit, paired by seed: the A/B report."""
+"""Keep a released import path. Comparisons are in `megatron_ext.experiments`."""

@@ -4,13 +4,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from ..report.plots import drawable, legend_above, panels, paper_style, series_style
-from .results import Evaluation
+from .results import Evaluation, margin_of
 
 _MOST_COLUMNS = 3
 
 
 def scores_figure(evaluation: Evaluation) -> Figure:
-    """Draw a panel for each task and average. Bars are one standard error."""
+    """Draw a panel for each task and average. Bars are the confidence interval."""
     names = [name for name in evaluation.names if len(evaluation.averages.get(name, ())) != 1]
     columns = min(len(names), _MOST_COLUMNS)
     with paper_style():
@@ -23,7 +23,9 @@ def scores_figure(evaluation: Evaluation) -> Figure:
                 estimates = [evaluation.score(row, name) for row in rows]
                 values, errors = (
                     [scale * (x or 0) for x in column]
-                    for column in zip(*((e.value, e.stderr) for e in estimates), strict=True)
+                    for column in zip(
+                        *((e.value, e.stderr and margin_of(e.stderr)) for e in estimates), strict=True
+                    )
                 )
                 label = drawable(f" {run}")  # matplotlib would hide a name that begins with an underscore
                 axes.errorbar(

@@ -16,6 +16,15 @@ from ...geometry.edit import Edit
 MEAN = "mean"
 
 
+CONFIDENCE = 0.95
+"""Of the interval that ± stands for, in every table and figure."""
+
+
+def margin_of(stderr: float) -> float:
+    """Return half of the confidence interval that a standard error over many examples gives."""
+    return statistics.NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * stderr
+
+
 @dataclass(frozen=True)
 class Estimate:
     value: float

@@ -1,12 +1,12 @@
 """Format an evaluation as the rows of one table."""
 
-from .results import Estimate, Evaluation
+from .results import Estimate, Evaluation, margin_of
 
 COLUMNS = ("task", "metric", "model", "edit", "score", "difference")
 
 
 def table_rows(evaluation: Evaluation) -> list[tuple[str, ...]]:
-    """A line for each task and model. Fractions are in percent, and ± is one standard error."""
+    """A line for each task and model. Fractions are in percent, and ± is the confidence interval."""
     first = evaluation.rows[0]
     lines: list[tuple[str, ...]] = []
     for name in evaluation.names:
@@ -28,4 +28,4 @@ def table_rows(evaluation: Evaluation) -> list[tuple[str, ...]]:
 def _cell(estimate: Estimate, percent: bool, sign: str) -> str:
     scale, digits = (100, 2) if percent else (1, 3)
     value = f"{scale * estimate.value:{sign}z.{digits}f}"
-    return value if estimate.stderr is None else f"{value} ± {scale * estimate.stderr:.{digits}f}"
+    return value if estimate.stderr is None else f"{value} ± {scale * margin_of(estimate.stderr):.{digits}f}"

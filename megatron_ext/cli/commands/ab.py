@@ -1,6 +1,6 @@
-"""Train each edit with paired seeds, and say whether it helps.
+"""Train each arm with paired seeds, and say whether it helps.
 
-Megatron's flags come last, after --. Run it again to resume: finished runs are skipped, and more seeds, sites
+Megatron's flags come last, after --. Run it again to resume: finished runs are skipped, and more seeds, arms
 or rates are added.
 """
 
@@ -10,13 +10,25 @@ from pathlib import Path
 
 from ...errors import DirgeoError, explaining
 from ...files import FolderKind, check_output_folder
-from ..shared import console, experiments
+from ..shared import console
+from ..shared.model_flags import device_and_dtype
+from ..shared.progress import ProgressDisplay
+from ..shared.verdict_flags import add_verdict_flags
+
+DEFAULT_SITES = ["none", "value-full"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    about = "the arms, the baseline first; join an arm's sites with + (default: none value-full)"
-    add("--sites", nargs="+", default=["none", "value-full"], metavar="SITE", help=about)
+    about = (
+        "an arm and its own flags, such as qk-norm='--qk-layernorm'; repeat it, the baseline first. An arm "
+        "without --dirgeo-site has no edit"
+    )
+    add("--arm", action="append", default=[], metavar="NAME='FLAGS'", help=about)
+    about = (
+        "arms that differ only in their site, before any --arm; join sites with + (default: none value-full)"
+    )
+    add("--sites", nargs="+", default=DEFAULT_SITES, metavar="SITE", help=about)
     add(
         "--seeds",
         type=int,
@@ -34,7 +46,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also export and score each run, as `eval` does",
     )
     add(
-        "--branch-from", type=Path, metavar="CHECKPOINT", help="start every arm from this run, or this iter_*"
+        "--branch-from",
+        type=Path,
+        metavar="CHECKPOINT",
+        help="start every arm from this run, iter_* or import",
     )
     about = "ramp the edits in; each length is an arm, and 0 changes the edit at once"
     add("--ramp-steps", nargs="+", type=int, default=[0], metavar="N", help=about)
@@ -51,39 +66,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "print an sbatch line for each unfinished run, with these options: --slurm='-N 4 --gpus-per-node 8'"
     )
     add("--slurm", nargs="?", const="", metavar="OPTIONS", help=about)
+    add_verdict_flags(parser)
     add("flags", nargs="*", metavar="-- FLAG", help="Megatron's flags, the same for every run")
 
 
 def run(args: argparse.Namespace) -> None:
-    from ...ab.commands import slurm_job
-    from ...ab.experiment import RECORD, Experiment
-    from ...ab.processes import is_finished
-    from ...analysis.comparison.findings import PAGE
+    from ...analysis.evaluation import Settings
+    from ...analysis.report.findings import PAGE
+    from ...experiments.commands import Slurm
+    from ...experiments.comparison.cost import Overheads
+    from ...experiments.conduct import Reporting, conduct
+    from ...experiments.folder import PLAN
+    from ...experiments.planning import Experiment, PlannedArm
+    from ...experiments.processes import failures, is_done
 
     if args.jobs < 1:
         raise DirgeoError(f"--jobs must be 1 or more, not {args.jobs}.")
     with explaining("--launcher and --slurm are split as a shell would", kinds=(ValueError,)):
-        launcher, slurm = shlex.split(args.launcher), shlex.split(args.slurm or "")
+        launcher, options = shlex.split(args.launcher), shlex.split(args.slurm or "")
+    sites = [] if args.arm and args.sites is DEFAULT_SITES else args.sites
+    arms = [*map(PlannedArm.of_sites, sites), *map(PlannedArm.parse, args.arm)]
     experiment = Experiment(
-        args.output, args.sites, args.flags, args.seeds, args.lr, args.branch_from, args.ramp_steps
+        args.output, arms, args.flags, args.seeds, args.lr, args.branch_from, args.ramp_steps
     )
-    check_output_folder(
-        args.output,
-        True,
-        FolderKind("an earlier `dirgeo ab`", lambda entries: any(RECORD in x.name for x in entries)),
-    )
-    if args.slurm is not None and (
-        waiting := [run for run in experiment.open() if not is_finished(run.folder)]
-    ):
-        for each in waiting:
-            each.folder.mkdir(exist_ok=True)  # for Slurm's log
-        jobs = [slurm_job(each, slurm, launcher) for each in waiting]
-        if args.json:
-            console.print_json({"jobs": jobs})
-        else:
-            print(*jobs, sep="\n")
-        console.note("Submit these. When they have ended, run this command again for the report.")
-        return
-    findings = experiments.conduct(experiment, launcher, args.jobs, args.tasks)
+    overheads = Overheads.parse(args.overhead)
+    overheads.check_names([arm.name for arm in arms if arm.name != experiment.baseline])
+    own = FolderKind("an earlier `dirgeo ab`", lambda entries: any(PLAN in x.name for x in entries))
+    check_output_folder(args.output, True, own)
+    if args.slurm is not None:
+        slurm = Slurm(options, launcher)
+        runs, notes = experiment.open()
+        if jobs := [slurm.job(run) for run in runs if not is_done(run.folder)]:
+            if args.json:
+                console.print_json({"jobs": jobs})
+            else:
+                print(*jobs, sep="\n")
+            for note in (*notes, *(f"Warning: {text}" for text in slurm.warnings()), *failures(runs)):
+                console.note(note)
+            console.note("Submit these. When they have ended, run this command again for the report.")
+            return
+    device, dtype = device_and_dtype(argparse.Namespace(device=None, dtype=None))
+    reporting = Reporting(args.tasks, Settings(device=device, dtype=dtype), overheads, args.ignore_setting)
+    with ProgressDisplay() as progress:
+        findings = conduct(experiment, launcher, args.jobs, reporting, progress)
     console.print_findings(findings, args.json)
     console.note(f"Wrote {args.output / PAGE}")

@@ -1,6 +1,7 @@
 """Compare training runs that differ in their edit: the A/B report.
 
-Runs are grouped by edit and paired by seed. The baseline is `none`, or else the first run's edit.
+Runs are grouped by edit, model and data, and paired by seed. The baseline is the one that `dirgeo ab`
+planned, or `none`, or else the first run's edit.
 """
 
 import argparse
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from ...files import check_output_folder
 from ..shared import console
+from ..shared.verdict_flags import add_verdict_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,15 +18,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output", metavar="DIR", type=Path, help="also write the page, the plot and JSON here"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier report in DIR")
+    add_verdict_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from ...analysis.comparison.findings import COMPARISON, PAGE, compare_runs
-    from ...analysis.comparison.runs import read_runs
+    from ...analysis.report.findings import PAGE
+    from ...experiments.comparison.cost import Overheads
+    from ...experiments.comparison.findings import COMPARISON, findings_of
+    from ...experiments.comparison.study import Study
+    from ...experiments.runs import read_runs
 
     if args.output:
         check_output_folder(args.output, args.overwrite, COMPARISON)
-    findings = compare_runs(read_runs(args.runs))
+    findings = findings_of(Study(read_runs(args.runs), Overheads.parse(args.overhead), args.ignore_setting))
     console.print_findings(findings, args.json)
     if args.output:
         findings.save(args.output, args.overwrite, COMPARISON)

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING
 from ...errors import DirgeoError
 from ...files import FolderKind, check_output_folder
 from ...geometry.edit import NONE, VALUE_EXCLUDE_SELF, VALUE_FULL
-from ..shared import console, experiments
+from ..shared import console
+from ..shared.model_flags import device_and_dtype
+from ..shared.progress import ProgressDisplay
 
 if TYPE_CHECKING:
     from ...demo.corpus import DemoCorpus
@@ -19,6 +21,12 @@ if TYPE_CHECKING:
 
 SITES = (NONE, VALUE_FULL, VALUE_EXCLUDE_SELF)
 MARKER = ".dirgeo-demo"
+REMARKS = (
+    "This is a demo of the tools, and no evidence about the edit: the models are tiny, "
+    "and there is one seed.",
+    "Its zero-shot task is a toy: choosing the true order of the next words in held-out text. Chance is 25%.",
+    "The three runs shared the processor, so their step times are rough.",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,15 +54,23 @@ def run(args: argparse.Namespace) -> None:
     (folder / MARKER).touch()
     corpus = build_corpus(passages, folder / "corpus")
 
-    from ...ab.experiment import Experiment
-    from ...analysis.comparison.findings import PAGE, PLOT
+    from ...analysis.evaluation import Settings
+    from ...analysis.report.findings import PAGE
     from ...demo.launches import deepspeed_launcher, demo_flags
     from ...demo.sample import generate_sample
+    from ...experiments.comparison.findings import PLOT
+    from ...experiments.conduct import Reporting, conduct
+    from ...experiments.planning import Experiment, PlannedArm
     from ...quiet import quiet_transformers
 
     console.note("2/2 Training with deepspeed, then exporting to Hugging Face and scoring on held-out text")
-    experiment = Experiment(folder, SITES, demo_flags(corpus, args.steps), seeds=1)
-    findings = experiments.conduct(experiment, deepspeed_launcher(), len(SITES), [str(corpus.task)])
+    experiment = Experiment(
+        folder, [*map(PlannedArm.of_sites, SITES)], demo_flags(corpus, args.steps), seeds=1
+    )
+    device, dtype = device_and_dtype(argparse.Namespace(device=None, dtype=None))
+    reporting = Reporting([str(corpus.task)], Settings(device=device, dtype=dtype), remarks=REMARKS)
+    with ProgressDisplay() as progress:
+        findings = conduct(experiment, deepspeed_launcher(), len(SITES), reporting, progress)
     with quiet_transformers():
         samples = {site: generate_sample(folder / site, corpus.prompt) for site in SITES}
     if args.json:
@@ -64,13 +80,13 @@ def run(args: argparse.Namespace) -> None:
     for site, sample in samples.items():
         print(f"{site}: {sample!r}")
     console.print_findings(findings, as_json=False)
-    print("Zero-shot: choosing the true order of the next words in held-out text, where chance is 25%.")
-    print("The three runs shared the processor, so their step times are rough.")
     print(f"\nPlot: {args.output / PLOT}\nReport: {args.output / PAGE}")
 
 
 def train(launches: list["Launch"], corpus: "DemoCorpus", steps: int) -> None:
     """Train the launches side by side, and show their progress."""
-    experiments.train(
-        {launch.folder: launch.command(corpus, steps) for launch in launches}, len(launches) or 1
-    )
+    from ...experiments.processes import run_commands
+
+    commands = {launch.folder: launch.command(corpus, steps) for launch in launches}
+    with ProgressDisplay() as progress:
+        run_commands(commands, len(launches) or 1, progress)

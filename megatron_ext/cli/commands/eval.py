@@ -68,8 +68,8 @@ def run(args: argparse.Namespace) -> None:
     given: dict[str, Any] = vars(args) | {"device": device, "dtype": dtype}
     settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
 
-    from ...ab.scores import checkpoints_of, score_checkpoints
     from ...analysis.evaluation.run import evaluate_models
+    from ...experiments.scores import checkpoints_of, score_checkpoints
 
     are_runs = any(map(checkpoints_of, args.models))
     plot = args.output and args.output.with_suffix(".png")
@@ -90,7 +90,10 @@ def run(args: argparse.Namespace) -> None:
     else:
         console.print_table(COLUMNS, table_rows(evaluation))
         against = "the first run at the same step" if are_runs else "the first line"
-        print(f"Accuracies are in percent, ± one standard error. Differences are from {against}, paired.")
+        print(
+            "Accuracies are in percent, ± the 95% confidence interval. "
+            f"Differences are from {against}, paired."
+        )
         if args.limit:
             print(f"Only the first {args.limit} examples of each task were scored.")
         for edit in dict.fromkeys(row.edit for row in evaluation.rows if not row.edit.is_none):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Self
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
@@ -46,6 +47,13 @@ class ProgressDisplay:
             console.note(text)
         self._milestones[task] = milestone
         self._finished |= {task} if done == 1 else set()
+
+    def note(self, message: str) -> None:
+        console.note(message)
+
+    def step(self, folder: Path, step: int, last: int, loss: float) -> None:
+        """Show how far the run in `folder` has trained."""
+        self.show(folder, f"{folder.name}: step {step}, loss {loss:.2f}", step / last, 4 * step // last)
 
     def stage(self, name: str, done: float) -> None:
         self.show(name, f"{name}: {done:.0%}", done)

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy
 import torch
 
-from ...analysis.curves import TRAINING_LOSS, read_log
+from ...analysis.curves import read_log
 from ...compat import prepare_megatron
 from ...geometry.edit import NONE, Edit
+from ...run_record import TRAINING_LOSS
 from ...training import main as launch
 from ..stages import Checks, Context, Result, Status
 

@@ -12,7 +12,7 @@ from megatron.core.optimizer.grad_scaler import ConstantGradScaler, DynamicGradS
 from megatron.training import get_run_config
 from torch import Tensor
 
-from ...errors import DirgeoError
+from ...errors import Diverged
 from .model import ZeroModel
 from .state import AdamState
 
@@ -53,9 +53,7 @@ class ZeroOptimizer:
             self.scaler.update(found_inf=not applied)
         norm = float(self.engine.get_global_grad_norm()) if applied else math.nan
         if not (self.scaler or 0 <= norm < math.inf) and get_run_config().ddp.check_for_nan_in_grad:
-            raise DirgeoError(
-                "The gradients are not finite. Resume from the last checkpoint with a lower --lr."
-            )
+            raise Diverged("The gradients are not finite. Resume from the last checkpoint with a lower --lr.")
         return applied, norm if applied else None, None
 
     @contextmanager

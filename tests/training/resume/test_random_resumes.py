@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_ext.analysis.curves import TRAINING_LOSS
+from megatron_ext.run_record import TRAINING_LOSS
 from tests.support.layouts import DISTRIBUTED, EP, MODELS, PP, SP, EngineTrainer, zero
 from tests.support.training import read_curves
 from tests.training.resume.corpus import note_samples, samples_in, texts_of, write_shards

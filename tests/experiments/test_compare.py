@@ -2,7 +2,7 @@
 
 import json
 import math
-import time
+import shutil
 
 import pytest
 from scipy import stats
@@ -11,16 +11,20 @@ from torch.utils.tensorboard import SummaryWriter
 from megatron_ext import Edit
 from megatron_ext.analysis.evaluation.results import Evaluation, Row, Score
 from megatron_ext.cli.main import main
+from megatron_ext.run_record import RECORD, record_fault
+from tests.experiments.simulated import write_launch
 
 
-def write_run(folder, edit, seed, losses, seconds=1.0, accuracy=None, examples=None, start=0, **arguments):
+def write_run(
+    folder, edit, seed, losses, seconds=1.0, accuracy=None, examples=None, start=0, batch=None, **arguments
+):
     """One launch, from step `start`. Validation every 10 steps; the batch doubles after step 10."""
     with SummaryWriter(folder / "tensorboard") as writer:
         settings = {"seed": seed, "seq_length": 8, "lr": 0.1, "save": folder, "dirgeo_edit": edit.to_dict()}
         for name, value in (settings | arguments).items():
             writer.add_text(name, str(value), start)
         for index, loss in enumerate(losses, 1 + start // 10):
-            logged = {"lm loss": 9, "lm loss validation": loss, "batch-size": min(index, 2) * 4}
+            logged = {"lm loss": 9, "lm loss validation": loss, "batch-size": batch or min(index, 2) * 4}
             logged["iteration-time"] = seconds * (50 if index == 1 else 1)
             logged |= {f"dirgeo/self-attention-weight/layer-0{layer}": layer + seed for layer in (0, 1)}
             for tag, value in logged.items():
@@ -88,7 +92,13 @@ def test_what_would_mislead_is_warned_about(tmp_path, capsys):
     result = compare(capsys, tmp_path)
     assert result["step"] == 20
     assert list(result["arms"][1]["loss_difference"]["by_seed"]) == ["1"]
-    for expected in ("lr 0.2 against 0.1", "both have seed 2", "One paired seed", "step 30", "diverged"):
+    for expected in (
+        "lr 0.2 against 0.1",
+        "none is missing seed 2",
+        "One paired seed",
+        "c ends at 960 tokens",
+        "diverged",
+    ):
         assert sum(expected in warning for warning in result["warnings"]) == 1, expected
 
 
@@ -143,29 +153,25 @@ def test_the_report_opens_with_the_verdict(tmp_path, capsys):
     assert [arm["verdict"] for arm in arms] == [None, "helps"]
 
 
-@pytest.mark.slow
-def test_200_000_steps_are_read_in_five_seconds(tmp_path):
-    from tensorboard.compat.proto.event_pb2 import Event
-    from tensorboard.summary.writer.record_writer import RecordWriter
+def test_a_launch_that_kept_no_record_joins_those_that_did(tmp_path, capsys):
+    write_launch(tmp_path / "a", Edit("none"), 1, [5, 4, 3])
+    write_run(tmp_path / "b", Edit("value-full"), 1, [5, 9], batch=8)
+    write_launch(tmp_path / "b", Edit("value-full"), 1, [3.5, 2.5], start=10)
+    assert compare(capsys, tmp_path)["arms"][1]["loss_curve"] == {"10": 5, "20": 3.5, "30": 2.5}
 
-    from megatron_ext.analysis.comparison.runs import read_runs
 
-    # What Megatron logs at each step, with --log-timers-to-tensorboard.
-    tags = ["lm loss", "learning-rate", "batch-size", "loss-scale", "grad-norm"]
-    tags += [*(f"{tag} vs samples" for tag in tags), "iteration-time"]
-    [path] = (write_run(tmp_path, Edit("none"), 1, [5]) / "tensorboard").iterdir()
-    with path.open("ab") as file, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tensorboard.summary.writer.record_writer.masked_crc32c", lambda _: 0)  # it is slow
-        events = [Event(wall_time=1, summary={"value": [{"tag": x, "simple_value": 2}]}) for x in tags]
-        for step in range(11, 200_001):
-            for event in events:
-                event.step = step
-                RecordWriter(file).write(event.SerializeToString())
-    started = time.process_time()
-    [run] = read_runs([tmp_path])
-    seconds = time.process_time() - started
-    print(f"RESULT {seconds:.1f} s")
-    assert max(run.curves["lm loss"]) == 200_000 and seconds < 5
+def test_every_planned_run_is_accounted_for(tmp_path, capsys):
+    assert main(["ab", "--slurm", "--seeds", "4", "--output", str(tmp_path), "--", "--lr", "0.1"]) == 0
+    capsys.readouterr()
+    for seed, suffix in enumerate(["", "-seed1235", "-seed1236"], 1234):
+        write_launch(tmp_path / f"none{suffix}", Edit("none"), seed, [5, 4])
+        write_launch(tmp_path / f"value-full{suffix}", Edit("value-full"), seed, [5, 3 + seed / 1e4])
+    (tmp_path / "none-seed1237").rmdir()
+    record_fault(tmp_path / "value-full-seed1237" / RECORD, 0, OSError("Disk full"))
+    result = compare(capsys, tmp_path)
+    sentence = result["arms"][1]["verdict_sentence"]
+    assert "none-seed1237 is missing; value-full-seed1237 has trained no step" in sentence
+    assert result["arms"][1]["verdict"] == "helps" and "Disk full" in result["warnings"][1]
 
 
 def test_the_report_keeps_text_as_text_and_replaces_only_itself(tmp_path, capsys):
@@ -211,10 +217,8 @@ def test_real_runs_that_differ_only_in_their_edit_and_a_restart_raise_no_alarm(t
             "--save",
             saved,
         )
-        board = saved.with_name("tensorboard")
-        board.mkdir(exist_ok=True)
-        for path in (tmp_path / f"tensorboard-{train.launches}").iterdir():
-            path.rename(board / path.name)
+        board = tmp_path / f"tensorboard-{train.launches}"
+        shutil.copytree(board, saved.with_name("tensorboard"), dirs_exist_ok=True)
 
     run("a", "--dirgeo-site none")
     run("b", "--dirgeo-site value-full --exit-interval 4")
@@ -223,3 +227,9 @@ def test_real_runs_that_differ_only_in_their_edit_and_a_restart_raise_no_alarm(t
     assert [warning[:15] for warning in result["warnings"]] == ["One paired seed"]
     assert list(result["arms"][1]["loss_curve"]) == ["2", "4", "6"]
     assert result["arms"][1]["edit"] == Edit("value-full").to_dict()
+    # Without their records, they are read from TensorBoard to the same result.
+    for name in "ab":
+        shutil.rmtree(tmp_path / "runs" / name / "tensorboard" / RECORD)
+        logged = compare(capsys, tmp_path / "runs")
+        assert logged["warnings"] == result["warnings"]
+        assert logged["arms"][1]["loss_curve"] == pytest.approx(result["arms"][1]["loss_curve"])

@@ -7,21 +7,28 @@ from contextlib import redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 
-from ..analysis.comparison.runs import CHECKPOINTS, EXPORT, STOPPED_BY_NAN, ZERO_SHOT
 from ..analysis.evaluation import Evaluation, Settings
 from ..analysis.evaluation.run import evaluate_models
-from ..checkpoints.locate import iteration_folder, iteration_of, saved_iterations, tokens_of, tracked_folder
+from ..checkpoints.locate import (
+    iteration_folder,
+    iteration_of,
+    saved_iterations,
+    step_of,
+    tokens_of,
+    tracked_folder,
+)
 from ..convert import Verifier, export_checkpoint
 from ..errors import DirgeoError
 from ..hf.folder import has_tokenizer
 from ..quiet import quiet_transformers
+from .folder import CHECKPOINTS, EXPORT, ZERO_SHOT
 
 type Report = Callable[[str], None]
 
 
 def score_runs(folders: Sequence[Path], tasks: Sequence[str], settings: Settings, report: Report) -> None:
     """Give each run its export and its scores, unless it has them. Progress bars go to its own log."""
-    pending = [x for x in folders if not ((x / STOPPED_BY_NAN).exists() or _has_scores(x, tasks))]
+    pending = [x for x in folders if not _has_scores(x, tasks)]
     if not pending:
         return
     with Verifier() as verifier, quiet_transformers():
@@ -62,7 +69,7 @@ def score_checkpoints(
     with Verifier() as verifier:
         for run, folders in checkpoints.items():
             for folder in folders:
-                report(f"Scoring {run} at step {iteration_of(folder)}")
+                report(f"Scoring {run} at step {step_of(folder)}")
                 # Beside the run, since a machine's temporary folder seldom has room for a model.
                 scratch = folder.parent if os.access(folder.parent, os.W_OK) else None
                 with tempfile.TemporaryDirectory(prefix=".export-", dir=scratch) as out:
@@ -74,6 +81,6 @@ def score_checkpoints(
                             "Run `dirgeo export --tokenizer` on a checkpoint, and score that."
                         )
                     evaluation = evaluate_models([Path(out, EXPORT)], tasks, settings=settings)
-                step, tokens = iteration_of(folder), tokens_of(folder)
+                step, tokens = step_of(folder), tokens_of(folder)
                 rows.append(replace(evaluation.rows[0], model=run, step=step, tokens=tokens))
     return replace(evaluation, rows=rows)

@@ -1,1 +1,0 @@
-"""Train the arms of an A/B with paired seeds, score them and compare them."""

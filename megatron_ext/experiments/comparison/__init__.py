@@ -1,0 +1,1 @@
+"""Compare each arm with its baseline, and report it."""

@@ -1,0 +1,155 @@
+"""Sort runs into arms, and give each its baseline. Runs of different models or data never share an arm."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+
+from ...errors import DirgeoError
+from ...geometry.edit import NONE, Edit
+from ...settings.setting import Effect
+from ...settings.table import SETTINGS
+from ..runs import Run
+
+_TRAINING_TEXT = {"data_path", "data_args_path", "split", "train_data_path"}
+# A loss means something else if one of these differs.
+_MEASURED_TEXT = {
+    *("valid_data_path", "per_split_data_args_path", "mock_data", "seq_length", "eod_mask_loss", "sft"),
+    *("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "vocab_size", "fim_data"),
+}
+# These follow from the layout or the backend, and leave the model what it is.
+_NOT_THE_MODEL = {"padded_vocab_size", "make_vocab_size_divisible_by", "pad_vocab_size", "should_pad_vocab"}
+
+
+@dataclass(eq=False)
+class Arm:
+    """The runs that differ only in their seed and their learning rate."""
+
+    name: str
+    runs: list[Run] = field(default_factory=list)
+    label: str = ""
+    """The name, and where arms share that, what sets this one apart."""
+    baseline: "Arm | None" = None
+    """None for a baseline."""
+
+    @cached_property
+    def example(self) -> Run:
+        """A run that has the arm's settings, if any has."""
+        return min(self.runs, key=lambda run: (not run.has_trained, not run.settings, run.seed, run.rate))
+
+    @property
+    def edit(self) -> Edit:
+        return Edit(NONE) if self.example.edit.is_none else self.example.edit
+
+    @property
+    def aliases(self) -> list[str]:
+        """What a user may call it, the most exact first."""
+        return list(dict.fromkeys([self.label, self.name, *([x.arm] if (x := self.example.entry) else [])]))
+
+    @cached_property
+    def is_sweep(self) -> bool:
+        return max(Counter(run.seed for run in self.runs).values()) > 1
+
+    @cached_property
+    def by_rate(self) -> dict[float, dict[int, Run]]:
+        """Rate -> seed -> run, both ascending. Without a sweep there is one rate."""
+        table: dict[float, dict[int, Run]] = {}
+        for run in sorted(self.runs, key=lambda run: (run.rate * self.is_sweep, run.seed)):
+            assert run.seed is not None
+            row = table.setdefault(run.rate if self.is_sweep else self.example.rate, {})
+            if (twin := row.setdefault(run.seed, run)) is not run:
+                raise DirgeoError(
+                    f"{twin.folder} and {run.folder} have the same edit and seed, and the same rate. "
+                    "Leave one out."
+                )
+        return table
+
+
+def differing(first: Run, second: Run) -> list[str]:
+    """Name the settings that differ. One that a run lacks was added by the other's script, and is none."""
+    return sorted(name for name, value in first.settings.items() if second.settings.get(name, value) != value)
+
+
+def of_model_or_data(names: Iterable[str]) -> list[str]:
+    return [name for name in names if _defines_model_or_data(name)]
+
+
+@cache
+def _defines_model_or_data(name: str) -> bool:
+    if name in _TRAINING_TEXT | _MEASURED_TEXT:
+        return True
+    setting = SETTINGS.get(name)
+    is_model = setting and setting.effect in (Effect.SHAPE, Effect.FUNCTION) and not setting.unless
+    return bool(is_model) and name not in _NOT_THE_MODEL
+
+
+def of_measured_text(names: Iterable[str], run: Run) -> list[str]:
+    """Keep the settings that change the text on which `run`'s loss is measured."""
+    has_own_set = run.validation_tags and run.settings.get("valid_data_path", "None") != "None"
+    return [name for name in names if name in _MEASURED_TEXT or (name in _TRAINING_TEXT and not has_own_set)]
+
+
+def arms_of(runs: Sequence[Run]) -> list[Arm]:
+    """Return the arms, each baseline before those that are held against it."""
+    names = _names(runs)
+    arms: list[Arm] = []
+    for run in sorted(runs, key=lambda run: not run.settings):
+        alike = (x for x in arms if x.name == names[run] and _can_pool(x.runs[0], run))
+        if (arm := next(alike, None)) is None:
+            arms.append(arm := Arm(names[run]))
+        arm.runs.append(run)
+    order = {run: index for index, run in enumerate(runs)}
+    arms.sort(key=lambda arm: min(order[run] for run in arm.runs))
+    planned = {
+        names[run] for run in runs if run.is_planned_baseline and run.entry and not run.entry.ramp_steps
+    }
+    name = next((x.name for x in arms if x.name in planned), NONE if NONE in names.values() else arms[0].name)
+    baselines = [arm for arm in arms if arm.name == name]
+    for arm in arms:
+        arm.label = _label(arm, [other for other in arms if other.name == arm.name])
+        if arm.name != name:
+            arm.baseline = min(baselines, key=lambda base: _distance(arm.example, base.example))
+    return [arm for base in baselines for arm in (base, *(x for x in arms if x.baseline is base))]
+
+
+def _can_pool(first: Run, second: Run) -> bool:
+    return not of_model_or_data(differing(first, second))
+
+
+def _distance(run: Run, base: Run) -> tuple[int, list[str | None]]:
+    names = of_model_or_data(differing(run, base))
+    return len(names), [base.settings[name] for name in names]  # a tie must not depend on the runs' order
+
+
+def _names(runs: Sequence[Run]) -> dict[Run, str]:
+    """A planned run that has logged nothing takes the name of its arm's other runs."""
+
+    def planned_arm(run: Run) -> object:
+        return run.entry and (run.folder.parent, run.entry.arm, run.entry.ramp_steps)
+
+    known = {planned_arm(run): _name(run) for run in runs if run.entry and run.settings}
+    return {run: _name(run) if run.settings else known.get(planned_arm(run), _name(run)) for run in runs}
+
+
+def _name(run: Run) -> str:
+    steps = run.ramp.steps if run.ramp else 0
+    if run.entry and (run.entry.is_named or not run.settings):
+        name, steps = run.entry.arm, run.entry.ramp_steps
+    elif run.edit.is_none or run.edit == Edit(run.edit.sites):
+        name = " + ".join(run.edit.sites)
+    else:
+        name = str(run.edit)
+    name += f", ramped over {steps}" * bool(steps)
+    never_in = run.ramp and run.last_step and not run.ramp.is_over_at(run.last_step)
+    return f"an incomplete ramp to {name}" if never_in else name
+
+
+def _label(arm: Arm, namesakes: Sequence[Arm]) -> str:
+    names = {x for other in namesakes for x in of_model_or_data(differing(arm.example, other.example))}
+    # A setting that repeats another's values, as encoder_num_layers does, adds nothing.
+    distinct = {
+        tuple(other.example.settings.get(name) for other in namesakes): name
+        for name in sorted(names, key=lambda name: (len(name), name), reverse=True)
+    }
+    shown = [f"{name} {arm.example.settings.get(name)}" for name in sorted(distinct.values())]
+    return f"{arm.name} ({', '.join(shown)})" if shown else arm.name

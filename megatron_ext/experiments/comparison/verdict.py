@@ -1,0 +1,173 @@
+"""Say whether an arm helps, net of its step time. The sentence holds everything that the word rests on."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..runs import Run
+from .accounting import Account, listing
+from .arms import of_measured_text, of_model_or_data
+from .cost import Cost
+from .paired import SAME_LENGTH, Contrast, Paired, quantile
+
+HELPS, HURTS, CANNOT_TELL = "helps", "hurts", "cannot tell"
+MOST_SEEDS = 1000
+_POWER = 0.84  # standard errors, for four chances in five
+
+
+@dataclass(frozen=True)
+class Verdict:
+    word: str
+    sentence: str
+    seeds_needed: int | None = None
+    """In all, if the runs cannot tell and more seeds would."""
+
+
+def verdict_on(contrast: Contrast, cost: Cost, unknown: Sequence[Run] = ()) -> Verdict:
+    """Judge an arm. `unknown` are runs that logged too little to tell their arm."""
+    account = Account(contrast, unknown)
+    word, sentence, seeds = _judge(contrast, cost, account)
+    return Verdict(word, " ".join([sentence, *_remarks(contrast, cost), *account.sentences()]), seeds)
+
+
+def _judge(contrast: Contrast, cost: Cost, account: Account) -> tuple[str, str, int | None]:
+    label, by_tokens = contrast.arm.label, contrast.loss_difference()
+    undecided = f"We cannot tell whether {label} helps"
+    if obstacle := next(_obstacles(contrast, account), None):
+        return CANNOT_TELL, f"{undecided}: {obstacle}", None
+    assert by_tokens
+    by_cost = cost.difference()
+    found = f"the {contrast.loss_name} changes by {by_tokens.shown('+.3f')} at equal tokens"
+    if by_cost:
+        bound = "" if cost.is_readable(cost.least) else "at least "
+        found += f", and by {bound}{by_cost.shown('+.3f')} at equal cost"
+    gain, loss = (cost.difference(ratio) or by_tokens for ratio in (cost.least, cost.surely))
+    word = HELPS if by_tokens.side == gain.side == -1 else HURTS if loss.side == 1 else CANNOT_TELL
+    if word != CANNOT_TELL and (doubt := next(_doubts(contrast, cost, account, word), None)):
+        return CANNOT_TELL, f"{undecided}: {found}, but {doubt}", None
+    if word == HELPS:
+        return (
+            HELPS,
+            f"{label} helps{', also at equal cost' if by_cost else ' at equal tokens'}: {found}.",
+            None,
+        )
+    if word == HURTS:
+        if not by_cost and by_tokens.side != 1:
+            found += (
+                f", and by {loss.shown('+.3f')} at the {cost.surely - 1:+.0%} of time that most seeds show"
+            )
+        return (
+            HURTS,
+            f"{label} hurts{' at equal cost' if by_cost or by_tokens.side != 1 else ''}: {found}.",
+            None,
+        )
+    if by_tokens.margin is None:
+        advice = "With one seed, a real difference cannot be told from luck. Train at least 3."
+        return CANNOT_TELL, f"{undecided}: {found}. {advice}", 3
+    if not by_cost and by_tokens.side == -1:
+        return (
+            CANNOT_TELL,
+            f"{undecided}: {found}, but it was slower in every seed, by enough to undo that.",
+            None,
+        )
+    net = by_cost or by_tokens
+    counts = [_seeds_needed(each) for each in ((net, by_tokens) if net.mean < 0 else (net,))]
+    if None in counts or (net.mean < 0 <= by_tokens.mean):
+        return (
+            CANNOT_TELL,
+            f"{undecided}: {found}. That is too close to zero for any usual number of seeds.",
+            None,
+        )
+    needed = max(count or 0 for count in counts)
+    return CANNOT_TELL, f"{undecided}: {found}. About {needed} seeds would tell.", needed
+
+
+def _obstacles(contrast: Contrast, account: Account) -> Iterator[str]:
+    """Yield the reasons why the losses say nothing about the arm, whichever way they point."""
+    arm, names = contrast.arm, account.differences
+    override = "If that makes no difference, pass --ignore-setting with each name."
+    if texts := of_measured_text(names, arm.example):
+        yield (
+            "its loss and the baseline's are not of the same text, "
+            f"since {listing(texts)} differs. {override}"
+        )
+    if undeclared := [] if account.is_declared else of_model_or_data(names):
+        yield f"it and the baseline differ in their model or data, in {listing(undeclared)}. {override}"
+    for side, choice in contrast.choices.items():
+        if choice.unstable >= {rate for rate, losses in choice.losses.items() if losses} and choice.unstable:
+            where = " at every rate that has a result" if side.is_sweep else ""
+            yield f"a run of {side.label} diverged{where}. Try a lower learning rate."
+    if not contrast.pairs:
+        yield "no seed has a result in both it and the baseline."
+    for run in (run for pair in contrast.pairs.values() for run in pair):
+        if run.ramp and not run.ramp.is_over_at(step := round(run.step_at(contrast.tokens))):
+            yield (
+                f"the edit never came fully in. At step {step} it was {run.edit_at(step)}, and its ramp ends "
+                f"at step {run.ramp.after + run.ramp.steps + 1}. Train longer, or shorten the ramp."
+            )
+
+
+def _doubts(contrast: Contrast, cost: Cost, account: Account, word: str) -> Iterator[str]:
+    """Yield the reasons why the side that lost may have lost unfairly."""
+    loser, winner = contrast.sides[::-1] if word == HELPS else contrast.sides
+    if not contrast.is_final and len({contrast.reach(x) for x in contrast.runs if not x.has_diverged}) > 1:
+        yield "that is early, and the runs have not come equally far. Let them finish."
+    if rates := contrast.choices[loser].untried():
+        yield (
+            f"{loser.label} has no result at the rate {rates[0]:g}, which may be its best. Train those runs."
+        )
+    ends = [max(map(_planned_tokens, contrast.chosen[side].values())) for side in (loser, winner)]
+    decays = loser.example.settings.get("lr_decay_style", "constant") != "constant"
+    if decays and ends[1] < SAME_LENGTH * ends[0]:
+        yield f"{loser.label} has a longer schedule, and is read before its rate has decayed. Use one length."
+    if word == HURTS:
+        return
+    with_unstable = contrast.paired(
+        contrast.chosen[winner], contrast.choices[loser].chosen(with_unstable=True)
+    )
+    if not ((difference := contrast.loss_difference(pairs=with_unstable)) and difference.side == -1):
+        yield "not against the baseline's best rate, at which one of its seeds diverged. Add seeds."
+    if not (
+        (bound := contrast.over_pairs(lambda *pair: _against_next_loss(contrast, *pair))) and bound.side == -1
+    ):
+        yield "the baseline was not validated near that many tokens. Validate both at the same tokens."
+    if not cost.is_readable(cost.least):
+        yield "equal cost falls before its first validation, so that cost is not known. Validate more often."
+
+
+def _planned_tokens(run: Run) -> float:
+    return float(run.tokens_at(run.last_step or run.step))
+
+
+def _against_next_loss(contrast: Contrast, run: Run, base: Run) -> float | None:
+    """A straight line between two validations lies above a falling curve, so take the baseline's next one."""
+    tokens = contrast.points[base][0]
+    is_near = np.any(np.abs(tokens / contrast.tokens - 1) <= 1 - SAME_LENGTH)
+    own = contrast.loss(run)
+    baseline = contrast.loss(base, None if is_near else tokens[tokens > contrast.tokens][0])
+    return None if own is None or baseline is None else own - baseline
+
+
+def _remarks(contrast: Contrast, cost: Cost) -> Iterator[str]:
+    if jump := contrast.jump():
+        recovered = "all" if jump[1] >= 1 else f"{jump[1]:.0%}"
+        yield (
+            f"As the edit came in, the loss rose {jump[0]:.3f} above the baseline's; "
+            f"it has recovered {recovered} of that."
+        )
+    if cost.is_given and cost.ratio:
+        yield f"Its step time is taken as {cost.ratio - 1:+.1%}, {cost.source}."
+    elif contrast.pairs and cost.flaw:
+        yield f"The step times are unusable: {cost.flaw}. Pass --overhead to count the cost."
+
+
+def _seeds_needed(difference: Paired) -> int | None:
+    """Count the seeds at which a difference and a spread of this size would most likely show."""
+    seeds = len(difference.by_seed)
+    spread = (difference.margin or 0) / quantile(seeds) * math.sqrt(seeds)
+    counts = range(seeds + 1, MOST_SEEDS + 1)
+    return next(
+        (n for n in counts if (quantile(n) + _POWER) * spread < abs(difference.mean) * math.sqrt(n)), None
+    )

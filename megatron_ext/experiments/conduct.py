@@ -1,0 +1,53 @@
+"""Carry an A/B from its plan to its report, doing only what is still to be done."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from ..analysis.evaluation import Settings
+from ..analysis.report.findings import Findings
+from ..files import sole_writer
+from .commands import default_launcher, training_command
+from .comparison.cost import Overheads
+from .comparison.findings import findings_of
+from .comparison.study import Study
+from .folder import LOG, PLAN
+from .planning import Experiment
+from .processes import Observer, is_done, run_commands
+from .runs import read_run, with_plans
+
+
+@dataclass(frozen=True)
+class Reporting:
+    """What to score, and what the report should know."""
+
+    tasks: Sequence[str] = ()
+    scoring: Settings = field(default_factory=Settings)
+    overheads: Overheads = field(default_factory=Overheads)
+    ignored: Collection[str] = ()
+    remarks: Sequence[str] = ()
+
+
+def conduct(
+    experiment: Experiment, launcher: Sequence[str], jobs: int, reporting: Reporting, observer: Observer
+) -> Findings:
+    """Train, score and compare, and write the report into the experiment's folder."""
+    experiment.plan()  # so that a mistake leaves no folder behind
+    with sole_writer(experiment.output / PLAN):
+        planned, notes = experiment.open()
+        waiting = [run for run in planned if not is_done(run.folder)]
+        logs = experiment.output / "*" / LOG
+        for note in (*notes, f"{len(waiting)} of {len(planned)} runs to train. Their output goes to {logs}"):
+            observer.note(note)
+        launcher = launcher or default_launcher()
+        run_commands({run.folder: training_command(launcher, run.flags) for run in waiting}, jobs, observer)
+        runs = [read_run(run.folder) for run in planned]
+        if reporting.tasks:
+            from .scores import score_runs  # which loads transformers
+
+            sound = [run.folder for run in runs if not run.has_diverged]
+            score_runs(sound, reporting.tasks, reporting.scoring, observer.note)
+            runs = [read_run(run.folder) for run in planned]
+        study = Study(with_plans(runs), reporting.overheads, reporting.ignored)
+        findings = findings_of(study, reporting.remarks)
+        findings.write_into(experiment.output)
+    return findings

@@ -1,0 +1,56 @@
+"""Read Megatron's flags without Megatron, and know which of them a run must have for itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+SITE = "--dirgeo-site"
+# Flag that each run gets from the experiment -> what to do in its place.
+OWN_FLAGS = {
+    **dict.fromkeys(("--save", "--tensorboard-dir", "--dirgeo-record"), "Each run gets its own in --output"),
+    **dict.fromkeys(("--load", "--ckpt-step", "--dirgeo-change-edit"), "To branch a run, pass --branch-from"),
+    "--wandb-run-id": "The runs cannot share one",
+}
+# What else Megatron writes. Where the flags name one, each run gets a folder in it, or a file beside it.
+WRITTEN_FOLDERS = (
+    *("--non-persistent-global-ckpt-dir", "--non-persistent-local-ckpt-dir", "--wandb-save-dir"),
+    *("--config-logger-dir", "--moe-routing-trace-path", "--logits-save-directory", "--ckpt-convert-save"),
+    *("--ckpt-pg-tensors-cache-path", "--rl-profile-dir", "--rl-rollout-bank-dir", "--data-cache-path"),
+)
+WRITTEN_FILES = (
+    "--memory-snapshot-path",
+    "--result-rejected-tracker-filename",
+    "--flight-recorder-dump-path",
+    "--triton-autotune-record-path",
+)
+# Under these, --data-cache-path holds an index that was built beforehand, and is only read.
+PREBUILT_INDEX = ("--dataloader-fast-cache-load", "--dataloader-defer-npy-index-mmap")
+
+
+@dataclass(frozen=True)
+class Flags:
+    words: Sequence[str]
+
+    def _groups(self) -> list[tuple[str, list[str], list[str]]]:
+        """Return each flag's name, its values and its words."""
+        groups: list[tuple[str, list[str], list[str]]] = [("", [], [])]
+        for word in self.words:
+            name, equals, value = word.partition("=")
+            if word.startswith("--") and " " not in name:
+                groups.append((name.replace("_", "-"), [value] if equals else [], [word]))
+            else:
+                groups[-1][1].append(word)
+                groups[-1][2].append(word)
+        return groups
+
+    def __contains__(self, flag: str) -> bool:
+        return self.values(flag) is not None
+
+    def values(self, flag: str) -> list[str] | None:
+        """Return what follows the last use of a flag, or None if it is not given."""
+        return next((values for name, values, _ in reversed(self._groups()) if name == flag), None)
+
+    def value(self, flag: str) -> str | None:
+        return next(iter(self.values(flag) or ()), None)
+
+    def without(self, *flags: str) -> list[str]:
+        return [word for name, _, words in self._groups() if name not in flags for word in words]

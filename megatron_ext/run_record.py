@@ -1,0 +1,246 @@
+"""Write and read a run's record: what each launch did, in the launch script's own words.
+
+A record is a folder. Each launch appends JSON lines to a file of its own, so a kill can cut only the last
+line. Any rank that fails adds a line to `faults.jsonl`, since the rank that writes may not know why.
+"""
+
+import argparse
+import json
+import math
+import os
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from .errors import DirgeoError, Diverged, explaining, summarize
+from .formats import RUN_RECORD
+from .geometry.edit import NONE, Edit
+from .geometry.ramp import Ramp
+
+RECORD, FLAG = "dirgeo-record", "--dirgeo-record"
+_LAUNCHES, _FAULTS = "launch-*.jsonl", "faults.jsonl"
+
+Curve = dict[int, float]
+# A curve has the name that Megatron gives it in TensorBoard.
+TRAINING_LOSS, VALIDATION_LOSS = "lm loss", "lm loss validation"
+GRADIENT_NORM, STEP_TIME, TOKENS = "grad-norm", "iteration-time", "tokens"
+_STEP_CURVES = {"tokens": TOKENS, "loss": TRAINING_LOSS, "grad_norm": GRADIENT_NORM, "seconds": STEP_TIME}
+
+# Measure of a layer's geometry -> its title in a figure.
+MEASURES = {
+    "value-parallel-ratio": "Parallel ratio, value",
+    "attn-parallel-ratio": "Parallel ratio, attention",
+    "mlp-parallel-ratio": "Parallel ratio, MLP",
+    "self-attention-weight": "Self-attention weight",
+}
+
+
+def tag_prefix(measure: str) -> str:
+    """Return the start of the names of a measure's curves. The layer's number follows it."""
+    return f"dirgeo/{measure}/layer-"
+
+
+class Ending(StrEnum):
+    FINISHED = "finished"
+    STOPPED = "stopped"
+    """On purpose, before its last step: by a signal or a limit on time or steps."""
+    DIVERGED = "diverged"
+    TRANSIENT_FAULT = "transient fault"
+    """A step gave a NaN, and a number when Megatron repeated it."""
+    FAILED = "failed"
+
+
+@dataclass
+class LaunchRecord:
+    """One launch of a run. One that failed before it was set up has only a time and an ending."""
+
+    time: float
+    start: int = 0
+    """The step that it resumed from."""
+    start_tokens: float = 0
+    last_step: int | None = None
+    """The step at which the run is meant to end."""
+    arguments: dict[str, str] = field(default_factory=dict)
+    edit: Edit = field(default_factory=lambda: Edit(NONE))
+    """The one that it trains toward."""
+    ramp: Ramp | None = None
+    curves: dict[str, Curve] = field(default_factory=dict)
+    first_losses: dict[str, float] = field(default_factory=dict)
+    """Of the validation before its first step."""
+    hardware: dict[str, Any] = field(default_factory=dict)
+    parameters: int | None = None
+    peak_memory: int | None = None
+    event_file: str | None = None
+    """The TensorBoard file of the same launch."""
+    ending: Ending | None = None
+    """None if it was killed or is still running, and in a TensorBoard log."""
+    cause: str = ""
+
+    @property
+    def has_trained(self) -> bool:
+        return TRAINING_LOSS in self.curves and bool(self.arguments)
+
+
+class RecordWriter:
+    """Appends one launch's lines. A disk that fails ends the record, and not the training."""
+
+    def __init__(self, folder: Path, **header: Any) -> None:
+        with explaining(f"Cannot write the run's record in {folder}", f"Pass {FLAG} DIR.", (OSError,)):
+            folder.mkdir(parents=True, exist_ok=True)
+            self.path = folder / _LAUNCHES.replace("*", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+            self._file = self.path.open("ab", buffering=0)
+        self.write(**RUN_RECORD.stamp({"time": time.time(), **header}))
+
+    def write(self, **entry: Any) -> None:
+        if self._file.closed:
+            return
+        try:
+            self._file.write(_line(entry))
+        except OSError as error:
+            print(f"dirgeo: WARNING: the record {self.path} ends here: {error}", file=sys.stderr)
+            with suppress(OSError):
+                self._file.close()
+
+    def sync(self) -> None:
+        """Make the lines so far outlast the machine, as the checkpoint that they lead to does."""
+        with suppress(OSError, ValueError):
+            os.fsync(self._file.fileno())
+
+
+def stored_number(value: float) -> float | str:
+    """JSON has no NaN or infinity, so those are stored as text."""
+    return value if math.isfinite(value) else str(value)
+
+
+def record_fault(folder: Path, started: float, error: BaseException) -> None:
+    """Say why this rank, which began at `started`, has failed. It never hides `error` behind its own."""
+    cause = str(error) if isinstance(error, DirgeoError) else f"{type(error).__name__}: {summarize(error)}"
+    if isinstance(error, SystemExit):  # as when Megatron's parser has printed its own message
+        cause = f"A rank exited with {error.code!r}. The end of its output says why."
+    ending = Ending.DIVERGED if isinstance(error, Diverged) else Ending.FAILED
+    entry = {"started": started, "time": time.time(), "rank": os.environ.get("RANK", "0")}
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / _FAULTS).open("ab", buffering=0) as file:
+            # It starts a new line, since a killed rank may have left half of one.
+            file.write(b"\n" + _line(RUN_RECORD.stamp({**entry, "ending": ending, "cause": cause})))
+
+
+@contextmanager
+def recording_faults(arguments: Sequence[str], started: float) -> Iterator[None]:
+    """Record an error in the folder that --dirgeo-record names, even if no other flag can be read."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(FLAG, nargs="?", type=Path)
+    folder = parser.parse_known_args(arguments)[0].dirgeo_record
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if folder and not (isinstance(error, SystemExit) and not error.code):
+            record_fault(folder, started, error)
+        raise
+
+
+def _line(entry: Mapping[str, Any]) -> bytes:
+    return json.dumps(entry).encode() + b"\n"
+
+
+def read_launches(folder: Path) -> list[LaunchRecord]:
+    """Return the launches in a record, oldest first."""
+    with explaining(f"The record {folder} is damaged", "Restore it.", (KeyError, TypeError, ValueError)):
+        launches = [launch for path in sorted(folder.glob(_LAUNCHES)) if (launch := _read_launch(path))]
+        faults = [RUN_RECORD.upgrade(entry, folder / _FAULTS) for entry in _entries(folder / _FAULTS)]
+        # The first rank to fail has the cause. The others fail because it has gone.
+        for fault in sorted(faults, key=lambda fault: fault["time"]):
+            own = [launch for launch in launches if fault["started"] <= launch.time <= fault["time"]]
+            if not own:
+                launches += (own := [LaunchRecord(fault["time"])])
+            if own[-1].ending is None:
+                own[-1].ending, own[-1].cause = Ending(fault["ending"]), fault["cause"]
+    return sorted(launches, key=lambda launch: launch.time)
+
+
+def _entries(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the whole lines. A kill or a full disk can leave half a line, or a run of zeros."""
+    for line in path.read_text("utf-8-sig", "replace").splitlines() if path.exists() else ():
+        try:
+            yield json.loads(line)
+        except ValueError:
+            continue
+
+
+def _read_launch(path: Path) -> LaunchRecord | None:
+    entries = _entries(path)
+    if (first := next(entries, None)) is None:
+        return None
+    header = RUN_RECORD.upgrade(first, path)
+    launch = LaunchRecord(header["time"], hardware=header["hardware"], event_file=header["event_file"])
+    curves: dict[str, Curve] = defaultdict(dict)
+    for entry in entries:
+        if "loss" in entry:
+            for key, tag in _STEP_CURVES.items():
+                if entry[key] is not None:
+                    curves[tag][entry["step"]] = float(entry[key])
+        elif "measured" in entry:
+            for tag, value in entry["measured"].items():
+                # The first value stands: Megatron validates the last step twice, on other batches.
+                curves[tag].setdefault(entry["step"], float(value))
+        elif "settings" in entry:
+            launch.start, launch.start_tokens = entry["step"], entry["tokens"]
+            launch.last_step, launch.parameters = entry["last_step"], entry["parameters"]
+            launch.arguments = {name: str(value) for name, value in entry["settings"].items()}
+            launch.edit = Edit.from_dict(entry["edit"])
+            launch.ramp = entry["ramp"] and Ramp.from_dict(entry["ramp"])
+        elif "first_losses" in entry:
+            launch.first_losses |= {tag: float(value) for tag, value in entry["first_losses"].items()}
+        elif "peak_memory" in entry:
+            launch.peak_memory = entry["peak_memory"]
+        elif "ending" in entry:
+            launch.ending, launch.cause = Ending(entry["ending"]), entry["cause"]
+    launch.curves = dict(curves)
+    return launch
+
+
+def latest_step(folder: Path) -> tuple[int, int, float] | None:
+    """Return the step, the last step and the loss of the newest launch, reading only its two ends."""
+    path = max(folder.glob(_LAUNCHES), key=lambda path: path.stat().st_mtime, default=None)
+    if path is None:
+        return None
+    with path.open("rb") as file, suppress(ValueError, KeyError, IndexError):
+        file.readline()
+        last_step = json.loads(file.readline())["last_step"]
+        file.seek(max(path.stat().st_size - 50_000, 0))
+        entry = json.loads([line for line in file.readlines()[1:] if b'"loss"' in line][-1])
+        return entry["step"], last_step, float(entry["loss"])
+    return None
+
+
+def surviving(launches: Iterable[LaunchRecord]) -> list[LaunchRecord]:
+    """Leave out the launches that trained no step, and those whose every step a later one trained again."""
+    kept: list[LaunchRecord] = []
+    for launch in launches:
+        if launch.has_trained:
+            kept = [*(earlier for earlier in kept if earlier.start < launch.start), launch]
+    return kept
+
+
+def joined_curves(launches: Iterable[LaunchRecord]) -> dict[str, Curve]:
+    """Return the steps that led to a run's last weights. A resume discards what lay beyond its start."""
+    curves: dict[str, Curve] = {}
+    for launch in launches:
+        if not launch.has_trained:
+            # As when a finished run is launched again, and validates once more on other batches.
+            curves |= {tag: curve | curves.get(tag, {}) for tag, curve in launch.curves.items()}
+            continue
+        curves = {tag: {s: x for s, x in curve.items() if s <= launch.start} for tag, curve in curves.items()}
+        own = launch.curves
+        # A launch counts the earlier samples at its own sequence length.
+        if shift := curves.get(TOKENS, {}).get(launch.start, launch.start_tokens) - launch.start_tokens:
+            own = own | {TOKENS: {step: count + shift for step, count in own.get(TOKENS, {}).items()}}
+        curves |= {tag: curves.get(tag, {}) | curve for tag, curve in own.items()}
+    return {tag: dict(sorted(curve.items())) for tag, curve in curves.items() if curve}

@@ -1,0 +1,268 @@
+"""Keep the run's record from Megatron's loop, without ever waiting for the GPU between two steps."""
+
+import resource
+import time
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+from megatron.core import rerun_state_machine as rerun
+from megatron.core.utils import unwrap_model
+from megatron.training import get_tensorboard_writer
+from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.global_vars import get_train_state
+
+from .. import __version__
+from ..checkpoints.record import RAMP_KEY
+from ..compat.fixes.reporting import name_divergence, on_each_validation
+from ..run_record import (
+    RECORD,
+    TRAINING_LOSS,
+    VALIDATION_LOSS,
+    Ending,
+    RecordWriter,
+    record_fault,
+    stored_number,
+)
+from ..versions import version_of
+from .cluster.hardware import survey_hardware
+from .configure import RunPlan
+
+
+def record_folder(args: Any) -> Path | None:
+    """Return --dirgeo-record, or else a folder in --tensorboard-dir or --save."""
+    if args.dirgeo_record:
+        return Path(args.dirgeo_record)
+    homes = (args.tensorboard_dir, None if args.skip_train else args.save)
+    return next((Path(home, RECORD) for home in homes if home and "://" not in home), None)
+
+
+class _HostEvent:
+    """What `torch.cuda.Event` does, where the host itself computes."""
+
+    def record(self) -> None:
+        self.time = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end: "_HostEvent") -> float:
+        return 1000 * (end.time - self.time)
+
+
+@dataclass
+class _Step:
+    """A step whose numbers may still be on their way from the GPU."""
+
+    number: int
+    loss: torch.Tensor
+    grad_norm: torch.Tensor | float | None
+    began: Any
+    ended: Any
+    tokens: int | None = None
+
+
+class Recorder(Callback):
+    """A context manager around `pretrain`, which must also get it as a callback.
+
+    The last rank writes, since it has the losses.
+    """
+
+    def __init__(self, run: RunPlan, started: float) -> None:
+        self.run, self.started, self.folder = run, started, record_folder(run.args)
+        self.writer: RecordWriter | None = None
+        self.waiting: deque[_Step] = deque()
+        self.validation_sets_done = 0
+        self.is_before_first_step = False
+        self.on_gpu = False
+        name_divergence()
+        on_each_validation(self._validated)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        if (ending := _ending(error)) is None:
+            # A GPU that has failed may never answer, so the steps that it holds are given up.
+            if self.folder and error:
+                record_fault(self.folder, self.started, error)
+        elif self.writer:
+            self._write_steps()
+            self.writer.write(ending=ending[0], cause=ending[1], time=time.time())
+            self.writer.sync()
+
+    def on_setup_start(self, context: CallbackContext) -> None:
+        args = self.run.args
+        hardware = survey_hardware(args)
+        self.on_gpu = torch.empty(0, device=torch.cuda.current_device()).device.type == "cuda"
+        if self.folder and args.rank == args.world_size - 1:
+            versions = {"dirgeo": __version__} | {x: version_of(x) for x in ("megatron-core", "torch")}
+            self.writer = RecordWriter(
+                self.folder, hardware=hardware, versions=versions, event_file=_event_file(args)
+            )
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        if not self.writer:
+            return
+        run, start = self.run, self.run.start
+        ramp = getattr(run.args, RAMP_KEY)
+        source = start and {
+            "checkpoint": str(start.folder.absolute()),
+            "weights_only": start.finetune,
+            "edit": start.edit and start.edit.to_dict(),
+        }
+        self.writer.write(
+            step=context.train_state.iteration,
+            tokens=self._tokens(),
+            last_step=run.config.train.train_iters,
+            edit=ramp["end"] if ramp else run.edit.to_dict(),
+            ramp=ramp,
+            notes=run.notes,
+            started_from=source,
+            parameters=_count_parameters(context.model, run.args),
+            settings={name: _plain(value) for name, value in vars(run.args).items()},
+        )
+
+    def on_train_step_start(self, context: CallbackContext) -> None:
+        if self.writer:
+            self._write_steps()
+            self.began = self._event()
+
+    def on_train_step_end(self, context: CallbackContext) -> None:
+        # There is no loss where Megatron gives a step up.
+        if self.writer and TRAINING_LOSS in context.loss_dict:
+            loss, norm = (
+                x.detach().to("cpu", non_blocking=True, copy=True) if torch.is_tensor(x) else x
+                for x in (context.loss_dict[TRAINING_LOSS], context.grad_norm)
+            )
+            step = context.train_state.iteration + 1
+            self.waiting.append(_Step(step, loss, norm, self.began, self._event()))
+
+    def on_log(self, context: CallbackContext) -> None:
+        self._write_steps()
+
+    def on_eval_start(self, context: CallbackContext) -> None:
+        self.validation_sets_done = 0
+
+    def on_eval_end(self, context: CallbackContext) -> None:
+        """A resume repeats no validation, so TensorBoard's buffer must be out before the checkpoint is."""
+        if board := get_tensorboard_writer():
+            board.flush()
+
+    def on_checkpoint_saved(self, context: CallbackContext) -> None:
+        self.on_eval_end(context)
+        if self.writer:
+            self._write_steps()
+            self.writer.write(peak_memory=self._peak_memory())
+            self.writer.sync()
+
+    def on_train_end(self, context: CallbackContext) -> None:
+        if not self.folder:
+            return
+        peak = torch.tensor([self._peak_memory()], device=torch.cuda.current_device())
+        torch.distributed.all_reduce(peak, torch.distributed.ReduceOp.MAX)
+        if self.writer:
+            self.writer.write(peak_memory=int(peak))
+
+    def measured(self, step: int, values: Mapping[str, float]) -> None:
+        """Add a point to each of these curves."""
+        if self.writer:
+            self.writer.write(step=step, measured={tag: stored_number(x) for tag, x in values.items()})
+
+    def _validated(self, losses: Mapping[str, torch.Tensor]) -> None:
+        validation, index = self.run.config.validation, self.validation_sets_done
+        self.validation_sets_done += 1
+        if not (self.writer and TRAINING_LOSS in losses) or validation.skip_train:
+            return
+        names = validation.validation_set_names
+        tag = VALIDATION_LOSS + f"-{names[index] if names else index}" * validation.multiple_validation_sets
+        loss = float(losses[TRAINING_LOSS])
+        self._write_steps()
+        if self.is_before_first_step:
+            self.writer.write(first_losses={tag: stored_number(loss)})
+        else:
+            self.measured(get_train_state().iteration, {tag: loss})
+
+    def _write_steps(self) -> None:
+        """Write the steps whose numbers have arrived. Megatron counts a step's samples after its end."""
+        if not (self.writer and self.waiting):
+            return
+        if self.waiting[-1].tokens is None:
+            self.waiting[-1].tokens = self._tokens()
+        while self.waiting and self.waiting[0].ended.query():
+            step = self.waiting.popleft()
+            edit = self.run.ramp.edit_at(step.number) if self.run.ramp else self.run.edit
+            self.writer.write(
+                step=step.number,
+                tokens=step.tokens,
+                loss=stored_number(float(step.loss)),
+                grad_norm=None if step.grad_norm is None else stored_number(float(step.grad_norm)),
+                seconds=round(step.began.elapsed_time(step.ended) / 1000, 6),
+                scales=[1.0, 1.0] if edit.is_none else [edit.parallel_scale, edit.perp_scale],
+            )
+
+    def _event(self) -> Any:
+        event = torch.cuda.Event(enable_timing=True) if self.on_gpu else _HostEvent()
+        event.record()
+        return event
+
+    def _tokens(self) -> int:
+        return int(get_train_state().consumed_train_samples * self.run.args.seq_length)
+
+    def _peak_memory(self) -> int:
+        if self.on_gpu:
+            return torch.cuda.max_memory_allocated()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def _ending(error: BaseException | None) -> tuple[Ending, str] | None:
+    """Name an ending that all ranks share. Return None for an error, which one rank may meet alone."""
+    if error is None:
+        return Ending.FINISHED, ""
+    if not isinstance(error, SystemExit):
+        return None
+    if not error.code:
+        return Ending.STOPPED, "It was told to stop, or reached a limit on its time or steps."
+    if error.code not in (
+        rerun.EXIT_CODE_RESUME_TO_DISAMBIGUATE,
+        rerun.EXIT_CODE_FAILED_ON_RESULT_VALIDATION,
+    ):
+        return None
+    found = f"Step {get_train_state().iteration + 1} gave a NaN or an infinity"
+    if rerun.get_rerun_state_machine().state is rerun.RerunState.RERUNNING_IN_PLACE:
+        return Ending.TRANSIENT_FAULT, f"{found}, and a number when it was repeated. A GPU may be faulty."
+    return Ending.DIVERGED, f"{found}, also when it was repeated."
+
+
+def _event_file(args: Any) -> str | None:
+    """Name the file that TensorBoard's writer has just opened."""
+    files = Path(args.tensorboard_dir).glob("*tfevents*") if get_tensorboard_writer() else ()
+    newest = max(files, key=lambda path: path.stat().st_mtime_ns, default=None)
+    return newest.name if newest else None
+
+
+def _count_parameters(chunks: list[Any], args: Any) -> int | None:
+    """Count them where one rank has the whole model. ZeRO's stage 3 keeps a full size in `ds_numel`."""
+    splits = (
+        args.tensor_model_parallel_size,
+        args.pipeline_model_parallel_size,
+        args.expert_model_parallel_size,
+    )
+    if max(splits) > 1:
+        return None
+    return sum(
+        getattr(x, "ds_numel", x.numel()) for chunk in unwrap_model(chunks) for x in chunk.parameters()
+    )
+
+
+def _plain(value: Any) -> Any:
+    """Return JSON's own types as they are, and anything else as Megatron logs it."""
+    if isinstance(value, float):
+        return stored_number(value)
+    if isinstance(value, list) and all(type(item) in (str, int) for item in value):
+        return value
+    return value if value is None or type(value) in (str, int, bool) else str(value)

@@ -1,0 +1,133 @@
+"""`dirgeo ab` on runs that really train. They are forked, to spare each its imports."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from megatron_ext.cli.main import main
+from megatron_ext.experiments import processes
+from megatron_ext.experiments.runs import launches_of, read_run
+from tests.support.ranks import Job
+from tests.support.training import TINY, _launch
+
+
+class Forked:
+    """In place of `subprocess.Popen`. `before` is given each launch's flags, on its rank."""
+
+    before = staticmethod(lambda flags: None)
+
+    def __init__(self, command, stdout, **options):
+        flags, before = command[3:], self.before
+        self.job, self.log = Job(lambda: _launch(flags, lambda: before(flags), None)), stdout.name
+        self.pid, self.returncode = self.job.processes[0].pid, None
+
+    def poll(self):
+        if self.returncode is None:
+            outcome = self.job.wait()
+            Path(self.log).write_text(outcome.log)
+            self.returncode = outcome.codes[0]
+        return self.returncode
+
+    def __class_getitem__(cls, _):
+        return cls
+
+
+@pytest.fixture
+def ab(tokens, tmp_path, monkeypatch, capsys):
+    """Return the report's JSON, or the message of a command that failed."""
+    monkeypatch.setattr(processes, "subprocess", type("Module", (), vars(subprocess) | {"Popen": Forked}))
+    shared = [*TINY.split(), "--data-path", str(tokens), "--num-layers", "2", "--eval-iters", "1"]
+
+    def ab(*options, flags="", output="out", before=None):
+        monkeypatch.setattr(Forked, "before", staticmethod(before or (lambda flags: None)))
+        command = ["ab", "--json", "--seeds", "1", "--output", str(tmp_path / output), *map(str, options)]
+        flags = flags.split() if isinstance(flags, str) else flags
+        status = main([*command, "--", *shared, "--eval-interval", "2", *flags])
+        printed = capsys.readouterr()
+        return printed.err if status else json.loads(printed.out) | {"notes": printed.err}
+
+    return ab
+
+
+def nan_in(site, call, once=None):
+    """From this forward pass on, the loss of `site` is NaN. With the file `once`, only a single time."""
+
+    def before(flags):
+        import torch
+
+        calls = []
+
+        def hook(module, _, output):
+            if type(module).__name__ == "GPTModel" and module.training and flags[-1] == site:
+                calls.append(1)
+                if len(calls) >= call and not (once and once.exists()):
+                    once and once.touch()
+                    return output * float("nan")
+            return None
+
+        torch.nn.modules.module.register_module_forward_hook(hook)
+
+    return before
+
+
+def test_arms_of_any_flags_train_survive_a_fault_and_are_branched(ab, tmp_path, monkeypatch):
+    def no_locks(*arguments):
+        raise OSError(38, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", no_locks)
+    arms = "--arm", "qk=--qk-layernorm", "--arm", "edit=--dirgeo-site value-full --dirgeo-layers 1:"
+    typo = ab(*arms, flags="--num-layer 3")
+    assert "Training qk failed" in typo and "--num-layer" in typo.split("failed")[1]
+
+    flags = "--save-interval 2"
+    result = ab(*arms, flags=flags, before=nan_in("value-full", 14, once=tmp_path / "glitched"))
+    assert "edit is resumed after a transient fault. Step 4 gave a NaN" in result["notes"]
+    endings = [(x.start, x.ending) for x in launches_of(tmp_path / "out/edit")]
+    assert endings == [(0, "transient fault"), (2, "finished")]
+    baseline, edit = result["arms"]
+    assert (baseline["label"], edit["label"], edit["edit"]["layers"]) == ("qk", "edit", "1:")
+    assert list(edit["loss_curve"]) == ["2", "4", "6"] and edit["tokens"] == 6 * 8 * 16
+    assert [warning[:15] for warning in result["warnings"]] == ["One paired seed"]
+    page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert all(x in page for x in ("2 layers, width 32", "1 × CPU", "--qk-layernorm", "parallel part"))
+    again = ab(*arms, flags=flags)
+    assert "0 of 2 runs to train" in again["notes"] and again["arms"] == result["arms"]
+
+    # With the loader and the counts untouched, the baseline's branch goes on as the trunk did.
+    trunk = tmp_path / "out/qk/checkpoints/iter_0000002"
+    none, _ = ab("--branch-from", trunk, flags="--qk-layernorm", output="branch")["arms"]
+    assert none["loss_curve"] == {step: baseline["loss_curve"][step] for step in ("4", "6")}
+    first = [
+        read_run(tmp_path / "branch" / x).first_losses["lm loss validation"] for x in ("none", "value-full")
+    ]
+    assert 1e-3 < abs(first[1] - first[0]) < 1 and first[0] > none["loss"]["mean"]
+
+
+@pytest.mark.parametrize("engine", ["", "--rerun-mode disabled", "zero"])
+def test_a_run_that_diverges_is_a_result_and_the_others_go_on(ab, tmp_path, engine):
+    flags = ["--train-iters", "3", *engine.split()]
+    if engine == "zero":
+        (config := tmp_path / "zero.json").write_text(json.dumps({"zero_optimization": {"stage": 1}}))
+        # In the first step only the engine looks for a NaN.
+        flags[2:] = ["--deepspeed", "--deepspeed_config", str(config)]
+    options = "--sites", "value-full", "none"
+    result = ab(*options, flags=flags, before=nan_in("value-full", 1 if engine == "zero" else 9))
+    assert "value-full diverged, and the other runs go on" in result["notes"]
+    none, edited = result["arms"]
+    assert list(none["progress"].values()) == ["is finished"]
+    assert edited["verdict"] == "cannot tell" and "value-full diverged" in edited["verdict_sentence"]
+    assert "0 of 2 runs to train" in ab(*options, flags=flags)["notes"]
+
+
+def test_a_rank_that_is_killed_is_named_and_its_steps_are_kept(ab, tmp_path):
+    def before(flags):
+        from megatron_ext.training.recorder import Recorder
+
+        Recorder.on_eval_end = lambda *_: os.kill(os.getpid(), 9)
+
+    assert "ended by signal 9" in ab(before=before)
+    assert read_run(tmp_path / "out/none").progress() == "is unfinished, at step 2 of 6"
+    assert main(["compare", str(tmp_path / "out")]) == 0
