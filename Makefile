@@ -27,7 +27,7 @@ test-full: $(READY)
 # must serve without it. The other packages are for `dirgeo eval`, which the tests run from this folder.
 .venv-vllm/.ready: | $(READY)
 	$(UV) venv --allow-existing --python $(BIN)/python .venv-vllm
-	$(UV) pip install --python .venv-vllm --compile-bytecode vllm==0.35.0 'lm-eval>=0.4.13' accelerate rich xopen
+	$(UV) pip install --python .venv-vllm --compile-bytecode vllm==0.36.0 'lm-eval>=0.4.13' accelerate rich xopen
 	touch $@
 
 test-vllm: $(READY) .venv-vllm/.ready

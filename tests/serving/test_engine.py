@@ -61,6 +61,14 @@ def test_log_probabilities_are_those_of_transformers(engine, tmp_path, case):
     assert passes[1]["cached"] == 32 or has_long_blocks or "a cache of latents" in case
 
 
+def test_exclude_self_in_fp16(engine, tmp_path):
+    stock, edited = save(tmp_path, "llama", EXCLUDE)
+    passes = engine(tmp_path, PROMPT, dtype="float16")
+    error, unedited = errors(passes, edited), errors(passes, stock)
+    print(f"RESULT fp16: {error:.1e}; stock {unedited:.2f}")
+    assert error < 5e-2 and unedited > 0.5
+
+
 REFUSED = {
     "the stock architecture": ("qwen3", ALL, {}, {"hf_overrides": {"architectures": ["Qwen3ForCausalLM"]}}),
     "vLLM's own name": ("qwen3", ALL, {}, {"hf_overrides": {"architectures": ["InternLM3ForCausalLM"]}}),
@@ -68,11 +76,14 @@ REFUSED = {
     "an edit for analysis": ("llama", Edit("drop-diagonal"), {}, {}),
     "other experts than SiLU": ("mixtral", ALL, {"hidden_act": "quick_gelu"}, {}),
     "exclude-self on latents": ("deepseek_v3", EXCLUDE, LATENTS, {}),
+    "sinks on FlashAttention 2": ("llama", EXCLUDE, {}, {"variables": {"STAND_IN_FLASH_ATTENTION": "2"}}),
+    "128 sinks": ("llama", EXCLUDE, {"num_attention_heads": 128, "hidden_size": 128}, {}),
 }
 REMEDIES = [
     *["take it out of --hf-overrides"] * 3,
     *["Run this model with transformers"] * 2,
     "VLLM_MLA_DISABLE=1",
+    *["Pass --attention-backend TRITON_ATTN"] * 2,
 ]
 
 

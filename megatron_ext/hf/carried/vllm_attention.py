@@ -20,6 +20,7 @@ from ...geometry.torch_passes import edit_groups
 from .layer_edit import LayerEdit
 
 _WIDEST_HEAD = 576
+_MOST_SINKS_IN_FLASH_ATTENTION_3 = 64
 
 
 def edited_attention(attention: Any, layer: LayerEdit, vllm_config: Any) -> nn.Module:
@@ -134,12 +135,31 @@ def _with_sink_and_wider_heads(narrow: Any, vllm_config: Any) -> nn.Module:
             quant_config=narrow.quant_config,
             per_layer_sliding_window=narrow.sliding_window,
             prefix=narrow.layer_name,
-            sinks=torch.zeros(narrow.num_heads, device=vllm_config.device_config.device),
+            # FlashAttention 3 takes them only in bf16, whatever the model's dtype. The others convert them.
+            sinks=torch.zeros(
+                narrow.num_heads, dtype=torch.bfloat16, device=vllm_config.device_config.device
+            ),
         )
     except ValueError as error:
         raise DirgeoError(
             f"value-exclude-self needs attention sinks and heads of {size}: {error}\n"
             "Pass --attention-backend TRITON_ATTN."
         ) from error
+    _check_flash_attention(wide)
     wide.dirgeo_head_size = narrow.head_size
     return wide
+
+
+def _check_flash_attention(wide: Any) -> None:
+    """vLLM picks FlashAttention's version after it has accepted the sinks, and fails at the first token."""
+    version, most = getattr(wide.impl, "vllm_flash_attn_version", None), _MOST_SINKS_IN_FLASH_ATTENTION_3
+    faults = {
+        f"Heads of {wide.head_size} run on FlashAttention 2 here, which has none": version == 2,
+        f"FlashAttention 3 has them for {most} heads on a rank, and this model has {wide.num_heads}": (
+            version == 3 and wide.num_heads > most
+        ),
+    }
+    for fault in (fault for fault, applies in faults.items() if applies):
+        raise DirgeoError(
+            f"value-exclude-self needs attention sinks. {fault}. Pass --attention-backend TRITON_ATTN."
+        )

@@ -1,14 +1,23 @@
 """Stand in, in plain torch, for the CPU kernels that vLLM's CUDA wheel lacks. vLLM loads this as a plugin.
 
-The scheduler, the paged cache, the routers, the model runner and the compiler stay vLLM's own.
+The scheduler, the paged cache, the routers, the model runner and the compiler stay vLLM's own. Attention
+takes sinks only as FlashAttention does: as version 3, or as the one in STAND_IN_FLASH_ATTENTION.
 """
+
+import os
 
 import torch
 
 
+def flash_attention_version(impl=None):
+    return int(os.environ.get("STAND_IN_FLASH_ATTENTION", "3"))
+
+
 def install():
     from vllm import _cpu_ops
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
 
+    CPUAttentionBackendImpl.vllm_flash_attn_version = property(flash_attention_version)
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     for name in ("gelu_new", "gelu_and_mul", "gelu_tanh_and_mul"):  # looked up, and never called
         setattr(torch.ops._C, name, None)
@@ -33,6 +42,10 @@ def paged_attention(
 ):
     assert options["causal"] and options["alibi_slopes"] is None and not options["softcap"]
     size, window, sinks = key_cache.size(2), options["sliding_window"], options["s_aux"]
+    if sinks is not None and (
+        flash_attention_version() == 2 or sinks.dtype != torch.bfloat16 or len(sinks) > 64
+    ):
+        raise RuntimeError(f"FlashAttention cannot take {len(sinks)} sinks in {sinks.dtype}")
     for request, length in enumerate(seq_lens.tolist()):
         rows = slice(*query_start_loc[request : request + 2].tolist())
         places = torch.arange(length)
