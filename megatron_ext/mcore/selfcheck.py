@@ -16,6 +16,7 @@ from ..geometry.edit import NONE, VALUE_EXCLUDE_SELF, VALUE_SITES, Edit
 from ..geometry.functional import edit_residual
 from ..geometry.projection import Projection
 from ..geometry.torch_attention import torch_kernel
+from ..precision import true_fp32
 from .mixins import mixed
 from .te.value_edit import TEValueEdit
 
@@ -73,6 +74,7 @@ def tolerance(problem: Problem) -> float:
     return TOLERANCE[torch.float16 if in_tf32 else problem.dtype]
 
 
+@true_fp32()
 def worst_error(problem: Problem, edit: Edit, site: str) -> float:
     """The largest relative error among this rank's output and gradients; NaN counts as infinite.
 

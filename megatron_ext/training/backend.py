@@ -12,6 +12,7 @@ from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.transformer.enums import AttnBackend
 
 from ..geometry.edit import VALUE_EXCLUDE_SELF, Edit
+from ..precision import TF32_VARIABLE, turn_tf32_off, uses_tf32
 from .checks.backend_flags import Backend, check_backend
 
 type Picks = dict[str, tuple[str, Any]]
@@ -34,6 +35,10 @@ def pick_backend(args: Namespace, edit: Edit) -> list[str]:
     vars(args).update(picks.values())
     if backend.te_attention and args.apply_query_key_layer_scaling:
         os.environ.setdefault("NVTE_APPLY_QK_LAYER_SCALING", "1")  # TE takes this setting in no other way
+    if not (args.bf16 or args.fp16) and uses_tf32() and os.environ.get(TF32_VARIABLE) == "1":
+        turn_tf32_off()
+        others = ", except in Transformer Engine's layers" if backend.te_layers else ""
+        changed.append(f"fp32 in place of the TF32 of {TF32_VARIABLE}=1{others}")
 
     device = (
         torch.cuda.get_device_name(args.local_rank % torch.cuda.device_count())

@@ -8,7 +8,7 @@ import torch
 
 from megatron_ext import Edit
 from megatron_ext.families import CONVERTIBLE
-from megatron_ext.hf import refresh_code
+from megatron_ext.hf import load_model, refresh_code
 from tests.serving.environment import ROOT
 from tests.serving.models import PROMPT, logprobs, save
 from tests.support.hf_models import CONFIGS
@@ -65,8 +65,10 @@ def test_exclude_self_in_fp16(engine, tmp_path):
     stock, edited = save(tmp_path, "llama", EXCLUDE)
     passes = engine(tmp_path, PROMPT, dtype="float16")
     error, unedited = errors(passes, edited), errors(passes, stock)
-    print(f"RESULT fp16: {error:.1e}; stock {unedited:.2f}")
-    assert error < 5e-2 and unedited > 0.5
+    ids = passes[0]["ids"]
+    rounding = (logprobs(edited, ids) - logprobs(load_model(tmp_path, torch.float16), ids)).abs().max()
+    print(f"RESULT fp16: {error:.1e}; transformers in fp16 {rounding:.1e}; stock {unedited:.2f}")
+    assert error < 3 * rounding < unedited / 5
 
 
 REFUSED = {

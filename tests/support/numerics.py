@@ -7,6 +7,8 @@ from megatron_ext.geometry import reference
 SCALE = 0.3
 # Of the largest element in a token's row, or of 1 if that is smaller.
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-5, torch.float16: 1.5e-2, torch.bfloat16: 8e-2}
+# CUDA's memory-efficient attention multiplies fp32 in three passes of TF32. An emulation reached 9e-6.
+CUDA_TOLERANCE = TOLERANCE | {torch.float32: 5e-5}
 
 
 def random_qkv(length, heads=4, groups=2, dim=8, batch=2, seed=0):
@@ -35,7 +37,8 @@ def assert_matches(fast, plain, inputs, dtype, device="cpu"):
         size = wanted.abs().reshape(len(wanted), -1).amax(1).clamp_min(1)
         error = ((got.cpu().double() - wanted).abs().reshape(len(wanted), -1).amax(1) / size).max()
         name = f"gradient {index - 1}" if index else "output"
-        assert error <= TOLERANCE[dtype], f"{name} is off by {error:.2e} in {dtype}"
+        limit = (CUDA_TOLERANCE if got.is_cuda else TOLERANCE)[dtype]
+        assert error <= limit, f"{name} is off by {error:.2e} in {dtype}"
 
 
 def worst_relative_error(fast, plain, inputs, dtype, device="cpu"):

@@ -15,6 +15,7 @@ from ...geometry.edit import NONE, Edit
 from ...hf import apply_edit, load_model, load_tokenizer, read_config
 from ...hf.loading import check_editable
 from ...hf.model_files import weight_files
+from ...precision import true_fp32
 from ...versions import version_of
 from .harness import TransformersBackend, score_model, seed_like_the_harness
 from .preflight import build_requests, check_requests_fit, without_end_token
@@ -23,6 +24,7 @@ from .settings import VLLM, Settings
 from .suite import load_suite
 
 
+@true_fp32()
 def evaluate_models(
     models: Sequence[str | Path],
     tasks: Sequence[str | Path] = ("paper-six",),

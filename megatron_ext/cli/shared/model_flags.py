@@ -20,9 +20,12 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def device_and_dtype(args: argparse.Namespace) -> tuple[str, str | None]:
-    """As `load_model` takes them."""
+    """As `load_model` takes them. From here on, float32 is never computed in TF32."""
     import torch
 
+    from ...precision import turn_tf32_off
+
+    turn_tf32_off()
     device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         on_cpu = torch.zeros(1, device=device).is_cpu

@@ -20,6 +20,7 @@ from ...geometry.functional import edit_residual
 from ...geometry.opaque_attention import SelfWeights, edit_around
 from ...geometry.projection import Projection
 from ...geometry.torch_attention import torch_kernel
+from ...precision import true_fp32
 from .torch_cudnn import CudnnKernel
 
 TORCH, TORCH_CUDNN, TRANSFORMER_ENGINE = "torch", "torch's cuDNN", "Transformer Engine"
@@ -145,12 +146,14 @@ class _PlainAttention(torch.autograd.Function):
         return None, *ctx.kernel.backward(grad, query, key, value, output, tuple(state))
 
 
+@true_fp32()
 def eager_error(case: Case) -> float:
     inputs = case.inputs()
     expected = case.expected(inputs)  # first, in case the backend overwrites an input
     return relative_error(case.solver()(*inputs), expected)
 
 
+@true_fp32()
 def graph_error(case: Case) -> float:
     """Capture forward and backward in a CUDA graph, and replay it on inputs that it has never seen."""
     solve, captured_inputs = case.solver(), case.inputs()
@@ -173,6 +176,7 @@ def graph_error(case: Case) -> float:
     return max(errors)
 
 
+@true_fp32()
 def substituted_output_error(case: Case) -> float:
     """The error of a backward pass that is given only the part of O that lies along dO.
 

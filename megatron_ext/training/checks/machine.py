@@ -12,6 +12,7 @@ from packaging.version import Version
 
 from ...errors import DirgeoError
 from ...geometry import dispatch
+from ...precision import TF32_VARIABLE, uses_tf32
 from ...versions import version_of
 from ..cluster import cuda_connections
 from ..cluster.process_limits import MORE_OPEN_FILES
@@ -36,6 +37,7 @@ def examine_machine() -> list[Finding]:
     return [
         _triton_kernels(),
         _transformer_engine(),
+        _tf32(),
         _open_files(),
         *infiniband(),
         _gloo_interface(),
@@ -87,6 +89,16 @@ def _triton_kernels() -> Finding:
         remedy = "Remove that cause if you can: the edit runs in plain torch, which is right but slower."
         return Finding(name, f"not in use: {reason}", remedy)
     return Finding(name, "in use")
+
+
+def _tf32() -> Finding:
+    if not uses_tf32():
+        return Finding("TF32", "off")
+    return Finding(
+        "TF32",
+        f"on, as under {TF32_VARIABLE}=1. dirgeo turns it off to score, to analyse and to train in fp32. "
+        "Your own scripts that load an export in fp32 need that variable set to 0",
+    )
 
 
 def _open_files() -> Finding:
