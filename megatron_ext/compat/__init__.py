@@ -33,14 +33,19 @@ def prepare_megatron() -> None:
     require_version("megatron-core", *OLDER_MEGATRONS, MEGATRON_VERSION)
     quiet_megatron()
     apply_patches("fixes.imports")
-    if not torch.cuda.is_available():
-        import_module(".without_gpu.libraries", __name__).hide_gpu_libraries()
-        apply_patches("without_gpu.cuda_calls")
-    if _is_pinned():
-        mend_latent_gradients()
-        apply_patches(
-            "fixes.layers", "fixes.optimizers", "fixes.optimizer_groups", "fixes.checkpoints", "fixes.data"
-        )
+    with import_module(".fixes.imports", __name__).without_unused_modelopt():
+        if not torch.cuda.is_available():
+            import_module(".without_gpu.libraries", __name__).hide_gpu_libraries()
+            apply_patches("without_gpu.cuda_calls")
+        if _is_pinned():
+            mend_latent_gradients()
+            apply_patches(
+                "fixes.layers",
+                "fixes.optimizers",
+                "fixes.optimizer_groups",
+                "fixes.checkpoints",
+                "fixes.data",
+            )
 
 
 @cache

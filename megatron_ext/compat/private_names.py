@@ -10,6 +10,7 @@ PRIVATE_NAMES = {
     "megatron.core.distributed.data_parallel_base": "_BaseDataParallel",
     "megatron.core.models.common.embeddings:RotaryEmbedding": "_get_cached_emb _get_emb_and_scale",
     "megatron.core.optimizer": "_get_param_groups",
+    "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer": "_common_group_step",
     "megatron.core.optimizer.optimizer:MegatronOptimizer": "_filter_and_reorder_param_groups",
     "megatron.core.tensor_parallel.random": "_set_cuda_rng_state",
     "megatron.core.transformer.multi_latent_attention:MLASelfAttention": (

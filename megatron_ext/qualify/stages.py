@@ -75,6 +75,15 @@ STAGES = (
     Stage("train-other-sites", f"{_TRAINING}:eager", _OTHER_SITES),
     Stage("graphs-torch", f"{_CORRECTNESS}:torch_attention_in_graphs"),
     Stage("graphs-cudnn", f"{_CORRECTNESS}:cudnn_attention_in_graphs"),
+    *(
+        Stage(f"train-graphs-{name}", f"{_TRAINING}:in_graphs", arguments)
+        for name, arguments in {
+            "local": ("--cuda-graph-impl local", *_OTHER_SITES),
+            "te": ("--cuda-graph-impl transformer_engine", "value-full", "residual-attn"),
+            "iteration": ("--cuda-graph-impl full_iteration", *_OTHER_SITES),
+            "optimizer": ("--optimizer-cuda-graph", "value-full"),
+        }.items()
+    ),
     Stage("torch-fp16", f"{_CORRECTNESS}:torch_attention", ("float16",)),
     Stage("torch-fp32", f"{_CORRECTNESS}:torch_attention", ("float32",)),
     Stage("cudnn-fp16", f"{_CORRECTNESS}:cudnn_attention", ("float16",)),

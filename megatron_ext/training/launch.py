@@ -34,6 +34,7 @@ from .recorder import Recorder
 from .resume.data_position import lengthened
 from .resume.first_save import FirstSaveMarker
 from .step.forward import ForwardStep
+from .step.vocabulary import check_ids_as_they_load
 from .telemetry import Telemetry
 
 _built: dict[int | None, Any] = {}
@@ -57,6 +58,7 @@ def launch(started: float, callbacks: Sequence[Callback], notes: Sequence[str] =
 
         use_engine(run.engine)
     train, store = rendezvous.connect(pretrain, run.args)
+    check_ids_as_they_load()
     recorder, forward_step = Recorder(run, started), ForwardStep(build_loss_func(run.config))
     first = [FirstValidation(forward_step, _built, recorder)] if begins_from_other_weights(run) else []
     with shutdown, recorder, as_users_mistake(lambda: shutdown.has_trained):

@@ -58,6 +58,8 @@ OTHER_TESTS = {
     ),
     "apply_qk_l2_norm": (HERE, "test_the_local_spec_omits_the_l2_norm"),
     "average_query_norm_gradient": LATENT,
+    "compare_steps_as_numbers": ("training/te/test_cuda_graphs.py", "test_a_save_fails_without_its_patch"),
+    "without_unused_modelopt": ("training/checks/test_image.py", "test_megatron_does_not_import_modelopt"),
     "find_emerging_optimizers": (HERE, "test_megatron_imports_a_module_that_emerging_optimizers_lacks"),
     "hide_gpu_libraries": (
         "compat/test_prepare.py",

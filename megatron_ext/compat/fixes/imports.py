@@ -1,6 +1,8 @@
 """Supply the names that Megatron looks for in other libraries. Apply these before Megatron is imported."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -28,6 +30,25 @@ def restore_jit_script() -> None:
     """
     if str(version_of("megatron-core")).startswith(OLDER_MEGATRONS) and not hasattr(torch.jit, "script"):
         vars(torch.jit)["script"] = lambda function: function
+
+
+@contextmanager
+def without_unused_modelopt() -> Iterator[None]:
+    """Keep NVIDIA's ModelOpt out while Megatron is imported. A `--spec` or a script can still import it.
+
+    Upstream: Megatron imports ModelOpt, and only then finds that its own wheel lacks `post_training`, without
+    which it makes no use of it. By then each rank has loaded transformers and DeepSpeed, and ModelOpt 0.46
+    has crashed on torch 2.16.
+    """
+    name = "modelopt.torch.distill.plugins.megatron"
+    hide = name not in sys.modules and not find_spec("megatron.post_training")
+    if hide:
+        sys.modules[name] = None  # type: ignore[assignment]  # None makes the import raise
+    try:
+        yield
+    finally:
+        if hide:
+            del sys.modules[name]
 
 
 PATCHES = [find_emerging_optimizers, restore_jit_script]

@@ -12,7 +12,7 @@ from megatron.core.optimizer.optimizer import (
     MegatronOptimizer,
 )
 
-from ..patching import wrap
+from ..patching import patch, wrap
 
 
 def translate_adam_state() -> None:
@@ -20,7 +20,8 @@ def translate_adam_state() -> None:
 
     Upstream: Megatron picks one by what is installed, and loads the state as it was saved. Their moments are
     the same, but torch's counts steps by parameter and the fused one by group, and each has settings in its
-    groups that the other lacks.
+    groups that the other lacks. Under --optimizer-cuda-graph the fused one needs its step and its rate as
+    tensors on the GPU, and a checkpoint gives it numbers or tensors on the host.
     """
     for wrapper in (FP32Optimizer, Float16OptimizerWithFloat16Params, DistributedOptimizer):
         wrap(wrapper, "load_state_dict")(_translate_and_load)
@@ -42,11 +43,28 @@ def _translate(saved: dict[str, Any], adam: torch.optim.Optimizer) -> None:
     )
     for group in groups:
         group.update(adam.defaults | group)
-        if not isinstance(group.get("step"), torch.Tensor):  # a tensor is the count of a CUDA graph
-            group["step"] = step
+        group.update(step=step, lr=float(group["lr"]))
+        if getattr(adam, "capturable", False):
+            device = torch.cuda.current_device()
+            group["step"] = torch.tensor([step], dtype=torch.int32, device=device)
+            group["lr"] = torch.tensor(group["lr"], dtype=torch.float32, device=device)
     if isinstance(adam, torch.optim.Adam):
         for entry in state.values():
             entry["step"] = torch.tensor(float(step))
+
+
+def compare_steps_as_numbers() -> None:
+    """Let the distributed optimizer save under --optimizer-cuda-graph.
+
+    Upstream: it asserts that a set of its groups' steps has one element. There each step is a tensor, and a
+    set tells tensors apart by their identity.
+    """
+
+    def common_step(groups: list[dict[str, Any]]) -> int | None:
+        return original([group | {"step": int(group["step"])} for group in groups if "step" in group])
+
+    original = DistributedOptimizer._common_group_step
+    patch(DistributedOptimizer, _common_group_step=staticmethod(common_step))
 
 
 def create_sgd_state() -> None:
@@ -103,4 +121,10 @@ def unshare_adamw_steps() -> None:
                 state["step"] = state["step"].clone()
 
 
-PATCHES = [translate_adam_state, create_sgd_state, create_adamw_state, unshare_adamw_steps]
+PATCHES = [
+    translate_adam_state,
+    compare_steps_as_numbers,
+    create_sgd_state,
+    create_adamw_state,
+    unshare_adamw_steps,
+]

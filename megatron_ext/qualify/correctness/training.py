@@ -1,6 +1,7 @@
 """Train a tiny model in bf16, through the real launch script, on data that it makes."""
 
 import math
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,8 @@ from ...compat import prepare_megatron
 from ...geometry.edit import NONE, Edit
 from ...run_record import TRAINING_LOSS
 from ...training import main as launch
-from ..stages import Checks, Context, Result, Status
+from ...versions import version_of
+from ..stages import Checks, Context, Result, Status, Unavailable
 
 VOCABULARY, STEPS = 96, 30
 REQUIRED_FALL = 0.5
@@ -30,8 +32,14 @@ FLAGS = f"""
 --micro-batch-size 2 --global-batch-size 4 --train-iters {STEPS} --lr 1e-3 --lr-decay-style constant
 --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather
 --tokenizer-type NullTokenizer --vocab-size {VOCABULARY} --split 90,10,0 --num-workers 0
---eval-iters 0 --eval-interval 1000 --log-interval 1 --dirgeo-log-interval 2
+--eval-iters 0 --eval-interval 1000 --log-interval 1
 """
+# Graphs bring another generator of random numbers, so the weights are drawn on the CPU. They are large, so
+# that an edit which a replay has lost moves the loss.
+IN_GRAPHS = "--train-iters 8 --save-interval 8 --use-cpu-initialization --init-method-std 0.08"
+GRAPH_LIMIT = 4e-2
+"""For the loss. On the tests' stand-ins, rounding moves it by 4e-3 and a lost value edit by 2e-1."""
+LOGS = "--tensorboard-dir"
 
 
 def eager(context: Context, *sites: str) -> Checks:
@@ -49,9 +57,17 @@ def eager(context: Context, *sites: str) -> Checks:
         return Result(Status.PASSED if error < CLOSER * without else Status.FAILED, detail)
 
     return {
-        "the loss falls": partial(_train, context.scratch, sites),
+        "the loss falls": partial(_loss_falls, context.scratch, sites),
         **{f"a layer applies {site}": partial(applies, site) for site in sites},
     }
+
+
+def in_graphs(context: Context, flags: str, *sites: str) -> Checks:
+    """Train and save under one kind of CUDA graph, and compare the losses with those of a run without."""
+    if not (context.on_gpu and version_of("transformer-engine")):
+        raise Unavailable("needs a GPU and Transformer Engine")
+    write_tokens(context.scratch / "tokens")
+    return {f"{flags}, {' '.join(sites)}": partial(_follows_eager, context, flags, sites)}
 
 
 def write_tokens(prefix: Path | str) -> None:
@@ -67,15 +83,10 @@ def write_tokens(prefix: Path | str) -> None:
     builder.finalize(f"{prefix}.idx")
 
 
-def _train(folder: Path, sites: tuple[str, ...]) -> Result:
-    from megatron.training import get_args, get_tensorboard_writer
+def _loss_falls(folder: Path, sites: tuple[str, ...]) -> Result:
+    from megatron.training import get_args
 
-    paths = {"--data-path": "tokens", "--data-cache-path": "cache", "--tensorboard-dir": "tensorboard"}
-    sys.argv[1:] = [*FLAGS.split(), "--dirgeo-site", *sites]
-    sys.argv += [word for flag, name in paths.items() for word in (flag, str(folder / name))]
-    launch()
-    get_tensorboard_writer().flush()
-    losses = list(read_log(folder / "tensorboard")[0][TRAINING_LOSS].values())
+    losses = _train(_arguments(folder, "run", sites, "--dirgeo-log-interval 2"))
     if len(losses) != STEPS or not all(map(math.isfinite, losses)):
         return Result(Status.FAILED, f"{sum(map(math.isfinite, losses))} of {STEPS} steps have a finite loss")
     limit, backend = REQUIRED_FALL * losses[0], get_args().transformer_impl
@@ -84,3 +95,42 @@ def _train(folder: Path, sites: tuple[str, ...]) -> Result:
         f"from {losses[0]:.2f} to {losses[-1]:.2f} in {STEPS} steps ({backend}); limit {limit:.2f}",
         {"losses": losses, "backend": backend},
     )
+
+
+def _follows_eager(context: Context, flags: str, sites: tuple[str, ...]) -> Result:
+    """Megatron starts once in a process, so the run without graphs has one of its own."""
+    without_graphs = _arguments(context.scratch, "eager", sites, IN_GRAPHS)
+    command = [*context.python, "-m", launch.__module__, *without_graphs]
+    with subprocess.Popen(command) as other:
+        saving = "--save", str(context.scratch / "saved")
+        losses = _train([*_arguments(context.scratch, "graphs", sites, f"{IN_GRAPHS} {flags}"), *saving])
+    if other.returncode:
+        return Result(Status.NOT_MEASURED, "the run without graphs failed; see qualify.log")
+    expected = _losses(without_graphs)
+    error = float(numpy.abs(numpy.subtract(losses, expected)).max())
+    if not math.isfinite(error):
+        return Result(Status.FAILED, "a loss is not finite")
+    return Result(
+        Status.PASSED if error <= GRAPH_LIMIT else Status.FAILED,
+        f"{len(losses)} losses are within {error:.1e} of those without graphs; limit {GRAPH_LIMIT:.0e}",
+        {"losses": losses, "without_graphs": expected},
+    )
+
+
+def _arguments(folder: Path, name: str, sites: tuple[str, ...], flags: str) -> list[str]:
+    paths = {"--data-path": "tokens", "--data-cache-path": f"{name}-cache", LOGS: f"{name}-logs"}
+    words = [word for flag, path in paths.items() for word in (flag, str(folder / path))]
+    return [*FLAGS.split(), *flags.split(), *words, "--dirgeo-site", *sites]
+
+
+def _train(arguments: list[str]) -> list[float]:
+    from megatron.training import get_tensorboard_writer
+
+    sys.argv[1:] = arguments
+    launch()
+    get_tensorboard_writer().flush()
+    return _losses(arguments)
+
+
+def _losses(arguments: list[str]) -> list[float]:
+    return list(read_log(Path(arguments[arguments.index(LOGS) + 1]))[0][TRAINING_LOSS].values())

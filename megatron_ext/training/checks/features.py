@@ -8,10 +8,12 @@ from megatron.core.optimizer.emerging_optimizers import HAVE_EMERGING_OPTIMIZERS
 
 from ...errors import Refusal, refuse_all
 from ...settings.table import uses_cuda_graphs
+from .cuda_graphs import graph_refusals
 
 
 def check_features(args: Namespace) -> None:
-    refuse_all([*_flag_rules(args), *([] if torch.cuda.is_available() else _without_gpu(args))])
+    of_the_machine = () if torch.cuda.is_available() else _without_gpu(args)
+    refuse_all([*_flag_rules(args), *graph_refusals(args), *of_the_machine])
 
 
 def _flag_rules(args: Namespace) -> Iterator[Refusal]:
@@ -45,6 +47,7 @@ def _flag_rules(args: Namespace) -> Iterator[Refusal]:
 def _without_gpu(args: Namespace) -> Iterator[Refusal]:
     features = {
         "--cuda-graph-impl": uses_cuda_graphs(args),
+        "--async-save": args.async_save,  # nvidia-resiliency-ext would hang at the first save
         "--use-nccl-ub": args.nccl_ub,
         "--use-sharp": args.use_sharp,
         "--optimizer-cuda-graph": args.optimizer_cuda_graph,

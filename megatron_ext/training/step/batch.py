@@ -22,7 +22,6 @@ from megatron.training.utils import is_first_or_last_pipeline_stage
 from torch import Tensor
 
 from .documents import pad_documents, pads_documents
-from .vocabulary import check_ids
 
 TOKEN_KEYS = ("tokens", "labels", "loss_mask", "attention_mask", "position_ids")
 PACKING_KEYS = ("cu_seqlens", "cu_seqlens_padded", "max_seqlen", "local_cp_size", "dynamic_cp_group")
@@ -117,8 +116,6 @@ def _broadcast_next(
     run = get_run_config()
     config = run.model.transformer
     sample = next(data) if data is not None and groups.tp.rank() == 0 else {}
-    if sample.get("tokens") is not None:
-        check_ids(sample["tokens"], "A sample")  # the check before step 1 reads only part of a large corpus
     batch = {
         key: None if sample.get(key) is None else sample[key].cuda(non_blocking=True)
         for key in TOKEN_KEYS + PACKING_KEYS

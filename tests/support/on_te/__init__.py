@@ -9,5 +9,6 @@
 In a test, pass `te=CI_RELEASE` to `train` or `on_ranks`.
 
 Only compiled code is replaced, by the plain torch in `binary/`. So a result says nothing about the real
-kernels, streams, NCCL, CUDA graphs, or speed. FP8 is there with one scale for each tensor, and no finer.
+kernels, streams, NCCL, or speed. FP8 is there with one scale for each tensor, and no finer. CUDA graphs have
+a stand-in of their own: pass `before=cuda_graphs.install`.
 """

@@ -11,6 +11,7 @@ or random numbers.
 
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache
 from unittest import mock
 
 import torch
@@ -83,7 +84,7 @@ def _pointer(x):
 
 
 def _tensors(tree):
-    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
+    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor) and not x._is_zerotensor()]
 
 
 @contextmanager
@@ -135,6 +136,12 @@ def _refusing(owner, name, when=lambda **kwargs: True):
     return mock.patch.object(owner, name, call)
 
 
+def _wait_unrecorded(work, wait=torch.distributed.Work.wait):
+    """gloo ends a reduce-scatter with a copy, which belongs to the collective."""
+    with _disable_current_modes():
+        return wait(work)
+
+
 @contextmanager
 def capture(graph, *unused, **also_unused):
     with ExitStack() as stack:
@@ -142,6 +149,7 @@ def capture(graph, *unused, **also_unused):
             for name in names:
                 stack.enter_context(_refusing(owner, name))
         stack.enter_context(_refusing(torch, "tensor", lambda device=None, **others: device is not None))
+        stack.enter_context(mock.patch.object(torch.distributed.Work, "wait", _wait_unrecorded))
         with _capturing(graph), _Recorder():
             yield
     graph.undo()
@@ -183,25 +191,40 @@ def cuda_graphs():
     )
 
 
+def _get_rng_state(device=None, clone=False, graph_safe=False):
+    return torch.default_generator.clone_state() if graph_safe else torch.get_rng_state()
+
+
+def _set_rng_state(state, device=None, graph_safe=False):
+    torch.set_rng_state(state if torch.is_tensor(state) else state.get_state())
+
+
 def install():
     """Let the launch script train under CUDA graphs. Call it in a rank that has Transformer Engine."""
     from megatron_ext.compat import prepare_megatron
 
     prepare_megatron()
+    from megatron.core.models.common.embeddings import RotaryEmbedding
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer import cuda_graphs as megatron_graphs
     from transformer_engine.pytorch import distributed, graph, utils
 
     from megatron_ext.training.checks import features
+    from tests.support.on_te import gpu
 
     features._without_gpu = lambda args: ()
     cuda_graphs().start()
+    gpu.SHOWN_TO += ("megatron.core.rerun_state_machine",)  # it defers its checks only of CUDA tensors
     torch.Tensor.record_stream = lambda tensor, stream: None
     torch.cuda.memory_stats = lambda *args: defaultdict(int)
+    RotaryEmbedding._get_cached_emb = cache(RotaryEmbedding._get_cached_emb)  # as on a GPU
     # There is no pool to give memory back to.
     utils.make_weak_ref = graph.make_weak_ref = megatron_graphs.make_weak_ref = lambda x: x
+    for name in ("beginAllocateCurrentThreadToPool", "endAllocateToPool", "releasePool"):
+        setattr(torch._C, f"_cuda_{name}", lambda device, pool: None)
     # The CPU's one generator has no state that a graph could hold.
     distributed.graph_safe_rng_available = graph.graph_safe_rng_available = lambda: False
-    random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    random._get_cuda_rng_state, random._set_cuda_rng_state = _get_rng_state, _set_rng_state
+    megatron_graphs._ensure_generator_state_is_cudagraph_safe = lambda generator: generator
     random._CUDAGRAPH_NEEDS_GENERATOR_REGISTRATION = False
-    torch.cuda.default_generators = {None: torch.default_generator, 0: torch.default_generator}
+    torch.cuda.default_generators = dict.fromkeys([None, 0], torch.default_generator)

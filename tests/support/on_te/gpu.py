@@ -8,6 +8,8 @@ import torch
 
 CPU = torch.device("cpu")
 AMPERE, HOPPER, RTX_BLACKWELL = (8, 0), (9, 0), (12, 0)
+SHOWN_TO = ("transformer_engine.",)
+"""The modules that find a GPU, and their tensors on it."""
 
 
 @dataclass
@@ -58,7 +60,7 @@ def show_to_transformer_engine():
 
 
 def _te_is_asking(tensor=None):
-    return sys._getframe(1).f_globals.get("__name__", "").startswith("transformer_engine.")
+    return sys._getframe(1).f_globals.get("__name__", "").startswith(SHOWN_TO)
 
 
 def _dummy_weight_gradients_on_the_cpu():

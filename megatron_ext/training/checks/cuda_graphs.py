@@ -1,0 +1,88 @@
+"""Refuse the flags that Megatron accepts beside a CUDA graph, although the graph cannot follow them.
+
+A capture fails if the host waits for the GPU, and that is some steps into the run. A replay runs no Python,
+so a number that Python changes from step to step keeps its captured value, and nothing fails at all.
+"""
+
+from argparse import Namespace
+from collections.abc import Iterator
+
+from megatron.core import optimizer
+
+from ...errors import Refusal
+from ...settings.table import uses_cuda_graphs
+
+EITHER = "Drop one of the two"
+
+
+def graph_refusals(args: Namespace) -> Iterator[Refusal]:
+    """`args` have been validated, so the older flags for graphs have been translated."""
+    if uses_cuda_graphs(args):
+        yield from _shape_rules(args)
+    if args.cuda_graph_impl == "full_iteration":
+        yield from _whole_iteration_rules(args)
+    if args.optimizer_cuda_graph:
+        yield from _optimizer_rules(args)
+
+
+def _shape_rules(args: Namespace) -> Iterator[Refusal]:
+    """Documents and the experts' shares of tokens have other sizes in each batch."""
+    kind, parts = args.cuda_graph_impl, {module.name for module in args.cuda_graph_modules}
+    # Megatron's own graphs hold a whole layer, whichever of its two halves is asked for.
+    holds_layers = not parts or (kind == "local" and parts <= {"attn", "mlp"})
+    # Transformer Engine's graphs expect a row for each sample, and a packed micro-batch is one row.
+    fits_packing = not (holds_layers or "attn" in parts) and (kind == "local" or args.micro_batch_size == 1)
+    scheduler = args.sequence_packing_scheduler
+    flags = {
+        "--dataloader-inter-document-masking": args.dataloader_inter_document_masking and not scheduler,
+        "--sft": args.sft and not scheduler,
+        # For graphs of layers, the scheduler pads its batches to one shape.
+        "--sequence-packing-scheduler": scheduler and kind == "full_iteration",
+    }
+    for flag, used in flags.items():
+        fault = f"--cuda-graph-impl {kind} cannot follow the documents of {flag}"
+        yield Refusal(used and not fits_packing, fault, EITHER)
+    dispatcher = args.moe_token_dispatcher_type
+    has_fixed_counts = dispatcher == "alltoall" and args.moe_pad_expert_input_to_capacity
+    counts_on_host = not (has_fixed_counts or dispatcher == "flex" or args.moe_megakernel_backend)
+    yield Refusal(
+        args.num_experts and holds_layers and counts_on_host,
+        f"--cuda-graph-impl {kind} cannot capture --moe-token-dispatcher-type {dispatcher}, which counts "
+        "each expert's tokens on the host",
+        "Leave the experts out with --cuda-graph-impl transformer_engine --cuda-graph-modules attn",
+    )
+
+
+def _whole_iteration_rules(args: Namespace) -> Iterator[Refusal]:
+    graph, by_layer = "--cuda-graph-impl full_iteration", "choose --cuda-graph-impl local"
+    yield Refusal(
+        args.fp16 and not args.loss_scale,
+        f"{graph} would keep the first loss scale of --fp16, and gradients would be wrong once it changes",
+        f"Pass --bf16 or a constant --loss-scale, or {by_layer}",
+    )
+    yield Refusal(
+        args.step_batch_size_schedule,
+        f"{graph} would keep the first number of micro-batches of --step-batch-size-schedule",
+        f"Keep to one batch size, or {by_layer}",
+    )
+    yield Refusal(
+        args.timing_log_level > 0,
+        f"{graph} cannot capture the timers of --timing-log-level {args.timing_log_level}",
+        EITHER,
+    )
+
+
+def _optimizer_rules(args: Namespace) -> Iterator[Refusal]:
+    graph = "--optimizer-cuda-graph"
+    yield Refusal(
+        args.optimizer != "adam" or args.optimizer_cpu_offload or optimizer.USING_PYTORCH_OPTIMIZER,
+        f"{graph} would keep the first learning rate of any optimizer but the fused Adam on the GPU",
+        "Drop it, or use --optimizer adam with Transformer Engine and no --optimizer-cpu-offload",
+    )
+    yield Refusal(
+        args.start_weight_decay != args.end_weight_decay,
+        f"{graph} would keep the first weight decay of --weight-decay-incr-style",
+        EITHER,
+    )
+    yield Refusal(args.fp16, f"{graph} cannot capture the test for overflow of --fp16", "Pass --bf16")
+    yield Refusal(args.log_num_zeros_in_grad, f"{graph} cannot capture --log-num-zeros-in-grad", EITHER)
