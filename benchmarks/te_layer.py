@@ -31,6 +31,9 @@ class Model:
     groups: int = HEADS
     rotary: bool = True
     packed: bool = False
+    qk_norm: bool = False
+    path: str = "plain"
+    """As `--dirgeo-qkv-path` names it."""
     backend: str = "fused"
     cp_comm_type: str | None = None
     """Set where all the ranks share each sequence."""
@@ -39,6 +42,8 @@ class Model:
 MODELS = {
     "Multi-head": Model(),
     "Groups of 4": Model(groups=HEADS // 4),
+    "Multi-head, QK-norm": Model(qk_norm=True),
+    "Groups of 4, QK-norm": Model(groups=HEADS // 4, qk_norm=True),
     "No rotary": Model(rotary=False),
     "Packed": Model(packed=True),
 }
@@ -50,6 +55,7 @@ class Layer:
     forward: Callable[[], Tensor]
     unit: int
     """W: the bytes of the layer's queries."""
+    angles: Tensor | None
 
 
 @cache
@@ -73,8 +79,8 @@ def start() -> None:
     model_parallel_cuda_manual_seed(0)
 
 
-def build(model: Model, edit: Edit) -> Layer:
-    """A Llama layer in bf16. It is followed by a norm, as it would be by the next layer's."""
+def build(model: Model, edit: Edit | None) -> Layer:
+    """A Llama layer in bf16, and a norm for the next layer's. An edit of None is stock Megatron."""
     start()
     from megatron.core.models.common.embeddings import RotaryEmbedding
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
@@ -99,6 +105,8 @@ def build(model: Model, edit: Edit) -> Layer:
         bias_activation_fusion=True,
         add_bias_linear=False,
         apply_rope_fusion=model.rotary,
+        qk_layernorm=model.qk_norm,
+        fused_single_qkv_rope=model.path == "megatron-fused",
         attention_dropout=0.0,
         hidden_dropout=0.0,
         attention_backend=AttnBackend[model.backend],
@@ -109,7 +117,10 @@ def build(model: Model, edit: Edit) -> Layer:
         params_dtype=torch.bfloat16,
     )
     set_attention_backend(config)
-    block = TransformerBlock(config, add_edit(get_gpt_layer_with_transformer_engine_spec(), edit)).to(device)
+    spec = get_gpt_layer_with_transformer_engine_spec(qk_layernorm=model.qk_norm)
+    if edit is not None:
+        spec = add_edit(spec, edit, fused_qkv=model.path == "fused")
+    block = TransformerBlock(config, spec).to(device)
     for weight in block.parameters():
         torch.nn.init.constant_(weight, 1 / width)
     shape = (LENGTH * BATCH, 1, width) if model.packed else (LENGTH, BATCH, width)
@@ -119,7 +130,10 @@ def build(model: Model, edit: Edit) -> Layer:
     embedding = RotaryEmbedding(HEAD_DIM, 1.0, cp_group=block.pg_collection.cp)
     rotary = embedding(LENGTH * ranks, packed_seq=model.packed) if model.rotary else None
     return Layer(
-        block, lambda: block(stream, None, rotary_pos_emb=rotary, packed_seq_params=packed), stream.nbytes
+        block,
+        lambda: block(stream, None, rotary_pos_emb=rotary, packed_seq_params=packed),
+        stream.nbytes,
+        rotary,
     )
 
 

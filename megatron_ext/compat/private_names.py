@@ -9,10 +9,14 @@ PRIVATE_NAMES = {
     "argparse": "_ArgumentGroup",
     "megatron.core.distributed.data_parallel_base": "_BaseDataParallel",
     "megatron.core.models.common.embeddings:RotaryEmbedding": "_get_cached_emb _get_emb_and_scale",
+    "megatron.core.models.common.embeddings.yarn_rotary_pos_embedding": (
+        "_yarn_get_concentration_factor_from_config"
+    ),
     "megatron.core.optimizer": "_get_param_groups",
     "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer": "_common_group_step",
     "megatron.core.optimizer.optimizer:MegatronOptimizer": "_filter_and_reorder_param_groups",
     "megatron.core.tensor_parallel.random": "_set_cuda_rng_state",
+    "megatron.core.transformer.attention:Attention": "_get_core_attention_extra_kwargs",
     "megatron.core.transformer.multi_latent_attention:MLASelfAttention": (
         "_qkv_down_projection _resolve_qk_norm_config"
     ),

@@ -8,12 +8,14 @@ from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.spec_utils import ModuleSpec, get_module
+from torch import Tensor
 
 from ..errors import DirgeoError
 from ..geometry.edit import VALUE_EXCLUDE_SELF, Edit
+from ..geometry.opaque_attention import edit_around
+from ..geometry.projection import KernelNeeds, Projection
 from .local.attention import TorchAttention
 from .mixins import is_subclass, mixed
-from .output_edit import OutputEdit
 from .te.value_edit import TEValueEdit
 
 
@@ -53,6 +55,24 @@ def _editable_core(core: Any, edit: Edit) -> type:
 
 def with_core_attention(spec: ModuleSpec, core: type) -> ModuleSpec:
     return replace(spec, submodules=replace(spec.submodules, core_attention=core))
+
+
+class OutputEdit:
+    """Applies `value-full` to what the class behind it returns, and so keeps all that the class can do."""
+
+    projection: Projection | None = None
+
+    def start_editing(self, projection: Projection, exclude_self: bool) -> None:
+        self.projection = projection
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        def attend(*qkv: Tensor) -> Tensor:
+            return super(OutputEdit, self).forward(*qkv, *args, **kwargs)  # type: ignore[misc]
+
+        if self.projection is None:
+            return attend(query, key, value)
+        # An attention that we do not know may use its output for anything, so it gets that back in full.
+        return edit_around(attend, query, key, value, self.projection, needs=KernelNeeds.OUTPUT)
 
 
 class _NoFusedDecoding:

@@ -13,4 +13,6 @@ def mixed(mixin: type, base: type) -> type:
     """A subclass of `base` with `mixin` in front. A wrapper would rename the checkpoint keys."""
     if issubclass(mixin, base):
         return mixin
-    return type(f"Edited{base.__name__}", (mixin, base), {"__module__": mixin.__module__})
+    return type(
+        f"Edited{base.__name__.removeprefix('Edited')}", (mixin, base), {"__module__": mixin.__module__}
+    )

@@ -1,11 +1,17 @@
-"""Refuse the settings under which an edit would be skipped or wrong. They are in `settings/table.py`."""
+"""Check a layer's config: refuse what would skip or corrupt the edit, and say when it will be slow.
+
+The refused settings are in `settings/table.py`.
+"""
 
 from collections.abc import Iterator
+from functools import cache
 
+import torch
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from ..errors import DirgeoError, Refusal, refuse_all
-from ..geometry.edit import VALUE_EXCLUDE_SELF, Edit
+from ..geometry.dispatch import why_not_triton
+from ..geometry.edit import VALUE_EXCLUDE_SELF, VALUE_SITES, Edit
 from ..settings.table import ROWS, uses_te_attention, value_name
 
 
@@ -35,3 +41,22 @@ def _refusals(config: TransformerConfig, site: str) -> Iterator[Refusal]:
                 f"{site} cannot run with {setting.label(conflict, value_name(value))}: {conflict.reason}",
                 f"{conflict.remedy}, or choose another site",
             )
+
+
+def report_slow_passes(config: TransformerConfig, edit: Edit, fused_qkv: bool = False) -> None:
+    """Say, once, if plain torch will run in place of the Triton kernels."""
+    if edit.is_none and not fused_qkv:
+        return
+    device = torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
+    head_width = config.v_head_dim if config.multi_latent_attention else config.kv_channels
+    for site in edit.sites:
+        width = head_width if site in VALUE_SITES or edit.is_none else config.hidden_size
+        if reason := why_not_triton(torch.empty(0, width, dtype=config.params_dtype, device=device)):
+            _say_once(reason, on_gpu=device != "cpu")
+
+
+@cache
+def _say_once(reason: str, on_gpu: bool) -> None:
+    if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
+        start = "dirgeo: WARNING: the" if on_gpu else "dirgeo: the"
+        print(f"{start} Triton kernels are not used, and the edit runs in plain torch: {reason}", flush=True)

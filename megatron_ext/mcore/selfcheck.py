@@ -15,6 +15,7 @@ from ..geometry.attention import edited_attention
 from ..geometry.edit import NONE, VALUE_EXCLUDE_SELF, VALUE_SITES, Edit
 from ..geometry.functional import edit_residual
 from ..geometry.projection import Projection
+from ..geometry.qkv.fused import Link
 from ..geometry.torch_attention import torch_kernel
 from ..precision import true_fp32
 from .mixins import mixed
@@ -88,9 +89,9 @@ def worst_error(problem: Problem, edit: Edit, site: str) -> float:
     plain: Callable[..., Tensor]
     if site == NONE or site in VALUE_SITES:
         sizes = (heads, value_dim), (heads, dim), (problem.groups, dim), (problem.groups, value_dim)
-        shapes, mine = [(length, batch, *size) for size in sizes], _own_tokens(problem)
+        shapes, mine = [(length, batch, *size) for size in sizes], own_tokens(problem)
         settings = problem, edit, None if site == NONE else site
-        fast, plain = partial(_attention, *settings), partial(_dense_attention, *settings)
+        fast, plain = partial(attention, *settings), partial(_dense_attention, *settings)
     else:
         shapes, mine = [(length, batch, heads * dim)] * 3 + [(heads * dim,)], slice(None)
         fast, plain = partial(_residual, edit), partial(_dense_residual, edit)
@@ -99,15 +100,19 @@ def worst_error(problem: Problem, edit: Edit, site: str) -> float:
     # Fused kernels advance the generator even without dropout.
     with torch.random.fork_rng([problem.device] if problem.device.type == "cuda" else []):
         results = _with_grads(fast, [x[mine].to(problem.device) for x in inputs], incoming[mine])
-    expected = (x[mine] for x in _with_grads(plain, [x.double() for x in inputs], incoming))
-    errors = [
-        (got.cpu() - wanted).norm() / wanted.norm().clamp_min(1.0)
-        for got, wanted in zip(results, expected, strict=True)
-    ]
+    expected = _with_grads(plain, [x.double() for x in inputs], incoming)
+    return largest_error(results, [x[mine] for x in expected])
+
+
+def largest_error(results: list[Tensor], expected: list[Tensor]) -> float:
+    pairs = (
+        (got.cpu().double(), wanted.cpu().double()) for got, wanted in zip(results, expected, strict=True)
+    )
+    errors = [(got - wanted).norm() / wanted.norm().clamp_min(1.0) for got, wanted in pairs]
     return float(torch.stack(errors).nan_to_num(float("inf")).max())
 
 
-def _own_tokens(problem: Problem) -> Tensor | slice:
+def own_tokens(problem: Problem) -> Tensor | slice:
     """Written apart from `token_places`, which this checks."""
     if problem.context is None:
         return slice(None)
@@ -124,30 +129,37 @@ def _with_grads(function: Callable[..., Tensor], inputs: list[Tensor], incoming:
     return [output.detach(), *torch.autograd.grad(output, leaves, incoming.to(output))]
 
 
-def _attention(
-    problem: Problem, edit: Edit, site: str | None, query: Tensor, key: Tensor, value: Tensor
+def attention(
+    problem: Problem,
+    edit: Edit,
+    site: str | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    link: Link | None = None,
 ) -> Tensor:
+    """The problem's attention on its backend, edited at `site`."""
     projection, exclude_self = Projection.of(edit) if site else None, site == VALUE_EXCLUDE_SELF
     if problem.backend == TORCH:
         kernel = torch_kernel(query, key, problem.head_dim**-0.5, _mask(problem, query))
         return edited_attention(query, key, value, kernel, projection, exclude_self)
-    attention, shape = _te_attention(problem), (*query.shape[:-1], value.size(-1))
+    core, shape = _te_attention(problem), (*query.shape[:-1], value.size(-1))
     if projection:
-        attention.start_editing(projection, exclude_self)
+        core.start_editing(projection, exclude_self)
     if not problem.packed:
-        return attention(query, key, value).view(shape)
+        return core(query, key, value, link=link).view(shape)
     bounds = torch.tensor(problem.bounds, dtype=torch.int32, device=query.device)
     lengths: dict[str, Any] = {}
     for side in ("q", "kv"):
         lengths |= {f"cu_seqlens_{side}": bounds, f"max_seqlen_{side}": problem.length}
         lengths |= {f"cu_seqlens_{side}_padded": bounds} if problem.context else {}
-    return attention(query.squeeze(1), key.squeeze(1), value.squeeze(1), **lengths).view(shape)
+    return core(query.squeeze(1), key.squeeze(1), value.squeeze(1), link=link, **lengths).view(shape)
 
 
 def _te_attention(problem: Problem) -> Any:
     import transformer_engine.pytorch as te
 
-    attention = mixed(TEValueEdit, te.DotProductAttention)(
+    core = mixed(TEValueEdit, te.DotProductAttention)(
         problem.groups * problem.heads_per_group,
         (problem.head_dim, problem.value_dim or problem.head_dim),
         num_gqa_groups=problem.groups,
@@ -156,13 +168,13 @@ def _te_attention(problem: Problem) -> Any:
         window_size=(-1 if problem.window is None else problem.window, 0),
     )
     if context := problem.context:
-        attention.set_context_parallel_group(
+        core.set_context_parallel_group(
             list(context.levels) or context.group,
             dist.get_process_group_ranks(context.group),
             torch.cuda.Stream(),
             context.comm_type,
         )
-    return attention
+    return core
 
 
 def _dense_attention(

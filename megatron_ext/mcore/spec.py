@@ -16,30 +16,42 @@ from ..geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, VALUE_EXCLUDE_SELF, Edi
 from ..geometry.projection import Projection
 from .attention import editable_attention
 from .hybrid import edited_stack, is_stack
-from .kernel_notice import report_slow_passes
 from .mixins import is_subclass, mixed
+from .qkv.attention import can_fuse, with_fused_qkv
+from .qkv.paths import FUSED, MEGATRON_FUSED, PLAIN
 from .record import record_edit
-from .refusals import check_supported
+from .refusals import check_supported, report_slow_passes
 from .residual import EditedResidual, stream_stays_in_place
 
 
-def add_edit[Spec: ModuleSpec | TransformerBlockSubmodules](spec: Spec, edit: Edit) -> Spec:
+def add_edit[Spec: ModuleSpec | TransformerBlockSubmodules](
+    spec: Spec, edit: Edit, *, fused_qkv: bool = False
+) -> Spec:
     """Return a copy of a layer, block or hybrid stack spec whose layers apply `edit`.
 
     The layers gain no parameters and keep their checkpoint keys. They refuse, when they are built, any
     setting under which the edit would be skipped or wrong. Multi-token prediction layers stay unedited, and
     so do a hybrid's Mamba layers.
+
+    With `fused_qkv`, a layer on Transformer Engine splits, normalises and rotates q, k and v in one pass,
+    which saves much of what a value edit costs. A layer that cannot do so keeps Megatron's path; its
+    `qkv_path` says which it has. Give a baseline the same choice. With a QK-norm, leave it off under FSDP and
+    ZeRO-3, which gather a norm's weights only when the norm is called.
     """
     if not edit.is_none:
         admit_edited_checkpoints(edit)
     mend_latent_gradients()
     if isinstance(spec, TransformerBlockSubmodules):
-        return replace(spec, layer_specs=[add_edit(layer, edit) for layer in spec.layer_specs])
+        return replace(
+            spec, layer_specs=[add_edit(layer, edit, fused_qkv=fused_qkv) for layer in spec.layer_specs]
+        )
     if is_stack(spec):
-        return edited_stack(spec, edit, lambda layer: _edited_layer(layer, edit, in_hybrid=True))
+        return edited_stack(
+            spec, edit, lambda layer: _edited_layer(layer, edit, in_hybrid=True, fused_qkv=fused_qkv)
+        )
     if isinstance(spec, ModuleSpec) and is_subclass(get_module(spec), TransformerBlock):
-        return replace(spec, submodules=add_edit(spec.submodules, edit))
-    return _edited_layer(spec, edit)
+        return replace(spec, submodules=add_edit(spec.submodules, edit, fused_qkv=fused_qkv))
+    return _edited_layer(spec, edit, fused_qkv=fused_qkv)
 
 
 def _edited_layer(spec: Any, edit: Edit, **options: bool) -> Any:
@@ -71,18 +83,22 @@ class EditedLayer(TransformerLayer):
         *args: Any,
         edit: Edit,
         in_hybrid: bool = False,
+        fused_qkv: bool = False,
         **kwargs: Any,
     ) -> None:
         has_attention = not (in_hybrid and submodules.self_attention is IdentityOp)
         has_mlp = not (in_hybrid and submodules.mlp is IdentityOp)
+        fused_qkv = fused_qkv and can_fuse(submodules.self_attention, config)
         if has_attention:
+            attention = editable_attention(submodules.self_attention, edit)
             submodules = replace(
-                submodules, self_attention=editable_attention(submodules.self_attention, edit)
+                submodules, self_attention=with_fused_qkv(attention) if fused_qkv else attention
             )
         super().__init__(config, submodules, *args, **kwargs)
+        self.qkv_path = FUSED if fused_qkv else MEGATRON_FUSED if config.fused_single_qkv_rope else PLAIN
         check_supported(config, edit)
         warn_of_latent_gradients(config)
-        report_slow_passes(config, edit)
+        report_slow_passes(config, edit, fused_qkv)
         self.edited_sites: tuple[str, ...] = ()
         if self.is_mtp_layer:
             return

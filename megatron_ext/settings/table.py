@@ -303,7 +303,8 @@ ROWS = (
         fp4_{param param_gather quantizer_factory recipe recipe_attrs} fp8 fp8_{amax_compute_algo
         amax_history_len interval margin output_proj param param_gather quantizer_factory recipe recipe_attrs
         wgrad} fsdp_db_use_persist_buf_on_alloc_fail fsdp_double_buffer fsdp_manual_registration
-        fused_residual_rmsnorm fused_single_qkv_rope gpu_sniff_test_interval grad_reduce_in_bf16
+        fused_residual_rmsnorm fused_single_qkv_rope dirgeo_qkv_path
+        gpu_sniff_test_interval grad_reduce_in_bf16
         grad_scale_func grad_sync_func gradient_accumulation_fusion gradient_reduce_div_fusion
         gtp_expert_remat_nccl_ub gtp_remat_{nccl_ub num_sequence_shards opt_in_modules
         reduce_scatter_with_fp32_accumulation} gtp_weight_remat_size hetereogenous_dist_checkpoint

@@ -28,6 +28,7 @@ from .checks.saving import check_model_can_be_saved, check_outputs, check_saving
 from .command_line import CommandLine, read_command_line
 from .megatron_errors import as_users_mistake
 from .model import NO_QUERY_NORM, put_edit, put_metadata
+from .qkv_path import choose_qkv_path
 from .resume.compatibility import check_checkpoint_fits, keep_saved_vocabulary, layout_note
 from .resume.data_order import ORDER_KEY
 from .resume.edit_plan import EditPlan, follow_branch, plan_edit
@@ -81,6 +82,7 @@ def _plan(line: CommandLine) -> RunPlan:
         notes = [*line.notes, *(start_notes(start, args) if start else ()), *plan.notes]
         engine = _complete_arguments(line, plan.edit, notes)
         config = _build_config(args, start, plan)
+        notes += choose_qkv_path(args, config, engine)
     changes = Changes.between(start.arguments if start else None, args, line.actions, line.changed)
     run = RunPlan(
         args, config, plan.edit, start, engine, notes, plan.ramp if plan.is_ramping else None, changes

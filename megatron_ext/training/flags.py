@@ -4,6 +4,7 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 
 from ..edit_flags import add_edit_flags
 from ..geometry.edit import TRAINING_SITES
+from ..mcore.qkv.paths import AUTO, PATHS
 from .zero.flags import add_zero_flags
 
 PREFIX = "dirgeo-"
@@ -19,6 +20,11 @@ def add_flags(parser: ArgumentParser) -> ArgumentParser:
         "in latent attention without --q-lora-rank, leave the query out of --qk-layernorm, as DeepSeek does"
     )
     add("--dirgeo-no-query-norm", action="store_true", help=about)
+    about = (
+        "how q, k and v are split and rotated on Transformer Engine: by dirgeo's kernels, by Megatron's "
+        "fused_single_qkv_rope, or as Megatron does by default (default auto: fused where possible)"
+    )
+    add("--dirgeo-qkv-path", choices=(AUTO, *PATHS), default=AUTO, help=about)
     about = "branch --load with a new edit; keep its optimizer, schedule and position in the data"
     add("--dirgeo-change-edit", action="store_true", help=about)
     about = "steps over which the scales move from the checkpoint's edit to the new one (default 0, at once)"

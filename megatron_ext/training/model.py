@@ -17,8 +17,10 @@ from ..geometry.edit import Edit
 from ..mcore import add_edit
 from ..mcore.attention import with_core_attention
 from ..mcore.latent_query import with_rankless_query
+from ..mcore.qkv.paths import FUSED
 
 NO_QUERY_NORM = "dirgeo_no_query_norm"
+QKV_PATH = "dirgeo_qkv_path"
 
 
 def put_metadata(model: GPTModelConfig, key: str, value: object) -> None:
@@ -66,7 +68,8 @@ def _unedited(model: GPTModelConfig, base: Any, vp_stage: int | None) -> Any:
 
 def _edited(model: GPTModelConfig, block: TransformerBlockSubmodules) -> TransformerBlockSubmodules:
     block = replace(block, layer_specs=[_with_chosen_attention(model, layer) for layer in block.layer_specs])
-    return add_edit(block, Edit.from_dict(model.extra_checkpoint_metadata[METADATA_KEY]))
+    metadata = model.extra_checkpoint_metadata
+    return add_edit(block, Edit.from_dict(metadata[METADATA_KEY]), fused_qkv=metadata.get(QKV_PATH) == FUSED)
 
 
 def _with_chosen_attention(model: GPTModelConfig, layer: ModuleSpec) -> ModuleSpec:

@@ -1,7 +1,6 @@
 """The Triton passes without a GPU: interpreted, compiled to machine code, and picked or passed over."""
 
 import importlib
-import os
 import shutil
 import subprocess
 import sys
@@ -14,8 +13,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from megatron_ext.errors import DirgeoError
 from megatron_ext.geometry import dispatch, torch_passes
-from megatron_ext.geometry.projection import Diagonal, KernelNeeds, Projection
-from megatron_ext.geometry.triton import passes
+from megatron_ext.geometry.projection import Diagonal, KernelNeeds, Projection, ValueGrads
+from megatron_ext.geometry.qkv.passes import Norm, OwnGrads, Rotary
+from megatron_ext.geometry.triton import passes, qkv_passes
 from megatron_ext.qualify.speed import operation
 from tests.support.kernel_checks import TwinRanks
 from tests.support.triton_offline import compile_launches
@@ -26,7 +26,6 @@ def test_the_interpreted_kernels_match_the_reference(marks):
     suite = Path(__file__).with_name("triton_interpreted.py")
     run = subprocess.run(
         [sys.executable, "-m", "pytest", suite, "-m", marks, "-q", "--tb=short", "-p", "no:cacheprovider"],
-        env={**os.environ, "TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
     )
@@ -56,12 +55,44 @@ def residual_site(width, stream_dtype=torch.bfloat16):
     return call
 
 
+def fused_qkv(heads, groups, dim, site, rotated=None, norm=False, packed=False, dtype=torch.bfloat16):
+    def call():
+        mixed = torch.empty(*((256,) if packed else (64, 4)), heads + 2 * groups, dim, dtype=dtype)
+        starts = (torch.empty(5, dtype=torch.int32), 2, 1) if packed else ()
+        rotary = Rotary(torch.empty(64, rotated or dim), *starts)
+        norms = Norm(*torch.empty(2, dim, dtype=dtype), 1e-5) if norm else None
+        q, k, v, dots, before_norm = qkv_passes.split(mixed, groups, rotary, norms, site == "exclude-self")
+        own = None
+        if site == "exclude-self":
+            own = OwnGrads(ValueGrads(q, v, q, dots.squeeze(-1)), q, k, 0.1)
+        elif site == "full":
+            sums = (torch.empty(*q.shape[:-1], 1),)
+            grads = qkv_passes.value_backward(q, q, v, sums, Projection(), True, KernelNeeds.ROW_SUMS)
+            own = OwnGrads(grads, None, None, 0)
+        qkv_passes.join((q, k, v), own, rotary, norms, before_norm)
+        if site == "exclude-self":
+            diagonal = Diagonal(dots, dots.new_ones(()).expand(*v.shape[:-1], 1), dots.squeeze(-1), 0.1)
+            passes.value_forward(q, v, Projection(), diagonal)
+
+    return call
+
+
 QUICK = {
+    "1.4B full, fused QKV": fused_qkv(16, 16, 128, "full"),
     "1.4B full": value_site(16, 16, 128, False),
     "2.7B exclude-self": value_site(20, 20, 128, True),
     "1.4B residual": residual_site(2048),
 }
 SLOW = {
+    "1.4B unedited, fused QKV": fused_qkv(16, 16, 128, None),
+    "1.4B exclude-self, fused QKV": fused_qkv(16, 16, 128, "exclude-self"),
+    "2.7B full, fused QKV with norms": fused_qkv(20, 20, 128, "full", norm=True),
+    "grouped full, fused QKV, packed": fused_qkv(32, 8, 128, "full", packed=True),
+    "grouped exclude-self, fused QKV with norms, packed": fused_qkv(
+        32, 8, 128, "exclude-self", None, True, True
+    ),
+    "one group of 7, a quarter rotated, fp16": fused_qkv(7, 1, 128, "exclude-self", 32, dtype=torch.float16),
+    "heads of 80, 32 rotated, fused QKV with norms": fused_qkv(32, 32, 80, "full", 32, norm=True),
     "grouped full": value_site(32, 8, 128, False),
     "1.4B exclude-self": value_site(16, 16, 128, True),
     "2.7B full": value_site(20, 20, 128, False),

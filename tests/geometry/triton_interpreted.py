@@ -1,42 +1,24 @@
-"""Tests that need TRITON_INTERPRET=1 before Triton is imported. test_triton.py runs them in a process."""
+"""Tests in Triton's interpreter, which takes over its process. test_triton.py runs them in one."""
 
-import numpy as np
 import pytest
 import torch
-import triton.language as tl
-from triton.runtime import interpreter
 
-from megatron_ext.geometry import dispatch
-from megatron_ext.geometry.triton import passes
-from tests.support import kernel_checks
+from tests.support import kernel_checks, qkv_checks
+from tests.support.triton_interpreter import interpret_kernels
 
-
-@pytest.fixture(autouse=True)
-def round_like_a_gpu(monkeypatch):
-    """The interpreter truncates to bf16, where a GPU rounds to nearest."""
-    convert = interpreter._convert_float
-
-    def rounded(data, source, target, mode):
-        if (source, target) != (tl.float32, tl.bfloat16):
-            return convert(data, source, target, mode)
-        return torch.tensor(np.array(data)).bfloat16().view(torch.uint16).numpy()
-
-    monkeypatch.setattr(interpreter, "_convert_float", rounded)
+interpret_kernels()
 
 
 class TestPasses(kernel_checks.PassesChecks):
     device = "cpu"
 
 
-@pytest.fixture
-def dispatched(monkeypatch):
-    """The passes are picked inside the compiled code, as on a GPU."""
-    monkeypatch.setattr(dispatch, "_triton_passes", passes)
-    monkeypatch.setattr(dispatch, "_on_recent_gpu", lambda x: True)
+class TestFusedQKV(qkv_checks.QKVChecks):
+    device = "cpu"
 
 
 @pytest.mark.parametrize("case", ["residual", "value", "attention"])
-def test_compiles_without_a_graph_break(case, dispatched):
+def test_compiles_without_a_graph_break(case):
     graphs = []
 
     def backend(graph, inputs):
@@ -51,6 +33,6 @@ def test_compiles_without_a_graph_break(case, dispatched):
 @pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("case", kernel_checks.COMPILE_CASES)
-def test_compiles_with_inductor(case, dynamic, dispatched):
+def test_compiles_with_inductor(case, dynamic):
     with kernel_checks.lone_rank("gloo") as group:
         kernel_checks.check_compiles_whole(case, "cpu", "inductor", dynamic, group)

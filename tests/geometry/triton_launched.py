@@ -16,8 +16,9 @@ import triton
 import triton.language as tl
 
 from benchmarks import launch_time
-from megatron_ext.geometry.projection import Projection
-from megatron_ext.geometry.triton import launch_cache, tiles
+from megatron_ext.geometry.projection import KernelNeeds, Projection
+from megatron_ext.geometry.qkv.passes import Norm, OwnGrads, Rotary
+from megatron_ext.geometry.triton import launch_cache, qkv_passes, tiles
 from megatron_ext.qualify.speed import operation
 from tests.support.cuda_driver import StandInDriver
 
@@ -83,6 +84,7 @@ CASES = {
     "another kernel": lambda: call(kernel=other_probe),
     "in place": lambda: twice(rows()),
     "fp16": lambda: call(target=rows(dtype=torch.float16)),
+    "a table": lambda: call(target=rows(16)),
     "None": lambda: call(target=None),
     "address off by 8 bytes": lambda: call(target=rows(offset=4)),
     "address off by 16 bytes": lambda: call(target=rows(offset=8)),
@@ -142,6 +144,27 @@ def test_the_real_kernels(driver, site):
     for arguments in firsts:
         tiles.launch(*arguments)
     for arguments in launch_time.launches_of(site, "cpu"):
+        assert repeated(driver, arguments) == ordinary(driver, arguments)
+
+
+@pytest.mark.slow
+def test_the_kernels_of_the_fused_qkv_path(driver):
+    """Unlike the others, they take tables, which have no tokens."""
+
+    def launches():
+        with mock.patch.object(qkv_passes, "launch") as launch:
+            rotary = Rotary(torch.empty(32, 16), torch.empty(3, dtype=torch.int32))
+            norm = Norm(rows(16), rows(16), 1e-5)
+            q, k, v, sums, before_norm = qkv_passes.split(rows(32, 6, 16), 2, rotary, norm, True)
+            grads = qkv_passes.value_backward(q, q, v, (sums,), Projection(), True, KernelNeeds.ROW_SUMS)
+            qkv_passes.join((q, k, v), OwnGrads(grads, None, None, 0), rotary, norm, before_norm)
+        return [call.args for call in launch.call_args_list]
+
+    firsts = launches()
+    assert len(firsts) == 3
+    for arguments in firsts:
+        tiles.launch(*arguments)
+    for arguments in launches():
         assert repeated(driver, arguments) == ordinary(driver, arguments)
 
 

@@ -153,12 +153,7 @@ def add_own_grads(
     tokens, group = locate(tiling)
     store(d_value, tokens, group, load(d_value, tokens, group) + load(own_d_value, tokens, group))
     if loan is not None:
-        # Unrolled, this loop's addresses would spill out of the registers.
-        for member in tl.range(tiling.per_group, loop_unroll_factor=1, disable_licm=True):
-            head = group * tiling.per_group + member
-            c = load(loan, tokens, head)
-            edited = load(lent, tokens, head, c != 0) + c * load(value, tokens, group, c != 0)
-            store(lent, tokens, head, edited, c != 0)
+        end_loan(tiling, tokens, group, loan, lent, value)
     if d_logit is not None:
         k = load(key, tokens, group)
         d_k = load(d_key, tokens, group)
@@ -168,6 +163,16 @@ def add_own_grads(
             d_k += d_dot * load(query, tokens, head)
             store(d_query, tokens, head, load(d_query, tokens, head) + d_dot * k)
         store(d_key, tokens, group, d_k)
+
+
+@triton.jit
+def end_loan(tiling, tokens, group, loan, lent, value):
+    # Unrolled, this loop's addresses would spill out of the registers.
+    for member in tl.range(tiling.per_group, loop_unroll_factor=1, disable_licm=True):
+        head = group * tiling.per_group + member
+        c = load(loan, tokens, head)
+        edited = load(lent, tokens, head, c != 0) + c * load(value, tokens, group, c != 0)
+        store(lent, tokens, head, edited, c != 0)
 
 
 @triton.jit

@@ -61,7 +61,7 @@ def value_backward(
         projection.sum_over_ranks(grad_sums)
     d_output, d_value = _like(kept), _like(value)
     rewritten = loan = None
-    if needs is KernelNeeds.ROW_SUMS and kept_is_edited and weights is None and _can_lend(projection):
+    if lends(saved, projection, kept_is_edited, needs):
         loan = Loan(kept, value, _like(saved[0]))
     elif needs is not KernelNeeds.NOTHING and (kept_is_edited or weights is not None):
         rewritten = _like(kept)
@@ -130,8 +130,17 @@ def residual_backward(
     return d_y.squeeze(-2), d_z.squeeze(-2)
 
 
-def _can_lend(projection: Projection) -> bool:
-    return projection.is_removal_per_head and not torch.compiler.is_compiling()
+def lends(
+    saved: tuple[Tensor, ...], projection: Projection, kept_is_edited: bool, needs: KernelNeeds
+) -> bool:
+    """Whether a backward pass makes a `Loan`."""
+    is_full_removal = len(saved) == 1 and projection.is_removal_per_head
+    return (
+        is_full_removal
+        and kept_is_edited
+        and needs is KernelNeeds.ROW_SUMS
+        and not torch.compiler.is_compiling()
+    )
 
 
 def _as_one_head(update: Tensor, bias: Tensor | None, stream: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:

@@ -9,7 +9,7 @@ visits the query heads of each group in turn.
 
 import math
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 import triton
@@ -22,6 +22,7 @@ from .launch_cache import KnownLaunch
 # Two 16-byte loads a thread from each 16-bit tensor. With four, the backward fills its registers.
 ELEMENTS_PER_WARP = 512
 MIN_WARPS, MAX_WARPS = 4, 16
+REGISTERS_PER_THREAD, REGISTERS_PER_PROGRAM = 255, 65536
 
 
 class View(NamedTuple):
@@ -48,15 +49,20 @@ class Tiling(NamedTuple):
     programs_per_token: tl.constexpr
     per_group: tl.constexpr
 
+    @property
+    def programs(self) -> int:
+        return -(-self.tokens // self.token_block.value) * self.programs_per_token.value
+
 
 def launch(kernel: Any, heads: Tensor, groups: Tensor, whole_tokens: bool, *arguments: object) -> None:
     """Run `kernel(tiling, *arguments)` over the tokens of `heads`, which has a row for each query head.
 
-    With `whole_tokens`, a tile holds every group, so that a program can sum over them.
+    With `whole_tokens`, a tile holds every group, so that a program can sum over them. An argument of one
+    dimension is a table that all tokens share: it must be contiguous, and the kernel gets a plain pointer.
     """
     if heads.dim() > 4:  # before the key is made, since a copy has its own strides and address
         token_shape = heads.shape[:-2]
-        arguments = tuple(_merge_tokens(x, token_shape) if isinstance(x, Tensor) else x for x in arguments)
+        arguments = tuple(_merge_tokens(x, token_shape) if _has_tokens(x) else x for x in arguments)
         heads = _merge_tokens(heads, token_shape)
     work = kernel, heads.get_device(), heads.shape, groups.size(-2), whole_tokens
     key = (*work, *launch_cache.describe(arguments))
@@ -71,26 +77,36 @@ def launch_through_triton(
     kernel: Any, heads: Tensor, groups: Tensor, whole_tokens: bool, *arguments: object
 ) -> KnownLaunch | None:
     """Plan the tiles and launch in Triton's ordinary way. Return how to repeat that, unless interpreted."""
-    token_shape, group_count = heads.shape[:-2], groups.size(-2)
-    views = [_view(x, token_shape) if isinstance(x, Tensor) else x for x in arguments]
+    views = [_view(x, heads.shape[:-2]) if _has_tokens(x) else x for x in arguments]
     block = max(view.block.value for view in views if isinstance(view, View))
-    rows = max(1, MIN_WARPS * ELEMENTS_PER_WARP // block)
+    tiling = plan(heads, groups, block, whole_tokens)
+    warps = min(MAX_WARPS, tiling.token_block.value * tiling.group_block.value * block // ELEMENTS_PER_WARP)
+    # The hardware's limit. Given none, ptxas aims at a lower one of its own, and may spill to meet it.
+    registers = min(REGISTERS_PER_THREAD, REGISTERS_PER_PROGRAM // (32 * warps))
+    grid = tiling.programs, 1, 1
+    compiled = kernel[grid](tiling, *views, num_warps=warps, maxnreg=registers, enable_fp_fusion=True)
+    if compiled is None:
+        return None
+    return KnownLaunch(compiled[grid], tiling, [x[1:] if isinstance(x, View) else None for x in views])
+
+
+def plan(heads: Tensor, groups: Tensor, width: int, whole_tokens: bool = False) -> Tiling:
+    """The tiles of a launch whose longest rows have `width` elements."""
+    token_shape, group_count = heads.shape[:-2], groups.size(-2)
+    rows = max(1, MIN_WARPS * ELEMENTS_PER_WARP // _power_of_two(width))
     # Otherwise the largest power of two that divides the groups, so that no row of a tile is idle.
     group_block = _power_of_two(group_count) if whole_tokens else math.gcd(group_count, rows)
     token_block = max(1, rows // group_block)
     programs_per_token = -(-group_count // group_block)
-    tokens = token_shape.numel()
-    tiling = Tiling(
-        tokens,
+    return Tiling(
+        token_shape.numel(),
         token_shape[-1] if len(token_shape) > 1 else 1,
         *_constants(token_block, group_block, programs_per_token, heads.size(-2) // group_count),
     )
-    warps = min(MAX_WARPS, token_block * group_block * block // ELEMENTS_PER_WARP)
-    grid = -(-tokens // token_block) * programs_per_token, 1, 1
-    compiled = kernel[grid](tiling, *views, num_warps=warps, enable_fp_fusion=True)
-    if compiled is None:
-        return None
-    return KnownLaunch(compiled[grid], tiling, [x[1:] if isinstance(x, View) else None for x in views])
+
+
+def _has_tokens(x: object) -> TypeGuard[Tensor]:
+    return isinstance(x, Tensor) and x.dim() > 1
 
 
 def _check_tokens(x: Tensor, token_shape: torch.Size) -> None:
@@ -135,24 +151,25 @@ def locate(tiling):
 
 
 @triton.jit
-def load(view, tokens, head, where=None):
+def load(view, tokens, head, where=None, columns=None):
     """Rows in fp32. Whatever is past the tensor's edge reads as zero, and so does a tensor that is None.
 
     `where` is a boolean that broadcasts against the rows. Where it is false, nothing is read.
+    With `columns`, only those are read, and `where` must be false for any that is past the row's end.
     """
     if view is None:
         rows = 0.0
     else:
-        pointers, inside = _address(view, tokens, head, where)
+        pointers, inside = _address(view, tokens, head, where, columns)
         rows = tl.load(pointers, inside, other=0.0).to(tl.float32)
     return rows
 
 
 @triton.jit
-def store(view, tokens, head, rows, where=None):
+def store(view, tokens, head, rows, where=None, columns=None):
     """Write rows in the tensor's dtype. Where `where` is false, the tensor keeps what it held."""
     if view is not None:
-        pointers, inside = _address(view, tokens, head, where)
+        pointers, inside = _address(view, tokens, head, where, columns)
         tl.store(pointers, rows.to(view.data.dtype.element_ty), inside)
 
 
@@ -162,11 +179,15 @@ def dot(a, b):
 
 
 @triton.jit
-def _address(view, tokens, head, where):
+def _address(view, tokens, head, where, columns):
     outer, inner, exists = tokens
     row = outer * view.outer_stride + inner * view.inner_stride + tl.cast(head, tl.int64) * view.head_stride
-    column = tl.arange(0, view.block)[None, None, :]
-    inside = exists & (head < view.heads) & (column < view.width)
+    inside = exists & (head < view.heads)
+    if columns is None:
+        column = tl.arange(0, view.block)[None, None, :]
+        inside = inside & (column < view.width)
+    else:
+        column = columns
     if where is not None:
         inside = inside & where
     return view.data + (row * view.unit + column.to(tl.int64) * view.column_stride), inside

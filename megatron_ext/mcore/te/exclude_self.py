@@ -18,6 +18,7 @@ from ...compat.patching import patch
 from ...errors import DirgeoError
 from ...geometry.opaque_attention import SelfWeights, edit_around
 from ...geometry.projection import Projection
+from ...geometry.qkv.fused import Link
 from .head_exchange import HeadExchange
 from .statistics import Statistics
 
@@ -77,6 +78,7 @@ class ExcludeSelfFusedAttention(nn.Module):
         self.softmax_scale = original_child.softmax_scale
         self.projection = projection
         self.was_called = False
+        self.link: Link | None = None
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, **options: Any
@@ -142,7 +144,8 @@ class ExcludeSelfFusedAttention(nn.Module):
         if group is not None:  # TE would copy them, and we would keep the views alive beside its copies
             query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
         self_weights = SelfWeights(statistics.read_lse, self.softmax_scale)
-        return edit_around(attend, query, key, value, projection, self_weights), largest_logit
+        passes = self.link.passes_for(query, key, value) if self.link else None
+        return edit_around(attend, query, key, value, projection, self_weights, passes=passes), largest_logit
 
     def _check(self, query: Tensor, key: Tensor, options: Mapping[str, Any]) -> None:
         if unknown := sorted(options.keys() - _KNOWN):
@@ -210,10 +213,17 @@ def _refuse(features: Mapping[str, object]) -> None:
 
 
 def _forward_through(
-    child: ExcludeSelfFusedAttention, forward: Callable[..., Tensor], *args: Any, **kwargs: Any
+    child: ExcludeSelfFusedAttention,
+    forward: Callable[..., Tensor],
+    *args: Any,
+    link: Link | None = None,
+    **kwargs: Any,
 ) -> Tensor:
-    child.was_called = False
-    output = forward(*args, **kwargs)
+    child.was_called, child.link = False, link  # TE would not pass a keyword of ours on to the child
+    try:
+        output = forward(*args, **kwargs)
+    finally:
+        child.link = None
     if not child.was_called:
         raise DirgeoError(
             "value-exclude-self needs Transformer Engine's fused attention, but it chose another backend. "

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .token_places import positions_by_rank
+from ...geometry.token_places import positions_by_rank
 
 
 class HeadExchange(NamedTuple):

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ...errors import DirgeoError
-from .token_places import locate
+from ...geometry.token_places import locate
 
 
 @dataclass(frozen=True)

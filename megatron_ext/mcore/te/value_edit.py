@@ -1,32 +1,47 @@
 """Apply a value edit to Transformer Engine's attention."""
 
-from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
 from ...geometry.opaque_attention import edit_around
 from ...geometry.projection import KernelNeeds, Projection
-from ..output_edit import OutputEdit
+from ...geometry.qkv.fused import Link
 from .exclude_self import exclude_self_on
 
 
-class TEValueEdit(OutputEdit):
+class TEValueEdit:
     """Transformer Engine keeps its log-sum-exp to itself, so exclude-self goes in one level down."""
 
+    projection: Projection | None = None
+    excludes_self = False
+
     def start_editing(self, projection: Projection, exclude_self: bool) -> None:
+        self.excludes_self = exclude_self
         if exclude_self:
             exclude_self_on(self, projection)  # type: ignore[arg-type]  # mixed into a module
         else:
             self.projection = projection
 
-    def edit(
-        self, attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, projection: Projection
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, *args: Any, link: Link | None = None, **kwargs: Any
     ) -> Tensor:
+        """`link` is given where q, k and v come from the fused QKV path."""
+        forward = super().forward  # type: ignore[misc]
+        if self.projection is None:
+            return forward(query, key, value, *args, **kwargs)
         if not _are_interleaved(query, value):
             value = value.contiguous()  # TE would make this copy for itself; made here, it serves us both
-        # FP8 attention rounds dO so coarsely that it is no longer perpendicular to v.
-        needs = KernelNeeds.OUTPUT if _attention_is_in_fp8() else KernelNeeds.ROW_SUMS
-        return edit_around(attend, query, key, value, projection, needs=needs)
+        return edit_around(
+            lambda *qkv: forward(*qkv, *args, **kwargs),
+            query,
+            key,
+            value,
+            self.projection,
+            # FP8 attention rounds dO so coarsely that it is no longer perpendicular to v.
+            needs=KernelNeeds.OUTPUT if _attention_is_in_fp8() else KernelNeeds.ROW_SUMS,
+            passes=link.passes_for(query, key, value) if link else None,
+        )
 
 
 def _attention_is_in_fp8() -> bool:

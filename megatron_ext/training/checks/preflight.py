@@ -46,6 +46,7 @@ class Preflight(Callback):
         run = self.run
         source = run.start.folder.name if run.start else "random weights"
         description = f"{run.edit}, --dirgeo-log-interval {run.args.dirgeo_log_interval}, from {source}"
+        description += f", with --dirgeo-qkv-path {run.args.dirgeo_qkv_path}"
         description += f", on a ramp {run.ramp}" if run.ramp else ""
         plans: list = [None] * dist.get_world_size()
         dist.all_gather_object(plans, (run.edit.to_dict(), description))

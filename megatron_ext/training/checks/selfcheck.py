@@ -1,7 +1,9 @@
 """Compare this run's attention and edit with the dense reference, before the model is built."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -15,9 +17,12 @@ from ...errors import DirgeoError, explaining
 from ...geometry.dispatch import why_not_triton
 from ...geometry.edit import NONE, VALUE_SITES, Edit
 from ...mcore import selfcheck
+from ...mcore.qkv.paths import PLAIN
+from ...mcore.qkv.selfcheck import Preparation, distance_from_plain
 from ...mcore.selfcheck import ContextParallel, Problem, tolerance, worst_error
 from ...settings.table import uses_te_attention
 from ...versions import describe_versions
+from ..model import QKV_PATH
 from ..step.batch import is_packed
 
 
@@ -31,6 +36,12 @@ def compare_with_reference(run: PretrainConfigContainer, edit: Edit) -> None:
     for site, its_problems in cases.items():
         error = max(_checked_error(problem, edit, site) for problem in its_problems)
         print_rank_0(f"dirgeo: {_name(site)} matches the dense reference to {error:.1e}, gradients included")
+    if (path := run.model.extra_checkpoint_metadata.get(QKV_PATH, PLAIN)) != PLAIN:
+        # As Megatron's rotary embedding counts them.
+        rotated = 2 * math.ceil(int(config.kv_channels * min(run.model.rotary_percent, 1)) / 2)
+        preparation = Preparation(rotated, config.qk_layernorm, config.layernorm_zero_centered_gamma)
+        error = max(_checked_path(problem, preparation, edit, path) for problem in problems)
+        print_rank_0(f"dirgeo: the {path} QKV path matches the plain one to {error:.1e}, gradients included")
 
 
 def _attention_problems(config: TransformerConfig, packed: bool) -> Iterator[Problem]:
@@ -79,19 +90,32 @@ def _context(config: TransformerConfig, layer: int, group: dist.ProcessGroup) ->
 
 
 def _checked_error(problem: Problem, edit: Edit, site: str) -> float:
-    """The worst over all ranks, which stop together if it is too large."""
-    where = f"{_name(site)} on the {problem.backend} backend"
-    where += f", with --cp-comm-type {problem.context.comm_type}," if problem.context else ""
     advice = f"{describe_versions()}. `dirgeo doctor` shows which backends work here."
     if site != NONE and why_not_triton(torch.empty(1, dtype=problem.dtype, device=problem.device)) is None:
         advice += " DIRGEO_KERNELS=torch rules out the Triton kernels and the edit in place."
+    what, measure = (
+        f"{_name(site)} on the {problem.backend} backend",
+        partial(worst_error, problem, edit, site),
+    )
+    return _checked(problem, measure, what, "away from the dense reference", advice)
+
+
+def _checked_path(problem: Problem, preparation: Preparation, edit: Edit, path: str) -> float:
+    advice = f"{describe_versions()}. Pass --dirgeo-qkv-path {PLAIN}."
+    measure = partial(distance_from_plain, problem, preparation, edit, path)
+    return _checked(problem, measure, f"The {path} QKV path", "away from the plain one", advice)
+
+
+def _checked(problem: Problem, measure: Callable[[], float], what: str, away: str, advice: str) -> float:
+    """The worst error over all ranks, which stop together if it is too large."""
+    where = what + (f", with --cp-comm-type {problem.context.comm_type}," if problem.context else "")
     kinds = AssertionError, OSError, RuntimeError, ValueError
     with explaining(f"{where} fails on a tiny problem", advice, kinds):
-        error = torch.tensor(worst_error(problem, edit, site), device=problem.device)
+        error = torch.tensor(measure(), device=problem.device)
     dist.all_reduce(error, dist.ReduceOp.MAX)
     if error > tolerance(problem):
         raise DirgeoError(
-            f"{where} is {error:.1e} away from the dense reference in {problem.dtype}; "
+            f"{where} is {error:.1e} {away} in {problem.dtype}; "
             f"the limit is {tolerance(problem):.0e}.\n{advice}"
         )
     return float(error)

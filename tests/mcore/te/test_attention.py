@@ -11,7 +11,7 @@ SHARED, GUARDS, CONTEXT = (
     "tests.mcore.te.checks_guards",
     "tests.mcore.te.checks_context",
 )
-HYBRID = "tests.mcore.te.checks_hybrid"
+HYBRID, QKV = "tests.mcore.te.checks_hybrid", "tests.mcore.te.checks_qkv"
 
 pytestmark = pytest.mark.parametrize(
     "te", [CI_RELEASE, *(pytest.param(release, marks=pytest.mark.slow) for release in (OLDEST, NEWEST))]
@@ -25,6 +25,11 @@ def test_one_rank(name, te):
 
 def test_a_hybrid(te):
     on_ranks(lambda: run_check(HYBRID, *check_names(HYBRID)), te=te)
+
+
+@pytest.mark.parametrize("name", check_names(QKV))
+def test_the_fused_qkv_path(name, te):
+    on_ranks(lambda: run_check(QKV, name), te=te)
 
 
 def test_packed_statistics_in_the_dense_layout(te):

@@ -1,5 +1,7 @@
 """What an edit costs a layer on Transformer Engine, in memory and in bytes moved. The docs must agree."""
 
+import itertools
+
 import pytest
 
 from tests.support.on_te.releases import CI_RELEASE, NEWEST, OLDEST
@@ -15,23 +17,16 @@ def saved(ranks=1, backend="fused"):
     return found, activations.table(found)
 
 
-def moved():
-    from benchmarks import traffic
-
-    found = traffic.added()
-    return {edit: [x.rows for x in row.values()] for edit, row in found.items()}, traffic.table(found)
-
-
 def assert_documented(table, page):
     assert table in (ROOT / "docs" / page).read_text(), f"docs/{page} should have:\n{table}"
 
 
 @pytest.mark.parametrize("te", RELEASES)
-def test_an_edited_layer_saves_no_more_than_an_unedited_one(te):
+def test_an_edited_layer_saves_no_more_than_stock_megatrons(te):
     ((found, table),) = on_ranks(saved, te=te)
-    assert len(found) == 4 and all(1 <= ratio <= 1.01 for row in found.values() for ratio in row.values()), (
-        table
-    )
+    assert len(found) == 4 and all(
+        0.99 <= ratio <= 1.01 for row in found.values() for ratio in row.values()
+    ), table
     if te == CI_RELEASE:
         assert_documented(table, "reference/performance.md")
 
@@ -45,10 +40,76 @@ def test_the_documented_memory_under_flash_attn_and_context_parallelism(ranks, b
 
 @pytest.mark.parametrize("te", RELEASES)
 def test_no_copy_hides_in_the_bytes_moved(te):
-    ((found, table),) = on_ranks(moved, te=te)
-    assert max(found["`value-full`"]) == 11 and max(found["`value-exclude-self`"]) == 20, table
-    if te == CI_RELEASE:
-        assert_documented(table, "explanation/kernels.md")
+    def count():
+        from benchmarks import te_layer, traffic
+        from megatron_ext import Edit
+
+        return {
+            path: [
+                traffic.added(te_layer.Model(groups=groups, path=path), Edit(site))
+                for groups in ((8, 2) if path == "fused" else (8,))
+                for site in ("value-full", "value-exclude-self")
+            ]
+            for path in ("fused", "plain")
+        }
+
+    (found,) = on_ranks(count, te=te)
+    assert [x.rows for x in found["plain"]] == [11, 20]
+    assert [x.rows for x in found["fused"]] == [4, 8, 1.5, 3.75]
+    assert all(sum(x) <= limit for x, limit in zip(found["fused"], [4.2, 8.3, 1.7, 4], strict=True)), found
+
+
+@pytest.mark.slow
+def test_the_documented_bytes_moved():
+    def table():
+        from benchmarks import traffic
+
+        return traffic.table()
+
+    assert_documented(*on_ranks(table, te=CI_RELEASE), "kernels.md")
+
+
+@pytest.mark.slow
+def test_the_count_of_each_launch_is_what_its_kernel_loads_and_stores():
+    def both_counts():
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        from benchmarks import te_layer, traffic
+        from megatron_ext import Edit
+        from tests.support.triton_interpreter import interpret_kernels
+
+        interpret_kernels()
+        lanes, declared = [], []
+
+        def watch(name, mask_at):
+            original = getattr(InterpreterBuilder, name)
+
+            def access(builder, pointers, *arguments, **options):
+                if pointers.get_element_ty().primitive_bitwidth == 16:
+                    lanes[-1] += 2 * int(arguments[mask_at].data.sum())
+                return original(builder, pointers, *arguments, **options)
+
+            setattr(InterpreterBuilder, name, access)
+
+        def launch(*arguments, real=traffic.operators.launch):
+            counter = traffic.Counter(layer)
+            counter.launch(*arguments)
+            declared.append(counter.rows)
+            lanes.append(0)
+            real(*arguments)
+
+        watch("create_masked_load", 0), watch("create_masked_store", 1)
+        traffic.operators.launch = traffic.qkv_passes.launch = launch
+        te_layer.LENGTH = 4
+        for groups, path, site in itertools.product(
+            (8, 2), ("fused", "plain"), ("value-full", "value-exclude-self")
+        ):
+            layer = te_layer.build(te_layer.Model(groups=groups, path=path), Edit(site))
+            layer.forward().sum().backward()
+        return lanes, declared
+
+    ((lanes, declared),) = on_ranks(both_counts, te=CI_RELEASE)
+    assert len(lanes) == 28 and lanes == declared
 
 
 def test_the_counts_see_a_copy_and_a_second_output():

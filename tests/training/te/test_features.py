@@ -141,7 +141,7 @@ def test_offloading_activations_changes_nothing(train, edit, modules):
     flags = f"{by_module} --min-offloaded-tensor-size 1" if modules else "--cpu-offloading-num-layers 2"
     run = partial(train, edit, "--bf16 --train-iters 3", te=CI_RELEASE)
     result = run(flags, before=lift_the_test_for_cuda, inspect=lambda context: offloaded[0])
-    stock = run(before=keep_the_updates)
+    stock = run("--dirgeo-qkv-path plain", before=keep_the_updates)
     assert (16, 2, 2, 8) in result.values[0], "a value must have been offloaded"
     assert (result.losses, result.grad_norms) == (stock.losses, stock.grad_norms)
 

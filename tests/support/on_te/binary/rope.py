@@ -1,12 +1,21 @@
-"""Rotary position embeddings. These kernels do follow their input's strides."""
+"""Rotary position embeddings. The kernels for one tensor do follow its strides."""
 
 import torch
 
 from .enums import word
-from .memory import FLOATS, kernel, require, require_contiguous, require_dtype, require_offsets, uninitialised
+from .memory import (
+    FLOATS,
+    fresh,
+    kernel,
+    require,
+    require_contiguous,
+    require_dtype,
+    require_offsets,
+    uninitialised,
+)
 from .packed_cp import positions_of_rank
 
-__all__ = ["fused_rope_backward", "fused_rope_forward"]
+__all__ = ["fused_qkv_rope_backward", "fused_qkv_rope_forward", "fused_rope_backward", "fused_rope_forward"]
 
 
 @kernel
@@ -18,6 +27,27 @@ def fused_rope_forward(x, angles, start_positions, qkv_format, interleaved, offs
 @kernel
 def fused_rope_backward(x, angles, start_positions, qkv_format, interleaved, offsets, cp_size, cp_rank):
     return _rotate(x, angles, word(qkv_format), interleaved, offsets, cp_size, cp_rank, backward=True)
+
+
+@kernel
+def fused_qkv_rope_forward(qkv, q_angles, k_angles, start_positions, sizes, qkv_format, *settings):
+    """`settings` is `interleaved, cp_size, cp_rank`. Unlike the others, these two kernels ignore strides."""
+    require(start_positions is None, "start positions are for inference, which the stand-in lacks")
+    require_contiguous(qkv)
+    q, k, v = (x.reshape(*qkv.shape[:2], -1, sizes[2]) for x in qkv.split(sizes, -1))
+    return (*_rotate_both(q, k, q_angles, k_angles, qkv_format, *settings, False), fresh(v, v.dtype))
+
+
+@kernel
+def fused_qkv_rope_backward(d_q, d_k, d_v, q_angles, k_angles, sizes, qkv_format, *settings):
+    require_contiguous(d_q, d_k, d_v)
+    parts = *_rotate_both(d_q, d_k, q_angles, k_angles, qkv_format, *settings, True), d_v
+    return torch.cat([x.view(*d_v.shape[:3], -1) for x in parts], -1)
+
+
+def _rotate_both(q, k, q_angles, k_angles, qkv_format, interleaved, cp_size, cp_rank, backward):
+    settings = word(qkv_format), interleaved, None, cp_size, cp_rank, backward
+    return _rotate(q, q_angles, *settings), _rotate(k, k_angles, *settings)
 
 
 def _rotate(x, angles, axes, interleaved, offsets, cp_size, cp_rank, backward):
