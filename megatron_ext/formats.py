@@ -48,6 +48,7 @@ RAMP = Format("dirgeo-ramp")
 DATA_ORDER = Format("dirgeo-data-order")
 # Version 2 lists the planned runs, and names the baseline.
 EXPERIMENT = Format("dirgeo-ab", (lambda plan: plan | {"baseline": None, "runs": {}},))
+PROBE = Format("dirgeo-probe")
 RUN_RECORD = Format("dirgeo-run-record")
 EVALUATION = Format("dirgeo-evaluation")
 QUALIFICATION = Format("dirgeo-qualify")

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,8 @@ class LaunchRecord:
     """Of the validation before its first step."""
     hardware: dict[str, Any] = field(default_factory=dict)
     parameters: int | None = None
+    flops_per_token: float | None = None
+    """Forward and backward, by Megatron's count."""
     peak_memory: int | None = None
     event_file: str | None = None
     """The TensorBoard file of the same launch."""
@@ -167,11 +170,14 @@ def read_launches(folder: Path) -> list[LaunchRecord]:
 
 def _entries(path: Path) -> Iterator[dict[str, Any]]:
     """Yield the whole lines. A kill or a full disk can leave half a line, or a run of zeros."""
-    for line in path.read_text("utf-8-sig", "replace").splitlines() if path.exists() else ():
+    lines = path.read_text("utf-8-sig", "replace").splitlines() if path.exists() else []
+    for block in batched(lines, 1000):  # which takes half the time of a line each
         try:
-            yield json.loads(line)
+            yield from json.loads(f"[{','.join(block)}]")
         except ValueError:
-            continue
+            for line in block:
+                with suppress(ValueError):
+                    yield json.loads(line)
 
 
 def _read_launch(path: Path) -> LaunchRecord | None:
@@ -193,6 +199,7 @@ def _read_launch(path: Path) -> LaunchRecord | None:
         elif "settings" in entry:
             launch.start, launch.start_tokens = entry["step"], entry["tokens"]
             launch.last_step, launch.parameters = entry["last_step"], entry["parameters"]
+            launch.flops_per_token = entry.get("flops_per_token")
             launch.arguments = {name: str(value) for name, value in entry["settings"].items()}
             launch.edit = Edit.from_dict(entry["edit"])
             launch.ramp = entry["ramp"] and Ramp.from_dict(entry["ramp"])

@@ -63,9 +63,35 @@ use_local_triton_cache() {
   fi
 }
 
+# Usage: common_flags FLAG... Fills `common` with what every run has, apart from its edit and its folders.
+common_flags() {
+  local sharding=()
+  # Under --deepspeed the ZeRO engine does both, and Megatron has no flag that takes these back.
+  [[ " $* " == *" --deepspeed "* ]] ||
+    sharding=(--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather)
+  common=(
+    --seed "${SEED:-1337}" "${OPTIMIZATION[@]}" --bf16 --micro-batch-size 4 "${sharding[@]}"
+    "${data[@]}" --split "995,5,0"
+    --tokenizer-type HuggingFaceTokenizer --tokenizer-model "${TOKENIZER:-$DEFAULT_TOKENIZER}"
+    --exit-signal-handler --log-timers-to-tensorboard --log-validation-ppl-to-tensorboard
+    --log-interval 10 --log-throughput --eval-iters 10
+  )
+}
+
+# Usage: run_or_print COMMAND...
+run_or_print() {
+  if is_on DRY_RUN; then
+    quote "$@"
+  else
+    use_dirgeo
+    use_local_triton_cache
+    exec "$@"
+  fi
+}
+
 # Usage: launch FLAG...
 launch() {
-  local data=(--mock-data) sharding=() sites program command output=${OUTPUT_DIR:-}
+  local data=(--mock-data) common sites program output=${OUTPUT_DIR:-}
   read -ra sites <<<"${SITE:-value-full}"
   if is_on COUNT_PARAMETERS; then
     program=(python "$ROOT/examples/recipes/count_parameters.py")
@@ -77,25 +103,8 @@ launch() {
     split_words program "${LAUNCHER:-deepspeed}"
     program+=("$ROOT/pretrain_gpt_dirgeo.py")
   fi
-  # Under --deepspeed the ZeRO engine does both, and Megatron has no flag that takes these back.
-  [[ " $* " == *" --deepspeed "* ]] ||
-    sharding=(--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather)
-
-  command=(
-    "${program[@]}" --dirgeo-site "${sites[@]}" --seed "${SEED:-1337}" "${OPTIMIZATION[@]}"
-    --bf16 --micro-batch-size 4 "${sharding[@]}"
-    "${data[@]}" --split "995,5,0" --data-cache-path "$output/data-cache"
-    --tokenizer-type HuggingFaceTokenizer --tokenizer-model "${TOKENIZER:-$DEFAULT_TOKENIZER}"
-    --save "$output/checkpoints" --load "$output/checkpoints" --exit-signal-handler
-    --tensorboard-dir "$output/tensorboard" --log-timers-to-tensorboard --log-validation-ppl-to-tensorboard
-    --log-interval 10 --log-throughput --eval-iters 10
-    "$@"
-  )
-  if is_on DRY_RUN; then
-    quote "${command[@]}"
-  else
-    use_dirgeo
-    use_local_triton_cache
-    exec "${command[@]}"
-  fi
+  common_flags "$@"
+  run_or_print "${program[@]}" --dirgeo-site "${sites[@]}" "${common[@]}" \
+    --data-cache-path "$output/data-cache" --save "$output/checkpoints" --load "$output/checkpoints" \
+    --tensorboard-dir "$output/tensorboard" "$@"
 }

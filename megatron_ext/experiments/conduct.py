@@ -2,16 +2,21 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ..analysis.evaluation import Settings
 from ..analysis.report.findings import Findings
+from ..data.documents import Documents
+from ..errors import DirgeoError
 from ..files import sole_writer
 from .commands import default_launcher, training_command
 from .comparison.cost import Overheads
 from .comparison.findings import findings_of
 from .comparison.study import Study
+from .flags import Flags
 from .folder import LOG, PLAN
-from .planning import Experiment
+from .ladder.trend import Target
+from .planning import Experiment, PlannedRun
 from .processes import Observer, is_done, run_commands
 from .runs import read_run, with_plans
 
@@ -25,13 +30,15 @@ class Reporting:
     overheads: Overheads = field(default_factory=Overheads)
     ignored: Collection[str] = ()
     remarks: Sequence[str] = ()
+    probe: Path | None = None
+    target: Target | None = None
 
 
 def conduct(
     experiment: Experiment, launcher: Sequence[str], jobs: int, reporting: Reporting, observer: Observer
 ) -> Findings:
     """Train, score and compare, and write the report into the experiment's folder."""
-    experiment.plan()  # so that a mistake leaves no folder behind
+    _check_scoring(experiment.plan()[1], reporting)  # before a folder is made, or a run is trained
     with sole_writer(experiment.output / PLAN):
         planned, notes = experiment.open()
         waiting = [run for run in planned if not is_done(run.folder)]
@@ -41,13 +48,23 @@ def conduct(
         launcher = launcher or default_launcher()
         run_commands({run.folder: training_command(launcher, run.flags) for run in waiting}, jobs, observer)
         runs = [read_run(run.folder) for run in planned]
-        if reporting.tasks:
+        if reporting.tasks or reporting.probe:
             from .scores import score_runs  # which loads transformers
 
-            sound = [run.folder for run in runs if not run.has_diverged]
-            score_runs(sound, reporting.tasks, reporting.scoring, observer.note)
+            sound = [run for run in runs if not run.has_diverged]
+            score_runs(sound, reporting.tasks, reporting.probe, reporting.scoring, observer.note)
             runs = [read_run(run.folder) for run in planned]
         study = Study(with_plans(runs), reporting.overheads, reporting.ignored)
-        findings = findings_of(study, reporting.remarks)
+        findings = findings_of(study, reporting.remarks, reporting.target)
         findings.write_into(experiment.output)
     return findings
+
+
+def _check_scoring(runs: Sequence[PlannedRun], reporting: Reporting) -> None:
+    if reporting.probe:
+        next(iter(Documents([reporting.probe])), None)
+    is_null = any((Flags(run.flags).value("--tokenizer-type") or "").startswith("Null") for run in runs)
+    if is_null and (reporting.tasks or reporting.probe):
+        raise DirgeoError(
+            "--tasks and --probe need text, which a null tokenizer cannot read. Train with a real one."
+        )

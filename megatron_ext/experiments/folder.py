@@ -28,6 +28,8 @@ class Entry:
     """False for an arm of --sites, which is named after its edit."""
     key: str
     """Random. It keeps apart what runs write outside the A/B's folder."""
+    size: str | None = None
+    size_flags: list[str] = field(default_factory=list)
 
 
 @dataclass

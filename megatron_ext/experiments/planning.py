@@ -71,6 +71,17 @@ class PlannedRun(NamedTuple):
     folder: Path
     flags: list[str]
 
+    def tokens(self, first_step: int = 0) -> int | None:
+        """Count the tokens that it trains on, if its flags alone tell."""
+        flags = Flags(self.flags)
+        names = "--seq-length", "--global-batch-size", "--train-iters", "--train-samples"
+        length, batch, steps, samples = (
+            int(x) if (x := flags.value(name) or "").isdecimal() else 0 for name in names
+        )
+        if "--step-batch-size-schedule" in flags or "--rampup-batch-size" in flags:
+            batch = 0
+        return (length * ((samples or steps * batch) - first_step * batch)) or None
+
 
 @dataclass(frozen=True)
 class Experiment:
@@ -81,6 +92,8 @@ class Experiment:
     rates: Sequence[float] = ()
     branch_from: Path | None = None
     ramp_steps: Sequence[int] = (0,)
+    sizes: Sequence[tuple[str, list[str]]] = ()
+    """Each one's name and flags."""
 
     def __post_init__(self) -> None:
         for mistake in self._mistakes():
@@ -101,16 +114,21 @@ class Experiment:
             yield f"dirgeo ab sets {SITE} itself. Name the arms with --sites or --arm."
         if RAMP in shared:
             yield f"dirgeo ab sets {RAMP} itself. Pass --ramp-steps before the --."
-        for flags in (shared, *(Flags(arm.flags) for arm in self.arms)):
+        owners = [*(("--arm", x.name, x.flags) for x in self.arms), *(("--size", *x) for x in self.sizes)]
+        if len(dict(self.sizes)) < len(self.sizes):
+            yield "Two of --size have one name. Give each its own."
+        if self.sizes and self.branch_from:
+            yield "A checkpoint has one size. Drop --size or --branch-from."
+        yield from (
+            f"--size {name} has {SITE}. Give that to an arm." for name, x in self.sizes if SITE in Flags(x)
+        )
+        for flags in (shared, *(Flags(words) for *_, words in owners)):
             yield from (f"dirgeo ab sets {x} itself. {OWN_FLAGS[x]}." for x in OWN_FLAGS if x in flags)
         taken = {"--seed": "--seeds"} | ({"--lr": "--lr"} if self.rates else {})
         taken |= {RAMP: "--ramp-steps"} if any(self.ramp_steps) else {}
-        for arm, flag in product(self.arms, taken):
-            if flag in Flags(arm.flags):
-                yield (
-                    f"--arm {arm.name} has {flag}, which dirgeo ab's {taken[flag]} sets for "
-                    "every arm. Drop it."
-                )
+        for (option, name, words), flag in product(owners, taken):
+            if flag in Flags(words):
+                yield f"{option} {name} has {flag}, which dirgeo ab's {taken[flag]} sets for all. Drop it."
         if self.trunk and self.trunk.step and self.rates:
             yield "A branch keeps the schedule of its checkpoint. Drop --lr or --branch-from."
         if self.trunk and PRETRAINED in shared:
@@ -169,20 +187,15 @@ class Experiment:
         entries = self._entries()
         for name, entry in entries.items():
             old = stored.runs.get(name) if stored else None
-            # A run of 0.1.0 is in no list, and has the sites that its folder is named after.
-            is_same = (
-                old == replace(entry, key=old.key)
-                if old
-                else entry.arm_flags == [SITE, *entry.arm.split("+")]
-            )
-            if name in trained and not is_same and not (old and _mean_the_same(old, entry)):
-                had = shlex.join(old.arm_flags) if old else "its site alone"
+            # A run of 0.1.0 is in no list, and has only the sites that its folder is named after.
+            had = _own_flags(old) if old else [SITE, *entry.arm.split("+")]
+            is_same = had == _own_flags(entry)
+            if name in trained and not is_same:
                 raise DirgeoError(
-                    f"{self.output / name} was trained with {had or 'no flags of its own'}, and the arm "
-                    f"{entry.arm} now has {shlex.join(entry.arm_flags) or 'none'}. "
-                    "Give the new arm another name."
+                    f"{self.output / name} was trained with {shlex.join(had)}, and would now have "
+                    f"{shlex.join(_own_flags(entry))}. Give the new arm or size another name."
                 )
-            keeps_key = old and (name in trained or (is_same and (self.output / name).is_dir()))
+            keeps_key = old and is_same and (self.output / name).is_dir()
             plan.runs[name] = replace(entry, key=old.key) if old and keeps_key else entry
         runs = [self._run(name, plan.runs[name], plan.step) for name in entries]
         return (
@@ -216,12 +229,20 @@ class Experiment:
             first = int(Flags(self.flags).value("--seed") or FIRST_SEED)
         rates: list[float | None] = [*self.rates] or [None]
         entries: dict[str, Entry] = {}
-        for seed, rate, arm, ramp in product(
-            range(first, first + self.seeds), rates, self.arms, self.ramp_steps
-        ):
+        sizes: list[tuple[str | None, list[str]]] = [*self.sizes] or [(None, [])]
+        seeds = range(first, first + self.seeds)
+        for (size, flags), seed, rate, arm, ramp in product(sizes, seeds, rates, self.arms, self.ramp_steps):
             ramp = 0 if arm.sites == [NONE] else ramp
-            parts = arm.name, rate and f"lr{rate!r}", ramp and f"ramp{ramp}", seed != first and f"seed{seed}"
-            entry = Entry(arm.name, arm.flags, seed, rate, ramp, arm.is_named, secrets.token_hex(4))
+            parts = (
+                size,
+                arm.name,
+                rate and f"lr{rate!r}",
+                ramp and f"ramp{ramp}",
+                seed != first and f"seed{seed}",
+            )
+            entry = Entry(
+                arm.name, arm.flags, seed, rate, ramp, arm.is_named, secrets.token_hex(4), size, flags
+            )
             name = "-".join(str(part) for part in parts if part)
             if (other := entries.setdefault(name, entry)).arm != arm.name:
                 raise DirgeoError(
@@ -233,7 +254,7 @@ class Experiment:
         folder, trunk = self.output.absolute() / name, self.trunk
         is_branch = bool(trunk and step)
         arm = Flags(entry.arm_flags)
-        given = Flags([*self._flags_of_import(), *self.flags, *arm.without(SITE)])
+        given = Flags([*self._flags_of_import(), *self.flags, *entry.size_flags, *arm.without(SITE)])
         own = {
             "--seed": entry.seed,
             "--lr": entry.rate,
@@ -259,12 +280,10 @@ class Experiment:
         return Flags(shlex.split(path.read_text("utf-8-sig"))).without(PRETRAINED, *of_edit)
 
 
-def _mean_the_same(first: Entry, second: Entry) -> bool:
-    """Tell whether two runs differ only in how they were asked for: by --sites, or by --arm."""
-    flags = [
-        (Flags(x.arm_flags).without(SITE), Flags(x.arm_flags).values(SITE) or [NONE]) for x in (first, second)
-    ]
-    return flags[0] == flags[1] and first.arm == second.arm
+def _own_flags(entry: Entry) -> list[str]:
+    """Return the flags of a run's size and arm, alike whether --sites or --arm asked for them."""
+    arm = Flags(entry.arm_flags)
+    return [*entry.size_flags, *arm.without(SITE), SITE, *(arm.values(SITE) or [NONE])]
 
 
 def _own_paths(given: Flags, folder: Path, unique: str) -> dict[str, Path]:

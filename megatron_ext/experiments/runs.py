@@ -31,6 +31,7 @@ from ..run_record import (
 from ..settings.setting import Effect
 from ..settings.table import SETTINGS
 from .folder import CHECKPOINTS, PLAN, STOPPED_BY_NAN, TENSORBOARD, ZERO_SHOT, Entry, Plan
+from .probes import Probe
 
 RISE = 1.1
 """A loss that ends above this multiple of its own best has diverged."""
@@ -68,6 +69,8 @@ class Run:
     hardware: dict[str, Any] = field(default_factory=dict)
     parameters: int | None = None
     peak_memory: int | None = None
+    flops_per_token: float | None = None
+    probe: Probe | None = None
     entry: Entry | None = None
     """What `dirgeo ab` planned for this folder."""
     is_planned_baseline: bool = False
@@ -110,16 +113,25 @@ class Run:
     def _has_validated_if_asked(self) -> bool:
         return bool(self.validation_tags) or self.settings.get("eval_iters", "0") == "0"
 
+    @property
+    def ramps_out(self) -> bool:
+        """Whether it trains with an edit, and later takes it out."""
+        return self.ramp is not None and self.edit.is_none and self.ramp.after > self.start
+
+    @property
+    def settled(self) -> int:
+        """The step after which the edit that it began with is fully in."""
+        return self.ramp.after + self.ramp.steps if self.ramp and not self.ramps_out else self.start
+
     @cached_property
     def has_diverged(self) -> bool:
         """A rise counts only once the edit is fully in, since a trained model's loss jumps as it enters."""
         if self.ending is Ending.DIVERGED:
             return True
-        settled = self.ramp.after + self.ramp.steps if self.ramp else self.start
         for tag in {TRAINING_LOSS, *self.validation_tags} & self.curves.keys():
             if not math.isfinite(self.curves[tag][max(self.curves[tag])]):
                 return True
-            losses = [x for step, x in self.curves[tag].items() if step > settled and math.isfinite(x)]
+            losses = [x for step, x in self.curves[tag].items() if step > self.settled and math.isfinite(x)]
             if tag == TRAINING_LOSS:  # by medians of twenty steps or more, since one batch says little
                 groups = batched(losses[::-1], max(len(losses) // 10, 20))
                 losses = [statistics.median(group) for group in groups][::-1]
@@ -256,6 +268,8 @@ def run_from(folder: Path, every: list[LaunchRecord]) -> Run:
         last.hardware,
         last.parameters,
         max((launch.peak_memory for launch in launches if launch.peak_memory), default=None),
+        last.flops_per_token,
+        Probe.load(folder),
     )
 
 

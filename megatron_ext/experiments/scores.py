@@ -3,12 +3,16 @@
 import os
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stderr
+from contextlib import ExitStack, redirect_stderr
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
+
+import torch
 
 from ..analysis.evaluation import Evaluation, Settings
 from ..analysis.evaluation.run import evaluate_models
+from ..analysis.text import Corpus, Reader
 from ..checkpoints.locate import (
     iteration_folder,
     iteration_of,
@@ -18,30 +22,50 @@ from ..checkpoints.locate import (
     tracked_folder,
 )
 from ..convert import Verifier, export_checkpoint
+from ..data.documents import Documents
 from ..errors import DirgeoError
+from ..hf import load_model, load_tokenizer, read_config
 from ..hf.folder import has_tokenizer
 from ..quiet import quiet_transformers
 from .folder import CHECKPOINTS, EXPORT, ZERO_SHOT
+from .probes import MOST_TOKENS, digest_of, probe_model
+from .runs import Run
 
 type Report = Callable[[str], None]
 
 
-def score_runs(folders: Sequence[Path], tasks: Sequence[str], settings: Settings, report: Report) -> None:
-    """Give each run its export and its scores, unless it has them. Progress bars go to its own log."""
-    pending = [x for x in folders if not _has_scores(x, tasks)]
-    if not pending:
-        return
-    with Verifier() as verifier, quiet_transformers():
-        for folder in pending:
+def score_runs(
+    runs: Sequence[Run], tasks: Sequence[str], text: Path | None, settings: Settings, report: Report
+) -> None:
+    """Give each run its export, its scores and its probe, unless it has them. Progress goes to its log."""
+    with ExitStack() as stack:
+        verifier = cache(lambda: stack.enter_context(Verifier()))
+        stack.enter_context(quiet_transformers())
+        for run in runs:
+            folder, model = run.folder, run.folder / EXPORT
+            lacks_scores = tasks and not _has_scores(folder, tasks)
+            is_probed = (
+                text and run.probe and model.exists() and run.probe.text == digest_of(_windows(run, text))
+            )
+            if not (lacks_scores or (text and not is_probed)):
+                continue
             with (folder / "score.log").open("w") as log, redirect_stderr(log):
-                export = export_checkpoint(
-                    folder / CHECKPOINTS, folder / EXPORT, verify=verifier, overwrite=True
-                )
-                evaluate_models([folder / EXPORT], tasks, settings=settings).save(
-                    folder / ZERO_SHOT, overwrite=True
-                )
+                export = export_checkpoint(folder / CHECKPOINTS, model, verify=verifier(), overwrite=True)
+                if lacks_scores:
+                    evaluate_models([model], tasks, settings=settings).save(
+                        folder / ZERO_SHOT, overwrite=True
+                    )
+                if text and not is_probed:
+                    loaded = load_model(model, settings.dtype, settings.device)
+                    probe_model(loaded, _windows(run, text)).save(folder)
             assert export.agreement
             report(f"{folder.name}: scored; logits within {export.agreement.difference:.0e} of Megatron's")
+
+
+def _windows(run: Run, text: Path) -> torch.Tensor:
+    model, context = run.folder / EXPORT, int(run.settings["seq_length"])
+    reader = Reader(load_tokenizer(model), read_config(model)[0], context)
+    return reader.packed(Corpus.of(Documents([text])), max(MOST_TOKENS // context, 1))
 
 
 def _has_scores(folder: Path, tasks: Sequence[str]) -> bool:

@@ -8,6 +8,11 @@ from ..formats import RAMP
 from .edit import Edit
 
 
+def scales_of(edit: Edit) -> tuple[float, float]:
+    """Return the parallel and the perpendicular scale. No edit leaves both at 1."""
+    return (1.0, 1.0) if edit.is_none else (edit.parallel_scale, edit.perp_scale)
+
+
 @dataclass(frozen=True)
 class Ramp:
     """Step `after + 1` computes `start`, and step `after + steps + 1` is the first to compute `end`."""
@@ -44,9 +49,7 @@ class Ramp:
         if self.is_over_at(step):
             return self.end
         done = max(step - 1 - self.after, 0) / self.steps
-        old, new = (
-            (1.0, 1.0) if x.is_none else (x.parallel_scale, x.perp_scale) for x in (self.start, self.end)
-        )
+        old, new = scales_of(self.start), scales_of(self.end)
         parallel, perp = (a + done * (b - a) for a, b in zip(old, new, strict=True))
         return replace(self.carrier, parallel_scale=parallel, perp_scale=perp)
 

@@ -5,12 +5,15 @@ from typing import Any
 
 import torch
 from megatron.core.utils import get_model_config
-from megatron.training import get_args, get_run_config
+from megatron.training import print_rank_last
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.training import build_train_valid_test_data_iterators, evaluate_and_print_results
 
+from ..geometry.edit import NONE, Edit
+from ..geometry.ramp import Ramp
 from ..settings.table import uses_cuda_graphs
 from .configure import RunPlan
+from .ramp import set_scales
 from .recorder import Recorder
 
 
@@ -27,31 +30,52 @@ class FirstValidation(Callback):
     """Uses loaders of its own and leaves every count as it was, so that the run goes on as without it."""
 
     def __init__(
-        self, forward_step: Callable[..., Any], datasets: dict[Any, Any], recorder: Recorder
+        self, run: RunPlan, forward_step: Callable[..., Any], datasets: dict[Any, Any], recorder: Recorder
     ) -> None:
         """`datasets` will hold those of each virtual stage, once Megatron has built them."""
-        self.forward_step, self.datasets, self.recorder = forward_step, datasets, recorder
+        self.run, self.forward_step, self.datasets, self.recorder = run, forward_step, datasets, recorder
 
     def on_train_start(self, context: CallbackContext) -> None:
-        state = context.train_state
-        if not state.do_valid or state.iteration >= get_run_config().train.train_iters:
+        run, state = self.run, context.train_state
+        if not state.do_valid or state.iteration >= run.config.train.train_iters:
             return
+        assert run.start
+        now = run.ramp.edit_at(state.iteration) if run.ramp else run.edit
+        first = self._validate(context, now)
+        self.recorder.began_with(first)
+        old, new = run.start.edit or Edit(NONE), run.ramp.end if run.ramp else run.edit
+        # The layers were built for `run.edit`, and only their scales can change.
+        if new.is_none or old == new or not Ramp.connects(old, new):
+            return
+        set_scales(context.model, new if run.ramp else old)
+        other = self._validate(context, new if run.ramp else old)
+        set_scales(context.model, now)
+        for before, after in zip(
+            *(x.values() for x in ((first, other) if run.ramp else (other, first))), strict=True
+        ):
+            print_rank_last(
+                "dirgeo: on these weights, the new edit takes the validation loss from "
+                f"{before:.3f} to {after:.3f}" + ", which the ramp spreads out" * bool(run.ramp)
+            )
+
+    def _validate(self, context: CallbackContext, edit: Edit) -> dict[str, float]:
+        state = context.train_state
         consumed = state.consumed_valid_samples
-        self.recorder.is_before_first_step = True
-        with torch.random.fork_rng(devices=[]):  # a loader draws its seed from the host's generator
+        # A loader draws its seed from the host's generator.
+        with torch.random.fork_rng(devices=[]), self.recorder.validating_aside() as losses:
             iterators = [_validation_iterator(datasets) for datasets in self.datasets.values()]
             evaluate_and_print_results(
-                f"iteration {state.iteration}, before the first step",
+                f"iteration {state.iteration}, before the first step, with {edit}",
                 self.forward_step,
-                iterators if get_args().virtual_pipeline_model_parallel_size else iterators[0],
+                iterators if self.run.args.virtual_pipeline_model_parallel_size else iterators[0],
                 context.model,
                 state.iteration,
                 None,
                 get_model_config(context.model[0]),
                 write_to_tensorboard=False,
             )
-        self.recorder.is_before_first_step = False
         state.consumed_valid_samples = consumed
+        return losses
 
 
 def _validation_iterator(datasets: Any) -> Any:

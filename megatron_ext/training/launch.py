@@ -60,7 +60,7 @@ def launch(started: float, callbacks: Sequence[Callback], notes: Sequence[str] =
     train, store = rendezvous.connect(pretrain, run.args)
     check_ids_as_they_load()
     recorder, forward_step = Recorder(run, started), ForwardStep(build_loss_func(run.config))
-    first = [FirstValidation(forward_step, _built, recorder)] if begins_from_other_weights(run) else []
+    first = [FirstValidation(run, forward_step, _built, recorder)] if begins_from_other_weights(run) else []
     with shutdown, recorder, as_users_mistake(lambda: shutdown.has_trained):
         train(
             run.config,
@@ -87,7 +87,7 @@ def _own_callbacks(run: RunPlan, recorder: Recorder) -> list[Callback]:
     interval = run.args.dirgeo_log_interval
     optional = [
         RampScales(run.ramp) if run.ramp else None,
-        Telemetry(interval, recorder.measured) if interval else None,
+        Telemetry(interval, run.ramp, recorder.measured) if interval else None,
     ]
     return [Preflight(run), FirstSaveMarker(), *filter(None, optional), recorder]
 

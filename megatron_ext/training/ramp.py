@@ -1,11 +1,13 @@
 """Give the layers each step's scales while an edit is ramped in."""
 
+from typing import Any
+
 from megatron.training import get_args
 from megatron.training.callbacks import Callback, CallbackContext
 
 from ..checkpoints.record import record_in_arguments
 from ..geometry.edit import Edit
-from ..geometry.ramp import Ramp
+from ..geometry.ramp import Ramp, scales_of
 from ..mcore.spec import EditedLayer
 
 
@@ -24,11 +26,13 @@ class RampScales(Callback):
 
     def _set(self, context: CallbackContext, step: int) -> None:
         edit = self.ramp.edit_at(step)
-        scales = (1.0, 1.0) if edit.is_none else (edit.parallel_scale, edit.perp_scale)
         if edit != self.edit:
             self.edit = edit
             record_in_arguments(get_args(), edit)
-            for layer in (
-                x for chunk in context.model for x in chunk.modules() if isinstance(x, EditedLayer)
-            ):
-                layer.set_scales(*scales)
+            set_scales(context.model, edit)
+
+
+def set_scales(chunks: list[Any], edit: Edit) -> None:
+    """Give every edited layer the scales of `edit`."""
+    for layer in (x for chunk in chunks for x in chunk.modules() if isinstance(x, EditedLayer)):
+        layer.set_scales(*scales_of(edit))

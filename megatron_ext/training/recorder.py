@@ -3,7 +3,8 @@
 import resource
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -15,10 +16,12 @@ from megatron.core.utils import unwrap_model
 from megatron.training import get_tensorboard_writer
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.global_vars import get_train_state
+from megatron.training.training import num_floating_point_operations
 
 from .. import __version__
 from ..checkpoints.record import RAMP_KEY
 from ..compat.fixes.reporting import name_divergence, on_each_validation
+from ..geometry.ramp import scales_of
 from ..run_record import (
     RECORD,
     TRAINING_LOSS,
@@ -77,7 +80,7 @@ class Recorder(Callback):
         self.writer: RecordWriter | None = None
         self.waiting: deque[_Step] = deque()
         self.validation_sets_done = 0
-        self.is_before_first_step = False
+        self.diverted: dict[str, float] | None = None
         self.on_gpu = False
         name_divergence()
         on_each_validation(self._validated)
@@ -109,7 +112,7 @@ class Recorder(Callback):
         if not self.writer:
             return
         run, start = self.run, self.run.start
-        ramp = getattr(run.args, RAMP_KEY)
+        ramp, length = getattr(run.args, RAMP_KEY), run.args.seq_length
         source = start and {
             "checkpoint": str(start.folder.absolute()),
             "weights_only": start.finetune,
@@ -124,6 +127,8 @@ class Recorder(Callback):
             notes=run.notes,
             started_from=source,
             parameters=_count_parameters(context.model, run.args),
+            flops_per_token=num_floating_point_operations(run.config.model, 1, sequence_length=length)
+            / length,
             settings={name: _plain(value) for name, value in vars(run.args).items()},
         )
 
@@ -173,17 +178,28 @@ class Recorder(Callback):
         if self.writer:
             self.writer.write(step=step, measured={tag: stored_number(x) for tag, x in values.items()})
 
+    @contextmanager
+    def validating_aside(self) -> Iterator[dict[str, float]]:
+        """Yield what gets the losses of a validation in the block, which is no point of the curve."""
+        self.diverted, self.validation_sets_done = {}, 0
+        yield self.diverted
+        self.diverted = None
+
+    def began_with(self, losses: Mapping[str, float]) -> None:
+        if self.writer:
+            self.writer.write(first_losses={tag: stored_number(x) for tag, x in losses.items()})
+
     def _validated(self, losses: Mapping[str, torch.Tensor]) -> None:
         validation, index = self.run.config.validation, self.validation_sets_done
         self.validation_sets_done += 1
-        if not (self.writer and TRAINING_LOSS in losses) or validation.skip_train:
+        if TRAINING_LOSS not in losses or validation.skip_train:
             return
         names = validation.validation_set_names
         tag = VALIDATION_LOSS + f"-{names[index] if names else index}" * validation.multiple_validation_sets
         loss = float(losses[TRAINING_LOSS])
         self._write_steps()
-        if self.is_before_first_step:
-            self.writer.write(first_losses={tag: stored_number(loss)})
+        if self.diverted is not None:
+            self.diverted[tag] = loss
         else:
             self.measured(get_train_state().iteration, {tag: loss})
 
@@ -202,7 +218,7 @@ class Recorder(Callback):
                 loss=stored_number(float(step.loss)),
                 grad_norm=None if step.grad_norm is None else stored_number(float(step.grad_norm)),
                 seconds=round(step.began.elapsed_time(step.ended) / 1000, 6),
-                scales=[1.0, 1.0] if edit.is_none else [edit.parallel_scale, edit.perp_scale],
+                scales=scales_of(edit),
             )
 
     def _event(self) -> Any:

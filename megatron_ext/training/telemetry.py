@@ -3,16 +3,20 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
+import numpy as np
 import torch
 from megatron.training import get_run_config, get_tensorboard_writer, get_wandb_writer
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.config import PretrainConfigContainer
 
 from ..errors import DirgeoError
+from ..geometry.ramp import Ramp, scales_of
 from ..mcore.meter import GeometryMeter, why_attention_is_unmeasurable
 from ..run_record import MEASURES, tag_prefix
 from ..settings.table import uses_cuda_graphs
 from .step.batch import is_packed
+
+SUMMARY = "dirgeo-summary/"
 
 
 def check_telemetry(run: PretrainConfigContainer) -> list[str]:
@@ -40,8 +44,10 @@ def _obstacle(run: PretrainConfigContainer) -> str | None:
 
 
 class Telemetry(Callback):
-    def __init__(self, interval: int, record: Callable[[int, dict[str, float]], None]) -> None:
-        self.interval, self.record = interval, record
+    def __init__(
+        self, interval: int, ramp: Ramp | None, record: Callable[[int, dict[str, float]], None]
+    ) -> None:
+        self.interval, self.ramp, self.record = interval, ramp, record
         self.hooks = ExitStack()
         self.measuring: tuple[int, GeometryMeter] | None = None
 
@@ -69,8 +75,21 @@ class Telemetry(Callback):
             if count
         }
         self.record(step, means)
-        if tensorboard:
-            for tag, mean in means.items():
-                tensorboard.add_scalar(tag, mean, step)
+        series = means | _summary(means)
+        if self.ramp:
+            scales = scales_of(self.ramp.edit_at(step))
+            series |= dict(zip((f"{SUMMARY}parallel-scale", f"{SUMMARY}perp-scale"), scales, strict=True))
+        for tag, value in series.items() if tensorboard else ():
+            tensorboard.add_scalar(tag, value, step)
         if wandb:
-            wandb.log(means, step)
+            wandb.log(series, step)
+
+
+def _summary(means: dict[str, float]) -> dict[str, float]:
+    """Return each measure's mean and extremes over the layers. A NaN in one layer shows in all three."""
+    summary = {}
+    for name in MEASURES:
+        if layers := [mean for tag, mean in means.items() if tag.startswith(tag_prefix(name))]:
+            for word, reduce in (("mean", np.mean), ("min", np.min), ("max", np.max)):
+                summary[f"{SUMMARY}{name}/{word}"] = float(reduce(layers))
+    return summary

@@ -51,7 +51,7 @@ def test_a_folder_takes_more_seeds_but_no_other_flags_once_a_run_has_trained(tmp
     plan(capsys, tmp_path, flags=["--a-typo"])
     assert [len(plan(capsys, tmp_path, "--seeds", seeds)) for seeds in "23"] == [4, 6]
     write_launch(tmp_path / "none", Edit("none"), 1234, [5], last_step=20)
-    assert "Give the new arm another name" in refusal(capsys, tmp_path, "--arm", "none=--x", "--arm", "b=")
+    assert "another name" in refusal(capsys, tmp_path, "--arm", "none=--x", "--arm", "b=")
     assert len(plan(capsys, tmp_path, "--arm", "none=", "--arm", "b=--x")) == 6
     changed = [word.replace("0.1", "0.2") for word in FLAGS]
     assert "--weight-decay 0.1 is now --weight-decay 0.2" in refusal(capsys, tmp_path, flags=changed)

@@ -1,5 +1,6 @@
 """`dirgeo ab` on runs that really train. They are forked, to spare each its imports."""
 
+import html
 import json
 import os
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 from megatron_ext.cli.main import main
 from megatron_ext.experiments import processes
 from megatron_ext.experiments.runs import launches_of, read_run
+from tests.support.hf_models import byte_tokenizer
 from tests.support.ranks import Job
 from tests.support.training import TINY, _launch
 
@@ -104,6 +106,8 @@ def test_arms_of_any_flags_train_survive_a_fault_and_are_branched(ab, tmp_path, 
         read_run(tmp_path / "branch" / x).first_losses["lm loss validation"] for x in ("none", "value-full")
     ]
     assert 1e-3 < abs(first[1] - first[0]) < 1 and first[0] > none["loss"]["mean"]
+    jump = f"takes the validation loss from {first[0]:.3f} to {first[1]:.3f}\n"
+    assert jump in (tmp_path / "branch/value-full/train.log").read_text()
 
 
 @pytest.mark.parametrize("engine", ["", "--rerun-mode disabled", "zero"])
@@ -131,3 +135,38 @@ def test_a_rank_that_is_killed_is_named_and_its_steps_are_kept(ab, tmp_path):
     assert "ended by signal 9" in ab(before=before)
     assert read_run(tmp_path / "out/none").progress() == "is unfinished, at step 2 of 6"
     assert main(["compare", str(tmp_path / "out")]) == 0
+
+
+@pytest.mark.slow
+def test_one_command_goes_from_flags_to_a_ladders_page(ab, tmp_path, private_code_cache):
+    byte_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    (text := tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 4)
+    flags = (
+        f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {tmp_path / 'tokenizer'} --save-interval 4"
+    )
+    sizes = [f"--size=w{x}=--hidden-size {x} --train-iters {x // 2} --lr {0.3 / x}" for x in (16, 32, 64)]
+    options = *sizes, "--seeds", "2", "--overhead", "1%", "--probe", text
+    planned = ab(*options, "--dry-run", flags=flags)
+    assert (planned["runs_to_train"], planned["tokens_to_train"]) == (12, 4 * (8 + 16 + 32) * 8 * 16)
+    assert not (tmp_path / "out").exists()
+
+    def killed_in_the_second_size(flags):
+        from megatron_ext.training.recorder import Recorder
+
+        if "/w32-value-full/" in " ".join(flags):
+            Recorder.on_checkpoint_saved = lambda *_: os.kill(os.getpid(), 9)
+
+    assert "signal 9" in ab(*options, flags=flags, before=killed_in_the_second_size)
+    result = ab(*options, flags=flags)
+    trained = {
+        x.name: [len(y.curves["lm loss"]) for y in launches_of(x)] for x in (tmp_path / "out").glob("w*")
+    }
+    assert trained.pop("w32-value-full") == [4, 12] and all(len(x) == 1 for x in trained.values())
+    assert [(x["name"], x["tokens"]) for x in result["sizes"]] == [(f"w{x}", x * 64) for x in (16, 32, 64)]
+    assert all(5 < x["flops"] / x["tokens"] / x["parameters"] < 8 for x in result["sizes"])
+    last = result["arms"][-1]
+    assert (last["label"], last["baseline"]) == ("value-full (w64)", "none (w64)")
+    assert last["probe"]["by_weights"]["4-bit"]["difference"]["margin"] and last["health"]["device_hours"]
+    page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert html.escape(result["trends"][0]["sentence"]) in page
+    assert "scored" not in ab(*options, flags=flags)["notes"]

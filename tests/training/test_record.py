@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 
@@ -34,6 +35,8 @@ def test_a_pipeline_records_every_step_as_tensorboard_has_them(train, tmp_path):
     result = train(flags, branch, *places, ranks=2, before=show_eight_gpus)
     assert result.log.count("shows 8 GPUs and runs 2 of this job's ranks") == 1
     [launch] = read_launches(tmp_path / "record")
+    [(before, after)] = re.findall(r"loss from (\S+) to (\S+), which the ramp", result.log)
+    assert before == f"{launch.first_losses['lm loss validation']:.3f}" != after
     assert (launch.start, launch.last_step, launch.ending, launch.edit) == (
         2,
         6,
@@ -43,6 +46,10 @@ def test_a_pipeline_records_every_step_as_tensorboard_has_them(train, tmp_path):
     assert launch.curves.pop("tokens") == {step: step * 8 * 16 for step in (3, 4, 5, 6)}
     assert all(0 < seconds < 60 for seconds in launch.curves.pop("iteration-time").values())
     assert {"lm loss", "lm loss validation", "grad-norm", *result.geometry} == launch.curves.keys()
+    layers = [curve[4] for tag, curve in result.geometry.items() if "mlp-parallel-ratio" in tag]
+    summary = [result.curves[f"dirgeo-summary/mlp-parallel-ratio/{x}"][4] for x in ("min", "mean", "max")]
+    assert summary == pytest.approx([min(layers), sum(layers) / 4, max(layers)])
+    assert result.curves["dirgeo-summary/parallel-scale"] == {4: 0.5, 6: 0}
     for tag, curve in launch.curves.items():
         assert curve == pytest.approx(result.curves[tag], rel=1e-6), tag
     assert launch.hardware["ranks"] == 2 and launch.peak_memory > 1e8 and launch.first_losses

@@ -7,6 +7,7 @@ or rates are added.
 import argparse
 import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ...errors import DirgeoError, explaining
 from ...files import FolderKind, check_output_folder
@@ -14,6 +15,9 @@ from ..shared import console
 from ..shared.model_flags import device_and_dtype
 from ..shared.progress import ProgressDisplay
 from ..shared.verdict_flags import add_verdict_flags
+
+if TYPE_CHECKING:
+    from ...experiments.planning import Experiment
 
 DEFAULT_SITES = ["none", "value-full"]
 
@@ -66,6 +70,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "print an sbatch line for each unfinished run, with these options: --slurm='-N 4 --gpus-per-node 8'"
     )
     add("--slurm", nargs="?", const="", metavar="OPTIONS", help=about)
+    about = (
+        "a size of a ladder and its own flags, with its length and rate; repeat it. Every arm trains at each"
+    )
+    add("--size", action="append", default=[], metavar="NAME='FLAGS'", help=about)
+    about = (
+        "also export each run, and measure on this text its loss by position and with 8- and 4-bit weights"
+    )
+    add("--probe", type=Path, metavar="FILE", help=about)
+    add("--dry-run", action="store_true", help="list the runs and count their tokens, and write nothing")
     add_verdict_flags(parser)
     add("flags", nargs="*", metavar="-- FLAG", help="Megatron's flags, the same for every run")
 
@@ -73,41 +86,81 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ...analysis.evaluation import Settings
     from ...analysis.report.findings import PAGE
-    from ...experiments.commands import Slurm
     from ...experiments.comparison.cost import Overheads
     from ...experiments.conduct import Reporting, conduct
-    from ...experiments.folder import PLAN
-    from ...experiments.planning import Experiment, PlannedArm
-    from ...experiments.processes import failures, is_done
+    from ...experiments.ladder.trend import Target
 
     if args.jobs < 1:
         raise DirgeoError(f"--jobs must be 1 or more, not {args.jobs}.")
     with explaining("--launcher and --slurm are split as a shell would", kinds=(ValueError,)):
         launcher, options = shlex.split(args.launcher), shlex.split(args.slurm or "")
+    experiment = _experiment(args)
+    overheads, target = Overheads.parse(args.overhead), Target.parse(args.target) if args.target else None
+    overheads.check_names([arm.name for arm in experiment.arms if arm.name != experiment.baseline])
+    if args.dry_run:
+        _print_plan(experiment, args.json)
+    elif args.slurm is None or not _print_jobs(experiment, options, launcher, args.json):
+        device, dtype = device_and_dtype(argparse.Namespace(device=None, dtype=None))
+        scoring = Settings(device=device, dtype=dtype)
+        reporting = Reporting(args.tasks, scoring, overheads, args.ignore_setting, (), args.probe, target)
+        with ProgressDisplay() as progress:
+            findings = conduct(experiment, launcher, args.jobs, reporting, progress)
+        console.print_findings(findings, args.json)
+        console.note(f"Wrote {args.output / PAGE}")
+
+
+def _experiment(args: argparse.Namespace) -> "Experiment":
+    from ...experiments.folder import PLAN
+    from ...experiments.planning import Experiment, PlannedArm, named_flags
+
     sites = [] if args.arm and args.sites is DEFAULT_SITES else args.sites
     arms = [*map(PlannedArm.of_sites, sites), *map(PlannedArm.parse, args.arm)]
-    experiment = Experiment(
-        args.output, arms, args.flags, args.seeds, args.lr, args.branch_from, args.ramp_steps
-    )
-    overheads = Overheads.parse(args.overhead)
-    overheads.check_names([arm.name for arm in arms if arm.name != experiment.baseline])
+    sizes = [named_flags(text, "--size", "small='--num-layers 4'") for text in args.size]
+    grid = args.seeds, args.lr, args.branch_from, args.ramp_steps, sizes
+    experiment = Experiment(args.output, arms, args.flags, *grid)
     own = FolderKind("an earlier `dirgeo ab`", lambda entries: any(PLAN in x.name for x in entries))
     check_output_folder(args.output, True, own)
-    if args.slurm is not None:
-        slurm = Slurm(options, launcher)
-        runs, notes = experiment.open()
-        if jobs := [slurm.job(run) for run in runs if not is_done(run.folder)]:
-            if args.json:
-                console.print_json({"jobs": jobs})
-            else:
-                print(*jobs, sep="\n")
-            for note in (*notes, *(f"Warning: {text}" for text in slurm.warnings()), *failures(runs)):
-                console.note(note)
-            console.note("Submit these. When they have ended, run this command again for the report.")
-            return
-    device, dtype = device_and_dtype(argparse.Namespace(device=None, dtype=None))
-    reporting = Reporting(args.tasks, Settings(device=device, dtype=dtype), overheads, args.ignore_setting)
-    with ProgressDisplay() as progress:
-        findings = conduct(experiment, launcher, args.jobs, reporting, progress)
-    console.print_findings(findings, args.json)
-    console.note(f"Wrote {args.output / PAGE}")
+    return experiment
+
+
+def _print_plan(experiment: "Experiment", as_json: bool) -> None:
+    from ...experiments.processes import is_done
+
+    plan, runs, notes = experiment.plan()
+    rows = [(run.folder.name, run.tokens(plan.step or 0), is_done(run.folder)) for run in runs]
+    left = [tokens for _, tokens, done in rows if not done]
+    total = sum(filter(None, left)) if all(left) else None
+    for note in notes:
+        console.note(note)
+    if as_json:
+        listed = [dict(zip(("name", "tokens", "done"), row, strict=True)) for row in rows]
+        console.print_json({"runs": listed, "runs_to_train": len(left), "tokens_to_train": total})
+        return
+    cells = [
+        (name, f"{tokens:,}" if tokens else "", "done" if done else "to train") for name, tokens, done in rows
+    ]
+    console.print_table(["run", "tokens", "state"], cells)
+    lacking = "To count their tokens, give --seq-length, and --train-samples or a fixed --global-batch-size."
+    print(
+        f"{len(left)} of {len(rows)} runs to train.",
+        lacking if total is None else f"They have {total:,} tokens.",
+    )
+
+
+def _print_jobs(experiment: "Experiment", options: list[str], launcher: list[str], as_json: bool) -> bool:
+    """Tell whether any run needs a job."""
+    from ...experiments.commands import Slurm
+    from ...experiments.processes import failures, is_done
+
+    slurm = Slurm(options, launcher)
+    runs, notes = experiment.open()
+    if not (jobs := [slurm.job(run) for run in runs if not is_done(run.folder)]):
+        return False
+    if as_json:
+        console.print_json({"jobs": jobs})
+    else:
+        print(*jobs, sep="\n")
+    for note in (*notes, *(f"Warning: {text}" for text in slurm.warnings()), *failures(runs)):
+        console.note(note)
+    console.note("Submit these. When they have ended, run this command again for the report.")
+    return True

@@ -26,11 +26,13 @@ def run(args: argparse.Namespace) -> None:
     from ...experiments.comparison.cost import Overheads
     from ...experiments.comparison.findings import COMPARISON, findings_of
     from ...experiments.comparison.study import Study
+    from ...experiments.ladder.trend import Target
     from ...experiments.runs import read_runs
 
     if args.output:
         check_output_folder(args.output, args.overwrite, COMPARISON)
-    findings = findings_of(Study(read_runs(args.runs), Overheads.parse(args.overhead), args.ignore_setting))
+    overheads, target = Overheads.parse(args.overhead), Target.parse(args.target) if args.target else None
+    findings = findings_of(Study(read_runs(args.runs), overheads, args.ignore_setting), target=target)
     console.print_findings(findings, args.json)
     if args.output:
         findings.save(args.output, args.overwrite, COMPARISON)

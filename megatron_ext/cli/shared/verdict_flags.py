@@ -14,6 +14,11 @@ def add_verdict_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ignore-setting", action="append", default=[], type=_name, metavar="NAME", help=about
     )
+    about = (
+        "the run that a ladder forecasts: PARAMETERS:TOKENS such as 7B:140B, FLOPs, or a multiple of the "
+        "largest size's compute (default: 10x)"
+    )
+    parser.add_argument("--target", metavar="SIZE", help=about)
 
 
 def _name(text: str) -> str:

@@ -38,6 +38,11 @@ class Arm:
         return min(self.runs, key=lambda run: (not run.has_trained, not run.settings, run.seed, run.rate))
 
     @property
+    def size(self) -> str | None:
+        """The name of its --size."""
+        return _size(self.example)
+
+    @property
     def edit(self) -> Edit:
         return Edit(NONE) if self.example.edit.is_none else self.example.edit
 
@@ -68,6 +73,10 @@ class Arm:
 def differing(first: Run, second: Run) -> list[str]:
     """Name the settings that differ. One that a run lacks was added by the other's script, and is none."""
     return sorted(name for name, value in first.settings.items() if second.settings.get(name, value) != value)
+
+
+def of_data(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name in _TRAINING_TEXT | _MEASURED_TEXT]
 
 
 def of_model_or_data(names: Iterable[str]) -> list[str]:
@@ -113,12 +122,17 @@ def arms_of(runs: Sequence[Run]) -> list[Arm]:
 
 
 def _can_pool(first: Run, second: Run) -> bool:
-    return not of_model_or_data(differing(first, second))
+    return _size(first) == _size(second) and not of_model_or_data(differing(first, second))
 
 
-def _distance(run: Run, base: Run) -> tuple[int, list[str | None]]:
+def _size(run: Run) -> str | None:
+    return run.entry.size if run.entry else None
+
+
+def _distance(run: Run, base: Run) -> tuple[bool, int, list[str]]:
     names = of_model_or_data(differing(run, base))
-    return len(names), [base.settings[name] for name in names]  # a tie must not depend on the runs' order
+    # A tie must not depend on the runs' order.
+    return _size(run) != _size(base), len(names), [base.settings[name] for name in names]
 
 
 def _names(runs: Sequence[Run]) -> dict[Run, str]:
@@ -135,16 +149,22 @@ def _name(run: Run) -> str:
     steps = run.ramp.steps if run.ramp else 0
     if run.entry and (run.entry.is_named or not run.settings):
         name, steps = run.entry.arm, run.entry.ramp_steps
-    elif run.edit.is_none or run.edit == Edit(run.edit.sites):
-        name = " + ".join(run.edit.sites)
+    elif run.ramp and run.ramps_out:
+        name, steps = f"{_short(run.ramp.start)}, ramped out", 0
     else:
-        name = str(run.edit)
+        name = _short(run.edit)
     name += f", ramped over {steps}" * bool(steps)
     never_in = run.ramp and run.last_step and not run.ramp.is_over_at(run.last_step)
     return f"an incomplete ramp to {name}" if never_in else name
 
 
+def _short(edit: Edit) -> str:
+    return " + ".join(edit.sites) if edit.is_none or edit == Edit(edit.sites) else str(edit)
+
+
 def _label(arm: Arm, namesakes: Sequence[Arm]) -> str:
+    if arm.size and sum(other.size == arm.size for other in namesakes) == 1:
+        return f"{arm.name} ({arm.size})"
     names = {x for other in namesakes for x in of_model_or_data(differing(arm.example, other.example))}
     # A setting that repeats another's values, as encoder_num_layers does, adds nothing.
     distinct = {

@@ -50,17 +50,18 @@ LOSS_PICTURE = (
     "is better where it is below the grey line. Dots are single seeds, "
     f"and bands are {CONFIDENCE:.0%} intervals."
 )
+RATES_PICTURE = "Means over seeds. A rate at which a seed diverged has no point."
 GEOMETRY_PICTURE = (
     "The parallel ratio is the length of an update's parallel part over that of the rest, before any edit. "
     "The self-attention weight is how much a token attends to itself. Means over layers and seeds."
 )
 
 
-def what_was_compared(results: Sequence[ArmResult]) -> list[Block]:
+def what_was_compared(results: Sequence[ArmResult], families: Sequence[Sequence[ArmResult]]) -> list[Block]:
     arms = [[x.arm.label, *_arm(x)] for x in results]
     blocks: list[Block] = [_THE_EDIT, Table(["arm", "held against", "edit", "its own flags"], arms)]
-    for baseline in (result for result in results if not result.arm.baseline):
-        family = [x for x in results if x is baseline or x.arm.baseline is baseline.arm]
+    for family in families:
+        baseline = family[0]
         if baseline.arm.example.settings:
             rows = [*_setup(baseline.arm.example), *_hardware([run for x in family for run in x.arm.runs])]
             blocks.append(Table(["", f"the baseline, {baseline.arm.label}"], rows))
@@ -68,8 +69,10 @@ def what_was_compared(results: Sequence[ArmResult]) -> list[Block]:
 
 
 def _arm(result: ArmResult) -> list[str]:
-    arm, edit = result.arm, result.arm.edit
+    arm, run = result.arm, result.arm.example
+    edit = run.ramp.start if run.ramp and run.ramps_out else arm.edit
     what = ". ".join(_SITES.get(site, site) for site in edit.sites) + ("" if edit.is_none else f": {edit}")
+    what += f". It is ramped out after step {run.ramp.after}" if run.ramp and run.ramps_out else ""
     flags = entry.arm_flags if (entry := arm.example.entry) and entry.is_named else []
     return [
         arm.baseline.label if arm.baseline else "",

@@ -117,23 +117,25 @@ class Cost:
         by_tokens, ratio = self.contrast.loss_difference(), ratio or self.ratio
         if by_tokens is None or ratio is None:
             return None
-        slower = [pair[0] if ratio > 1 else pair[1] for pair in self.contrast.pairs.values()]
-        lag = statistics.fmean(self._lag(run, max(ratio, 1 / ratio)) for run in slower)
+        lag = statistics.fmean(self._lag(run, max(ratio, 1 / ratio)) for run in self._slower(ratio))
         return by_tokens.plus(lag if ratio > 1 else -lag)
 
     def is_readable(self, ratio: float) -> bool:
-        """Tell whether the arm has a loss as early as equal time leaves it. If not, its cost is too low."""
-        runs = (run for run, _ in self.contrast.pairs.values())
-        return ratio <= 1 or all(self._behind(run, ratio) >= self._curve(run)[0][0] for run in runs)
+        """Tell whether the slower runs have a loss as early as equal time leaves them."""
+        factor = max(ratio, 1 / ratio)
+        return ratio == 1 or all(self._behind(factor) >= self._curve(x)[0][0] for x in self._slower(ratio))
 
-    def _behind(self, run: Run, factor: float) -> float:
+    def _slower(self, ratio: float) -> list[Run]:
+        return [pair[0] if ratio > 1 else pair[1] for pair in self.contrast.pairs.values()]
+
+    def _behind(self, factor: float) -> float:
         start = max(x.start_tokens for pair in self.contrast.pairs.values() for x in pair)
         return start + (self.contrast.tokens - start) / factor
 
     def _lag(self, run: Run, factor: float) -> float:
         """Take the highest loss from there to the horizon, so that a lucky validation cannot pay for time."""
         tokens, losses = self._curve(run)
-        behind, horizon = self._behind(run, factor), self.contrast.tokens
+        behind, horizon = self._behind(factor), self.contrast.tokens
         ends = np.interp([behind, horizon], tokens, losses)
         return float(max(*ends, *losses[(tokens > behind) & (tokens < horizon)]) - ends[1])
 

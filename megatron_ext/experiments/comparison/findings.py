@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from ...analysis.evaluation.results import CONFIDENCE, MEAN
@@ -10,35 +10,51 @@ from ...analysis.report.findings import PAGE, RESULTS, Findings
 from ...analysis.report.page import Block, Picture, Section, Table
 from ...analysis.report.plots import paper_style
 from ...files import FolderKind
+from ..ladder.section import EXPLANATION, ladder_data, ladder_picture, ladder_table
+from ..ladder.trend import Target, sizes_of, trends_of
 from . import background
 from .figures import geometry_figure, geometry_over_training, loss_figure, rates_figure
+from .health import health_of, health_table
 from .paired import Paired
+from .probed import probe_blocks, probe_data
 from .study import ArmResult, Study
 
 PLOT = "loss.png"
 COMPARISON = FolderKind.holding_only("a comparison", PAGE, PLOT, RESULTS)
 
 
-def findings_of(study: Study, remarks: Sequence[str] = ()) -> Findings:
-    """`remarks` are what the caller knows of these runs and a reader should."""
-    results, warnings = study.results, study.warnings()
-    headlines = [result.verdict.sentence for result in results if result.verdict]
-    summary = _summary_table(results)
+def findings_of(study: Study, remarks: Sequence[str] = (), target: Target | None = None) -> Findings:
+    """`remarks` are what the caller knows of these runs and a reader should. `target` is a ladder's."""
+    results, warnings, sizes = study.results, study.warnings(), sizes_of(study)
+    trends = trends_of(sizes, target or Target())
+    if target and not sizes:
+        warnings.append("--target needs a ladder: runs of several sizes on the same data.")
+    headlines = [trend.sentence() for trend in trends]
+    headlines += [*(result.verdict.sentence for result in results if result.verdict), *remarks]
+    summary, health = _summary_table(results), [health_of(result) for result in results]
+    ladder = [ladder_table(sizes, trends)] if trends else []
     rates = [_rates_table(results)] if any(result.arm.is_sweep for result in results) else []
-    with paper_style():
-        losses, geometry = Picture(loss_figure(results), background.LOSS_PICTURE), geometry_figure(results)
-        about_rates = "Means over seeds. A rate at which a seed diverged has no point."
-        rate_pictures = [Picture(rates_figure(results), about_rates) for _ in rates]
     shown = ["loss" if name.endswith(" loss") else name for name in summary.columns]
     glossary = [(name, text) for name, text in background.COLUMNS.items() if name in (*shown, "±")]
+    # Each baseline is drawn with its own arms, since sizes lie too far apart to share an axis.
+    families = [[x.baseline, *x.results] for x in sizes] or study.families
+    with paper_style():
+        losses = [Picture(loss_figure(x), background.LOSS_PICTURE) for x in families]
+        swept = (x for x in families if any(result.arm.is_sweep for result in x))
+        rate_pictures = [Picture(rates_figure(x), background.RATES_PICTURE) for x in swept]
+        geometry = [Picture(x, background.GEOMETRY_PICTURE) for x in map(geometry_figure, families) if x]
+    scaling = [ladder_picture(sizes, trends)] if trends else []
     blocks: dict[str, Sequence[Block]] = {
-        "Verdict": [*headlines, *remarks],
+        "Verdict": headlines,
+        "Over the sizes": [*scaling, *ladder, EXPLANATION] if trends else [],
         "Result": [summary, Table(["column", "meaning"], glossary), background.VERDICTS],
         "Warnings": warnings,
-        "What was compared": background.what_was_compared(results),
-        "Loss": [losses],
+        "What was compared": background.what_was_compared(results, families),
+        "Loss": losses,
         "Learning rates": [*rates, *rate_pictures],
-        "Geometry over training": [Picture(geometry, background.GEOMETRY_PICTURE)] if geometry else [],
+        "Stability and cost": [health_table(results, health)],
+        "Context and rounded weights": [block for x in families for block in probe_blocks(x)],
+        "Geometry over training": geometry,
         "Zero-shot scores": [table] if (table := _zero_shot_table(results)).rows else [],
         "Runs": [_runs_table(study)],
     }
@@ -47,23 +63,17 @@ def findings_of(study: Study, remarks: Sequence[str] = ()) -> Findings:
         "loss": first.loss_name,
         "step": first.step(first.baseline),
         "confidence": CONFIDENCE,
-        "arms": [_arm_data(result, bool(rates)) for result in results],
+        "arms": [_arm_data(x, bool(rates)) | {"health": own} for x, own in zip(results, health, strict=True)],
+        **ladder_data(sizes, trends),
         "warnings": warnings,
         "remarks": list(remarks),
     }
     sections = [Section(title, content) for title, content in blocks.items() if content]
-    title = "dirgeo A/B comparison"
-    return Findings(
-        "comparison",
-        data,
-        summary,
-        sections,
-        {"loss": losses},
-        ["png"],
-        warnings,
-        title,
-        [*headlines, *remarks],
-        rates,
+    findings = Findings(
+        "comparison", data, summary, sections, {"loss": [*scaling, *losses][0]}, ["png"], warnings
+    )
+    return replace(
+        findings, title="dirgeo A/B comparison", headlines=headlines, more_tables=[*ladder, *rates]
     )
 
 
@@ -158,6 +168,7 @@ def _arm_data(result: ArmResult, has_rates: bool) -> dict[str, Any]:
             for name in contrast.zero_shot_names
         },
         "loss_curve": {step: loss.mean for step, x in result.steps.items() if (loss := result.loss(x))},
+        "probe": probe_data(result),
         "geometry": geometry_over_training(result),
         "verdict": verdict and verdict.word,
         "verdict_sentence": verdict and verdict.sentence,

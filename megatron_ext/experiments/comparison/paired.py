@@ -47,6 +47,13 @@ class Paired:
             margin = quantile(len(values)) * spread * math.sqrt(share)
         return cls(mean, margin, by_seed)
 
+    @classmethod
+    def if_complete(
+        cls, by_seed: Mapping[int, float | None], cross_validated: bool = False
+    ) -> "Paired | None":
+        known = {seed: value for seed, value in by_seed.items() if value is not None}
+        return cls.of(known, cross_validated) if known and len(known) == len(by_seed) else None
+
     @property
     def side(self) -> int:
         """-1 or 1 if the whole interval is below or above zero, and otherwise 0."""
@@ -113,7 +120,7 @@ class Contrast:
         return {seed: (own[seed], base[seed]) for seed in shared}
 
     def mean_loss(self, side: Arm, tokens: float | None = None) -> Paired | None:
-        return _if_complete({seed: self.loss(run, tokens) for seed, run in self.chosen[side].items()})
+        return Paired.if_complete({seed: self.loss(run, tokens) for seed, run in self.chosen[side].items()})
 
     def loss_difference(
         self, tokens: float | None = None, pairs: Mapping[int, tuple[Run, Run]] | None = None
@@ -125,7 +132,7 @@ class Contrast:
     ) -> Paired | None:
         """Average a measure of each pair, if every pair has it: the lucky ones alone would flatter."""
         pairs = self.pairs if pairs is None else pairs
-        return _if_complete({seed: measure(*pair) for seed, pair in pairs.items()}, self.is_sweep)
+        return Paired.if_complete({seed: measure(*pair) for seed, pair in pairs.items()}, self.is_sweep)
 
     def steps(self, side: Arm) -> dict[int, float]:
         """Return step -> tokens, wherever all of a side's chosen runs have a loss up to the horizon."""
@@ -186,7 +193,7 @@ class Contrast:
         return [n for n in scored[0].names if all(meaning(e, n) == meaning(scored[0], n) for e in scored)]
 
     def zero_shot(self, side: Arm, name: str = MEAN) -> Paired | None:
-        return _if_complete({seed: self._score(run, name) for seed, run in self.chosen[side].items()})
+        return Paired.if_complete({seed: self._score(run, name) for seed, run in self.chosen[side].items()})
 
     def zero_shot_difference(self, name: str = MEAN) -> Paired | None:
         return self.over_pairs(lambda run, base: _minus(self._score(run, name), self._score(base, name)))
@@ -222,8 +229,3 @@ def _shared_tags(sides: Iterable[Arm]) -> set[str]:
 
 def _minus(first: float | None, second: float | None) -> float | None:
     return None if first is None or second is None else first - second
-
-
-def _if_complete(by_seed: Mapping[int, float | None], cross_validated: bool = False) -> Paired | None:
-    known = {seed: value for seed, value in by_seed.items() if value is not None}
-    return Paired.of(known, cross_validated) if known and len(known) == len(by_seed) else None

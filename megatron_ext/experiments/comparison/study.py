@@ -81,12 +81,18 @@ class Study:
             view = max(views, key=lambda x: bool(x.pairs), default=None)
             self.results.append(judged.get(arm) or ArmResult(arm, view or Contrast(arm)))
 
+    @property
+    def families(self) -> list[list[ArmResult]]:
+        """Each baseline, followed by the arms that are held against it."""
+        baselines = (arm for arm in self.arms if not arm.baseline)
+        return [[x for x in self.results if base in (x.arm, x.arm.baseline)] for base in baselines]
+
     def warnings(self) -> list[str]:
         found = [text for x in self.results for text in Account(x.contrast, self.unknown).warnings()]
         if single := ", ".join(x.arm.label for x in self.results if x.against and len(x.against.pairs) == 1):
             found.append(f"One paired seed cannot tell a gain from noise ({single}). Train with more seeds.")
         baselines = [arm for arm in self.arms if not arm.baseline]
-        if len(baselines) > 1:
+        if len(baselines) > 1 and not all(arm.size for arm in baselines):
             labels = "; ".join(arm.label for arm in baselines)
             found.insert(
                 0, f"The runs are of several models or data sets, and each has its own baseline: {labels}."

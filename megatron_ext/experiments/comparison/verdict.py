@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,65 +23,56 @@ class Verdict:
     sentence: str
     seeds_needed: int | None = None
     """In all, if the runs cannot tell and more seeds would."""
+    is_fair: bool = True
+    """False if the runs' difference may be due to something other than the arm and luck."""
 
 
 def verdict_on(contrast: Contrast, cost: Cost, unknown: Sequence[Run] = ()) -> Verdict:
     """Judge an arm. `unknown` are runs that logged too little to tell their arm."""
     account = Account(contrast, unknown)
-    word, sentence, seeds = _judge(contrast, cost, account)
-    return Verdict(word, " ".join([sentence, *_remarks(contrast, cost), *account.sentences()]), seeds)
+    verdict = _judge(contrast, cost, account)
+    sentence = " ".join([verdict.sentence, *_remarks(contrast, cost), *account.sentences()])
+    return replace(verdict, sentence=sentence, is_fair=verdict.is_fair and contrast.is_final)
 
 
-def _judge(contrast: Contrast, cost: Cost, account: Account) -> tuple[str, str, int | None]:
+def _judge(contrast: Contrast, cost: Cost, account: Account) -> Verdict:
     label, by_tokens = contrast.arm.label, contrast.loss_difference()
     undecided = f"We cannot tell whether {label} helps"
     if obstacle := next(_obstacles(contrast, account), None):
-        return CANNOT_TELL, f"{undecided}: {obstacle}", None
+        return Verdict(CANNOT_TELL, f"{undecided}: {obstacle}", is_fair=False)
     assert by_tokens
     by_cost = cost.difference()
     found = f"the {contrast.loss_name} changes by {by_tokens.shown('+.3f')} at equal tokens"
     if by_cost:
-        bound = "" if cost.is_readable(cost.least) else "at least "
+        bound = "" if cost.is_readable(cost.least) else "at least " if cost.least > 1 else "at most "
         found += f", and by {bound}{by_cost.shown('+.3f')} at equal cost"
     gain, loss = (cost.difference(ratio) or by_tokens for ratio in (cost.least, cost.surely))
     word = HELPS if by_tokens.side == gain.side == -1 else HURTS if loss.side == 1 else CANNOT_TELL
-    if word != CANNOT_TELL and (doubt := next(_doubts(contrast, cost, account, word), None)):
-        return CANNOT_TELL, f"{undecided}: {found}, but {doubt}", None
+    if word == CANNOT_TELL:
+        advice, seeds = _what_would_tell(by_tokens, by_cost)
+        return Verdict(word, f"{undecided}: {found}. {advice}", seeds)
+    if doubt := next(_doubts(contrast, cost, word), None):
+        return Verdict(CANNOT_TELL, f"{undecided}: {found}, but {doubt}", is_fair=False)
     if word == HELPS:
-        return (
-            HELPS,
-            f"{label} helps{', also at equal cost' if by_cost else ' at equal tokens'}: {found}.",
-            None,
-        )
-    if word == HURTS:
-        if not by_cost and by_tokens.side != 1:
-            found += (
-                f", and by {loss.shown('+.3f')} at the {cost.surely - 1:+.0%} of time that most seeds show"
-            )
-        return (
-            HURTS,
-            f"{label} hurts{' at equal cost' if by_cost or by_tokens.side != 1 else ''}: {found}.",
-            None,
-        )
-    if by_tokens.margin is None:
-        advice = "With one seed, a real difference cannot be told from luck. Train at least 3."
-        return CANNOT_TELL, f"{undecided}: {found}. {advice}", 3
-    if not by_cost and by_tokens.side == -1:
-        return (
-            CANNOT_TELL,
-            f"{undecided}: {found}, but it was slower in every seed, by enough to undo that.",
-            None,
-        )
+        return Verdict(word, f"{label} helps{', also at equal cost' if by_cost else ''}: {found}.")
+    if not by_cost and by_tokens.side != 1:
+        found += f", and by {loss.shown('+.3f')} at the {cost.surely - 1:+.0%} of time that most seeds show"
+    return Verdict(word, f"{label} hurts{' at equal cost' if by_cost else ''}: {found}.")
+
+
+def _what_would_tell(by_tokens: Paired, by_cost: Paired | None) -> tuple[str, int | None]:
     net = by_cost or by_tokens
+    if by_tokens.margin is None:
+        return "With one seed, a real difference cannot be told from luck. Train at least 3.", 3
+    if not by_cost and by_tokens.side == -1:
+        return "But it was slower in every seed, by enough to undo that.", None
+    if net.mean < 0 <= by_tokens.mean:
+        return "So it gains only by its speed, which may be the machine's and not its own.", None
     counts = [_seeds_needed(each) for each in ((net, by_tokens) if net.mean < 0 else (net,))]
-    if None in counts or (net.mean < 0 <= by_tokens.mean):
-        return (
-            CANNOT_TELL,
-            f"{undecided}: {found}. That is too close to zero for any usual number of seeds.",
-            None,
-        )
+    if None in counts:
+        return "That is too close to zero for any usual number of seeds.", None
     needed = max(count or 0 for count in counts)
-    return CANNOT_TELL, f"{undecided}: {found}. About {needed} seeds would tell.", needed
+    return f"About {needed} seeds would tell.", needed
 
 
 def _obstacles(contrast: Contrast, account: Account) -> Iterator[str]:
@@ -109,7 +100,7 @@ def _obstacles(contrast: Contrast, account: Account) -> Iterator[str]:
             )
 
 
-def _doubts(contrast: Contrast, cost: Cost, account: Account, word: str) -> Iterator[str]:
+def _doubts(contrast: Contrast, cost: Cost, word: str) -> Iterator[str]:
     """Yield the reasons why the side that lost may have lost unfairly."""
     loser, winner = contrast.sides[::-1] if word == HELPS else contrast.sides
     if not contrast.is_final and len({contrast.reach(x) for x in contrast.runs if not x.has_diverged}) > 1:
@@ -122,6 +113,8 @@ def _doubts(contrast: Contrast, cost: Cost, account: Account, word: str) -> Iter
     decays = loser.example.settings.get("lr_decay_style", "constant") != "constant"
     if decays and ends[1] < SAME_LENGTH * ends[0]:
         yield f"{loser.label} has a longer schedule, and is read before its rate has decayed. Use one length."
+    if not cost.is_readable(cost.least) and (cost.least > 1) == (word == HELPS):
+        yield "equal cost falls before the first validation, so that cost is not known. Validate more often."
     if word == HURTS:
         return
     with_unstable = contrast.paired(
@@ -133,8 +126,6 @@ def _doubts(contrast: Contrast, cost: Cost, account: Account, word: str) -> Iter
         (bound := contrast.over_pairs(lambda *pair: _against_next_loss(contrast, *pair))) and bound.side == -1
     ):
         yield "the baseline was not validated near that many tokens. Validate both at the same tokens."
-    if not cost.is_readable(cost.least):
-        yield "equal cost falls before its first validation, so that cost is not known. Validate more often."
 
 
 def _planned_tokens(run: Run) -> float:

@@ -1,0 +1,89 @@
+"""Report what a decision needs besides the loss: how steadily each arm trained, and what it took."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from ...analysis.report.page import Table
+from ...run_record import GRADIENT_NORM, STEP_TIME, TRAINING_LOSS
+from ..runs import Run
+from .study import ArmResult
+
+WINDOW, SPIKE = 50, 7
+"""A spike is a loss this many deviations above the median of the last `WINDOW` steps."""
+_MAD_TO_DEVIATION = 1.4826
+
+
+def count_spikes(run: Run) -> int | None:
+    """Count a run of high steps once. Return None if too few steps were logged."""
+    settled = run.settled
+    losses = np.array([x for step, x in run.curves.get(TRAINING_LOSS, {}).items() if step > settled])
+    if len(losses) <= WINDOW:
+        return None
+    before = np.lib.stride_tricks.sliding_window_view(losses[:-1], WINDOW)
+    usual = np.median(before, axis=1)
+    deviation = _MAD_TO_DEVIATION * np.median(np.abs(before - usual[:, None]), axis=1)
+    is_high = ~(losses[WINDOW:] <= usual + SPIKE * deviation)  # a NaN is high
+    return int(np.sum(is_high & ~np.r_[False, is_high[:-1]]))
+
+
+def health_of(result: ArmResult) -> dict[str, Any]:
+    """Of the compared runs. The rate and the hours are of all the arm's runs."""
+    runs, choice = list(result.runs.values()), result.contrast.choices[result.arm]
+    # The first steps have large gradients in every run.
+    norms = [
+        x
+        for run in runs
+        for values in [[*run.curves.get(GRADIENT_NORM, {}).values()]]
+        for x in values[len(values) // 10 :]
+    ]
+    spikes = [count for run in runs if (count := count_spikes(run)) is not None]
+    stable = [rate for rate, losses in choice.losses.items() if losses and rate not in choice.unstable]
+    hours = [_device_hours(run) for run in result.arm.runs if STEP_TIME in run.curves]
+    return {
+        "median_gradient_norm": float(np.median(norms)) if norms else None,
+        "largest_gradient_norm": float(np.max(norms)) if norms else None,
+        "loss_spikes": fmean(spikes) if spikes else None,
+        "highest_stable_rate": max(stable, default=None) or None,
+        "diverged_runs": sum(run.has_diverged for run in result.arm.runs),
+        "peak_memory": max((run.peak_memory for run in runs if run.peak_memory), default=None),
+        "device_hours": sum(hours) if hours else None,
+    }
+
+
+def _device_hours(run: Run) -> float:
+    steps = run.step - run.start
+    return fmean(run.curves[STEP_TIME].values()) * steps * int(run.settings.get("world_size", 1)) / 3600
+
+
+def health_table(results: Sequence[ArmResult], health: Sequence[dict[str, Any]]) -> Table:
+    columns = {
+        "median gradient norm": ("median_gradient_norm", ".3g", 1),
+        "largest gradient norm": ("largest_gradient_norm", ".3g", 1),
+        "loss spikes a run": ("loss_spikes", ".1f", 1),
+        "diverged runs": ("diverged_runs", ".0f", 1),
+        "highest rate that trained": ("highest_stable_rate", "g", 1),
+        "peak memory, GiB": ("peak_memory", ".2f", 2**30),
+        "device-hours": ("device_hours", ".3g", 1),
+    }
+    rows = [
+        [
+            result.arm.label,
+            *(
+                "n/a" if x[key] is None else f"{x[key] / unit:{style}}"
+                for key, style, unit in columns.values()
+            ),
+        ]
+        for result, x in zip(results, health, strict=True)
+    ]
+    caption = (
+        "Gradient norms leave out the first tenth of a run. "
+        f"A spike is a training loss {SPIKE} deviations above "
+        f"the median of the last {WINDOW} steps. "
+        "The highest rate is among those that were tried. Peak memory is "
+        "one rank's. Device-hours are GPU-hours on GPUs: "
+        "the training steps of all the arm's runs, on all ranks."
+    )
+    return Table(["arm", *columns], rows, caption)

@@ -1,0 +1,1 @@
+"""Follow each arm's gain over several sizes, and forecast it for a larger one."""
