@@ -42,7 +42,9 @@ class Format:
 
 EDIT = Format("dirgeo-edit")
 LAYER_EDITS = Format("dirgeo-layer-edits")
-ORIGIN = Format("dirgeo-origin")
+FOUND_POINTS = Format("dirgeo-edit-points")
+FURTHER_TRAINING = Format("dirgeo-further-training")
+ORIGIN = Format("dirgeo-origin", (lambda content: {**content, "card": {}},))
 TRAINED_AS = Format("dirgeo-trained-as")
 RAMP = Format("dirgeo-ramp")
 DATA_ORDER = Format("dirgeo-data-order")

@@ -22,6 +22,8 @@ class Origin:
     """generation_config.json, if there was one."""
     special_tokens: dict[str, list[Any]]
     """Each role in the tokenizer, such as `eos_token` -> its text and its id."""
+    card: dict[str, Any]
+    """What an export's model card inherits: the base model and its licence."""
 
     def to_dict(self) -> dict[str, Any]:
         return ORIGIN.stamp(asdict(self))

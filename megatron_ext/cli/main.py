@@ -17,7 +17,7 @@ from ..files import CANNOT_WRITE
 
 # Each is a module of `commands`. One that is named after a Python keyword ends in an underscore.
 COMMANDS = (
-    *("preprocess", "ab", "export", "import", "eval", "edit", "refresh"),
+    *("preprocess", "ab", "export", "import", "eval", "edit", "refresh", "card"),
     *("sweep", "profile", "compression", "compare", "demo", "doctor", "qualify"),
 )
 

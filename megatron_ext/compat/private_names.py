@@ -35,6 +35,7 @@ PRIVATE_NAMES = {
         for kernel in ("efficient_attention", "flash_attention", "flash_attention_for_cpu")
         for direction in ("", "_backward")
     ),
+    "transformers.conversion_mapping": "_MODEL_TO_CONVERSION_PATTERN",
     "transformers:PreTrainedConfig": "_attn_implementation _experts_implementation",
     "transformers:PreTrainedModel": "_can_set_experts_implementation _supports_flash_attn",
     "transformers:PreTrainedTokenizerFast": "_encode_plus",

@@ -87,9 +87,14 @@ class Refit:
             tensor = step(weight, tensor)
         tensor = tensor.to(self.dtype_of(weight))
         if not all(bound.isfinite() for bound in tensor.aminmax()):
+            is_rounded = original and self.source.read(original).isfinite().all()
             raise DirgeoError(
                 f"{self.name_of(weight)} has values that are not finite in {dtype_name(self.dtype)}. "
-                "Choose a wider --dtype or, if the run diverged, an earlier --iteration."
+                + (
+                    "Choose a wider --dtype."
+                    if is_rounded
+                    else "Take a checkpoint from before they appeared."
+                )
             )
         return tensor
 

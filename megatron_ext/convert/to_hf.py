@@ -10,20 +10,21 @@ from typing import Any
 import torch
 import transformers
 
+from .. import __version__
+from ..checkpoints.locate import tokens_of
 from ..errors import DirgeoError
 from ..families.common.weights import Weight
 from ..files import MODEL, check_disk, check_output_folder, staged
 from ..geometry.edit import Edit
 from ..hf import attach_edit
-from ..hf.carried.modeling_dirgeo import stock_names
+from ..hf.card import write_card
+from ..hf.carried.modeling_dirgeo import stock_architecture
 from ..matching.choice import Match, match_family
 from ..matching.config import config_entries
 from ..matching.saved_settings import SavedSettings
-from ..matching.tokenizer import ASSETS, as_trained, find_tokenizer
-from .huggingface import trained_as
-from .huggingface.card import model_card
+from ..matching.tokenizer import ASSETS, as_trained, find_tokenizer, real_vocabulary
+from .huggingface import further_training, trained_as
 from .huggingface.generation import Generation, generation_for
-from .huggingface.vocabulary import real_vocabulary
 from .huggingface.writer import write_safetensors
 from .megatron.checkpoint import Checkpoint, find_iteration
 from .megatron.shard_reader import ShardReader, embedding_entry
@@ -92,7 +93,7 @@ def export_checkpoint(
 
     with verifying(verify, family.count_largest_part(model)) as verifier, staged(out, overwrite) as draft:
         draft.mkdir()
-        _write_configs(draft, match, refit.dtype, generation)
+        _write_configs(draft, match, settings, refit.dtype, generation)
         if found is not None:
             found.save_pretrained(draft)
         tensors = (x for w in track(weights) for x in family.from_megatron(model, w, refit.read(w)).items())
@@ -102,11 +103,30 @@ def export_checkpoint(
             verifier.compare(saved.folder, draft, model, refit.dtype, ignore_settings) if verifier else None
         )
         notes += agreement.notes if agreement else []
-        card = model_card(family.name, parameters, saved.iteration, saved.edit, agreement, notes)
-        (draft / "README.md").write_text(card, encoding="utf-8")
+        title, inherited = (
+            f"{family.name} model with {parameters:,} parameters",
+            saved.origin.card if saved.origin else {},
+        )
+        write_card(draft, title, _history(saved, agreement), saved.edit, inherited, notes)
     return Export(
         saved.folder, out, family.name, parameters, dtype_name(refit.dtype), saved.edit, agreement, notes
     )
+
+
+def _history(saved: Checkpoint, agreement: Agreement | None) -> str:
+    """Say for the card how the model was trained and checked."""
+    start = " further" if saved.origin else ""
+    if saved.iteration:
+        extent = f" on {tokens:,} tokens" if (tokens := tokens_of(saved.folder)) else ""
+        trained = f"Its run trained it{start}{extent}, in {saved.iteration:,} steps."
+    else:
+        trained = "The checkpoint records no training steps."
+    checked = (
+        "Its logits were not compared with Megatron's."
+        if agreement is None
+        else f"In float32 its logits are within {agreement.difference:.1e} of Megatron's on random tokens."
+    )
+    return f"Exported from a Megatron-Core checkpoint by dirgeo {__version__}. {trained} {checked}"
 
 
 def _own_tokenizer(saved: Checkpoint) -> Any:
@@ -117,12 +137,15 @@ def _own_tokenizer(saved: Checkpoint) -> Any:
     return None
 
 
-def _write_configs(folder: Path, match: Match, dtype: torch.dtype, generation: Generation) -> None:
+def _write_configs(
+    folder: Path, match: Match, settings: SavedSettings, dtype: torch.dtype, generation: Generation
+) -> None:
     config = {
         **config_entries(match.family, match.held),
         **trained_as.config_entry(match),
+        **further_training.config_entries(settings.merged(), match.family, match.held),
         **generation.ids,
-        "architectures": [stock_names(match.family.model_type)["AutoModelForCausalLM"]],
+        "architectures": [stock_architecture(match.family.model_type)],
         "dtype": dtype_name(dtype),
         "transformers_version": transformers.__version__,
     }

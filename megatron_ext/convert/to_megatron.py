@@ -23,10 +23,13 @@ from ..files import FolderKind, check_disk, check_output_folder, staged
 from ..geometry.edit import VALUE_EXCLUDE_SELF, Edit
 from ..hf import load_tokenizer, read_config
 from ..hf.folder import has_tokenizer
+from ..hf.fp8 import block_size
+from ..hf.layers import implemented_as
+from ..hf.loading import stored_config
 from ..matching.config import architecture_of
 from ..matching.megatron_flags.write import arguments_for, as_megatron_has_it, flags_for
-from ..matching.tokenizer import ASSETS, HUGGING_FACE, NULL
-from ..tokenizer import vocabulary_size
+from ..matching.tokenizer import ASSETS, HUGGING_FACE, NULL, tokens_without_rows
+from .huggingface import further_training
 from .huggingface.generation import origin_of
 from .huggingface.reader import FamilyReader
 from .huggingface.trained_as import trained_architecture
@@ -67,17 +70,21 @@ def import_model(
     check_output_folder(out, overwrite, earlier, [source])
     config, edit = read_config(source)
     _check_trainable(source, config, edit)
-    family, stored = architecture_of(config)
+    family, stored = architecture_of(config, implemented_as(config))
     arguments_for(as_megatron_has_it(trained_architecture(config, stored)))  # refuse before any download
-    reader = FamilyReader(source, family, stored, getattr(config, "num_nextn_predict_layers", 0))
-    refit, notes = _refit_for_megatron(family, reader, trained_architecture(config, stored))
+    reader = FamilyReader(source, config, family, stored)
+    refit, notes = _refit_for_megatron(family, reader, trained_architecture(config, reader.model))
+    if (alias := stored_config(source)["model_type"]) != family.model_type and edit.is_none:
+        notes.append(f"The model type {alias} is read as {family.name}. Any code of its own is not run.")
     model = refit.model
     if edit.value_site == VALUE_EXCLUDE_SELF:
         model = replace(model, attention_dropout=0.0)  # the site trains with no other value
     tokenizer = _tokenizer(source, model, notes)
     rows = _padded_vocabulary(model)
-    arguments = {**arguments_for(model), "padded_vocab_size": rows}
-    arguments |= _tokenizer_arguments(tokenizer, config, out.absolute() / RELEASE / ASSETS)
+    for_training, training_notes = further_training.arguments_from(config, model)
+    notes += training_notes
+    arguments = {**arguments_for(model), **for_training, "padded_vocab_size": rows}
+    arguments |= _tokenizer_arguments(tokenizer, config, model.vocab_size, out.absolute() / RELEASE / ASSETS)
     flags = [*flags_for(arguments), "--pretrained-checkpoint", str(out.absolute())]
     check_disk(out, family.count_parameters(model) * reader.dtype.itemsize)
 
@@ -88,7 +95,7 @@ def import_model(
             writer.add_tensor(place_to_write(model, weight), _padded(weight, refit.read(weight), rows))
             if key := extra_state_key(model, weight):
                 writer.add_object(key, None)
-        writer.finish(_common_state(arguments, edit, origin_of(source, config, tokenizer)))
+        writer.finish(_common_state(arguments, edit, origin_of(source, family.model_type, config, tokenizer)))
         if tokenizer is not None:
             tokenizer.save_pretrained(folder / ASSETS)
         (draft / FLAGS_FILE).write_text(shlex.join(flags) + "\n", encoding="utf-8")
@@ -96,7 +103,7 @@ def import_model(
         agreement = verifier.compare(folder, source, model, reader.dtype) if verifier else None
     notes += agreement.notes if agreement else []
     return Import(
-        str(source), out, family.name, family.count_parameters(stored), edit, agreement, notes, flags
+        str(source), out, family.name, family.count_parameters(reader.model), edit, agreement, notes, flags
     )
 
 
@@ -104,7 +111,7 @@ def _refit_for_megatron(
     family: ConvertibleFamily, reader: FamilyReader, trained: Architecture
 ) -> tuple[Refit, list[str]]:
     """Go back to the model that was exported, unless what the export added has been trained since."""
-    notes = ["The multi-token prediction layers are left out."] if reader.left_out else []
+    notes = list(reader.notes)
     if trained != reader.model and not Refit(family, reader, trained).is_lossless():
         trained = reader.model
         notes.append("The parts that the export added have changed since, so the checkpoint has them too.")
@@ -119,8 +126,7 @@ def _refit_for_megatron(
 
 
 def _check_trainable(source: str | Path, config: Any, edit: Edit) -> None:
-    if getattr(config, "quantization_config", None):
-        raise DirgeoError(f"{source} is quantized. Import the model that it was made from.")
+    block_size(source, config)
     if edit.is_for_analysis_only:
         raise DirgeoError(
             f"{source} has the edit {edit}, which is for analysis and cannot be trained. "
@@ -139,20 +145,21 @@ def _tokenizer(source: str | Path, model: Architecture, notes: list[str]) -> Any
         )
         notes.append(f"{cause}. The flags name the null tokenizer.")
         return None
-    if (size := vocabulary_size(tokenizer)) > model.vocab_size:
-        raise DirgeoError(
-            f"The tokenizer of {source} has {size:,} tokens, and the model {model.vocab_size:,}. "
-            "Call resize_token_embeddings on the model and save it again."
-        )
+    remedy = "Save the tokenizer that it was trained with into its folder."
+    notes += tokens_without_rows(tokenizer, model.vocab_size, remedy)
     return tokenizer
 
 
-def _tokenizer_arguments(tokenizer: Any, config: Any, folder: Path) -> dict[str, Any]:
+def _tokenizer_arguments(tokenizer: Any, config: Any, size: int, folder: Path) -> dict[str, Any]:
     if tokenizer is not None:
         return {"tokenizer_type": HUGGING_FACE, "tokenizer_model": str(folder)}
-    eos = config.eos_token_id[0] if isinstance(config.eos_token_id, list) else config.eos_token_id
-    usable = eos is not None and eos < config.vocab_size
-    return {"tokenizer_type": NULL, "null_tokenizer_eod_id": eos if usable else config.vocab_size - 1}
+    eos = (
+        next(iter(config.eos_token_id), None)
+        if isinstance(config.eos_token_id, list)
+        else config.eos_token_id
+    )
+    usable = eos is not None and eos < size
+    return {"tokenizer_type": NULL, "null_tokenizer_eod_id": eos if usable else size - 1}
 
 
 def _padded_vocabulary(model: Architecture) -> int:

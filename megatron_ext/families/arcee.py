@@ -1,14 +1,12 @@
 """Arcee: Llama with an ungated MLP."""
 
 from .common.config_rules import ATTENTION_BIAS
-from .common.edit_points import EditPoints
 from .common.mlp import DenseMLP
 from .llama import like_llama
 
 FAMILY = like_llama(
     "Arcee",
     "arcee",
-    EditPoints("Arcee"),
     ATTENTION_BIAS,
     keys={"mlp_bias": "mlp_bias"},
     always={"gated_linear_unit": False},

@@ -5,7 +5,6 @@ from typing import Any
 from .common.architecture import Architecture
 from .common.attention import LatentAttention
 from .common.config_rules import USUAL_KEYS, ConfigRule, Entries
-from .common.edit_points import EditPoints
 from .common.expert_rules import SIGMOID_EXPERTS
 from .common.family import ConvertibleFamily
 from .common.mlp import ExpertMLP
@@ -29,7 +28,6 @@ def _read_query(config: Any) -> Entries:
 FAMILY = ConvertibleFamily(
     "DeepSeek-V3",
     "deepseek_v3",
-    EditPoints("DeepseekV3"),
     keys={
         **USUAL_KEYS,
         "layernorm_epsilon": "rms_norm_eps",

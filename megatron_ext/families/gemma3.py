@@ -4,8 +4,6 @@ from .common.edit_points import Branch, EditPoints
 from .common.family import Family
 
 POINTS = EditPoints(
-    "Gemma3",
-    head="ForConditionalGeneration",
     attention_branch=Branch("input_layernorm", "post_attention_layernorm"),
     mlp_branch=Branch("pre_feedforward_layernorm", "post_feedforward_layernorm"),
 )

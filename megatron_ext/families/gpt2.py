@@ -15,8 +15,6 @@ FAMILY = ConvertibleFamily(
     "GPT-2",
     "gpt2",
     EditPoints(
-        "GPT2",
-        head="LMHeadModel",
         layers="h",
         attention="attn",
         attention_branch=Branch("ln_1", "attn.resid_dropout"),

@@ -11,7 +11,7 @@ from .common.weights import Layout
 FAMILY = ConvertibleFamily(
     "GPT-NeoX",
     "gpt_neox",
-    EditPoints("GPTNeoX", attention="attention", attention_branch=Branch("input_layernorm", "attention")),
+    EditPoints(attention="attention", attention_branch=Branch("input_layernorm", "attention")),
     keys={**USUAL_KEYS, "layernorm_epsilon": "layer_norm_eps", "hidden_dropout": "hidden_dropout"},
     always={"normalization": "LayerNorm", "position_embedding_type": "rope"}
     | {"gated_linear_unit": False, "mlp_bias": True},

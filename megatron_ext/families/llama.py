@@ -5,7 +5,6 @@ from typing import Any
 
 from .common.attention import GroupedAttention
 from .common.config_rules import ATTENTION_BIAS, USUAL_KEYS, ConfigRule
-from .common.edit_points import EditPoints
 from .common.family import ConvertibleFamily
 from .common.mlp import DenseMLP, ExpertMLP
 from .common.rotary_rules import ROTARY
@@ -21,7 +20,6 @@ _ALWAYS = {"normalization": "RMSNorm", "position_embedding_type": "rope", "gated
 def like_llama(
     name: str,
     model_type: str,
-    edit_points: EditPoints,
     *rules: ConfigRule,
     keys: Mapping[str, str] = {},
     always: Mapping[str, Any] = {},
@@ -32,7 +30,6 @@ def like_llama(
     return ConvertibleFamily(
         name,
         model_type,
-        edit_points,
         keys={**USUAL_KEYS, **_KEYS, **keys},
         always={**_ALWAYS, **always},
         rules=(rotary, *rules),
@@ -41,4 +38,4 @@ def like_llama(
     )
 
 
-FAMILY = like_llama("Llama", "llama", EditPoints("Llama"), ATTENTION_BIAS, keys={"mlp_bias": "mlp_bias"})
+FAMILY = like_llama("Llama", "llama", ATTENTION_BIAS, keys={"mlp_bias": "mlp_bias"})

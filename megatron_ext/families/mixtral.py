@@ -1,7 +1,6 @@
 """Mixtral: Mistral with softmax-routed experts in every layer."""
 
 from .common.config_rules import WINDOW, ConfigRule
-from .common.edit_points import EditPoints
 from .common.mlp import ExpertMLP
 from .llama import like_llama
 
@@ -21,4 +20,4 @@ _EXPERTS = ConfigRule(
 _EXPERT = "block_sparse_moe.experts.{expert}"
 _MLP = ExpertMLP("block_sparse_moe.gate", f"{_EXPERT}.w1 {_EXPERT}.w3", f"{_EXPERT}.w2")
 
-FAMILY = like_llama("Mixtral", "mixtral", EditPoints("Mixtral"), WINDOW, _EXPERTS, mlp=_MLP)
+FAMILY = like_llama("Mixtral", "mixtral", WINDOW, _EXPERTS, mlp=_MLP)

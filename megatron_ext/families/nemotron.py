@@ -1,7 +1,6 @@
 """Nemotron: an ungated MLP, partial rotary positions, and LayerNorm that stores its gain minus 1."""
 
 from .common.config_rules import ATTENTION_BIAS
-from .common.edit_points import EditPoints
 from .common.mlp import DenseMLP
 from .common.rotary_rules import partial_rotary
 from .llama import like_llama
@@ -9,7 +8,6 @@ from .llama import like_llama
 FAMILY = like_llama(
     "Nemotron",
     "nemotron",
-    EditPoints("Nemotron"),
     ATTENTION_BIAS,
     keys={"mlp_bias": "mlp_bias", "layernorm_epsilon": "norm_eps"},
     always={"normalization": "LayerNorm", "layernorm_zero_centered_gamma": True, "gated_linear_unit": False},

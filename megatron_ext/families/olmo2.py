@@ -7,7 +7,6 @@ FAMILY = Family(
     "OLMo 2",
     "olmo2",
     EditPoints(
-        "Olmo2",
         attention_branch=Branch("self_attn", "post_attention_layernorm"),
         mlp_branch=Branch("mlp", "post_feedforward_layernorm"),
     ),

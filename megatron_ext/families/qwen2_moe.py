@@ -5,7 +5,6 @@ from typing import Any
 
 from .common.architecture import Architecture
 from .common.config_rules import WINDOW_BY_LAYER, ConfigRule, Entries
-from .common.edit_points import EditPoints
 from .common.expert_rules import SOFTMAX_EXPERTS
 from .common.mlp import ExpertMLP
 from .llama import like_llama
@@ -27,7 +26,6 @@ def _read_shared(config: Any) -> Entries:
 FAMILY = like_llama(
     "Qwen2-MoE",
     "qwen2_moe",
-    EditPoints("Qwen2Moe"),
     *(WINDOW_BY_LAYER, SOFTMAX_EXPERTS, ConfigRule(_write_shared, _read_shared)),
     keys={"qkv_bias": "qkv_bias"},
     mlp=ExpertMLP(shared="mlp.shared_expert"),

@@ -1,7 +1,6 @@
 """SmolLM3: Llama in which any layers can have a window, or no rotary positions."""
 
 from .common.config_rules import ATTENTION_BIAS, WINDOW_BY_LAYER, ConfigRule
-from .common.edit_points import EditPoints
 from .llama import like_llama
 
 # In spite of its name, the config's list has 1 for a layer that does rotate.
@@ -15,7 +14,6 @@ _NO_ROPE = ConfigRule(
 FAMILY = like_llama(
     "SmolLM3",
     "smollm3",
-    EditPoints("SmolLM3"),
     *(ATTENTION_BIAS, WINDOW_BY_LAYER, _NO_ROPE),
     keys={"mlp_bias": "mlp_bias"},
 )

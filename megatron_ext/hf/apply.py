@@ -9,17 +9,24 @@ from transformers import PreTrainedModel
 
 from ..errors import DirgeoError
 from ..geometry.edit import Edit
-from .carried.hooks import install
+from .carried.hooks import install_at
 from .carried.interface import set_until
+from .layers import points_of
 
 
 def apply_edit(model: nn.Module, edit: Edit) -> "AppliedEdit":
-    """Edit a stock transformers model, without touching its weights.
+    """Edit a stock transformers decoder, without touching its weights.
 
     Use it in a `with` block, which restores the model on exit. The edit starts with this call, so without
-    a block it stays until the result's `remove()`.
+    a block it stays until the result's `remove()`. On a family that dirgeo does not know, the edit points are
+    found from the model and proved on a few tokens. What cannot be proved is refused, with the reason.
     """
     return AppliedEdit(model, edit)
+
+
+def install(model: nn.Module, edit: Edit) -> ExitStack:
+    """Edit `model` until the result is closed. Unlike `apply_edit`, this lets it be saved unedited."""
+    return ExitStack() if edit.is_none else install_at(model, points_of(model), edit)
 
 
 class AppliedEdit:

@@ -7,13 +7,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from .. import __version__
 from ..errors import DirgeoError
 from ..files import MODEL, check_output_folder, check_writable, staged
 from ..geometry.edit import Edit
-from .carried.carried_code import write_code
+from .card import inherited_from, write_card
+from .carried.carried_code import ENTRY, imported_sources, write_code
 from .carried.guards import EDIT_KEY
-from .carried.modeling_dirgeo import identity, stock_names
-from .loading import check_editable, load_tokenizer, read_config
+from .carried.layers import POINTS_KEY, check_edit, stated_points
+from .carried.modeling_dirgeo import edited_name, identity
+from .layers import points_of
+from .loading import check_editable, load_model, load_tokenizer, read_config
 from .model_files import find_file, read_json, weight_files
 
 TOKENIZER_FILES = (
@@ -25,6 +29,8 @@ TOKENIZER_FILES = (
     "vocab.txt",
 )
 CONFIGS = ("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json")
+# What earlier releases carried, and this one does not.
+_RETIRED_CODE = {"continuous_batching.py", "decoding.py", "handover.py", "peft_defaults.py"}
 
 
 def attach_edit(folder: str | Path, edit: Edit) -> None:
@@ -35,11 +41,26 @@ def attach_edit(folder: str | Path, edit: Edit) -> None:
     if edit.is_none:
         return
     folder = Path(folder).absolute()  # never the name of a model on the Hub
-    model_type = check_editable(folder, edit).model_type
+    _attach(folder, *_edited_config(folder, edit))
+
+
+def _edited_config(path_or_name: str | Path, edit: Edit) -> tuple[str, dict[str, Any]]:
+    """Return the stock model type, and what `edit` adds to the config. An unknown family is loaded for it."""
+    config = check_editable(path_or_name, edit)
+    if edit.is_none:
+        return config.model_type, {}
+    architecture = edited_name(config.model_type)
+    entries = {**identity(config.model_type), "architectures": [architecture], EDIT_KEY: edit.to_dict()}
+    if stated_points(config) is None:
+        points = points_of(load_model(path_or_name))
+        check_edit(config, edit, points)
+        entries[POINTS_KEY] = points.to_dict()
+    return config.model_type, entries
+
+
+def _attach(folder: Path, model_type: str, entries: dict[str, Any]) -> None:
     _name_tokenizer_class(folder)
-    write_code(folder)
-    architecture = "Dirgeo" + stock_names(model_type)["AutoModelForCausalLM"]
-    entries = {**identity(model_type), "architectures": [architecture], EDIT_KEY: edit.to_dict()}
+    write_code(folder, model_type)
     _update_json(folder / "config.json", entries)
 
 
@@ -53,7 +74,10 @@ def refresh_code(folder: str | Path) -> Edit:
     if edit.is_none:
         raise DirgeoError(f"{folder} is a stock model, and carries no code. `dirgeo edit` gives it an edit.")
     check_writable(folder / "config.json")
-    write_code(folder)
+    retired = _RETIRED_CODE & imported_sources(folder / f"{ENTRY}.py").keys()
+    write_code(folder, config.model_type)
+    for name in retired:
+        (folder / name).unlink()
     # It may name the user's own classes beside ours.
     auto_map = identity(config.model_type)["auto_map"] | read_json(folder / "config.json").get("auto_map", {})
     _update_json(folder / "config.json", {**identity(config.model_type), "auto_map": auto_map})
@@ -87,7 +111,7 @@ def save_edited(
     """Copy a stock model to `out`, file by file, and attach `edit`. `track` wraps the list of files."""
     out = Path(out)
     check_output_folder(out, overwrite, MODEL, [path_or_name])
-    check_editable(path_or_name, edit)
+    model_type, entries = _edited_config(path_or_name, edit)
     sources = weight_files(path_or_name)
     sources += filter(None, (find_file(path_or_name, name) for name in (*CONFIGS, "LICENSE")))
     tokenizer = load_tokenizer(path_or_name) if has_tokenizer(path_or_name) else None
@@ -97,7 +121,19 @@ def save_edited(
             shutil.copyfile(source, draft / source.name)
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
-        attach_edit(draft, edit)
+        if not edit.is_none:
+            _attach(draft, model_type, entries)
+            about = f"Made by dirgeo {__version__} from a stock model, whose weights are unchanged."
+            is_servable = not entries.get(POINTS_KEY, {}).get("is_found")
+            write_card(
+                draft,
+                f"Edited {model_type} model",
+                about,
+                edit,
+                inherited_from(path_or_name),
+                (),
+                is_servable,
+            )
 
 
 def has_tokenizer(path_or_name: str | Path) -> bool:

@@ -1,10 +1,12 @@
 """Read a stock or an edited model with the installed package. A folder's own code is never run."""
 
+import re
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import (
@@ -18,17 +20,18 @@ from transformers import (
 
 from ..checkpoints.locate import TEXT_TRACKER
 from ..errors import DirgeoError, explaining
-from ..families import EDIT_POINTS
 from ..geometry.edit import NONE, Edit
+from ..quiet import quiet_transformers
 from ..tokenizer import read_tokenizer
 from .carried.guards import EDIT_KEY
-from .carried.layers import EDITED_PREFIX, check_edit
-from .carried.modeling_dirgeo import edited_classes, identity, stock_names
+from .carried.layers import EDITED_PREFIX, POINTS_KEY, check_edit
+from .carried.modeling_dirgeo import CAUSAL, edited_classes, identity, stock_architecture
+from .model_files import COMPILED, refuse_unread, tensor_names
 
 
 def read_config(path_or_name: str | Path) -> tuple[PreTrainedConfig, Edit]:
     """Return the stock architecture's config and the model's edit, which is `none` for a stock model."""
-    stored = _stored_config(path_or_name)
+    stored = stored_config(path_or_name)
     model_type = str(stored.get("model_type"))
     if not model_type.startswith(EDITED_PREFIX):
         if EDIT_KEY in stored:
@@ -36,6 +39,9 @@ def read_config(path_or_name: str | Path) -> tuple[PreTrainedConfig, Edit]:
                 f"{path_or_name} has an edit but the stock model type {model_type!r}, so transformers would "
                 f"run it unedited. Remove {EDIT_KEY!r} from its config.json and use `dirgeo edit`."
             )
+        if stock_type := _type_behind_alias(stored):
+            own = {key: value for key, value in stored.items() if key not in ("model_type", "auto_map")}
+            return _config_from(stock_type, own, path_or_name), Edit(NONE)
         if model_type not in CONFIG_MAPPING:
             raise DirgeoError(
                 f"{path_or_name} has the model type {model_type!r}, which transformers does not know. "
@@ -44,12 +50,35 @@ def read_config(path_or_name: str | Path) -> tuple[PreTrainedConfig, Edit]:
         with _reading("config", path_or_name):
             return AutoConfig.from_pretrained(str(path_or_name), trust_remote_code=False), Edit(NONE)
     edit = Edit.from_dict(stored.pop(EDIT_KEY, {}))
-    if (model_type := model_type.removeprefix(EDITED_PREFIX)) not in EDIT_POINTS:
-        raise DirgeoError(f"{path_or_name} is an edited {model_type!r} model. Upgrade dirgeo to read it.")
-    settings = {key: value for key, value in stored.items() if key not in identity(model_type)}
-    settings["architectures"] = [stock_names(model_type)["AutoModelForCausalLM"]]
+    if (model_type := model_type.removeprefix(EDITED_PREFIX)) not in CONFIG_MAPPING:
+        raise DirgeoError(
+            f"{path_or_name} is an edited {model_type!r} model. Upgrade dirgeo and transformers to read it."
+        )
+    settings = {key: value for key, value in stored.items() if key not in (*identity(model_type), POINTS_KEY)}
+    settings["architectures"] = [stock_architecture(model_type)]
+    return _config_from(model_type, settings, path_or_name), edit
+
+
+def _config_from(model_type: str, settings: dict[str, Any], path_or_name: str | Path) -> PreTrainedConfig:
     with _reading("config", path_or_name):
-        return CONFIG_MAPPING[model_type].from_dict(settings, name_or_path=str(path_or_name)), edit
+        return CONFIG_MAPPING[model_type].from_dict(settings, name_or_path=str(path_or_name))
+
+
+def _type_behind_alias(stored: dict[str, Any]) -> str | None:
+    """Return the model type that a config's own is another name for, as Kimi K2's is for DeepSeek-V3's.
+
+    transformers lists some of these names. For the others, `architectures` names one of its classes.
+    """
+    stated = str(stored.get("model_type"))
+    if stated.startswith(EDITED_PREFIX):
+        return None
+    if stated in CONFIG_MAPPING:
+        config = CONFIG_MAPPING[stated]
+    else:
+        names = stored.get("architectures")
+        named = getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
+        config = getattr(named, "config_class", None)
+    return config.model_type if config and config.model_type != stated else None
 
 
 def check_editable(path_or_name: str | Path, edit: Edit) -> PreTrainedConfig:
@@ -64,7 +93,7 @@ def check_editable(path_or_name: str | Path, edit: Edit) -> PreTrainedConfig:
     return config
 
 
-def _stored_config(path_or_name: str | Path) -> dict[str, Any]:
+def stored_config(path_or_name: str | Path) -> dict[str, Any]:
     """`config.json` as it is written."""
     path = Path(path_or_name)
     # Hub names have one slash at most and do not begin with a dot.
@@ -88,7 +117,7 @@ def model_class(path_or_name: str | Path) -> type[PreTrainedModel]:
     """Return the class of a stock or an edited causal language model."""
     config, edit = read_config(path_or_name)
     if not edit.is_none:
-        return edited_classes(config.model_type)["AutoModelForCausalLM"]
+        return edited_classes(config.model_type)[CAUSAL]
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise DirgeoError(
             f"{path_or_name} is a {config.model_type} model, which is no causal language model."
@@ -96,8 +125,22 @@ def model_class(path_or_name: str | Path) -> type[PreTrainedModel]:
     return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
-def load_weights(loader: Any, path_or_name: str | Path, dtype: torch.dtype | str | None) -> PreTrainedModel:
-    """Call `loader.from_pretrained`, and refuse a model that lacks weights."""
+def check_weights(path_or_name: str | Path) -> None:
+    """Refuse what `load_model` would, and keep no weights. A quantized model is judged only on loading."""
+    if not getattr(read_config(path_or_name)[0], "quantization_config", None):
+        with quiet_transformers():
+            load_weights(model_class(path_or_name), path_or_name, None, device_map="meta", use_kernels=False)
+
+
+def load_weights(
+    loader: Any, path_or_name: str | Path, dtype: torch.dtype | str | None, whole: bool = True, **options: Any
+) -> PreTrainedModel:
+    """Call `loader.from_pretrained`. Refuse a model that lacks weights or, if `whole`, leaves some unread."""
+    if any(COMPILED in name for name in tensor_names(path_or_name)):
+        options["key_mapping"] = {f"^{re.escape(COMPILED)}": "", re.escape(f".{COMPILED}"): "."}
+    config, edit = read_config(path_or_name)
+    if edit.is_none and loader.config_class not in config.sub_configs.values():
+        options["config"] = config  # the class would read the file as its own family's
     with _reading("weights", path_or_name):
         model, found = loader.from_pretrained(
             str(path_or_name),
@@ -105,6 +148,7 @@ def load_weights(loader: Any, path_or_name: str | Path, dtype: torch.dtype | str
             trust_remote_code=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so as to name them below
+            **options,
         )
     # transformers would fill these with random numbers.
     if lacking := sorted({*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}):
@@ -112,6 +156,8 @@ def load_weights(loader: Any, path_or_name: str | Path, dtype: torch.dtype | str
             f"{path_or_name} has no weights of the right shape for {lacking[0]} ({len(lacking)} in all). "
             "Check that its config.json and its weights belong together."
         )
+    if whole:
+        refuse_unread(path_or_name, found["unexpected_keys"])
     return model
 
 

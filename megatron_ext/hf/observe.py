@@ -13,15 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..errors import DirgeoError
 from ..geometry.attention import own
 from ..geometry.projection import Diagonal
 from ..geometry.torch_attention import by_head, torch_kernel
 from ..geometry.torch_passes import self_attention_weight, widen
-from .carried.interface import pass_to_attention, route_attention
-from .carried.layer_edit import Arguments, BranchTap
-from .carried.layers import find_decoder
+from .carried.interface import offer_watch, route_attention
+from .carried.layer_edit import Arguments, BranchTap, stream_in, stream_out
 from .carried.masks import Mask
-from .carried.value_sites import attention_weights
+from .carried.value_sites import Softmax, weighted
+from .layers import find_decoder
 
 
 @dataclass(frozen=True)
@@ -56,19 +57,29 @@ def observe(
 ) -> Iterator[None]:
     """Call back from every layer while the block lasts. `on_attention` costs a second attention pass."""
     decoder, points = find_decoder(model)
+    hybrid = points.recurrent and f"its layer {points.recurrent[0]} has no softmax attention"
+    if (
+        obstacle := hybrid
+        or (on_attention and points.value_obstacle)
+        or (on_update and points.residual_obstacle)
+    ):
+        raise DirgeoError(
+            f"dirgeo cannot measure the layers of this {decoder.config.model_type} model: {obstacle}."
+        )
     with ExitStack() as undo:
         if on_attention:
             route_attention(decoder.config, undo)
-        for index, layer in enumerate(getattr(decoder, points.layers)):
+        for index, layer in enumerate(decoder.get_submodule(points.layers)):
             if on_attention:
-                hook = partial(_offer_watch, partial(_report_attention, on_attention, index))
+                hook = partial(offer_watch, partial(_report_attention, on_attention, index))
                 attention = layer.get_submodule(points.attention)
                 undo.enter_context(attention.register_forward_pre_hook(hook, with_kwargs=True))
             if on_update:
                 for part, branch in ("attention", points.attention_branch), ("mlp", points.mlp_branch):
                     tap = BranchTap(partial(_report_update, on_update, index, part))
                     tap.attach(layer, branch, undo, first=True)
-                undo.enter_context(layer.register_forward_hook(partial(_report_block, on_update, index)))
+                on_block = partial(_report_block, on_update, index)
+                undo.enter_context(layer.register_forward_hook(on_block, with_kwargs=True))
         yield
 
 
@@ -79,16 +90,16 @@ def _report_update(
 
 
 def _report_block(
-    report: Callable[[Update], None], index: int, layer: nn.Module, args: Arguments, output: Tensor
+    report: Callable[[Update], None],
+    index: int,
+    layer: nn.Module,
+    args: Arguments,
+    kwargs: dict[str, Any],
+    output: Any,
 ) -> None:
-    stream = args[0].to(output.device)
+    output = stream_out(output)
+    stream = stream_in(args, kwargs).to(output.device)
     _report_update(report, index, "block", widen(output) - widen(stream), stream)
-
-
-def _offer_watch(
-    watch: Callable[..., None], attention: nn.Module, args: Arguments, kwargs: dict[str, Any]
-) -> tuple[Arguments, dict[str, Any]]:
-    return args, pass_to_attention(kwargs, dirgeo_watch=watch)
 
 
 def _report_attention(
@@ -98,25 +109,29 @@ def _report_attention(
     key: Tensor,
     value: Tensor,
     mask: Mask,
-    scale: float,
+    softmax: Softmax,
 ) -> None:
     query, key, value = query.detach(), key.detach(), value.detach()
     pieces = []
-    for block in mask.blocks(query.device):
+    for block in mask.blocks(query.device, explicit=not softmax.has_kernel):
         q, k, v = block.take(query, key, value)
-        output, lse, _ = torch_kernel(q, k, scale, block.visible).forward(q, k, v)
-        pieces.append(
-            (output, by_head(own(v, q), q), self_attention_weight(Diagonal(q, own(k, q), lse, scale)))
-        )
+        if block.visible is None or softmax.has_kernel:
+            output, lse, _ = torch_kernel(q, k, softmax.scale, block.visible).forward(q, k, v)
+            self_weight = self_attention_weight(Diagonal(q, own(k, q), lse, softmax.scale))
+        else:
+            output, self_weight = weighted(
+                softmax.weights(q, k, block.visible).detach(), widen(by_head(v, q))
+            )
+        pieces.append((output, by_head(own(v, q), q), self_weight))
     output, own_value, self_weight = (torch.cat(x).transpose(0, 1) for x in zip(*pieces, strict=True))
-    report(Attention(index, output, own_value, self_weight, partial(_whole_map, query, key, mask, scale)))
+    report(Attention(index, output, own_value, self_weight, partial(_whole_map, query, key, mask, softmax)))
 
 
-def _whole_map(query: Tensor, key: Tensor, mask: Mask, scale: float) -> Tensor:
+def _whole_map(query: Tensor, key: Tensor, mask: Mask, softmax: Softmax) -> Tensor:
     weights = widen(query).new_zeros(query.size(1), query.size(2), len(query), len(key))
     for block in mask.blocks(query.device, explicit=True):
         assert block.visible is not None
-        part = attention_weights(query[block.queries], key[block.keys], block.visible, scale)
+        part = softmax.weights(query[block.queries], key[block.keys], block.visible)
         keys = torch.arange(len(key), device=key.device)[block.keys]  # where a key can stand twice
         weights[:, :, block.queries].index_add_(-1, keys, part)
     return weights

@@ -24,8 +24,9 @@ def config_entries(family: ConvertibleFamily, model: Architecture) -> dict[str, 
     return {"model_type": family.model_type, **entries, **family.required}
 
 
-def architecture_of(config: PreTrainedConfig) -> tuple[ConvertibleFamily, Architecture]:
-    if (family := CONVERTIBLE.get(config.model_type)) is None:
+def architecture_of(config: PreTrainedConfig, model_type: str = "") -> tuple[ConvertibleFamily, Architecture]:
+    """`model_type` names the family to read it as, if that is not the config's own."""
+    if (family := CONVERTIBLE.get(model_type or config.model_type)) is None:
         raise DirgeoError(
             f"dirgeo cannot import a model of type {config.model_type!r}, only {', '.join(CONVERTIBLE)}."
         )

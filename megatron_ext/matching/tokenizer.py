@@ -1,4 +1,4 @@
-"""Find the tokenizer that a run was trained with, in the form that encodes text as its training did."""
+"""Find the tokenizer that a run was trained with, in the form that training used, and count its tokens."""
 
 import copy
 import shutil
@@ -10,7 +10,8 @@ from typing import Any
 from transformers import CONFIG_MAPPING, GPT2Tokenizer, PreTrainedTokenizerFast
 
 from ..errors import DirgeoError
-from ..tokenizer import read_tokenizer, resolve_tokenizer
+from ..tokenizer import read_tokenizer, resolve_tokenizer, vocabulary_size
+from .obstacles import NotExportableError
 
 ASSETS = "tokenizer"  # the folder in which Megatron keeps a copy, beside the shards
 NO_TOKENIZER = "none"
@@ -94,3 +95,46 @@ def is_replaced(tokenizer: Any, model_type: str) -> bool:
         tokenizer.save_pretrained(folder)
         loaded = read_tokenizer(folder, config=CONFIG_MAPPING[model_type]())
     return len(loaded) != len(tokenizer) or loaded.encode(PROBE) != tokenizer.encode(PROBE)
+
+
+def tokens_without_rows(tokenizer: Any, rows: int, remedy: str = "") -> list[str]:
+    """Return a note on added tokens that the embedding has no rows for. Refuse if ordinary ones have none.
+
+    Tokens are often added for a later stage, such as chat, and the model is whole without them.
+    """
+    beyond = sorted((number, token) for token, number in tokenizer.get_vocab().items() if number >= rows)
+    if not beyond:
+        return []
+    fault = f"The tokenizer has ids up to {beyond[-1][0]:,}, and the embedding has {rows:,} rows"
+    if not {token for _, token in beyond} <= tokenizer.get_added_vocab().keys():
+        raise NotExportableError(
+            f"{fault}. {remedy}", f"t{fault[1:]}, unless the export is given --tokenizer none"
+        )
+    return [
+        f"{fault}. The model cannot read or write the added tokens from {beyond[0][1]} on. To train them, "
+        "first call resize_token_embeddings on the Hugging Face model."
+    ]
+
+
+def real_vocabulary(arguments: Mapping[str, Any], tokenizer: Any, rows: int) -> tuple[int, list[str]]:
+    """Count the embedding's rows that are tokens and not padding, with notes. A doubtful row is kept."""
+    needed = 0 if tokenizer is None else vocabulary_size(tokenizer)
+    if needed > rows:
+        remedy = "Pass the --tokenizer that the data was made with, or --tokenizer none."
+        return rows, tokens_without_rows(tokenizer, rows, remedy)
+    stated = arguments.get("vocab_size") or 0
+    if arguments.get("tokenizer_type") == NULL and stated:
+        # Older releases, which have no flag for the end token, put it after the stated vocabulary.
+        stated += "null_tokenizer_eod_id" not in arguments
+        return min(rows, max(stated, needed)), []
+    if tokenizer is None:
+        return rows, []
+    multiple = arguments.get("make_vocab_size_divisible_by", 128) * arguments.get(
+        "tensor_model_parallel_size", 1
+    )
+    if stated >= needed or rows - needed < multiple:
+        return min(rows, max(stated, needed)), []
+    return rows, [
+        f"The tokenizer has {needed:,} tokens and the embedding {rows:,} rows, more than padding explains. "
+        "All rows are kept. Check that this is the tokenizer that the data was made with."
+    ]

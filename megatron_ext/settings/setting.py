@@ -10,15 +10,24 @@ from ..geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, VALUE_EXCLUDE_SELF, VAL
 OFF = (None, False)  # 0 equals False, and so counts too
 VALUE, EXCLUDE_SELF = (VALUE_FULL, VALUE_EXCLUDE_SELF), (VALUE_EXCLUDE_SELF,)
 RESIDUAL = (RESIDUAL_ATTN, RESIDUAL_MLP)
-_OTHER_FLAGS = {
-    "layernorm_epsilon": "--norm-epsilon",
-    "layernorm_zero_centered_gamma": "--apply-layernorm-1p",
+LATENT_BETAS = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
+"""Fields of latent attention that Megatron has no flag for -> the argument that the launch takes it from."""
+_FLAG_NAMES = {
+    "layernorm_epsilon": "norm_epsilon",
+    "layernorm_zero_centered_gamma": "apply_layernorm_1p",
+    "wide_residual_num_streams": "wide_residual",
 }
 
 
 def flag_of(name: str) -> str:
     """Spell the flag that sets an argument."""
-    return _OTHER_FLAGS.get(name) or f"--{name.strip('_').replace('_', '-')}"
+    return "--" + (_FLAG_NAMES | LATENT_BETAS).get(name, name).strip("_").replace("_", "-")
+
+
+def latent_betas(arguments: Mapping[str, Any]) -> dict[str, float]:
+    """Return the arguments to add, so that --yarn-beta-fast and --yarn-beta-slow reach latent attention."""
+    given = {name: arguments.get(argument) for name, argument in LATENT_BETAS.items()}
+    return {name: x for name, x in given.items() if x is not None and arguments.get("multi_latent_attention")}
 
 
 class Effect(Enum):

@@ -21,6 +21,7 @@ from ..errors import DirgeoError, listed, refuse_all
 from ..geometry.edit import Edit
 from ..geometry.ramp import Ramp
 from ..mcore.refusals import check_supported
+from ..settings.setting import latent_betas
 from .backend import local_attention_allowed, pick_backend
 from .checks.data import check_data
 from .checks.export import export_forecast
@@ -113,6 +114,7 @@ def _find_start_and_edit(args: Namespace) -> tuple[Start | None, EditPlan]:
 def _complete_arguments(line: CommandLine, edit: Edit, notes: list[str]) -> dict[str, Any] | None:
     """Pick the backend, let Megatron derive the rest, and register the arguments. Return the engine's."""
     args = line.args
+    vars(args).update(latent_betas(vars(args)))
     notes += pick_backend(args, edit)
     with local_attention_allowed(args):
         validate_args(args)

@@ -1,9 +1,16 @@
+import gc
 import shutil
 
 import pytest
 
 from tests.convert.conversions import FAMILIES, save_checkpoint
 from tests.support.training import Trainer
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """A verification collects garbage after each layer, which would walk all that earlier tests imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -1,18 +1,17 @@
-"""Print an export's losses where dirgeo cannot be imported: `losses_alone.py TOKENS SCRATCH FOLDER...`."""
+"""Compute an export's losses where dirgeo cannot be imported: `losses_alone.py TOKENS SCRATCH FOLDER...`."""
 
 import json
-import os
 import sys
 
 tokens, scratch, *folders = sys.argv[1:]
-sys.modules.update(dict.fromkeys(["megatron_ext", "megatron", "triton"]))
-os.environ.update(HF_MODULES_CACHE=f"{scratch}/modules", HF_HUB_OFFLINE="1")
+sys.modules.update(dict.fromkeys(["megatron_ext", "megatron"]))
 
 
 def main():
     import torch
-    from transformers import AutoModelForCausalLM, DynamicCache
+    from transformers import AutoModelForCausalLM, DynamicCache, dynamic_module_utils
 
+    dynamic_module_utils.HF_MODULES_CACHE = f"{scratch}/modules"
     ids = torch.tensor(json.loads(tokens))
 
     def losses(logits):
@@ -33,7 +32,7 @@ def main():
         forms = {"whole": model(ids).logits, "cached": torch.cat(cached, 1), "padded": padded[:, 3:-2]}
         return {name: losses(logits) for name, logits in forms.items()}
 
-    print(json.dumps({folder: measure(folder) for folder in folders}))
+    return {folder: measure(folder) for folder in folders}
 
 
-main()
+LOSSES = main()

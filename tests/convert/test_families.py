@@ -19,10 +19,10 @@ from tests.convert.conversions import (
     save_checkpoint,
 )
 
-# The quick tests have every other family and each site; the slow ones have every pair.
-QUICK = dict(zip(list(FAMILIES)[::2], cycle(reversed(TRAINING_SITES))))
+# The quick tests have each family and each site; the slow ones have every pair.
+QUICK = dict(zip(FAMILIES, cycle(reversed(TRAINING_SITES))))
 PAIRS = [
-    pytest.param(family, site, marks=() if QUICK.get(family) == site else pytest.mark.slow)
+    pytest.param(family, site, marks=() if QUICK[family] == site else pytest.mark.slow)
     for family in FAMILIES
     for site in TRAINING_SITES
 ]
@@ -67,7 +67,7 @@ def slow(*values):
     ("family", "flags"),
     [
         ("gpt2", "--pipeline-model-parallel-size 2"),  # tied
-        slow("qwen2", "--pipeline-model-parallel-size 2 --use-distributed-optimizer --bf16"),  # untied
+        ("qwen2", "--pipeline-model-parallel-size 2 --use-distributed-optimizer --bf16"),  # untied
         ("qwen3_moe", "--expert-model-parallel-size 2 --moe-layer-freq [0,1] --moe-router-pre-softmax"),
         slow("gpt2", "--tensor-model-parallel-size 2 --sequence-parallel"),
         slow("qwen3_moe", "--tensor-model-parallel-size 2 --sequence-parallel --use-distributed-optimizer"),

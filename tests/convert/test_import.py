@@ -28,6 +28,7 @@ from tests.support.hf_models import save_tiny_model, tiny_model
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500000.0, "factor": 32.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 8}
+BETAS = {**YARN, "original_max_position_embeddings": 64, "beta_fast": 1.0, "beta_slow": 0.5}
 # Changes to the tiny models of tests.support.hf_models.
 IMPORTABLE = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": False, "layer_norm_epsilon": 1e-2},
@@ -70,8 +71,10 @@ def test_a_round_trip_changes_nothing(tmp_path, family):
     assert torch.equal(load_model(source)(ids).logits, load_model(tmp_path / "back")(ids).logits)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", IMPORTABLE)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=() if name == "qwen3_moe" else pytest.mark.slow) for name in IMPORTABLE],
+)
 def test_the_printed_flags_build_the_model(train_import, tmp_path, family):
     source = saved_model(tmp_path / "source", family)
     assert import_model(source, tmp_path / "a run", verify=ForkedVerifier()).agreement.difference < 1e-4
@@ -82,7 +85,7 @@ def test_the_printed_flags_build_the_model(train_import, tmp_path, family):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"q_lora_rank": None, "rope_interleave": False, "rms_norm_eps": 1e-2},
+        {"q_lora_rank": None, "rope_interleave": False, "rms_norm_eps": 1e-2, "rope_parameters": BETAS},
         pytest.param({"rope_interleave": False, "n_shared_experts": 0}, marks=pytest.mark.slow),
     ],
     ids=str,
@@ -97,7 +100,6 @@ def test_the_other_forms_of_deepseek(train_import, tmp_path, changes):
     assert config_of(tmp_path / "back")["q_lora_rank"] == changes.get("q_lora_rank", 12)
 
 
-@pytest.mark.slow
 def test_a_published_deepseek_keeps_its_dtypes_and_loses_its_prediction_layer(tmp_path):
     source = saved_model(tmp_path / "source", "deepseek_v3", rms_norm_eps=1e-5)
     weights = {name: x if "e_score" in name else x.bfloat16() for name, x in weights_in(source).items()}
@@ -211,7 +213,7 @@ def test_old_files_in_several_shards(tmp_path, monkeypatch, capsys):
         ("glm4_moe", {"rope_parameters": YARN}, "partial_rotary_factor"),
         ("glm4_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("deepseek_v3", {"topk_group": 3}, "topk_group"),
-        ("deepseek_v3", {"rope_parameters": {**YARN, "beta_fast": 1.0}}, "beta_fast"),
+        ("deepseek_v3", {"rope_parameters": {**YARN, "truncate": False}}, "truncate"),
         ("deepseek_v3", {"attention_bias": True}, "attention_bias"),
         ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok"),
         ("qwen3_moe", {"attention_bias": True}, "attention_bias"),
@@ -230,7 +232,7 @@ def test_what_megatron_cannot_compute_is_named(tmp_path, family, changes, named)
         ("score.weight", torch.ones(2), r"score\.weight \(1 unknown"),
         ("model.norm.weight", None, r"model\.norm\.weight .* is missing"),
         ("model.norm.weight", torch.ones(3), r"of shape \(3,\)"),
-        ("lm_head.weight", torch.ones(257, 24), "tie_word_embeddings"),
+        ("model.layers.3.input_layernorm.weight", torch.ones(24), "num_hidden_layers"),
     ],
 )
 def test_weights_that_do_not_fit_the_config_are_named(tmp_path, name, tensor, message):

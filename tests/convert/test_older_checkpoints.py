@@ -51,8 +51,7 @@ def test_the_defaults_of_older_releases_draw_no_warning(checkpoint, tmp_path):
     assert not RETIRED.keys() & SETTINGS.keys()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("place", ["elsewhere", "run"])
+@pytest.mark.parametrize("place", ["elsewhere", pytest.param("run", marks=pytest.mark.slow)])
 def test_the_advice_to_convert_works_as_it_is_printed(train, tmp_path, place):
     run, converted = tmp_path / "the run", tmp_path / f"the {place}"
     flags = FAMILIES["llama"], "--dirgeo-site value-full --ckpt-format torch"

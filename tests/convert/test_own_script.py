@@ -39,11 +39,7 @@ def as_own_script(edits):
 
 @pytest.mark.parametrize(
     "edits",
-    [
-        [EDIT, EDIT],
-        pytest.param([Edit("none"), Edit("value-full")], marks=pytest.mark.slow),
-        pytest.param([None, Edit("value-full")], marks=pytest.mark.slow),
-    ],
+    [[EDIT, EDIT], [Edit("none"), Edit("value-full")], [None, Edit("value-full")]],
     ids=["one edit", "none in a layer", "a stock layer"],
 )
 def test_the_checkpoint_has_the_edit(train, tmp_path, edits):

@@ -4,8 +4,6 @@ Transformer Engine (TE) is its real Python over the stand-in for its binary.
 """
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -33,6 +31,7 @@ from tests.convert.conversions import (
 )
 from tests.support.layouts import SP
 from tests.support.on_te.releases import CI_RELEASE
+from tests.support.ranks import on_ranks
 
 EDIT = "--dirgeo-site value-full residual-attn residual-mlp --vocab-size 96"  # which needs no padding
 EP = "--expert-model-parallel-size 2"
@@ -75,9 +74,21 @@ def megatrons_tensors(folder):
 
 
 def losses_alone(folders, scratch):
-    command = [sys.executable, "-I", Path(__file__).with_name("losses_alone.py"), json.dumps(TOKENS), scratch]
-    printed = subprocess.run([*command, *folders], check=True, stdout=subprocess.PIPE, cwd=scratch).stdout
-    return {Path(folder): forms for folder, forms in json.loads(printed).items()}
+    """Forked, to save the imports. `test_a_moved_model_needs_only_torch_and_transformers` starts afresh."""
+    arguments = [
+        str(x) for x in (Path(__file__).with_name("losses_alone.py"), json.dumps(TOKENS), scratch, *folders)
+    ]
+
+    def run():
+        import runpy
+        import sys
+
+        sys.argv = arguments
+        for name in [name for name in sys.modules if name.startswith(("megatron_ext.", "megatron."))]:
+            sys.modules[name] = None
+        return runpy.run_path(arguments[0])["LOSSES"]
+
+    return {Path(folder): forms for folder, forms in on_ranks(run)[0].items()}
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import sentencepiece
 from tokenizers import processors
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig, GPT2Tokenizer
 
 from megatron_ext import Edit
 from megatron_ext.convert import import_model
@@ -77,12 +77,26 @@ def test_gpt2_vocabulary_and_merges(checkpoint, tmp_path):
     assert "more than padding explains" in notes[0]
 
 
-def test_a_tokenizer_with_more_tokens_than_the_model_is_refused(checkpoint, tmp_path):
-    tokenizer = byte_tokenizer()
-    tokenizer.add_tokens([f"<{number}>" for number in range(16)])
+def test_a_tokenizer_with_more_ordinary_tokens_than_the_model_is_refused(checkpoint, tmp_path):
+    tokenizer = GPT2Tokenizer({f"t{number}": number for number in range(273)}, [], unk_token="t0")
     tokenizer.save_pretrained(tmp_path / "large")
-    with pytest.raises(DirgeoError, match="ids up to 272"):
+    with pytest.raises(DirgeoError, match=r"ids up to 27.*--tokenizer none"):
         export(checkpoint, tmp_path / "out", tokenizer=str(tmp_path / "large"), verify=False)
+    export(checkpoint, tmp_path / "out", tokenizer="none", verify=False)
+
+
+def test_added_tokens_that_have_no_rows_pass_every_stage_with_a_warning(train, tmp_path, monkeypatch):
+    tiny_model("llama", vocab_size=384).save_pretrained(source := tmp_path / "source")
+    (tokenizer := byte_tokenizer()).add_tokens([f"<{number}>" for number in range(257, 386)])
+    tokenizer.save_pretrained(source)
+    (note,) = import_model(source, tmp_path / "start", verify=False).notes
+    assert "added tokens from <384> on" in note
+    monkeypatch.setattr("tests.support.training.TINY", IMPORTED_RUN)
+    flags = "--dirgeo-site value-full --save-interval 1 --save", tmp_path / "run"
+    log = train((tmp_path / "start/flags.txt").read_text(), *flags).log
+    assert "export: as Llama, but the tokenizer's last added tokens have no rows" in log
+    assert export(tmp_path / "run", tmp_path / "out", verify=False).notes == [note]
+    assert (config_of(tmp_path / "out")["vocab_size"], len(load_tokenizer(tmp_path / "out"))) == (384, 386)
 
 
 def test_no_family_but_qwen2_replaces_a_tokenizer():
@@ -200,7 +214,6 @@ def test_generation_stops_at_the_token_that_ended_the_runs_documents(checkpoint,
     assert "other ids" in ends(tmp_path / "chat")[1][0]
 
 
-@pytest.mark.slow
 def test_what_an_imported_model_brought_comes_back_after_two_launches(train, tmp_path, monkeypatch):
     source, run = adding("<s> $A", tmp_path / "source"), tmp_path / "run"
     ids = {"bos_token_id": 257, "eos_token_id": [256, 9], "pad_token_id": 8}

@@ -10,9 +10,9 @@ EDIT = Edit(["value-exclude-self", "residual-mlp"], 0.25, 0.9, layers="1:")
 CLOSE = {"atol": 1e-4, "rtol": 0}
 
 
-def saved_with_reference(folder, family="llama", edit=EDIT):
+def saved_with_reference(folder, family="llama", edit=EDIT, **changes):
     """Return the stock model and its densely edited copy."""
-    model = save_tiny_model(folder, family)
+    model = save_tiny_model(folder, family, **changes)
     attach_edit(folder, edit)
     return model, densely_edited(model, edit)
 

@@ -97,7 +97,8 @@ def test_the_remedy_of_passing_another_edit_at_load_works(tmp_path):
 def test_refresh_replaces_the_code_and_nothing_else(tmp_path, capsys):
     expected = save_edited_model(folder := tmp_path / "model")
     before = {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.iterdir()}
-    (folder / "hooks.py").write_text("raise SystemExit('old')")
+    (folder / "hooks.py").write_text("from .handover import Handover\nraise SystemExit('old')")
+    (folder / "handover.py").write_text("# An earlier release carried this.")
     (folder / "vllm_edit.py").unlink()
     assert main(["refresh", str(folder), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["edit"] == EDIT.to_dict()

@@ -47,7 +47,6 @@ def test_read_config_returns_the_stock_config(family, tmp_path):
     assert (type(config), config.to_dict(), edit) == (type(stock), stock.to_dict(), EDIT)
 
 
-@pytest.mark.slow
 def test_a_moved_model_needs_only_torch_and_transformers(tmp_path):
     expected = save_edited_model(tmp_path / "made", "qwen3_moe")
     moved = shutil.move(tmp_path / "made", tmp_path / "moved v1.0")
@@ -65,6 +64,11 @@ def test_the_carried_code_is_flat_python_3_10_with_the_packages_own_mathematics(
     for text in carried.values():
         ast.parse(text, feature_version=(3, 10))
     assert all(path.is_file() for path in tmp_path.iterdir())
+    package = Path(geometry.__file__).parents[1]
+    own = {path.name for path in package.glob("hf/carried/*.py")} - {"__init__.py"}
+    shared = {path.name for path in package.glob("geometry/*.py")} | {"errors.py", "formats.py"}
+    assert own <= carried.keys() <= own | shared | {"edit_points.py", "families.py"}
+    assert [family for family in FAMILIES if repr(family) in carried["families.py"]] == ["llama"]
 
 
 @pytest.mark.parametrize(
@@ -84,7 +88,7 @@ def test_auto_classes_give_the_edit_or_refuse(tmp_path):
     with pytest.raises(ValueError, match="trust_remote_code"):
         AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
     with pytest.raises(ValueError, match="Unrecognized configuration class"):
-        remote(folder, transformers.AutoModelForTokenClassification)
+        remote(folder, transformers.AutoModelForMaskedLM)
     with pytest.raises(ValueError, match="this model is edited"):
         transformers.LlamaForCausalLM(remote(folder, AutoConfig))
     model = remote(folder)
@@ -195,5 +199,5 @@ def test_other_folders_are_refused(tmp_path):
     save_tiny_model(tmp_path)
     weights = tmp_path / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
-    with pytest.raises(DirgeoError, match="Cannot read the weights"):
+    with pytest.raises(DirgeoError, match="is truncated or damaged"):
         load_model(tmp_path)

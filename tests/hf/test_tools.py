@@ -10,7 +10,7 @@ import transformers
 import trl
 from torch.testing import assert_close
 
-from megatron_ext import Edit
+from megatron_ext import DirgeoError, Edit
 from megatron_ext.families import FAMILIES
 from megatron_ext.hf import apply_edit, load_tokenizer
 from tests.hf.exports import CLOSE, EDIT, remote, saved_with_reference
@@ -18,6 +18,11 @@ from tests.support.hf_models import densely_edited, tiny_model, tokens
 
 EVERYTHING = Edit(["value-full", "residual-attn", "residual-mlp"])
 slow = pytest.mark.slow
+# Compiling takes time by the layer.
+TWO_LAYERS = {
+    "llama": {"num_hidden_layers": 2},
+    "qwen2": {"num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"]},
+}
 
 
 def assert_edited(actual, expected, unedited):
@@ -43,6 +48,24 @@ def test_lora_with_its_default_targets_trains_saves_loads_and_merges(tmp_path, f
     stock.load_state_dict((merged := remote(tmp_path / "merged")).state_dict())
     assert_edited(model(ids).logits, densely_edited(stock, EDIT)(ids).logits, stock(ids).logits)
     assert_close(merged(ids).logits, model(ids).logits, **CLOSE)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "deepseek_v3"])
+def test_one_lora_config_trains_the_same_tensors_as_on_the_stock_model(tmp_path, family):
+    stock, _ = saved_with_reference(tmp_path, family)
+    named = ["w1", "w2", "w3"] if family == "mixtral" else ["gate_proj", "up_proj", "down_proj"]
+    for targets in "all-linear", ["o_proj", *named], rf".*\.({'|'.join(named)})":
+        trained = []
+        for model in copy.deepcopy(stock), remote(tmp_path):
+            adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets))
+            trained.append({name: x.shape for name, x in adapted.named_parameters() if x.requires_grad})
+        assert trained[0] == trained[1] and any(".experts." in name for name in trained[1])
+
+
+def test_peft_still_loses_its_default_targets_on_a_stock_mixture():
+    """Once this fails, delete `_keep_default_lora_targets`."""
+    with pytest.raises(ValueError, match="No `target_modules` passed"):
+        peft.get_peft_model(tiny_model("mixtral"), peft.LoraConfig())
 
 
 DOCUMENTS = [row[:length].tolist() for row, length in zip(tokens(12, 4), [5, 11, 3, 9], strict=True)]
@@ -107,6 +130,62 @@ def test_a_classifier(tmp_path, family):
     assert_edited(model(ids).logits, expected, unedited)
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
+@pytest.mark.parametrize("task", ["TokenClassification", "QuestionAnswering"])
+@torch.no_grad()
+def test_the_stock_models_other_heads(tmp_path, family, task):
+    stock, reference = saved_with_reference(tmp_path / "model", family)
+    first = remote(tmp_path / "model", auto := getattr(transformers, f"AutoModelFor{task}"))
+    if first.base_model_prefix != stock.base_model_prefix:  # then the stock head misses these weights too
+        first.base_model.load_state_dict(stock.base_model.state_dict())
+    first.save_pretrained(tmp_path / "head")
+    model, seen = remote(tmp_path / "head", auto), []
+    model.base_model.register_forward_hook(lambda *call: seen.append(call[2][0]))
+    model(tokens())
+    assert_edited(seen[0], *(x.base_model(tokens())[0] for x in (reference, stock)))
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids, mask=None):
+        return self.model(ids, attention_mask=mask, use_cache=False).logits
+
+
+@slow
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("edit", [EDIT, EVERYTHING], ids=["exclude-self", "full"])
+def test_an_onnx_graph_is_right_at_another_length(tmp_path, edit, masked):
+    import onnxruntime
+
+    stock, reference = saved_with_reference(tmp_path, "qwen2", edit, **TWO_LAYERS["qwen2"])
+    short, ids = tokens(4), tokens(13, batch=3)
+    mask = (torch.arange(13) >= 3 * masked).long().expand_as(ids)
+    example = (short, torch.ones_like(short))[: 1 + masked]
+    shapes = [{0: "batch", 1: "tokens"}] * len(example)
+    torch.onnx.export(
+        Logits(remote(tmp_path)).eval(), example, tmp_path / "graph.onnx", dynamic_shapes=shapes
+    )
+    session = onnxruntime.InferenceSession(tmp_path / "graph.onnx")
+    given = {
+        x.name: value.contiguous().numpy()
+        for x, value in zip(session.get_inputs(), (ids, mask), strict=False)
+    }
+    outputs = torch.tensor(session.run(None, given)[0]), *(Logits(x)(ids, mask) for x in (reference, stock))
+    assert_edited(*(x[mask == 1] for x in outputs))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_export_that_would_be_wrong_is_refused(tmp_path):
+    model = Logits(tiny_model("llama", num_hidden_layers=1))
+    with apply_edit(model, Edit("value-exclude-self")), pytest.raises(DirgeoError, match="dynamo=True"):
+        torch.onnx.export(model, (tokens(),), tmp_path / "graph.onnx", dynamo=False)
+    with apply_edit(model, Edit("drop-diagonal")), pytest.raises(DirgeoError, match="cannot be exported"):
+        torch.export.export(model, (tokens(),))
+
+
 def continued(model, prompts):
     """Greedy tokens and their log-probabilities, with prompts that are split between steps."""
     generation = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1)
@@ -149,7 +228,7 @@ def test_continuous_batching_inside_apply_edit_leaves_a_stock_model():
     ("family", "edit", "backend"),
     [
         ("qwen2", EDIT, "aot_eager"),
-        pytest.param("llama", EVERYTHING, "eager", marks=slow),
+        ("llama", EVERYTHING, "eager"),
         pytest.param("llama", EVERYTHING, "inductor", marks=slow),
         pytest.param("gpt2", Edit("value-exclude-self", scope="joint"), "inductor", marks=slow),
         pytest.param("deepseek_v3", EVERYTHING, "eager", marks=slow),
@@ -159,7 +238,7 @@ def test_continuous_batching_inside_apply_edit_leaves_a_stock_model():
 )
 def test_a_whole_graph_gives_the_logits_and_gradients_on_a_padded_batch(tmp_path, family, edit, backend):
     torch.compiler.reset()
-    stock, reference = saved_with_reference(tmp_path, family, edit)
+    stock, reference = saved_with_reference(tmp_path, family, edit, **TWO_LAYERS.get(family, {}))
     model, ids = (
         remote(tmp_path, experts_implementation="batched_mm" if "deepseek" in family else None),
         tokens(),
@@ -184,7 +263,7 @@ def test_a_whole_graph_gives_the_logits_and_gradients_on_a_padded_batch(tmp_path
 @torch.no_grad()
 def test_one_whole_graph_decodes_every_step_from_a_static_cache(tmp_path, edit):
     torch.compiler.reset()
-    stock, reference = saved_with_reference(tmp_path, "llama", edit)
+    stock, reference = saved_with_reference(tmp_path, "llama", edit, **TWO_LAYERS["llama"])
     model, ids, graphs = remote(tmp_path), tokens(), []
     step = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     cache = transformers.StaticCache(config=model.config, max_cache_len=20)

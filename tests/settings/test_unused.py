@@ -95,3 +95,20 @@ def test_the_lists_name_only_what_megatron_has(flags):
     assert advised - flags.keys() == {"--deepspeed"}
     hidden = {key for key in (*TRANSLATED, *NEEDLESS, *REPLACED) if key in flags}
     assert hidden == {"--batch-size", "--warmup", "--model-parallel-size", "--checkpoint-activations"}
+
+
+def test_every_flag_that_a_warning_advises_exists_and_is_accepted(flags):
+    """In a run with nothing on, and in one with latent attention, which refuses other kinds of positions."""
+    wrong = set()
+    for given in {}, {"multi_latent_attention": True}, {"multi_latent_attention": True, "rope_type": "rope"}:
+        arguments = defaultdict(lambda: None, given)
+        for name in set(flags.values()):
+            reason = why_unused(name, arguments) or ""
+            for flag in re.findall(r"--[\w-]+", reason):
+                if (
+                    flag not in flags
+                    or flags[flag] in REFUSED
+                    or (given and flag == "--position-embedding-type")
+                ):
+                    wrong.add(reason)
+    assert not wrong

@@ -21,7 +21,7 @@ from transformers import (
 from ...compat.without_gpu.libraries import unpinned_without_accelerator
 from ...errors import DirgeoError
 from ...geometry.edit import Edit
-from ...hf.carried.hooks import install
+from ...hf.apply import install
 from .wanda import input_widths
 
 # For these llmcompressor knows which layers to rescale. On any other it would only round.

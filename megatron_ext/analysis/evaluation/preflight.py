@@ -60,16 +60,26 @@ def build_requests(suite: Suite, settings: Settings) -> list[Instance]:
 def check_requests_fit(
     requests: list[Instance], name: str | Path, tokenizer: PreTrainedTokenizerBase
 ) -> None:
-    context = resolve_max_length(read_config(name)[0], tokenizer, default=HARNESS_CONTEXT)
+    config = read_config(name)[0]
+    context, rows = (
+        resolve_max_length(config, tokenizer, default=HARNESS_CONTEXT),
+        config.get_text_config().vocab_size,
+    )
+    without_rows = [token for token, number in tokenizer.get_added_vocab().items() if number >= rows]
     for request in requests:
-        for fault in _faults(request, tokenizer, context):
+        for fault in _faults(request, tokenizer, context, without_rows):
             raise DirgeoError(
                 f"{name} cannot score example {request.doc_id} of {request.task_name}: {fault}. "
                 "Change the task, or take it out of --tasks."
             )
 
 
-def _faults(request: Instance, tokenizer: PreTrainedTokenizerBase, context: int) -> Iterator[str]:
+def _faults(
+    request: Instance, tokenizer: PreTrainedTokenizerBase, context: int, without_rows: list[str]
+) -> Iterator[str]:
+    for token in without_rows:
+        if any(token in text for text in request.args if isinstance(text, str)):
+            yield f"it has the added token {token}, for which the model's embedding has no row"
     if request.request_type == "generate_until":
         wanted = normalize_gen_kwargs(request.args[1], HARNESS_NEW_TOKENS)["max_gen_toks"]
         if wanted >= context:

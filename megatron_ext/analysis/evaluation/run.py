@@ -13,8 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from ...errors import DirgeoError
 from ...geometry.edit import NONE, Edit
 from ...hf import apply_edit, load_model, load_tokenizer, read_config
-from ...hf.loading import check_editable
-from ...hf.model_files import weight_files
+from ...hf.loading import check_editable, check_weights
 from ...precision import true_fp32
 from ...versions import version_of
 from .harness import TransformersBackend, score_model, seed_like_the_harness
@@ -105,16 +104,18 @@ def _check_model(name: str | Path, edits: Sequence[Edit]) -> PreTrainedTokenizer
         if not edit.is_none:
             check_editable(name, edit)
     tokenizer, rows = load_tokenizer(name), read_config(name)[0].get_text_config().vocab_size
-    if tokenizer.vocab_size > rows:
+    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    # Other added tokens are refused only where a task uses them.
+    if max(tokenizer.vocab_size - 1, start or 0, *tokenizer.encode("")) >= rows:
         raise DirgeoError(
-            f"The tokenizer of {name} has {tokenizer.vocab_size} tokens and the model has {rows}. "
+            f"The tokenizer of {name} has {len(tokenizer)} tokens and the model has {rows}. "
             "Save the tokenizer that it was trained with into it."
         )
-    if tokenizer.bos_token_id is None and tokenizer.eos_token_id is None:
+    if start is None:
         raise DirgeoError(
             f"The tokenizer of {name} has no end token. Set eos_token in tokenizer_config.json."
         )
-    weight_files(name)
+    check_weights(name)
     return without_end_token(tokenizer, name)
 
 

@@ -17,7 +17,7 @@ from ...data.documents import Documents
 from ...errors import DirgeoError
 from ...files import check_output_folder
 from ...hf import load_model, load_tokenizer, read_config
-from ...hf.layers import edit_points_of
+from ...hf.carried.layers import check_decoder
 from ...versions import version_of
 from . import console
 from .model_flags import device_and_dtype
@@ -35,7 +35,7 @@ class AnalysisRun:
         check_output_folder(self.output, args.overwrite, REPORT)
         self.device, self._dtype = device_and_dtype(args)
         self.config, self.edit = read_config(args.model)
-        edit_points_of(self.config)
+        check_decoder(self.config)
         self.reader = Reader(load_tokenizer(args.model), self.config, args.context)
         self.corpus = self._named_corpus() if text_sources(args) else default_text or wikitext()
         self.text = self.reader.text(self.corpus, args.max_tokens)

@@ -8,6 +8,7 @@ from typing import Any
 import transformers
 
 from ...checkpoints.origin import Origin
+from ...hf.card import inherited_from
 from ...hf.model_files import find_file, read_json
 from ...matching.tokenizer import NULL, PROBE
 from ...tokenizer import end_of_document_id
@@ -30,17 +31,18 @@ class Generation:
             self.settings["eos_token_id"] = [*ends, token] if ends else token
 
 
-def origin_of(source: str | Path, config: Any, tokenizer: Any) -> Origin:
+def origin_of(source: str | Path, model_type: str, config: Any, tokenizer: Any) -> Origin:
     """Collect what a model brings to an import beside its weights and its tokenizer's files."""
     path = find_file(source, "generation_config.json")
     roles = {} if tokenizer is None else tokenizer.special_tokens_map
     return Origin(
-        model_type=config.model_type,
+        model_type=model_type,
         ids={name: getattr(config, name, None) for name in _IDS},
         generation=read_json(path) if path else None,
         special_tokens={
             role: [token, tokenizer.convert_tokens_to_ids(token)] for role, token in roles.items()
         },
+        card=inherited_from(source),
     )
 
 

@@ -1,77 +1,102 @@
 """Read a Hugging Face model's weights one at a time, from files that are mapped and not loaded."""
 
 import re
-import zipfile
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 
 from ...errors import DirgeoError
 from ...families.common.architecture import Architecture
 from ...families.common.family import ConvertibleFamily
+from ...families.common.mlp import ExpertMLP
 from ...families.common.weights import Weight
-from ...hf.model_files import weight_files
+from ...hf.fp8 import StoredTensor, stored_tensors
+from ...hf.model_files import of_prediction_layers, refuse_unread
 from ..megatron.shard_reader import DTYPES
 
-# Constants that older releases of transformers saved among the weights.
-_BUFFERS = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)")
+# As transformers 5 holds a mixture in memory, whatever its family's files call these.
+_FUSED = re.compile(r"(.*\.\d+\.)\w+\.experts\.(gate_up|down)_proj")
 
 
 class FamilyReader:
-    """Making one checks that the files hold the model's weights, no more and no fewer."""
+    """Making one checks that the files hold the model's weights, no more and no fewer.
+
+    Where the tensors show that the config is out of date, `model` follows the tensors, and `notes` says so.
+    """
 
     def __init__(
-        self, source: str | Path, family: ConvertibleFamily, model: Architecture, prediction_layers: int = 0
+        self, source: str | Path, config: Any, family: ConvertibleFamily, model: Architecture
     ) -> None:
-        self.family, self.model = family, model
-        weights = family.weights(model)
-        self.tensors = {
-            self._full_name(name): tensor
-            for path in weight_files(source)
-            if path.suffix != ".json"
-            for name, tensor in _mapped(path).items()
-            if tensor.numel() and not _BUFFERS.fullmatch(name)
-        }
-        # Multi-token prediction layers are numbered after the model's own.
-        after = range(model.num_layers, model.num_layers + prediction_layers)
-        starts = tuple(family.base + family.layer.format(layer=layer) for layer in after)
-        self.left_out = [name for name in self.tensors if name.startswith(starts)]
-        for name in self.left_out:
-            del self.tensors[name]
-        (embedding,) = weights[0].names
-        if model.tied_embeddings:
-            self._drop_tied_copy(source, embedding)
-        shapes = {name: shape for w in weights for name, shape in family.shapes(model, w).items()}
-        if unknown := sorted(self.tensors.keys() - shapes.keys()):
-            raise DirgeoError(
-                f"{source} has the tensor {unknown[0]} ({len(unknown)} unknown in all), which a "
-                f"{family.name} language model does not. Merge any adapter, and save the model again."
-            )
+        self.family, self.model, self.notes = family, model, list[str]()
+        stored = stored_tensors(source, config)
+        if config.model_type != family.model_type:
+            stored = _in_the_familys_names(source, config.model_type, stored)
+        if predicting := of_prediction_layers(stored):
+            self.notes.append("The multi-token prediction layers are left out.")
+        self.tensors = {self._full_name(name): x for name, x in stored.items() if name not in predicting}
+        if isinstance(family.mlp, ExpertMLP):
+            self._split_fused_experts(family.mlp)
+        embedding = f"{family.base}{family.embedding}.weight"
+        self._follow_embedding(embedding)
+        weights = family.weights(self.model)
+        shapes = {name: shape for w in weights for name, shape in family.shapes(self.model, w).items()}
+        refuse_unread(source, self.tensors.keys() - shapes.keys())
         for name, shape in shapes.items():
             tensor = self.tensors.get(name)
-            if tensor is None or tensor.shape != shape or tensor.dtype not in DTYPES:
-                found = "missing" if tensor is None else f"{tensor.dtype} of shape {tuple(tensor.shape)}"
+            if tensor is None or tensor.values.shape != shape or tensor.dtype not in DTYPES:
+                found = (
+                    "missing" if tensor is None else f"{tensor.dtype} of shape {tuple(tensor.values.shape)}"
+                )
                 raise DirgeoError(
                     f"{name} in {source} is {found}, and its config calls for 16- or 32-bit floats of shape "
                     f"{shape}. Check that config.json and the weights belong together."
                 )
         self.dtype = self.tensors[embedding].dtype
+        if any(tensor.scales is not None for tensor in self.tensors.values()):
+            self.notes.append(f"The FP8 weights are multiplied by their scales, and stored in {self.dtype}.")
 
     def _full_name(self, name: str) -> str:
         if name in ("lm_head.weight", output := f"{self.family.output_layer}.weight"):
             return output
         return self.family.base + name.removeprefix(self.family.base)  # GPT-2's own files have no prefix
 
-    def _drop_tied_copy(self, source: str | Path, embedding: str) -> None:
-        output = self.tensors.pop(f"{self.family.output_layer}.weight", None)
-        if output is not None and not torch.equal(self.tensors.setdefault(embedding, output), output):
-            raise DirgeoError(
-                f"{source} says tie_word_embeddings, but its output layer differs from its embedding. "
-                "Set that key to false in config.json."
+    def _split_fused_experts(self, mlp: ExpertMLP) -> None:
+        for found in [found for found in map(_FUSED.fullmatch, self.tensors) if found]:
+            name, layer, kind = found[0], found[1], found[2]
+            if self.tensors[name].values.dim() != 3:
+                continue
+            fused = self.tensors.pop(name)
+            for expert in range(len(fused.values)):
+                names = (mlp.down if kind == "down" else mlp.up).format(expert=expert).split()
+                parts = fused.expert(expert).chunks(len(names))
+                self.tensors |= {f"{layer}{x}.weight": part for x, part in zip(names, parts, strict=False)}
+            if router := self.tensors.pop(f"{layer}mlp.gate.weight", None):
+                self.tensors[f"{layer}{mlp.router}.weight"] = router
+
+    def _follow_embedding(self, name: str) -> None:
+        """Resizing a vocabulary and untying the output layer often leave config.json as it was."""
+        output_name = f"{self.family.output_layer}.weight"
+        if self.model.tied_embeddings and (output := self.tensors.get(output_name)):
+            if torch.equal(self.tensors.setdefault(name, output).read(), output.read()):
+                del self.tensors[output_name]
+            else:
+                self.model = replace(self.model, tied_embeddings=False)
+                self.notes.append(
+                    "The config says tie_word_embeddings, but the output layer differs from the embedding. "
+                    "They stay apart."
+                )
+        if name in self.tensors and (rows := len(self.tensors[name].values)) != self.model.vocab_size:
+            self.notes.append(
+                f"The config says vocab_size {self.model.vocab_size:,}, but the embedding has {rows:,} rows. "
+                "All of them are imported."
             )
+            self.model = replace(self.model, vocab_size=rows)
 
     def dtype_of(self, weight: Weight) -> torch.dtype:
         return reduce(torch.promote_types, (self.tensors[name].dtype for name in weight.names))
@@ -80,16 +105,22 @@ class FamilyReader:
         return weight.names[0]
 
     def read(self, weight: Weight) -> Tensor:
-        parts = [self.tensors[name].to(self.dtype_of(weight)) for name in weight.names]
+        parts = [self.tensors[name].read().to(self.dtype_of(weight)) for name in weight.names]
         return self.family.to_megatron(self.model, weight, parts)
 
 
-def _mapped(path: Path) -> dict[str, Tensor]:
-    if path.suffix == ".safetensors":
-        return load_file(path)
-    try:
-        return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
-    except Exception as error:  # torch.load has no one error for a damaged file
-        raise DirgeoError(
-            f"{path} is damaged, or holds more than tensors ({type(error).__name__}). Fetch it again."
-        ) from None
+def _in_the_familys_names(
+    source: str | Path, model_type: str, stored: dict[str, StoredTensor]
+) -> dict[str, StoredTensor]:
+    """Rename the tensors of a model type that runs on another's code, by transformers' own rules."""
+    for rule in get_checkpoint_conversion_mapping(model_type) or ():
+        if isinstance(rule, WeightRenaming):
+            stored = {rule.rename_source_key(name)[0]: tensor for name, tensor in stored.items()}
+        elif fused := next(
+            (x for x in stored if ".experts." not in x and rule.rename_source_key(x)[1]), None
+        ):
+            raise DirgeoError(
+                f"{source} has several tensors fused in {fused}. Load it with AutoModelForCausalLM, and "
+                "import what save_pretrained(FOLDER, save_original_format=False) writes."
+            )
+    return stored

@@ -1,6 +1,11 @@
-"""Name the classes and the modules of a transformers model at which an edit is applied."""
+"""Name the modules of a transformers model at which an edit is applied."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ...errors import DirgeoError
+from ...formats import FOUND_POINTS
 
 
 @dataclass(frozen=True)
@@ -19,12 +24,29 @@ class Branch:
 class EditPoints:
     """The defaults are Llama's."""
 
-    prefix: str
-    """How the names of the family's classes begin. The next three fields are how they end."""
-    head: str = "ForCausalLM"
-    base: str = "Model"
-    config: str = "Config"
     layers: str = "layers"
     attention: str = "self_attn"
     attention_branch: Branch = Branch("input_layernorm", "self_attn")
     mlp_branch: Branch = Branch("post_attention_layernorm", "mlp")
+
+    is_found: bool = False
+    """Whether these were found from a model, and not stated by a family's module."""
+    recurrent: tuple[int, ...] = ()
+    """The layers of a hybrid that have no softmax attention. Only residual-mlp acts there."""
+    value_obstacle: str = ""
+    """Why the value sites could not be proved, if so."""
+    residual_obstacle: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        return FOUND_POINTS.stamp({**asdict(self), "recurrent": list(self.recurrent)})
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "EditPoints":
+        try:
+            fields = FOUND_POINTS.upgrade(stored, "The record of the model's edit points")
+            branches = {name: Branch(**fields[name]) for name in ("attention_branch", "mlp_branch")}
+            return cls(**{**fields, **branches, "recurrent": tuple(fields["recurrent"])})
+        except (KeyError, TypeError):
+            raise DirgeoError(
+                "The model's stored edit points are damaged. Run `dirgeo edit` on the stock model again."
+            ) from None

@@ -19,11 +19,11 @@ from .weights import EMBEDDING, OUTPUT_LAYER, Module, Weight
 
 @dataclass(frozen=True)
 class Family:
-    """A family that `apply_edit` can edit."""
+    """A family whose edit points are known, so that they need not be found from a model."""
 
     name: str
     model_type: str
-    edit_points: EditPoints
+    edit_points: EditPoints = field(default_factory=EditPoints)
 
 
 @dataclass(frozen=True, kw_only=True)

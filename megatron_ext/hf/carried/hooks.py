@@ -1,5 +1,6 @@
 """Put an edit into a whole model, under transformers or under vLLM."""
 
+import copy
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -7,40 +8,60 @@ from typing import Any
 from torch import nn
 
 from ...errors import DirgeoError
-from ...geometry.edit import Edit
-from .continuous_batching import allow_continuous_batching
-from .interface import route_attention, set_until
+from ...families.common.edit_points import EditPoints
+from ...geometry.edit import RESIDUAL_MLP, Edit
+from .interface import IMPLEMENTATION, route_attention, set_until
 from .layer_edit import Arguments, LayerEdit
-from .layers import check_edit, find_decoder
-from .vllm_edit import install_in_vllm, is_built_by_vllm
+from .layers import POINTS_KEY, check_edit, decoder_at
+from .vllm_edit import IN_TRANSFORMERS, install_in_vllm, is_built_by_vllm
 
 
-def install(model: nn.Module, edit: Edit) -> ExitStack:
+def install_at(model: nn.Module, points: EditPoints, edit: Edit) -> ExitStack:
     """Edit `model` until the result is closed."""
     if edit.is_none:
         return ExitStack()
-    decoder, points = find_decoder(model)
-    check_edit(decoder.config, edit)
+    decoder = decoder_at(model, points)
+    check_edit(decoder.config, edit, points)
     if present := getattr(decoder, "dirgeo_edit", None):
         raise DirgeoError(
             f"The model already has the edit {present}, and edits do not stack. "
             "Start from the unedited model, and name all sites in one Edit."
         )
     with ExitStack() as undo:
-        layers, heads = getattr(decoder, points.layers), decoder.config.num_attention_heads
-        if is_built_by_vllm(decoder.config):
-            install_in_vllm(decoder.config, layers, points, edit)
+        if not is_built_by_vllm(decoder.config):
+            _install_in_transformers(model, decoder, points, edit, undo)
+        elif points.is_found:
+            raise DirgeoError(
+                f"vLLM replaces a layer's modules, and the edit of {decoder.config.model_type} was proved "
+                f"only on transformers' own. {IN_TRANSFORMERS}"
+            )
         else:
-            if edit.value_site:
-                route_attention(decoder.config, undo)
-                allow_continuous_batching(model, undo)
-            edits = [LayerEdit(edit, index, heads) for index in edit.layer_indices(len(layers))]
-            for each in edits:
-                each.attach(layers[each.index], points, undo)
-            undo.enter_context(decoder.register_forward_pre_hook(partial(_begin_pass, edits)))
-            undo.enter_context(decoder.register_forward_pre_hook(_keep_documents_apart, with_kwargs=True))
+            install_in_vllm(decoder.config, decoder.get_submodule(points.layers), points, edit)
         set_until(undo, decoder, "dirgeo_edit", edit)
+        set_until(undo, decoder, POINTS_KEY, points)
         return undo.pop_all()
+
+
+def _install_in_transformers(
+    model: nn.Module, decoder: Any, points: EditPoints, edit: Edit, undo: ExitStack
+) -> None:
+    layers, heads = decoder.get_submodule(points.layers), decoder.config.num_attention_heads
+    if edit.value_site:
+        route_attention(decoder.config, undo)
+        attending = (layer for index, layer in enumerate(layers) if index not in points.recurrent)
+        _allow_continuous_batching(
+            model, [layer.get_submodule(points.attention) for layer in attending], undo
+        )
+    edits = []
+    for index in edit.layer_indices(len(layers)):
+        if index not in points.recurrent:
+            edits.append(LayerEdit(edit, index, heads))
+        elif RESIDUAL_MLP in edit.sites:
+            edits.append(LayerEdit(Edit(RESIDUAL_MLP, edit.parallel_scale, edit.perp_scale), index, heads))
+    for each in edits:
+        each.attach(layers[each.index], points, undo)
+    undo.enter_context(decoder.register_forward_pre_hook(partial(_begin_pass, edits)))
+    undo.enter_context(decoder.register_forward_pre_hook(_keep_documents_apart, with_kwargs=True))
 
 
 def _begin_pass(edits: list[LayerEdit], decoder: nn.Module, args: Arguments) -> None:
@@ -59,3 +80,36 @@ def _keep_documents_apart(
     if kwargs.get("cu_seq_lens_q") is None or has_cache:
         return None
     return args, {**kwargs, "use_cache": False}
+
+
+def _allow_continuous_batching(model: nn.Module, attentions: list[nn.Module], undo: ExitStack) -> None:
+    """Let `generate_batch` run, which accepts only transformers' own attention implementations.
+
+    While it runs, the model's config therefore names `sdpa`, whose masks it builds, and the attention modules
+    have a copy of the config that still names ours.
+    """
+    for attention in attentions:
+        undo.callback(setattr, attention, "config", attention.config)
+    for part in model.modules():
+        if hasattr(type(part), "init_continuous_batching"):
+            set_until(undo, part, "init_continuous_batching", _Starter(part, attentions))
+            set_until(undo, part, "_supports_flash_attn", False)  # or a 16-bit model would be switched to it
+
+
+class _Starter:
+    def __init__(self, model: Any, attentions: list[nn.Module]) -> None:
+        self.model, self.attentions = model, attentions
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        config = self.model.config
+        routed: Any = copy.copy(config.get_text_config())
+        routed._attn_implementation = IMPLEMENTATION
+        for attention in self.attentions:
+            attention.config = routed
+        with ExitStack() as on_error:
+            on_error.callback(setattr, config.get_text_config(), "_attn_implementation", IMPLEMENTATION)
+            config.get_text_config()._attn_implementation = "sdpa"
+            manager = type(self.model).init_continuous_batching(self.model, *args, **kwargs)
+            on_error.pop_all()
+        manager._original_attn_impl = IMPLEMENTATION  # which it puts back when it stops
+        return manager

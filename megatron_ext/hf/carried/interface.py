@@ -12,9 +12,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from ...errors import DirgeoError
 from ...geometry.edit import Edit
 from ...geometry.projection import Projection
-from .decoding import can_decode, decode
 from .masks import Mask, as_mask, describe_mask, paged_mask
-from .value_sites import attend
+from .value_sites import Softmax, attend, can_decode, decode
 
 # The table is global, and each saved model brings its own copy of this module, perhaps of another release.
 IMPLEMENTATION = f"dirgeo_{zlib.crc32(__name__.encode()):08x}"
@@ -50,16 +49,23 @@ def pass_to_attention(kwargs: dict[str, Any], **extra: Any) -> dict[str, Any]:
     return {**kwargs, **extra}
 
 
+def offer_watch(
+    watch: Callable[..., None], attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """As a pre-hook of an attention module, have `watch` called with what its attention is given."""
+    return args, pass_to_attention(kwargs, dirgeo_watch=watch)
+
+
 def _attention(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Mask | Tensor | None,
-    scaling: float,
+    scaling: float | None = None,
     dropout: float = 0.0,
     dirgeo_take_edit: Callable[[int], tuple[Edit, Projection]] | None = None,
-    dirgeo_watch: Callable[[Tensor, Tensor, Tensor, Mask, float], None] | None = None,
+    dirgeo_watch: Callable[[Tensor, Tensor, Tensor, Mask, Softmax], None] | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     if kwargs.get("output_attentions"):
@@ -78,15 +84,18 @@ def _attention(
             "Continuous batching with a value edit needs transformers 5.27 or later. Upgrade it."
         )
     edit, projection = dirgeo_take_edit(query.size(1)) if dirgeo_take_edit else (None, None)
-    if edit and projection and not (dirgeo_watch or dropout) and can_decode(query, key, value, mask, edit):
-        return decode(query, key, value, mask, scaling, edit, projection), None
+    scale = query.size(-1) ** -0.5 if scaling is None else scaling
+    softmax = Softmax(scale, kwargs.get("softcap"), kwargs.get("s_aux"))
+    is_plain = softmax.has_kernel and not (dirgeo_watch or dropout)
+    if edit and projection and is_plain and can_decode(query, key, value, mask, edit):
+        return decode(query, key, value, mask, scale, edit, projection), None
     # Under autocast, rotary embeddings and norms leave the three in different dtypes.
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     query, key, value = (x.to(dtype).permute(2, 0, 1, 3) for x in (query, key, value))
     if dirgeo_watch:
-        dirgeo_watch(query, key, value, mask, scaling)
-    return attend(query, key, value, mask, scaling, dropout, edit).transpose(0, 1), None
+        dirgeo_watch(query, key, value, mask, softmax)
+    return attend(query, key, value, mask, softmax, dropout, edit).transpose(0, 1).contiguous(), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -3,10 +3,12 @@
 Hooks are methods of small objects, never closures, so that a copied or pickled model has its own.
 """
 
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...errors import DirgeoError
@@ -15,10 +17,56 @@ from ...geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, Edit
 from ...geometry.functional import edit_residual
 from ...geometry.projection import Projection
 from ...geometry.selection import ALL
-from .handover import Handover
 from .interface import pass_to_attention
 
 Arguments = tuple[Any, ...]
+
+
+def stream_in(args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """Return the hidden states that a module is called with, or None."""
+    return args[0] if args else kwargs.get("hidden_states")
+
+
+def stream_out(output: Any) -> Any:
+    return output[0] if isinstance(output, (tuple, list)) else output
+
+
+class _PerThread(threading.local):
+    value: Any = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+
+class Handover:
+    """Servers and DataParallel run one model in several threads, so each thread has its own value.
+
+    torch.compile loses writes to a thread's storage, but follows plain attributes. After a graph break, one
+    hook can be compiled while the other is not, so each side can also read what the other left.
+    """
+
+    def __init__(self) -> None:
+        self._own = _PerThread()
+        self._from_eager: Any = None
+        self._from_compiled: Any = None
+
+    def put(self, value: Any) -> None:
+        if torch.compiler.is_compiling():
+            self._from_compiled = value
+        else:
+            self._own.value = self._from_eager = value
+
+    def take(self) -> Any:
+        """Return the value and forget it, or return None if there is none."""
+        value, self._from_compiled = self._from_compiled, None
+        if not torch.compiler.is_compiling():
+            value, self._own.value = self._own.value if value is None else value, None
+        elif value is None:
+            value = self._from_eager
+        else:
+            return value
+        self._from_eager = None
+        return value
 
 
 class BranchTap:
@@ -37,7 +85,7 @@ class BranchTap:
             undo.enter_context(end.register_forward_hook(self._after_end, prepend=first))
 
     def _keep_stream(self, start: nn.Module, args: Arguments, kwargs: dict[str, Any]) -> None:
-        self.stream.put(args[0] if args else kwargs["hidden_states"])
+        self.stream.put(stream_in(args, kwargs))
 
     def _before_dropout(self, dropout: nn.Module, args: Arguments) -> Tensor:
         return self._visited(args[0])

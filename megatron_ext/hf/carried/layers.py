@@ -1,4 +1,6 @@
-"""Find the layers of a transformers model, and check that the model can take an edit."""
+"""Locate the layers of a transformers model by its edit points, and check that it can take an edit."""
+
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -6,45 +8,69 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from ...errors import DirgeoError
 from ...families import EDIT_POINTS
 from ...families.common.edit_points import EditPoints
-from ...geometry.edit import Edit
+from ...geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, Edit
 from ...geometry.selection import ALL
 
 EDITED_PREFIX = "dirgeo_"
 """An edited model's `model_type` is this, then the stock one."""
+POINTS_KEY = "dirgeo_edit_points"
+"""In the config of a saved model whose points were found, and on the decoder of any edited model."""
 
 
-def edit_points_of(config: PreTrainedConfig) -> EditPoints:
-    if (model_type := config.model_type.removeprefix(EDITED_PREFIX)) not in EDIT_POINTS:
-        raise DirgeoError(
-            f"dirgeo cannot edit a model of type {model_type!r}. It supports {', '.join(EDIT_POINTS)}."
-        )
-    if getattr(config, "add_cross_attention", False):
-        raise DirgeoError("dirgeo cannot edit a model with cross-attention. Use a decoder-only model.")
-    return EDIT_POINTS[model_type]
+def stated_points(config: PreTrainedConfig) -> EditPoints | None:
+    """Return the points that the config or the family's module states, if either does."""
+    if (stored := getattr(config, POINTS_KEY, None)) is not None:
+        return EditPoints.from_dict(stored)
+    return EDIT_POINTS.get(config.model_type.removeprefix(EDITED_PREFIX))
 
 
-def check_edit(config: PreTrainedConfig, edit: Edit) -> None:
-    """Refuse an edit that a model with this config cannot take, before any weights are read."""
+def cannot_edit(config: PreTrainedConfig, reason: str, where: str = "") -> DirgeoError:
+    model_type = config.model_type.removeprefix(EDITED_PREFIX)
+    return DirgeoError(f"dirgeo cannot edit this model of type {model_type!r}{where}: {reason}.")
+
+
+def check_decoder(config: PreTrainedConfig) -> None:
+    """Refuse a model that its config alone rules out."""
+    if getattr(config, "add_cross_attention", False) or config.is_encoder_decoder:
+        raise cannot_edit(config, "it has cross-attention. Use a decoder-only model")
+    for name in ("num_hidden_layers", "num_attention_heads"):
+        if not isinstance(getattr(config.get_text_config(), name, None), int):
+            raise cannot_edit(config, f"its config has no {name}, so it is no stack of attention layers")
+
+
+def check_edit(config: PreTrainedConfig, edit: Edit, points: EditPoints | None = None) -> None:
+    """Refuse an edit that a model cannot take. Without `points`, go by its config alone."""
     if edit.is_none:
         return
-    edit_points_of(config)
-    edit.layer_indices(config.get_text_config().num_hidden_layers)
+    check_decoder(config)
+    layers = edit.layer_indices(config.get_text_config().num_hidden_layers)
     edit.head_indices(config.get_text_config().num_attention_heads)
     if edit.heads != ALL and not edit.value_site:
         raise DirgeoError(
             f"{edit.sites[0]} acts after the heads are mixed. Choose heads at a value site only."
         )
+    if points is None:
+        return
+    for site in edit.sites:
+        is_residual = site in (RESIDUAL_ATTN, RESIDUAL_MLP)
+        if obstacle := points.residual_obstacle if is_residual else points.value_obstacle:
+            raise cannot_edit(config, obstacle, f" at {site}")
+        if site != RESIDUAL_MLP and set(layers) <= set(points.recurrent):
+            raise cannot_edit(config, f"layers {edit.layers} have no softmax attention", f" at {site}")
 
 
-def find_decoder(model: nn.Module) -> tuple[PreTrainedModel, EditPoints]:
-    """The module that holds the text layers, under any head or wrapper."""
-    parts: list[PreTrainedModel] = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
-    if not parts:
-        raise DirgeoError(f"Expected a transformers model, not {type(model).__name__}.")
-    points, text_config = edit_points_of(parts[0].config), parts[0].config.get_text_config()
+def parts_of(model: nn.Module) -> list[Any]:
+    """List the transformers models in `model`, the outermost first."""
+    if parts := [part for part in model.modules() if isinstance(part, PreTrainedModel)]:
+        return parts
+    raise DirgeoError(f"Expected a transformers model, not {type(model).__name__}.")
+
+
+def decoder_at(model: nn.Module, points: EditPoints) -> PreTrainedModel:
+    """Return the module that holds the text layers, under any head or wrapper."""
+    parts = parts_of(model)
+    text_type = parts[0].config.get_text_config().model_type
     for part in parts:
-        if points.layers in dict(part.named_children()) and part.config.model_type == text_config.model_type:
-            return part, points
-    raise DirgeoError(
-        f"{type(model).__name__} is not built like {points.prefix}. Load it with the stock class."
-    )
+        if part.config.model_type == text_type and points.layers in dict(part.named_modules()):
+            return part
+    raise DirgeoError(f"{type(model).__name__} has no {points.layers!r}. Load it with the stock class.")

@@ -106,11 +106,19 @@ def describe_mask(
     **options: Any,
 ) -> Mask:
     """Stand in for `sdpa_mask`, which transformers calls once in each forward pass."""
+    if torch.jit.is_tracing():
+        raise DirgeoError(
+            "A trace of a value edit would hold for one length and one mask only. Use torch.export, or "
+            "torch.onnx.export with dynamo=True."
+        )
     if isinstance(attention_mask, Mask):  # `generate` makes it ahead of the pass for a static cache
         return attention_mask
     options.update(kv_offset=kv_offset, attention_mask=attention_mask, allow_is_bidirectional_skip=False)
     is_whole = q_length == 1 or torch.compiler.is_compiling()
-    if is_whole and (isinstance(q_offset, Tensor) or not allow_is_causal_skip):
+    # An exported graph must serve every length, so it can have no loop over blocks.
+    if is_whole and (
+        isinstance(q_offset, Tensor) or not allow_is_causal_skip or torch.compiler.is_exporting()
+    ):
         return _whole_mask(q_length, q_offset, options)
     position = (
         int(q_offset) if isinstance(q_offset, Tensor) else q_offset
@@ -121,7 +129,8 @@ def describe_mask(
         and attention_mask.size(1) >= end
         and bool(attention_mask[:, :end].all())
     )
-    if allow_is_causal_skip and unpadded and (local_size is None or end - kv_offset <= local_size):
+    # `local_size` may be a chunk's, whose start a full cache has passed.
+    if allow_is_causal_skip and unpadded and (local_size is None or end <= local_size):
         return Mask(q_length, position - kv_offset)
     if is_whole:
         return _whole_mask(q_length, position, options)
@@ -146,6 +155,8 @@ def as_mask(given: Mask | Tensor | None, queries: int, keys: int) -> Mask:
     """Also accept a 4-D mask that the caller made, for queries that are the last tokens."""
     if isinstance(given, Mask):
         return given
+    if given is None and torch.compiler.is_exporting():
+        return Mask(queries, 0, visible=causal_mask(queries, keys, torch.device("cpu"))[None, None])
     if given is None:
         return Mask(queries, keys - queries)
     visible = given == 0 if given.is_floating_point() else given.bool()

@@ -11,70 +11,151 @@ from transformers.utils.versions import require_version
 require_version("transformers>=5.17", "This model's code needs it: pip install 'transformers>=5.17'")
 
 import os
+import sys
+from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
-from transformers.conversion_mapping import (
-    get_checkpoint_conversion_mapping,
-    register_checkpoint_conversion_mapping,
-)
+from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, conversion_mapping
 from transformers.modeling_layers import GenericForSequenceClassification
 
-from ...families import EDIT_POINTS
+from ...errors import DirgeoError
 from .carried_code import ENTRY, write_code
 from .guards import BUILDING, EDIT_KEY, STOCK_CLASS_GUARDS, ConfigWatch, building_edited, check_config_entry
-from .hooks import install
-from .layers import EDITED_PREFIX, find_decoder
-from .peft_defaults import share_peft_defaults
+from .hooks import install_at
+from .layers import EDITED_PREFIX, POINTS_KEY, decoder_at, stated_points
 from .vllm_edit import is_built_by_vllm
 
+CAUSAL, _CLASSIFIER = "AutoModelForCausalLM", "AutoModelForSequenceClassification"
+_WITH_IMAGES = "AutoModelForImageTextToText"
+_HEADS = {
+    "AutoModel": "MODEL_MAPPING",
+    CAUSAL: "MODEL_FOR_CAUSAL_LM_MAPPING",
+    _CLASSIFIER: "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+    "AutoModelForTokenClassification": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",
+    "AutoModelForQuestionAnswering": "MODEL_FOR_QUESTION_ANSWERING_MAPPING",
+    "AutoModelForMultipleChoice": "MODEL_FOR_MULTIPLE_CHOICE_MAPPING",
+    _WITH_IMAGES: "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
+}
+_PEFT_CONVERSION = "peft.utils.transformers_weight_conversion"
+# For a family that PEFT does not list: queries and values. The last two are latent attention's.
+_LORA_TARGETS = ["q_proj", "v_proj", "q_b_proj", "kv_b_proj"]
 
-def stock_names(model_type: str) -> dict[str, str]:
-    """Name the family's classes in transformers, by the auto class that loads each."""
-    points = EDIT_POINTS[model_type]
-    endings = {"AutoConfig": points.config, "AutoModel": points.base, "AutoModelForCausalLM": points.head}
-    endings["AutoModelForSequenceClassification"] = points.base.replace("Model", "ForSequenceClassification")
-    return {auto: points.prefix + ending for auto, ending in endings.items()}
+
+@cache
+def _stock_classes(model_type: str) -> dict[str, Any]:
+    """Return the family's classes in transformers, by the auto class that loads each."""
+    config = transformers.CONFIG_MAPPING[model_type]
+    found = {auto: getattr(transformers, table).get(config, None) for auto, table in _HEADS.items()}
+    found = {auto: head[0] if isinstance(head, tuple) else head for auto, head in found.items()}
+    parts = config.sub_configs.values()
+    # Some heads of a model with images take only the text's part of the config, which has no edit.
+    heads = {auto: head for auto, head in found.items() if head and head.config_class not in parts}
+    if not (causal := heads.get(CAUSAL) or heads.get(_WITH_IMAGES)):
+        raise DirgeoError(
+            f"transformers has no causal language model for the whole config of {model_type!r}, so it cannot "
+            "be saved with an edit. Use apply_edit on the loaded model."
+        )
+    base = heads.get("AutoModel")
+    if base and _CLASSIFIER not in heads:
+        name = base.__name__.removesuffix("Model") + "ForSequenceClassification"
+        parents = GenericForSequenceClassification, *base.__bases__
+        heads[_CLASSIFIER] = type(name, parents, {"__module__": base.__module__})
+    return {"AutoConfig": config, **heads, CAUSAL: causal}
+
+
+def stock_architecture(model_type: str) -> str:
+    return _stock_classes(model_type)[CAUSAL].__name__
+
+
+def edited_name(model_type: str, auto: str = CAUSAL) -> str:
+    classes = _stock_classes(model_type)
+    config, stock = classes["AutoConfig"], classes[auto]
+    # Some families have only a config of their own, and run on the classes of another.
+    is_borrowed = getattr(stock, "config_class", config) is not config
+    return "Dirgeo" + config.__name__ * is_borrowed + stock.__name__
 
 
 def identity(model_type: str) -> dict[str, Any]:
     """Return the entries of `config.json` that lead transformers here, for a stock `model_type`."""
-    auto_map = {auto: f"{ENTRY}.Dirgeo{name}" for auto, name in stock_names(model_type).items()}
+    auto_map = {auto: f"{ENTRY}.{edited_name(model_type, auto)}" for auto in _stock_classes(model_type)}
     return {"model_type": EDITED_PREFIX + model_type, "auto_map": auto_map, **STOCK_CLASS_GUARDS}
 
 
 @cache
 def edited_classes(model_type: str) -> dict[str, Any]:
-    """Make one family's classes. That is done on demand, so that loading one does not import them all."""
-    names = stock_names(model_type)
-    config_class = _config_class(getattr(transformers, names.pop("AutoConfig")))
-    base = getattr(transformers, names["AutoModel"])
-    models = {auto: _model_class(_stock_class(name, base), config_class) for auto, name in names.items()}
-    AutoModel.register(config_class, models["AutoModel"], exist_ok=True)  # a classifier builds its base so
+    """Make one family's classes, by the auto class that loads each."""
+    heads = dict(_stock_classes(model_type))
+    config_class = _config_class(heads.pop("AutoConfig"))
+    edited = {x: _model_class(x, config_class, edited_name(model_type, auto)) for auto, x in heads.items()}
+    if "AutoModel" in heads:  # other heads build their base by it
+        AutoModel.register(config_class, edited[heads["AutoModel"]], exist_ok=True)
     # transformers finds by these names how stored tensors map to modules: a mixture's experts, for one.
-    renamed = {model_type: config_class.model_type} | {name: f"Dirgeo{name}" for name in names.values()}
-    for stock, edited in renamed.items():
-        if mapping := get_checkpoint_conversion_mapping(stock):
-            register_checkpoint_conversion_mapping(edited, mapping, overwrite=True)
-    return {"AutoConfig": config_class, **models}
+    renamed = {model_type: config_class.model_type} | {x.__name__: edited[x].__name__ for x in edited}
+    for stock, ours in renamed.items():
+        if mapping := conversion_mapping.get_checkpoint_conversion_mapping(stock):
+            conversion_mapping.register_checkpoint_conversion_mapping(ours, mapping, overwrite=True)
+    _share_expert_targets(model_type, config_class.model_type)
+    return {"AutoConfig": config_class, **{auto: edited[stock] for auto, stock in heads.items()}}
 
 
 def __getattr__(name: str) -> type:
-    for model_type in EDIT_POINTS:
-        for auto, stock in stock_names(model_type).items():
-            if name == f"Dirgeo{stock}":
-                return edited_classes(model_type)[auto]
+    stock_name = name.removeprefix("Dirgeo")
+    its_config, its_base = (
+        stock_name.partition("Config")[0] + "Config",
+        stock_name.replace("ForSequenceClassification", "Model"),
+    )
+    for candidate in (its_config, stock_name, its_base):
+        if stock_name != name and (stock := getattr(transformers, candidate, None)):
+            for edited in edited_classes(getattr(stock, "config_class", stock).model_type).values():
+                if edited.__name__ == name:
+                    return edited
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-def _stock_class(name: str, base: type) -> Any:
-    """Return transformers' class, or for a family that has no classifier make the usual one."""
-    if hasattr(transformers, name):
-        return getattr(transformers, name)
-    return type(name, (GenericForSequenceClassification, *base.__bases__), {"__module__": base.__module__})
+def _share_expert_targets(stock: str, edited: str) -> None:
+    """Let PEFT turn a LoRA's targets into the fused experts' tensors, which it does by the model type.
+
+    It copies transformers' table when it is first used, which may be before or after this.
+    """
+    if conversion_mapping.get_checkpoint_conversion_mapping(stock):
+        for owner in (conversion_mapping, sys.modules.get(_PEFT_CONVERSION)):
+            if owner is not None:
+                table = owner._MODEL_TO_CONVERSION_PATTERN
+                table[edited] = table.get(stock, stock)
+
+
+def _share_peft_defaults(stock: str, edited: str) -> None:
+    """Add the edited type to PEFT's tables, if PEFT has been imported."""
+    for name, table in getattr(sys.modules.get("peft.utils.constants"), "__dict__", {}).items():
+        if name.startswith("TRANSFORMERS_MODELS_TO_") and stock in table:
+            table.setdefault(edited, table[stock])
+        elif name == "TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING":
+            table.setdefault(edited, _LORA_TARGETS)
+    if "peft" in sys.modules:
+        _keep_default_lora_targets()
+
+
+@cache
+def _keep_default_lora_targets() -> None:
+    """Let a `LoraConfig` that names no targets get the default ones on an edited mixture.
+
+    Upstream: PEFT's conversion for fused experts turns `target_modules=None` into an empty set, and then
+    finds nothing to train. This patch is not in `compat/`, because a saved model needs it.
+    """
+    with suppress(ImportError):  # a PEFT from before fused experts
+        module: Any = import_module(_PEFT_CONVERSION)
+        convert = module.convert_peft_config_for_transformers
+
+        def convert_named_targets(peft_config: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+            named = (getattr(peft_config, name, None) for name in ("target_modules", "target_parameters"))
+            if any(named) or not hasattr(getattr(model, "config", None), EDIT_KEY):
+                convert(peft_config, model, *args, **kwargs)
+
+        module.convert_peft_config_for_transformers = convert_named_targets
 
 
 def _config_class(stock: type[PreTrainedConfig]) -> type[PreTrainedConfig]:
@@ -87,14 +168,14 @@ def _config_class(stock: type[PreTrainedConfig]) -> type[PreTrainedConfig]:
 
         def to_dict(self) -> dict[str, Any]:
             # PEFT calls this just before it looks up its defaults, and may be imported after the model.
-            share_peft_defaults(stock.model_type, self.model_type)
+            _share_peft_defaults(stock.model_type, self.model_type)
             entries = super().to_dict() | identity(stock.model_type)
             entries.pop(BUILDING, None)
             return entries
 
         def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
             Path(save_directory).mkdir(parents=True, exist_ok=True)
-            write_code(Path(save_directory))
+            write_code(Path(save_directory), stock.model_type)
             super().save_pretrained(save_directory, *args, **kwargs)
 
     Edited.__name__ = Edited.__qualname__ = f"Dirgeo{stock.__name__}"
@@ -102,18 +183,22 @@ def _config_class(stock: type[PreTrainedConfig]) -> type[PreTrainedConfig]:
 
 
 def _model_class(
-    stock: type[PreTrainedModel], edited_config: type[PreTrainedConfig]
+    stock: type[PreTrainedModel], edited_config: type[PreTrainedConfig], name: str
 ) -> type[PreTrainedModel]:
     class Edited(stock):
         config_class = edited_config
 
-        def __init__(self, config: PreTrainedConfig) -> None:
-            watch = ConfigWatch(getattr(config, EDIT_KEY, {}))
+        def __init__(self, config: PreTrainedConfig, *args: Any, **kwargs: Any) -> None:
+            watch, points = ConfigWatch(getattr(config, EDIT_KEY, {})), stated_points(config)
+            if points is None:
+                raise DirgeoError(
+                    f"The config lacks {POINTS_KEY}. Run `dirgeo edit` on the stock model again."
+                )
             with building_edited(config):
-                super().__init__(config)
+                super().__init__(config, *args, **kwargs)
             self.dirgeo_watch = watch
-            if not hasattr(find_decoder(self)[0], EDIT_KEY):  # a classifier's base has it already
-                install(self, watch.edit)
+            if not hasattr(decoder_at(self, points), EDIT_KEY):  # a classifier's base has it already
+                install_at(self, points, watch.edit)
             if not is_built_by_vllm(config):
                 self.base_model.register_forward_pre_hook(watch.before_forward)
 
@@ -122,9 +207,14 @@ def _model_class(
             return super().save_pretrained(*args, **kwargs)
 
         @classmethod
+        def is_custom_code(cls) -> bool:
+            # For custom code transformers skips parts of `_init_weights`, which also fill unsaved buffers.
+            return False
+
+        @classmethod
         def _can_set_experts_implementation(cls) -> bool:
             # transformers answers by reading the source of the class's module, and would loop over experts.
             return stock._can_set_experts_implementation()
 
-    Edited.__name__ = Edited.__qualname__ = f"Dirgeo{stock.__name__}"
+    Edited.__name__ = Edited.__qualname__ = name
     return Edited

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...families.common.architecture import TANH_GELU, Architecture, Yarn
 from ...families.common.config_rules import refuse
-from ...settings.setting import flag_of
+from ...settings.setting import LATENT_BETAS, flag_of
 
 # (activation, gated) -> arguments. Megatron's fused GELU is the tanh form.
 _ACTIVATIONS: dict[tuple[str, bool], dict[str, bool]] = {
@@ -28,6 +28,7 @@ _OF_EXPERTS = (
     *("moe_router_group_topk", "moe_router_topk_scaling_factor", "moe_router_enable_expert_bias"),
 )
 _OF_LATENTS = ("multi_latent_attention", "q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim")
+_SEVERAL_WORDS = ("moe_aux_loss_coeff", "moe_router_load_balancing_type")
 # Arguments that are on unless a flag turns them off.
 _OFF_FLAGS = {
     "add_bias_linear": "--disable-bias-linear",
@@ -110,12 +111,15 @@ def _latent(model: Architecture) -> dict[str, Any]:
         refuse("rope_type", "llama3" if model.rope_scaling_factor else "linear", "YaRN in latent attention")
     plain = Yarn(1.0, 4096)
     yarn = model.yarn or plain
-    for key in ("beta_fast", "beta_slow", "truncate"):
-        if getattr(yarn, key) != getattr(plain, key):
-            refuse(key, getattr(yarn, key), f"{getattr(plain, key)} in latent attention")
+    if not yarn.truncate:
+        refuse("truncate", False, "True in latent attention")
+    betas = {
+        name: getattr(yarn, name) for name in LATENT_BETAS if getattr(yarn, name) != getattr(plain, name)
+    }
     return {
         **{name: getattr(model, name) for name in _OF_LATENTS},
         **_yarn_scales(yarn),
+        **betas,
         "v_head_dim": model.kv_channels,
         "dirgeo_no_query_norm": model.no_query_norm,
         "rope_type": "yarn",
@@ -155,6 +159,8 @@ def flags_for(arguments: Mapping[str, Any]) -> list[str]:
             words += [] if value else [_OFF_FLAGS[name]]
         elif isinstance(value, bool):
             words += [flag] if value else []
+        elif name in _SEVERAL_WORDS and isinstance(value, list):
+            words += [flag, *map(str, value)]
         elif isinstance(value, tuple | list):
             joined = ",".join(map(str, value))
             words += [flag, f"[{joined}]" if isinstance(value, list) else joined]

@@ -12,7 +12,7 @@ from ...geometry.edit import Edit
 from ...matching.choice import match_family
 from ...matching.obstacles import NotExportableError
 from ...matching.saved_settings import SavedSettings
-from ...matching.tokenizer import as_trained, find_tokenizer
+from ...matching.tokenizer import as_trained, find_tokenizer, tokens_without_rows
 
 
 def export_forecast(args: Namespace, run: PretrainConfigContainer, edit: Edit, origin: Origin | None) -> str:
@@ -28,6 +28,8 @@ def export_forecast(args: Namespace, run: PretrainConfigContainer, edit: Edit, o
         tokenizer = None
         conditions.append("if the export is given the tokenizer in Hugging Face's form (--tokenizer)")
     try:
+        if tokenizer and args.padded_vocab_size and tokens_without_rows(tokenizer, args.padded_vocab_size):
+            conditions.append("but the tokenizer's last added tokens have no rows in the embedding")
         match = match_family(
             SavedSettings(vars(args), model_config),
             vocab_size=1,  # Megatron has not counted it yet, and no family minds it

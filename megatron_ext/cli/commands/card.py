@@ -1,0 +1,57 @@
+"""Add scores, a licence or a base model to a model's card, in place.
+
+The rest of the card stays as it is, so you can also edit it by hand.
+"""
+
+import argparse
+from dataclasses import asdict
+from pathlib import Path
+
+from ...errors import DirgeoError
+from ..shared import console
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", type=Path, help="the folder of a model")
+    add("--scores", type=Path, metavar="FILE", help="what `dirgeo eval --output` wrote")
+    add("--scored-as", metavar="NAME", help="the model's name in FILE, if it has moved since")
+    add("--license", metavar="ID", help="by its name on the Hub, such as apache-2.0")
+    add("--base-model", metavar="NAME", help="the model on the Hub that training started from")
+
+
+def run(args: argparse.Namespace) -> None:
+    entries = {key: value for key in ("license", "base_model") if (value := getattr(args, key))}
+    if not (entries or args.scores):
+        raise DirgeoError("There is nothing to add. Pass --scores, --license or --base-model.")
+
+    from ...analysis.evaluation import Evaluation
+    from ...hf import read_config
+    from ...hf.card import CARD, CardScore, amend_card
+
+    edit, scores = read_config(args.model.absolute())[1], []
+    if args.scores:
+        rows, name = Evaluation.load(args.scores).rows, Path(args.scored_as or args.model).resolve()
+        # A row with a step is of a run's checkpoint, and one with another edit is of another function.
+        own = [row for row in rows if row.edit == edit and row.step is None]
+        if not (row := next((row for row in own if Path(row.model).resolve() == name), None)):
+            remedy = (
+                f"If it is one of {', '.join(x.model for x in own)}, say which with --scored-as"
+                if own
+                else ""
+            )
+            raise DirgeoError(
+                f"{args.scores} has no scores of {args.scored_as or args.model} with its edit {edit}. "
+                f"{remedy or 'Run `dirgeo eval` on it'}."
+            )
+        scores = [
+            CardScore(task, x.metric, x.value, x.stderr, x.shots, x.count) for task, x in row.scores.items()
+        ]
+    header = amend_card(args.model, entries, scores)
+    shown = {"card": args.model / CARD, **{key: header.get(key) for key in ("base_model", "license")}}
+    if args.json:
+        console.print_json({**shown, "scores": [asdict(score) for score in scores]})
+    else:
+        console.print_table(
+            [*shown, "scores added"], [[*(x or "not stated" for x in shown.values()), len(scores)]]
+        )

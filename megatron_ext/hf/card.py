@@ -1,0 +1,148 @@
+"""Write and amend a model card, the README.md that the Hub shows.
+
+A card names no path of the machine that made the model, since cards get published.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from textwrap import indent
+from typing import Any
+
+import yaml
+from huggingface_hub import CardData, RepoCard
+
+from ..errors import DirgeoError, explaining
+from ..files import staged
+from ..geometry.edit import Edit
+from .model_files import find_file
+
+CARD = "README.md"
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+_SCORES = re.compile(r"\n## Scores\n.*?(?=\n## |\Z)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class CardScore:
+    task: str
+    metric: str
+    value: float
+    stderr: float | None
+    shots: int
+    examples: int
+
+
+def inherited_from(source: str | Path) -> dict[str, Any]:
+    """Return the card's entries for a model made from `source`: its base model and its licence.
+
+    A folder does not tell its name on the Hub. One that dirgeo made passes its own base model on.
+    """
+    path = find_file(source, CARD)
+    try:
+        stated = _read(path)[0] if path else {}
+    except DirgeoError:  # the weights are no worse for a damaged card
+        stated = {}
+    entries = {key: stated[key] for key in _LICENCE_KEYS if isinstance(stated.get(key), str)}
+    if not Path(source).exists():
+        return {"base_model": str(source), **entries}
+    is_ours = "dirgeo" in (stated.get("tags") or ()) and "base_model" in stated
+    return {"base_model": stated["base_model"], **entries} if is_ours else entries
+
+
+def write_card(
+    folder: Path,
+    title: str,
+    about: str,
+    edit: Edit,
+    inherited: Mapping[str, Any],
+    notes: Sequence[str] = (),
+    is_servable: bool = True,
+) -> None:
+    """`about` says how the model was made. `is_servable` is False for a family that vLLM cannot edit."""
+    option = "" if edit.is_none else ", trust_remote_code=True"
+    text = f"""
+# {title}
+
+{about}
+
+```python
+from transformers import AutoModelForCausalLM
+
+model = AutoModelForCausalLM.from_pretrained("path/to/this/folder"{option})
+```
+
+## Runtimes
+
+{_runtimes(edit, is_servable)}
+"""
+    if notes:  # indented as code, because a note can quote a name from the checkpoint
+        text += "\n## Notes from the export\n\n" + indent("\n".join(notes), "    ") + "\n"
+    entries = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["dirgeo"]}
+    _write(folder, {**entries, **inherited}, text)
+
+
+def _runtimes(edit: Edit, is_servable: bool) -> str:
+    if edit.is_none:
+        return "The model has no edit, so any runtime that knows its family can run it."
+    serves = is_servable and not edit.is_for_analysis_only
+    return f"""\
+The model carries the edit `{edit}`, which the code in this folder applies.
+
+| Runtime | Runs it |
+|---|---|
+| transformers 5.17 or later, with PEFT and TRL | Yes, with `trust_remote_code=True`. dirgeo is not needed |
+| vLLM | {"Yes: `vllm serve path/to/this/folder --trust-remote-code`" if serves else "No"} |
+| llama.cpp and Ollama | No. The converter to GGUF refuses the model |
+| Any other that has its own code for the family | No. The weights alone are another model |"""
+
+
+def amend_card(folder: Path, entries: Mapping[str, Any], scores: Sequence[CardScore] = ()) -> dict[str, Any]:
+    """Set entries of the card's header, and replace its scores if any are given. Return the header."""
+    header, text = _read(folder / CARD) if (folder / CARD).exists() else ({}, "")
+    if "license" in entries:
+        header = {key: value for key, value in header.items() if key not in _LICENCE_KEYS}
+    header |= entries
+    if scores:
+        header["model-index"] = [{"name": folder.resolve().name, "results": list(map(_result, scores))}]
+        table = "\n## Scores\n\n" + _table(scores)
+        text = _SCORES.sub(lambda _: table, text, count=1) if _SCORES.search(text) else text + table
+    _write(folder, header, text)
+    return header
+
+
+def _result(score: CardScore) -> dict[str, Any]:
+    return {
+        "task": {"type": "text-generation"},
+        "dataset": {"name": score.task, "type": score.task, "args": {"num_few_shot": score.shots}},
+        "metrics": [{"type": score.metric, "value": score.value}],
+    }
+
+
+def _table(scores: Sequence[CardScore]) -> str:
+    rows = [("Task", "Metric", "Score", "Standard error", "Shots", "Examples"), ("---",) * 6]
+    for task, metric, value, stderr, shots, examples in map(astuple, scores):
+        error = "" if stderr is None else f"{stderr:.2g}"
+        rows.append((_as_text(task), _as_text(metric), f"{value:.4g}", error, str(shots), f"{examples:,}"))
+    return "Measured with lm-evaluation-harness.\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def _as_text(name: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(name.split()))
+
+
+def _read(path: Path) -> tuple[dict[str, Any], str]:
+    with explaining(
+        f"{path} is not a model card",
+        "Mend its header, or delete it.",
+        (ValueError, TypeError, yaml.YAMLError),
+    ):
+        card = RepoCard(path.read_text(encoding="utf-8"))
+    return card.data.to_dict(), card.text
+
+
+def _write(folder: Path, header: Mapping[str, Any], text: str) -> None:
+    if (path := folder / CARD).is_symlink():  # into the Hub's cache
+        path.unlink()
+    with staged(path, overwrite=True) as draft:
+        draft.write_text(f"---\n{CardData(**header).to_yaml()}\n---\n{text}", encoding="utf-8")

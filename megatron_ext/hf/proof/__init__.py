@@ -1,0 +1,1 @@
+"""Find the edit points of a family that has no module, and prove them by running the model."""
