@@ -8,6 +8,7 @@ import argparse
 import json
 import math
 import os
+import secrets
 import sys
 import time
 from collections import defaultdict
@@ -96,7 +97,9 @@ class RecordWriter:
     def __init__(self, folder: Path, **header: Any) -> None:
         with explaining(f"Cannot write the run's record in {folder}", f"Pass {FLAG} DIR.", (OSError,)):
             folder.mkdir(parents=True, exist_ok=True)
-            self.path = folder / _LAUNCHES.replace("*", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+            self.path = folder / _LAUNCHES.replace(
+                "*", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+            )
             self._file = self.path.open("ab", buffering=0)
         self.write(**RUN_RECORD.stamp({"time": time.time(), **header}))
 
@@ -213,10 +216,10 @@ def _read_launch(path: Path) -> LaunchRecord | None:
     return launch
 
 
-def latest_step(folder: Path) -> tuple[int, int, float] | None:
-    """Return the step, the last step and the loss of the newest launch, reading only its two ends."""
+def latest_step(folder: Path, since: float) -> tuple[int, int, float] | None:
+    """Return the step, the last step and the loss of a launch that has written since that time."""
     path = max(folder.glob(_LAUNCHES), key=lambda path: path.stat().st_mtime, default=None)
-    if path is None:
+    if path is None or path.stat().st_mtime < since:
         return None
     with path.open("rb") as file, suppress(ValueError, KeyError, IndexError):
         file.readline()

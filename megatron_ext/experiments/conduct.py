@@ -12,13 +12,13 @@ from ..files import sole_writer
 from .commands import default_launcher, training_command
 from .comparison.cost import Overheads
 from .comparison.findings import findings_of
-from .comparison.study import Study
+from .comparison.study import Study, check_ignored
 from .flags import Flags
 from .folder import LOG, PLAN
 from .ladder.trend import Target
 from .planning import Experiment, PlannedRun
 from .processes import Observer, is_done, run_commands
-from .runs import read_run, with_plans
+from .runs import read_run, read_runs
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ def conduct(
     experiment: Experiment, launcher: Sequence[str], jobs: int, reporting: Reporting, observer: Observer
 ) -> Findings:
     """Train, score and compare, and write the report into the experiment's folder."""
+    check_ignored(reporting.ignored)
     _check_scoring(experiment.plan()[1], reporting)  # before a folder is made, or a run is trained
     with sole_writer(experiment.output / PLAN):
         planned, notes = experiment.open()
@@ -47,14 +48,13 @@ def conduct(
             observer.note(note)
         launcher = launcher or default_launcher()
         run_commands({run.folder: training_command(launcher, run.flags) for run in waiting}, jobs, observer)
-        runs = [read_run(run.folder) for run in planned]
         if reporting.tasks or reporting.probe:
             from .scores import score_runs  # which loads transformers
 
-            sound = [run for run in runs if not run.has_diverged]
+            sound = [run for x in planned if not (run := read_run(x.folder)).has_diverged]
             score_runs(sound, reporting.tasks, reporting.probe, reporting.scoring, observer.note)
-            runs = [read_run(run.folder) for run in planned]
-        study = Study(with_plans(runs), reporting.overheads, reporting.ignored)
+        # Also the runs that only an earlier command asked for, or fewer seeds would hide one that diverged.
+        study = Study(read_runs([experiment.output]), reporting.overheads, reporting.ignored)
         findings = findings_of(study, reporting.remarks, reporting.target)
         findings.write_into(experiment.output)
     return findings

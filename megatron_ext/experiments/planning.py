@@ -17,13 +17,14 @@ from ..convert.to_megatron import FLAGS_FILE
 from ..edit_flags import FLAGS as EDIT_FLAGS
 from ..errors import DirgeoError, explaining
 from ..geometry.edit import NONE, TRAINING_SITES, Edit
-from ..run_record import FLAG, RECORD
+from ..run_record import FLAG, RECORD, Ending
 from .flags import OWN_FLAGS, PREBUILT_INDEX, SITE, WRITTEN_FILES, WRITTEN_FOLDERS, Flags
 from .folder import CHECKPOINTS, PLAN, TENSORBOARD, Entry, Plan
 from .runs import launches_of
 
 FIRST_SEED = 1234  # Megatron's default
 RAMP, PRETRAINED = "--dirgeo-ramp-steps", "--pretrained-checkpoint"
+_EDIT_FLAGS = [f"--dirgeo-{flag}" for flag in EDIT_FLAGS.values()]
 _NAME = re.compile(r"\w[\w+-]{0,99}")  # no dot, so that it is never the name of the report's files
 
 
@@ -104,6 +105,12 @@ class Experiment:
         for arm in self.arms:
             if Edit(arm.sites).is_for_analysis_only:
                 yield f"{'+'.join(arm.sites)} cannot be trained. Choose from {', '.join(TRAINING_SITES)}."
+            details = [x for x in _EDIT_FLAGS if x in Flags(arm.flags) and x != SITE]
+            if details and arm.sites == [NONE]:
+                yield (
+                    f"--arm {arm.name} has {details[0]} and no site, "
+                    f"so it would edit nothing. Add {SITE} to it."
+                )
         if len({arm.name if arm.is_named else Edit(arm.sites) for arm in self.arms}) < max(len(self.arms), 2):
             yield "An A/B needs two or more different arms, such as --sites none value-full, or --arm twice."
         if self.seeds < 1 or min(self.ramp_steps) < 0 or not all(0 < rate < math.inf for rate in self.rates):
@@ -276,8 +283,7 @@ class Experiment:
         """An import lists its model's flags, so the user gives only the data and the schedule."""
         if not (self.trunk and not self.trunk.step and (path := self.trunk.root / FLAGS_FILE).exists()):
             return []
-        of_edit = (f"--dirgeo-{flag}" for flag in EDIT_FLAGS.values())
-        return Flags(shlex.split(path.read_text("utf-8-sig"))).without(PRETRAINED, *of_edit)
+        return Flags(shlex.split(path.read_text("utf-8-sig"))).without(PRETRAINED, *_EDIT_FLAGS)
 
 
 def _own_flags(entry: Entry) -> list[str]:
@@ -300,7 +306,9 @@ def _own_paths(given: Flags, folder: Path, unique: str) -> dict[str, Path]:
 
 
 def _has_trained(folder: Path) -> bool:
-    return tracked_folder(folder / CHECKPOINTS) is not None or any(x.has_trained for x in launches_of(folder))
+    """A run that diverged in its first step has a result too."""
+    results = (x.has_trained or x.ending is Ending.DIVERGED for x in launches_of(folder))
+    return tracked_folder(folder / CHECKPOINTS) is not None or any(results)
 
 
 def _about_length(run: PlannedRun, first_step: int) -> Iterator[str]:

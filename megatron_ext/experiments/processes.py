@@ -79,7 +79,8 @@ def run_commands(commands: Mapping[Path, list[str]], together: int, observer: Ob
             time.sleep(0.25)
             for folder, each in list(running.items()):
                 code = each.process.poll()
-                if progress := latest_step(folder / RECORD) or latest_step(folder / TENSORBOARD / RECORD):
+                records = folder / RECORD, folder / TENSORBOARD / RECORD
+                for progress in filter(None, (latest_step(record, each.began) for record in records)):
                     observer.step(folder, *progress)
                 if code is not None:
                     running.pop(folder).ending()

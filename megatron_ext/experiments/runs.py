@@ -18,6 +18,7 @@ from ..geometry.edit import NONE, Edit
 from ..geometry.ramp import Ramp
 from ..run_record import (
     RECORD,
+    STEP_TIME,
     TOKENS,
     TRAINING_LOSS,
     VALIDATION_LOSS,
@@ -74,6 +75,8 @@ class Run:
     entry: Entry | None = None
     """What `dirgeo ab` planned for this folder."""
     is_planned_baseline: bool = False
+    ignored: frozenset[str] = frozenset()
+    """The settings that the user knows to make no difference."""
 
     @cached_property
     def rate(self) -> float:
@@ -123,21 +126,26 @@ class Run:
         """The step after which the edit that it began with is fully in."""
         return self.ramp.after + self.ramp.steps if self.ramp and not self.ramps_out else self.start
 
+    def _settled_losses(self, tag: str) -> list[float]:
+        """A rise counts only once the edit is fully in, since a trained model's loss jumps as it enters."""
+        return [x for step, x in self.curves.get(tag, {}).items() if step > self.settled and math.isfinite(x)]
+
+    @cached_property
+    def has_validation_risen(self) -> bool:
+        return any(_has_risen(self._settled_losses(tag)) for tag in self.validation_tags)
+
     @cached_property
     def has_diverged(self) -> bool:
-        """A rise counts only once the edit is fully in, since a trained model's loss jumps as it enters."""
-        if self.ending is Ending.DIVERGED:
+        curves = [self.curves[tag] for tag in {TRAINING_LOSS, *self.validation_tags} & self.curves.keys()]
+        if self.ending is Ending.DIVERGED or any(not math.isfinite(curve[max(curve)]) for curve in curves):
             return True
-        for tag in {TRAINING_LOSS, *self.validation_tags} & self.curves.keys():
-            if not math.isfinite(self.curves[tag][max(self.curves[tag])]):
-                return True
-            losses = [x for step, x in self.curves[tag].items() if step > self.settled and math.isfinite(x)]
-            if tag == TRAINING_LOSS:  # by medians of twenty steps or more, since one batch says little
-                groups = batched(losses[::-1], max(len(losses) // 10, 20))
-                losses = [statistics.median(group) for group in groups][::-1]
-            if losses and losses[-1] > RISE * min(losses):
-                return True
-        return False
+        # By medians of twenty steps or more, since one batch says little.
+        steps = self._settled_losses(TRAINING_LOSS)
+        size = max(len(steps) // 10, 20)
+        training = [statistics.median(x) for x in batched(steps[len(steps) % size :], size)]
+        # While the training loss still falls, a rise in validation is overfitting.
+        is_falling = len(training) > 1 and training[-1] < min(training[:-1])
+        return _has_risen(training) or (self.has_validation_risen and not is_falling)
 
     @cached_property
     def _counted(self) -> tuple[np.ndarray, np.ndarray]:
@@ -169,6 +177,10 @@ class Run:
         return f"is unfinished, at step {self.step}" + (f" of {self.last_step}" if self.last_step else "")
 
 
+def _has_risen(losses: Sequence[float]) -> bool:
+    return bool(losses) and losses[-1] > RISE * min(losses)
+
+
 def read_runs(folders: Sequence[Path]) -> list[Run]:
     """A folder that is not a run stands for the runs directly inside it, and for all that it plans."""
     found: list[Path] = []
@@ -182,10 +194,10 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
                 f"--tensorboard-dir, or the folder that has it as {TENSORBOARD}/."
             )
         found += inside
-    return with_plans([read_run(x) for x in {folder.resolve(): folder for folder in found}.values()])
+    return _with_plans([read_run(x) for x in {folder.resolve(): folder for folder in found}.values()])
 
 
-def with_plans(runs: Sequence[Run]) -> list[Run]:
+def _with_plans(runs: Sequence[Run]) -> list[Run]:
     """Give each run that lies in an A/B's folder what was planned for it."""
     plan_in = cache(Plan.read)
 
@@ -250,6 +262,10 @@ def run_from(folder: Path, every: list[LaunchRecord]) -> Run:
     is_own = first.arguments.get("load") == first.arguments.get("save")
     settings["load"] = "None" if is_own else first.arguments.get("load", "None")
     entered = [first, *(later for earlier, later in pairwise(launches) if earlier.edit != later.edit)][-1]
+    # Only steps of the present edit, on the present hardware, say what it costs.
+    moved = [later.start for earlier, later in pairwise(launches) if earlier.hardware != later.hardware]
+    times = {step: x for step, x in curves.pop(STEP_TIME, {}).items() if step > max([entered.start, *moved])}
+    curves |= {STEP_TIME: times} if times else {}
     return Run(
         folder,
         last.edit,

@@ -11,6 +11,7 @@ from torch.utils.tensorboard import SummaryWriter
 from megatron_ext import Edit
 from megatron_ext.analysis.evaluation.results import Evaluation, Row, Score
 from megatron_ext.cli.main import main
+from megatron_ext.experiments.runs import read_run
 from megatron_ext.run_record import RECORD, record_fault
 from tests.experiments.simulated import write_launch
 
@@ -158,6 +159,29 @@ def test_a_launch_that_kept_no_record_joins_those_that_did(tmp_path, capsys):
     write_run(tmp_path / "b", Edit("value-full"), 1, [5, 9], batch=8)
     write_launch(tmp_path / "b", Edit("value-full"), 1, [3.5, 2.5], start=10)
     assert compare(capsys, tmp_path)["arms"][1]["loss_curve"] == {"10": 5, "20": 3.5, "30": 2.5}
+
+
+def test_asking_for_fewer_seeds_hides_no_run(tmp_path, capsys):
+    def ab(seeds):
+        assert (
+            main(["ab", "--json", "--slurm", "--seeds", seeds, "--output", str(tmp_path), "--", "--x"]) == 0
+        )
+        return json.loads(capsys.readouterr().out)
+
+    ab("3")
+    for seed, suffix in enumerate(["", "-seed1235", "-seed1236"], 1234):
+        write_launch(tmp_path / f"none{suffix}", Edit("none"), seed, [5, 4], ending="finished")
+        last = math.nan if seed == 1236 else 3 + seed / 1e4
+        write_launch(tmp_path / f"value-full{suffix}", Edit("value-full"), seed, [5, last], ending="finished")
+    assert "value-full-seed1236 diverged" in ab("2")["arms"][1]["verdict_sentence"]
+
+
+def test_only_steps_of_the_present_edit_on_the_present_hardware_are_timed(tmp_path):
+    for name, site, device in ("edit", "none", "X"), ("machine", "value-full", "Y"):
+        path = write_launch(tmp_path / name, Edit(site), 1, [5, 4])
+        path.write_text(path.read_text().replace('"X"', f'"{device}"'))
+        write_launch(tmp_path / name, Edit("value-full"), 1, [3], start=20, dirgeo_change_edit=True)
+        assert list(read_run(tmp_path / name).curves["iteration-time"]) == [30]
 
 
 def test_every_planned_run_is_accounted_for(tmp_path, capsys):

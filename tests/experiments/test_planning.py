@@ -112,7 +112,9 @@ def test_no_two_runs_write_to_one_path(tmp_path, capsys):
 
 
 def test_every_path_of_megatron_is_known_to_be_written_or_only_read():
-    paths = {name for name in SETTINGS if name.endswith(("_dir", "_path", "_filename", "_directory"))}
+    paths = {name for name in SETTINGS if name.endswith(("_dir", "_path", "_filename", "_directory"))} - {
+        "dirgeo_qkv_path"
+    }
     own = {flag[2:].replace("-", "_") for flag in (*OWN_FLAGS, *WRITTEN_FOLDERS, *WRITTEN_FILES)}
     assert own - {"dirgeo_record", "dirgeo_change_edit"} <= SETTINGS.keys()
     assert paths - own == {
@@ -159,6 +161,9 @@ def test_slurm_starts_a_task_for_each_gpu_with_cpus_for_its_loaders(
         ("--arm a= --arm b=--seed=1", FLAGS, "--seeds sets"),
         ("--arm a= --arm b=--save=x", FLAGS, "sets --save itself"),
         ("--arm a= --arm a-seed1235=", FLAGS, "share the folder"),
+        ("--arm a= --arm b=--dirgeo-scope=joint", FLAGS, "edit nothing"),
+        ("--size a= --size a=", FLAGS, "one name"),
+        ("--size a=--lr=1 --lr 1 2", FLAGS, "sets for all"),
         ("--overhead 2", FLAGS, "1.2%"),
         ("--seeds 0", FLAGS, "above 0"),
         ("--lr nan", FLAGS, "above 0"),

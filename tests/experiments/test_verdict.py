@@ -87,7 +87,7 @@ def test_noisy_step_times_do_not_decide(seconds):
 
 def test_one_run_on_a_bad_node_does_not_hide_a_slow_arm():
     assert verdict(arms(seconds=[1.5, 1.5, 15])).word == "hurts"
-    assert verdict(arms(seconds=[1.5, 3, 15])).word == "cannot tell"
+    assert verdict(arms(seconds=[1.5, 3, 15])).word == "hurts"
     elsewhere = verdict(arms(seconds=0.5, base={"hardware": {"device": "A"}}, hardware={"device": "B"}))
     assert "different hardware" in elsewhere.sentence
 
@@ -232,3 +232,65 @@ def test_the_jump_as_an_edit_enters_is_no_divergence(ramp):
     found = verdict(branches(3.5))
     assert found.word == "hurts" and "rose 2.000 above the baseline's; it has recovered 75%" in found.sentence
     assert all("diverged" in verdict(branches(last)).sentence for last in (7, math.nan))
+
+
+def test_slowing_any_one_run_never_improves_the_verdict():
+    random, rank = numpy.random.default_rng(0), ["hurts", "cannot tell", "helps"]
+    for _ in range(150):
+        gains = random.normal(random.choice([-0.03, 0.01, 0.03, 0.1]), 0.002, 3)
+        before = numpy.exp(random.normal(0, random.choice([0.01, 0.05, 0.5]), 3))
+        after = before * random.choice([1, 1.02, 1.1, 3], 3)
+        words = [verdict(arms(gains, list(seconds))).word for seconds in (before, after)]
+        assert rank.index(words[1]) <= rank.index(words[0]), (gains, before, after)
+
+
+def test_a_little_noise_in_the_times_seldom_makes_an_equal_arm_hurt():
+    random = numpy.random.default_rng(0)
+    trials = (arms(random.normal(0, 0.002, 3), list(random.normal(1, 0.014, 3))) for _ in range(200))
+    assert sum(verdict(runs).word == "hurts" for runs in trials) <= 0.05 * 200
+
+
+def planned(home, name, flags, site, last, is_baseline=False, seeds=range(3)):
+    return [
+        run(
+            site,
+            seed,
+            last + seed * last / 1e4,
+            name=f"{home}/{name}{seed}",
+            is_planned_baseline=is_baseline,
+            entry=Entry(name, flags, seed, None, 0, True, ""),
+        )
+        for seed in seeds
+    ]
+
+
+def test_the_arms_of_two_folders_keep_their_own_baselines_and_their_own_flags():
+    first = planned("A", "none", [], "none", 3, True) + planned("A", "edit", ["x"], "value-full", 2.9)
+    second = planned("B", "attn", [], "residual-attn", 2.8, True, range(3, 6))
+    second += planned("B", "edit", ["y"], "value-full", 2.9, seeds=range(3, 6))
+    for runs in first + second, second + first:
+        found = verdicts(runs)
+        assert {label: x.word for label, x in found.items()} == {"edit of A": "helps", "edit of B": "hurts"}
+        assert "Its baseline is attn." in found["edit of B"].sentence
+
+
+@pytest.mark.parametrize("name", ["world_size", "lr", "hidden_size"])
+def test_an_ignored_setting_is_disclosed(name):
+    found = verdict(arms(base={"settings": {name: "2"}}, settings={name: "1"}), ignored=[name])
+    assert found.word == "helps" and f"ignores that the runs differ in {name}" in found.sentence
+
+
+def test_noise_overfitting_and_a_passing_nan_are_no_divergence():
+    for seed in range(20):
+        noisy = dict(enumerate(numpy.random.default_rng(seed).normal(3, 0.3, 1001), 1))
+        assert not run("none", 1, 3, curves={"lm loss": noisy}).has_diverged
+    falling = {step: 5 - step / 50 for step in range(1, 101)}
+    for training, expected in (falling, False), (falling | dict.fromkeys(range(70, 101), 5), True):
+        curves = {"lm loss": training, "lm loss validation": {50: 4, 100: 5}}
+        assert run("none", 1, 3, curves=curves).has_diverged == expected
+    overfitted = arms()
+    overfitted[0].curves.update({"lm loss": falling, "lm loss validation": {500: 2, 1000: 3}})
+    assert "none-0.1-0 ends well above its own best" in verdict(overfitted).sentence
+    runs = arms(seconds=1.01, steps=(250, 500, 1000))
+    runs[-1].curves["lm loss validation"][500] = math.nan
+    assert verdict(runs).word == "helps"

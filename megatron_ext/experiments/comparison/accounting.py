@@ -47,6 +47,8 @@ class Account:
         for run in self.runs:
             if run.has_diverged or not run.is_finished:
                 faults[run] = run.progress()
+            elif run.has_validation_risen:
+                faults[run] = "ends well above its own best validation loss, and may have overfitted"
             elif run not in contrast.points:
                 faults[run] = f"has no {contrast.loss_name}"
             elif contrast.reach(run) < SAME_LENGTH * longest or contrast.loss(run) is None:
@@ -88,6 +90,9 @@ class Account:
                 f"This rests on {count} paired seed{'s' * (count != 1)}, and not every run is whole: "
                 f"{'; '.join(parts)}."
             )
+        first = self.contrast.arm.example
+        if ignored := sorted(first.ignored & {x for run in self.runs for x in differing(first, run, True)}):
+            yield f"As asked, it ignores that the runs differ in {listing(ignored)}."
         if self.differences and not self.is_declared:
             yield f"It also differs from the baseline in {_first_few(self.differences, ', ')}."
 

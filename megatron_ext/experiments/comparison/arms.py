@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from pathlib import Path
 
 from ...errors import DirgeoError
 from ...geometry.edit import NONE, Edit
@@ -70,9 +71,10 @@ class Arm:
         return table
 
 
-def differing(first: Run, second: Run) -> list[str]:
+def differing(first: Run, second: Run, with_ignored: bool = False) -> list[str]:
     """Name the settings that differ. One that a run lacks was added by the other's script, and is none."""
-    return sorted(name for name, value in first.settings.items() if second.settings.get(name, value) != value)
+    names = {name for name, value in first.settings.items() if second.settings.get(name, value) != value}
+    return sorted(names if with_ignored else names - first.ignored)
 
 
 def of_data(names: Iterable[str]) -> list[str]:
@@ -112,17 +114,38 @@ def arms_of(runs: Sequence[Run]) -> list[Arm]:
     planned = {
         names[run] for run in runs if run.is_planned_baseline and run.entry and not run.entry.ramp_steps
     }
-    name = next((x.name for x in arms if x.name in planned), NONE if NONE in names.values() else arms[0].name)
-    baselines = [arm for arm in arms if arm.name == name]
-    for arm in arms:
-        arm.label = _label(arm, [other for other in arms if other.name == arm.name])
-        if arm.name != name:
-            arm.baseline = min(baselines, key=lambda base: _distance(arm.example, base.example))
+    default = min(
+        planned, key=lambda x: (x != NONE, x), default=NONE if NONE in names.values() else arms[0].name
+    )
+    baselines = [arm for arm in arms if arm.name in {default, *planned}]
+    for arm in (arm for arm in arms if arm not in baselines):
+        # The runs of several A/Bs keep the baselines that they were planned with.
+        own = [base for base in baselines if _homes(base) & _homes(arm)]
+        choices = own or [base for base in baselines if base.name == default]
+        arm.baseline = min(choices, key=lambda base: (*_distance(arm.example, base.example), base.name))
+    _give_labels(arms)
     return [arm for base in baselines for arm in (base, *(x for x in arms if x.baseline is base))]
 
 
+def _homes(arm: Arm) -> set[Path]:
+    return {run.folder.absolute().parent for run in arm.runs if run.entry}
+
+
 def _can_pool(first: Run, second: Run) -> bool:
-    return _size(first) == _size(second) and not of_model_or_data(differing(first, second))
+    """Two A/Bs may use one name for two things."""
+    if _size(first) != _size(second) or of_model_or_data(differing(first, second)):
+        return False
+    if first.entry and second.entry and first.entry.is_named and second.entry.is_named:
+        return first.entry.arm_flags == second.entry.arm_flags
+    edits = {NONE if run.edit.is_none else run.edit for run in (first, second) if run.settings}
+    return len(edits) < 2
+
+
+def _give_labels(arms: Sequence[Arm]) -> None:
+    labels = {arm: _label(arm, [other for other in arms if other.name == arm.name]) for arm in arms}
+    counts = Counter(labels.values())
+    for arm, label in labels.items():
+        arm.label = label if counts[label] == 1 else f"{label} of {arm.example.folder.parent}"
 
 
 def _size(run: Run) -> str | None:

@@ -1,5 +1,6 @@
 """Tell a reader who did not run the A/B what was compared, and what each column means."""
 
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 
@@ -82,7 +83,11 @@ def _arm(result: ArmResult) -> list[str]:
 
 
 def _setup(run: Run) -> Iterator[tuple[str, str]]:
-    known = {name: value for name, value in run.settings.items() if value not in ("None", "False", "[]")}
+    known = {
+        name: " ".join(re.findall(r"'(.*?)'", value)) if value.startswith("['") else value
+        for name, value in run.settings.items()
+        if value not in ("None", "False", "[]")
+    }
 
     def described(**phrases: str) -> list[str]:
         return [phrase.format(known[name]) for name, phrase in phrases.items() if name in known]

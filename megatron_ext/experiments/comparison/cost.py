@@ -20,6 +20,10 @@ AGREEMENT = 1.1
 """Step times are usable if the pairs' ratios are within this factor of each other."""
 STEADINESS = 1.5
 """And if no run's upper quartile is more than this multiple of its lower one."""
+LEEWAY = 1.03
+"""The median ratio counts only up to this multiple of the smallest."""
+JITTER = 1.01
+"""A slowdown within this factor is taken for noise before an arm is said to hurt."""
 _FEWEST_STEPS = 10
 
 
@@ -76,36 +80,39 @@ class Overheads:
 
 
 class Cost:
-    """The arm's time for a token over the baseline's, and the difference in loss after equal time."""
+    """The arm's time for a token over the baseline's, and the difference in loss after equal time.
+
+    "Helps" must hold at the ratio `least`, and "hurts" at `surely`. Neither falls when a run of the arm gets
+    slower, so that can never improve its verdict, and neither follows a ratio that only some seeds show.
+    """
 
     def __init__(self, contrast: Contrast, known: Overheads) -> None:
         self.contrast = contrast
         times = {seed: tuple(map(_token_time, pair)) for seed, pair in contrast.pairs.items()}
         ratios = {seed: own / base for seed, (own, base) in times.items() if own and base}
         self.measured = Paired.of(ratios) if ratios else None
-        self.flaw = self._flaw(sorted(ratios.values()))
+        devices = ([run.hardware.get("device") for run in pair] for pair in contrast.pairs.values())
+        is_alike = not any(all(pair) and pair[0] != pair[1] for pair in devices)
+        ordered = sorted(ratios.values())
+        self.flaw = self._flaw(ordered) if is_alike else "the runs of a pair were on different hardware"
         """Why the measured times are unusable."""
         given = known.of(contrast.arm)
         self.is_given, self.source = given is not None, given[1] if given else "as measured"
-        self.ratio = given[0] if given else None
-        if not self.is_given and not self.flaw:
-            self.ratio = statistics.median(ratios.values())
-        # Unusable times still bound the cost: no pair may show less than `least`, and most agree on `surely`.
-        ordered = sorted(ratios.values())
-        self.least = self.ratio or max([*ordered[:1], 1])
-        most_agree = len(ordered) > 2 and ordered[len(ordered) // 2] <= AGREEMENT * ordered[0]
-        self.surely = self.ratio or (self.least if most_agree else 1)
+        self.is_unqualified = bool(known.by_site) and not given
+        if given or not (ordered and is_alike):
+            self.least = self.surely = given[0] if given else 1.0
+        else:
+            self.least = min(statistics.median_low(ordered), LEEWAY * ordered[0])
+            self.surely = max(ordered[0] / JITTER, min(ordered[-1] * JITTER, 1))
+        self.ratio = self.least if given or not self.flaw else None
+        """The one that is reported."""
 
     def _flaw(self, ratios: Sequence[float]) -> str | None:
-        runs = [run for pair in self.contrast.pairs.values() for run in pair]
         if not ratios:
             return "none were logged"
-        devices = [[run.hardware.get("device") for run in pair] for pair in self.contrast.pairs.values()]
-        if any(all(pair) and pair[0] != pair[1] for pair in devices):
-            return "the runs of a pair were on different hardware"
         if ratios[-1] > AGREEMENT * ratios[0]:
             return f"the seeds disagree, from {ratios[0] - 1:+.0%} to {ratios[-1] - 1:+.0%}"
-        if not all(map(_is_steady, runs)):
+        if not all(_is_steady(run) for pair in self.contrast.pairs.values() for run in pair):
             return "they vary too much within a run"
         return None
 
@@ -153,22 +160,21 @@ class Cost:
         return np.insert(tokens, 0, halfway), np.insert(losses, 0, losses[0] + fall)
 
 
+def _token_times(run: Run) -> np.ndarray:
+    seconds = run.curves.get(STEP_TIME, {})
+    steps = np.array(list(seconds))
+    return np.array(list(seconds.values())) / (run.tokens_at(steps) - run.tokens_at(steps - 1))
+
+
 def _token_time(run: Run) -> float | None:
     """Return the median of the device seconds for a token, which saves and validations do not move."""
-    if not (seconds := run.curves.get(STEP_TIME)):
+    if not run.curves.get(STEP_TIME):
         return None
-    steps = np.array(list(seconds))
-    tokens = run.tokens_at(steps) - run.tokens_at(steps - 1)
-    return float(np.median(np.array(list(seconds.values())) / tokens)) * int(
-        run.settings.get("world_size", 1)
-    )
+    return float(np.median(_token_times(run))) * int(run.settings.get("world_size", 1))
 
 
 def _is_steady(run: Run) -> bool:
-    seconds = run.curves.get(STEP_TIME, {})
-    if len(seconds) < _FEWEST_STEPS:
+    if len(times := _token_times(run)) < _FEWEST_STEPS:
         return True
-    steps = np.array(list(seconds))
-    times = np.array(list(seconds.values())) / (run.tokens_at(steps) - run.tokens_at(steps - 1))
     low, high = np.quantile(times, [0.25, 0.75])
     return bool(high <= STEADINESS * low)

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.stats import t as student
 
 from ...analysis.evaluation.results import CONFIDENCE, MEAN, Evaluation, margin_of
-from ...run_record import TRAINING_LOSS
+from ...run_record import TRAINING_LOSS, Curve
 from ..runs import Run
 from .arms import Arm
 from .rates import RateChoice
@@ -81,7 +81,7 @@ class Contrast:
         self.points = {
             run: (run.tokens_at(list(curve)), np.array(list(curve.values())))
             for run in self.runs
-            if (curve := run.curves.get(self.tag))
+            if (curve := _without_passing_nans(run.curves.get(self.tag, {})))
         }
         """Each run's tokens and losses."""
         self.is_final = all(
@@ -216,6 +216,12 @@ class Contrast:
         if run.zero_shot is None or name not in self.zero_shot_names:
             return None
         return run.zero_shot.score(run.zero_shot.rows[0], name).value
+
+
+def _without_passing_nans(curve: Curve) -> Curve:
+    """A NaN that the run has got over is no measurement. One at its end stays, as its result."""
+    last = max(curve, default=0)
+    return {step: x for step, x in curve.items() if math.isfinite(x) or step == last}
 
 
 def _shared_tags(sides: Iterable[Arm]) -> set[str]:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from ...errors import DirgeoError
 from ...run_record import STEP_TIME
+from ...settings.table import SETTINGS
 from ..runs import Run
 from .accounting import Account
 from .arms import Arm, arms_of
@@ -47,6 +48,13 @@ class ArmResult:
         return contrast.loss_difference(pairs=contrast.paired(own, base)) if self.against else None
 
 
+def check_ignored(names: Collection[str]) -> None:
+    if unknown := sorted({*names} - SETTINGS.keys()):
+        raise DirgeoError(
+            f"--ignore-setting {unknown[0]} is not one of Megatron's settings. Check its spelling."
+        )
+
+
 class Study:
     def __init__(
         self, runs: Sequence[Run], overheads: Overheads | None = None, ignored: Collection[str] = ()
@@ -57,15 +65,8 @@ class Study:
             raise DirgeoError(
                 f"No run has logged a training step: {first.folder} {first.progress()}. {first.cause}"
             )
-        if unheard_of := [name for name in ignored if not any(name in run.settings for run in runs)]:
-            raise DirgeoError(
-                f"--ignore-setting {unheard_of[0]} is not a setting that the runs are compared in."
-            )
-        if ignored:
-            runs = [
-                replace(x, settings=x.settings | dict.fromkeys(ignored, "ignored")) if x.settings else x
-                for x in runs
-            ]
+        check_ignored([name for name in ignored if not any(name in run.settings for run in runs)])
+        runs = [replace(run, ignored=frozenset(ignored)) for run in runs] if ignored else runs
         self.runs = runs
         self.unknown = [run for run in runs if run.seed is None]
         self.arms = arms_of([run for run in runs if run.seed is not None])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ...geometry.edit import NONE
 from ..runs import Run
 from .accounting import Account, listing
 from .arms import of_measured_text, of_model_or_data
@@ -56,7 +57,7 @@ def _judge(contrast: Contrast, cost: Cost, account: Account) -> Verdict:
     if word == HELPS:
         return Verdict(word, f"{label} helps{', also at equal cost' if by_cost else ''}: {found}.")
     if not by_cost and by_tokens.side != 1:
-        found += f", and by {loss.shown('+.3f')} at the {cost.surely - 1:+.0%} of time that most seeds show"
+        found += f", and by {loss.shown('+.3f')} at the {cost.surely - 1:+.0%} of time that every seed shows"
     return Verdict(word, f"{label} hurts{' at equal cost' if by_cost else ''}: {found}.")
 
 
@@ -66,6 +67,8 @@ def _what_would_tell(by_tokens: Paired, by_cost: Paired | None) -> tuple[str, in
         return "With one seed, a real difference cannot be told from luck. Train at least 3.", 3
     if not by_cost and by_tokens.side == -1:
         return "But it was slower in every seed, by enough to undo that.", None
+    if net.side == 1:
+        return "That cost is within the noise of the step times. Pass --overhead to count it.", None
     if net.mean < 0 <= by_tokens.mean:
         return "So it gains only by its speed, which may be the machine's and not its own.", None
     counts = [_seeds_needed(each) for each in ((net, by_tokens) if net.mean < 0 else (net,))]
@@ -113,7 +116,8 @@ def _doubts(contrast: Contrast, cost: Cost, word: str) -> Iterator[str]:
     decays = loser.example.settings.get("lr_decay_style", "constant") != "constant"
     if decays and ends[1] < SAME_LENGTH * ends[0]:
         yield f"{loser.label} has a longer schedule, and is read before its rate has decayed. Use one length."
-    if not cost.is_readable(cost.least) and (cost.least > 1) == (word == HELPS):
+    ratio = max(cost.least, 1) if word == HELPS else min(cost.surely, 1)
+    if not cost.is_readable(ratio):
         yield "equal cost falls before the first validation, so that cost is not known. Validate more often."
     if word == HURTS:
         return
@@ -142,12 +146,16 @@ def _against_next_loss(contrast: Contrast, run: Run, base: Run) -> float | None:
 
 
 def _remarks(contrast: Contrast, cost: Cost) -> Iterator[str]:
+    if contrast.baseline.name != NONE:
+        yield f"Its baseline is {contrast.baseline.label}."
     if jump := contrast.jump():
         recovered = "all" if jump[1] >= 1 else f"{jump[1]:.0%}"
         yield (
             f"As the edit came in, the loss rose {jump[0]:.3f} above the baseline's; "
             f"it has recovered {recovered} of that."
         )
+    if cost.is_unqualified:
+        yield "The qualified overhead does not cover this arm."
     if cost.is_given and cost.ratio:
         yield f"Its step time is taken as {cost.ratio - 1:+.1%}, {cost.source}."
     elif contrast.pairs and cost.flaw:

@@ -227,7 +227,7 @@ def _rung(size: Size, result: ArmResult) -> Rung:
     contrast = result.contrast
     losses, gaps = contrast.mean_loss(contrast.baseline), contrast.loss_difference()
     assert losses and gaps and result.cost
-    ratio = result.cost.ratio or result.cost.least
+    ratio = result.cost.ratio or max(result.cost.least, 1)
     return Rung(size.flops_per_token * contrast.tokens, losses.by_seed, gaps.by_seed, ratio)
 
 
