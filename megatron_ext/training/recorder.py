@@ -101,6 +101,7 @@ class Recorder(Callback):
     def on_setup_start(self, context: CallbackContext) -> None:
         args = self.run.args
         hardware = survey_hardware(args)
+        self.writer, self.waiting = None, deque()  # --inprocess-restart comes here again, as a new launch
         self.on_gpu = torch.empty(0, device=torch.cuda.current_device()).device.type == "cuda"
         if self.folder and args.rank == args.world_size - 1:
             versions = {"dirgeo": __version__} | {x: version_of(x) for x in ("megatron-core", "torch")}
