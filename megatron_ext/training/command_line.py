@@ -2,7 +2,7 @@
 
 import difflib
 import sys
-from argparse import Action, ArgumentParser, Namespace
+from argparse import Action, ArgumentError, ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -40,12 +40,14 @@ def read_command_line() -> CommandLine:
 
     def prepare(parser: ArgumentParser) -> ArgumentParser:
         known = add_flags(parser)._option_string_actions
+        parser.exit_on_error = False
         line.actions = {action.dest: action for action in reversed(known.values())}
         # That flag's translation has a number of layers, which any other flag must override.
         given = sorted(_by_flag(typed[1:]), key=lambda words: words[0] != "--checkpoint-activations")
-        kept = [each for words in given for each in _understood(words, known, line)]
+        kept = [each for words in given for each in _understood(words, parser, line)]
         used.update((words[0], known[words[0]]) for words in kept if words[0] in known)
         line.notes += _repeated_edit_flags(kept)
+        parser.exit_on_error = True
         sys.argv[1:] = [word for words in kept for word in _for_argparse(words)]
         return parser
 
@@ -63,7 +65,11 @@ def read_command_line() -> CommandLine:
 
 
 def _by_flag(words: Sequence[str]) -> list[list[str]]:
-    """Split words into flags, each with its values."""
+    """Split words into flags, each with its values.
+
+    argparse stops at its first fault and knows nothing of another program's flags. Given one flag at a time,
+    it lets one message name every fault.
+    """
     groups: list[list[str]] = []
     for word in words:
         # As argparse does, take a word with a space in it for a value.
@@ -81,10 +87,10 @@ def _for_argparse(words: list[str]) -> list[str]:
     return ["=".join(words)] if len(words) == 2 and words[1].startswith("-") else words
 
 
-def _understood(words: list[str], known: dict[str, Action], line: CommandLine) -> list[list[str]]:
+def _understood(words: list[str], parser: ArgumentParser, line: CommandLine) -> list[list[str]]:
     """Return what Megatron's parser should see in place of one flag and its values."""
     flag, *values = words
-    text = " ".join(words)
+    text, known = " ".join(words), parser._option_string_actions
     key = next((key for key in (text, flag) if key in TRANSLATED | NEEDLESS | REPLACED), None)
     if key in TRANSLATED:
         replacement = [*TRANSLATED[key].split(), *(values if key == flag else [])]
@@ -101,12 +107,12 @@ def _understood(words: list[str], known: dict[str, Action], line: CommandLine) -
     elif remedy := REFUSED.get(known[flag].dest, ""):
         line.refusals.append(Refusal(True, f"{flag} is not supported", remedy))
     else:
-        return _with_valid_values(words, known[flag], line)
+        return _accepted(_respelled(words, known[flag], line), parser, line)
     return []
 
 
-def _with_valid_values(words: list[str], action: Action, line: CommandLine) -> list[list[str]]:
-    """Check what argparse would, since it stops at the first fault."""
+def _respelled(words: list[str], action: Action, line: CommandLine) -> list[str]:
+    """Give each choice the case in which Megatron has it."""
     flag, *values = words
     spellings = {choice.lower(): choice for choice in action.choices or () if isinstance(choice, str)}
     spelled = [
@@ -114,21 +120,25 @@ def _with_valid_values(words: list[str], action: Action, line: CommandLine) -> l
     ]
     if spelled != values:
         line.notes.append(f"translated: {' '.join(words)} as {flag} {' '.join(spelled)}")
-    for value in spelled:
-        if fault := _fault_in(value, action):
-            choices = ", ".join(str(getattr(choice, "name", choice)) for choice in action.choices or ())
-            remedy = f"Choose from {choices}" if choices else "See --help"
-            line.refusals.append(Refusal(True, f"{flag} {value}: {fault}", remedy))
-            return []
-    return [[flag, *spelled]]
+    return [flag, *spelled]
 
 
-def _fault_in(value: str, action: Action) -> str | None:
+def _accepted(words: list[str], parser: ArgumentParser, line: CommandLine) -> list[list[str]]:
+    """Return the flag if argparse takes it, and otherwise note why not."""
+    choices = parser._option_string_actions[words[0]].choices
     try:
-        parsed = action.type(value) if callable(action.type) else value
+        _, extra = parser.parse_known_args(_for_argparse(words))
+        fault = extra and f"{' '.join(extra)} is more than it takes"
+    except ArgumentError as error:
+        fault = error.message.partition(" (choose from")[0]
     except Exception as error:  # Megatron's converters also raise KeyError, AssertionError and SyntaxError
-        return "invalid choice" if action.choices else summarize(error)
-    return "invalid choice" if action.choices and parsed not in action.choices else None
+        fault = "invalid choice" if choices else summarize(error)
+    if not fault:
+        return [words]
+    named = ", ".join(str(getattr(choice, "name", choice)) for choice in choices or ())
+    remedy = f"Choose from {named}" if named else "See --help"
+    line.refusals.append(Refusal(True, f"{' '.join(words)}: {fault}", remedy))
+    return []
 
 
 def _repeated_edit_flags(groups: list[list[str]]) -> Iterator[str]:

@@ -48,6 +48,15 @@ def test_one_message_has_every_flag_with_its_remedy(train):
         assert remedy in line
 
 
+def test_a_wrong_number_of_values_joins_that_message(train):
+    lines = train.refusal(EDIT, "--min-lr --swiglu yes --seed 1 2").splitlines()
+    assert [line.partition(". See")[0].rpartition(": ")[2] for line in lines] == [
+        "expected one argument",
+        "yes is more than it takes",
+        "2 is more than it takes",
+    ]
+
+
 def test_flags_that_do_nothing_are_named_and_the_others_are_not(train):
     idle = "--rampup-batch-size 2 2 8 --openai-gelu --moe-aux-loss-coeff 1 --muon-momentum 0.5 --img-h 3"
     idle += " --profile-step-start 2 --inference-max-requests 3 --apply-residual-connection-post-layernorm"

@@ -10,6 +10,7 @@ from megatron.training.models.gpt import GPTModelConfig
 
 from ...errors import DirgeoError
 from ...files import check_writable
+from ...settings.setting import flag_of
 
 TRUST_FP8_STATE = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 
@@ -42,7 +43,7 @@ def check_outputs(args: Namespace) -> None:
     logs = ("tensorboard_dir", "wandb_save_dir") if args.rank == args.world_size - 1 else ()
     for name in logs if args.skip_train else ("save", *logs):
         if (folder := getattr(args, name)) and "://" not in folder:
-            check_writable(Path(folder, "any"), f"--{name.replace('_', '-')} {folder}")
+            check_writable(Path(folder, "any"), f"{flag_of(name)} {folder}")
 
 
 def check_model_can_be_saved(model: GPTModelConfig) -> None:

@@ -102,7 +102,12 @@ def _refusals(start: Start, saved: dict[str, Any], args: Namespace) -> Iterator[
             f"{folder} has optimizer state for {before}, and this run is {now}": is_resharded,
             f"{folder} has the distributed optimizer's state in a form that only it can read": is_dropped,
         }
-        yield from (Refusal(is_flat and applies, fault, SAVE_AGAIN) for fault, applies in faults.items())
+        remedy = (
+            SAVE_AGAIN
+            if form == "torch_dist"
+            else "Keep --use-distributed-optimizer, or pass --no-load-optim"
+        )
+        yield from (Refusal(is_flat and applies, fault, remedy) for fault, applies in faults.items())
         return
     yield Refusal(
         args.use_distributed_optimizer,

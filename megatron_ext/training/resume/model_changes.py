@@ -16,7 +16,7 @@ _TENSORS = "mtp_num_layers mtp_use_repeated_layer add_position_embedding moe_gro
 """Beside the model's shape and function, these decide which tensors it has."""
 _ROUNDING = """
     tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size expert_model_parallel_size
-    bf16 fp16 fp8 fp8_recipe fp4 transformer_impl mtp_loss_scaling_factor"""
+    world_size bf16 fp16 fp8 fp8_recipe fp4 transformer_impl mtp_loss_scaling_factor"""
 """The same run is computed with other rounding or other dropout masks, or weighs its losses anew."""
 _NOT_A_CHANGE = """
     load pretrained_checkpoint ckpt_step finetune use_checkpoint_args use_tokenizer_model_from_checkpoint_args
@@ -51,6 +51,8 @@ class Changes:
                 switch = "added" if new == action.const else "dropped"
                 change = switch if action.nargs == 0 else f"from {_shown(old)} to {_shown(new)}"
                 flags[name] = f"{action.option_strings[0]} {change}"
+        if (ranks := getattr(saved, "world_size", args.world_size)) != args.world_size:
+            flags["world_size"] = f"the number of ranks from {ranks} to {args.world_size}"
         return cls(flags)
 
     def to_tensors(self) -> str:

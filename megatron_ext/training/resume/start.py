@@ -52,7 +52,8 @@ class Start:
 
     def __str__(self) -> str:
         if self.finetune or self.is_release:
-            return f"the weights of {self.folder}, with a new optimizer and schedule"
+            anew = ", from the first sample" if self.finetune else ""
+            return f"the weights of {self.folder}, with a new optimizer and schedule{anew}"
         renumbered = f", counted as step {self.resumes_after}" if self.resumes_after != self.step else ""
         return f"{self.folder}, saved at step {self.step}{renumbered}"
 

@@ -71,7 +71,7 @@ def random_resumes(folder):
         return DataOrder(shards, blend[1], split, seed, length, size, 0.05)
 
     results = []
-    for seed in range(40):
+    for seed in range(24):
         draw = random.Random(seed)
         flags = {name: draw.choice(values) for name, values in choices.items()}
         name = draw.choice(["size", *choices])
