@@ -29,6 +29,8 @@ def add_flags(parser: ArgumentParser) -> ArgumentParser:
     add("--dirgeo-change-edit", action="store_true", help=about)
     about = "steps over which the scales move from the checkpoint's edit to the new one (default 0, at once)"
     add("--dirgeo-ramp-steps", type=_interval, default=0, help=about)
+    about = "take the edit out linearly: step START has all of it, and from END on the model is a stock one"
+    add("--dirgeo-ramp-out", type=_interval, nargs=2, metavar=("START", "END"), help=about)
     about = "save checkpoints that plain Megatron will load, and run without their edit"
     add("--dirgeo-allow-stock-load", action="store_true", help=about)
     about = "load a checkpoint that holds Python objects, which can run any code"

@@ -32,7 +32,7 @@ from .megatron_errors import as_users_mistake
 from .ramp import RampScales
 from .recorder import Recorder
 from .resume.data_position import lengthened
-from .resume.first_save import FirstSaveMarker
+from .resume.start import FirstSaveMarker
 from .step.forward import ForwardStep
 from .step.vocabulary import check_ids_as_they_load
 from .telemetry import Telemetry

@@ -35,7 +35,9 @@ def _load_regrouped(load: Any, request: State, folder: str, *args: Any, **kwargs
     stored = dist_checkpointing.load_common_state_dict(folder).get("optimizer") if wanted else None
     saved = list(_optimizers(stored))
     identities = [{_identity(group) for each in side for group in _groups(each)} for side in (wanted, saved)]
-    if _nesting(wanted) == _nesting(saved) or not identities[0] <= identities[1]:
+    # A group that is empty on a pipeline stage, here or at the save, also upsets Megatron's merge.
+    has_gaps = any(not group for each in (*wanted, *saved) for group in each.get(MASTERS, ()))
+    if (_nesting(wanted) == _nesting(saved) and not has_gaps) or not identities[0] <= identities[1]:
         return load(request, folder, *args, **kwargs)
     # Under its own key, Megatron would merge the loaded tensors into the saved nesting.
     aside = {ASIDE if key == "optimizer" else key: value for key, value in request.items()}

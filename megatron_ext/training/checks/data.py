@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from megatron.training import get_args, print_rank_0
 from megatron.training.config import PretrainConfigContainer
 from megatron.training.config.dataset_config import DataConfig
@@ -68,7 +69,17 @@ def samples_to_build(run: PretrainConfigContainer, counts: Sequence[int]) -> lis
 def check_enough_samples(
     run: PretrainConfigContainer, datasets: Sequence[Any], counts: Sequence[int]
 ) -> None:
-    """A blend without weights holds one epoch, and Megatron crashes where it ends."""
+    """A blend without weights holds one epoch, and Megatron crashes where it ends.
+
+    Only some ranks have the datasets, and all must stop together.
+    """
+    faults: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(faults, _shortage(run, datasets, counts))
+    if fault := next(filter(None, faults), None):
+        raise DirgeoError(fault)
+
+
+def _shortage(run: PretrainConfigContainer, datasets: Sequence[Any], counts: Sequence[int]) -> str | None:
     wanted = [0 if run.validation.skip_train else _training_samples(run), *counts[1:]]
     if run.data.dataloader.dataloader_type not in (None, "single"):  # it repeats, but needs a batch
         wanted = [min(count or 0, run.train.global_batch_size) for count in wanted]
@@ -79,9 +90,8 @@ def check_enough_samples(
             )
             if name == SPLITS[0] and len(dataset) >= counts[0]:
                 remedy = "The batch size has changed. Keep it, or use --step-batch-size-schedule"
-            raise DirgeoError(
-                f"The {name} data has {len(dataset):,} samples and the run needs {count:,}. {remedy}."
-            )
+            return f"The {name} data has {len(dataset):,} samples and the run needs {count:,}. {remedy}."
+    return None
 
 
 def _training_samples(run: PretrainConfigContainer) -> int:

@@ -18,6 +18,7 @@ ORDER_KEY = "dirgeo_data_order"
 _OWN_LAST_EPOCH = 0.8
 """Megatron shuffles the last epoch apart from the others if the run reads less than this share of it."""
 _PATHS_SHOWN = 3
+_KEPT = "the data keeps its saved order at this length of the run. Where that order ends, more epochs follow"
 
 
 class Shard(NamedTuple):
@@ -62,6 +63,8 @@ class DataOrder:
     """The position at which the run took up this order."""
     read_before: Mapping[str, float] = field(default_factory=dict)
     """The identity of a shard -> the share of it that the run had read by then."""
+    outgrows_blend: bool = False
+    """Whether a resume has made the run longer than its blend without weights, which then repeats."""
 
     def to_dict(self) -> dict[str, Any]:
         return DATA_ORDER.stamp(vars(self) | {"shards": [tuple(shard) for shard in self.shards]})
@@ -76,6 +79,11 @@ class DataOrder:
         """A blend without weights holds each shard once, however many samples are asked for."""
         return self.weights is not None or len(self.shards) == 1
 
+    @property
+    def samples_by_shard(self) -> list[int]:
+        """How many samples an epoch of each shard has. They are the weights of a blend that is given none."""
+        return [max(((shard.tokens or 0) - 1) // self.sequence_length, 1) for shard in self.shards]
+
     def is_same(self, other: "DataOrder") -> bool:
         """Tell whether both give the same sample at every position."""
         ours, theirs = ([(key, *x[1:]) for key, x in order._streams().items()] for order in (self, other))
@@ -84,7 +92,7 @@ class DataOrder:
     def _streams(self) -> dict[tuple[str, int], _Stream]:
         """A blend may name a shard twice, so each key also counts the shard's earlier places."""
         length = self.sequence_length
-        weights = self.weights or [max(((shard.tokens or 0) - 1) // length, 1) for shard in self.shards]
+        weights = self.weights or self.samples_by_shard
         total, places, streams = sum(weights), Counter[str](), {}
         # That sampler shuffles the whole blend, so the blend's size and weights count too.
         is_blend = self.weights is not None or len(self.shards) > 1
@@ -123,13 +131,13 @@ class DataOrder:
         return read
 
 
-class Place(NamedTuple):
+class Cursor(NamedTuple):
     order: DataOrder
     position: int
     """How many of the order's samples lie behind the run."""
 
 
-def go_on(saved: Place, asked: Place, samples_left: int) -> tuple[DataOrder, str | None]:
+def go_on(saved: Cursor, asked: Cursor, samples_left: int) -> tuple[DataOrder, str | None]:
     """Return the order in which a resumed run reads, and what to tell the user of it.
 
     Where only the run's length would reorder the samples, the saved order is kept.
@@ -139,21 +147,18 @@ def go_on(saved: Place, asked: Place, samples_left: int) -> tuple[DataOrder, str
     sizes = (new.size, old.size) if can_keep else (new.size,)
     same = next((order for size in sizes if old.is_same(order := replace(new, size=size))), None)
     if same and saved.position == asked.position:
-        note = (
-            "the data keeps its saved order, which Megatron would shuffle anew for a run of this length. "
-            "More epochs follow where that order ends"
-        )
-        return replace(
-            same, since=old.since, read_before=old.read_before
-        ), note if same.size != new.size else None
+        is_counted = all(shard.tokens for shard in same.shards) and not (same.repeats_shards or same.cyclic)
+        outgrows = is_counted and asked.position + max(samples_left, 1) > sum(same.samples_by_shard)
+        kept = replace(same, since=old.since, read_before=old.read_before, outgrows_blend=outgrows)
+        return kept, _KEPT if same.size != new.size or (outgrows and samples_left) else None
     new, read = same or new, old._read_by(saved.position)
     order = replace(new, since=asked.position, read_before=read)
     if not (samples_left and (saved.position or old.read_before)):
         return order, None
-    return order, _warning(saved, Place(new, asked.position), samples_left)
+    return order, _warning(saved, Cursor(new, asked.position), samples_left)
 
 
-def repeated_tokens(saved: Place, asked: Place, samples_left: int) -> float:
+def repeated_tokens(saved: Cursor, asked: Cursor, samples_left: int) -> float:
     """Estimate how many of the tokens that are left to train on have been trained on."""
     old, new = saved.order, asked.order
     before, read = old._streams(), old._read_by(saved.position)
@@ -174,7 +179,7 @@ def repeated_tokens(saved: Place, asked: Place, samples_left: int) -> float:
     return repeated
 
 
-def _warning(saved: Place, asked: Place, samples_left: int) -> str | None:
+def _warning(saved: Cursor, asked: Cursor, samples_left: int) -> str | None:
     old, new = saved.order, asked.order
     known = {*old.read_before, *(name for shard in old.shards for name in (shard.identity, shard.path))}
     fresh = [shard for shard in new.shards if not {shard.identity, shard.path} & known]
@@ -194,7 +199,7 @@ def _warning(saved: Place, asked: Place, samples_left: int) -> str | None:
     )
 
 
-def _remedies(saved: Place, asked: Place) -> Iterator[str]:
+def _remedies(saved: Cursor, asked: Cursor) -> Iterator[str]:
     old, new = saved.order, asked.order
     flags = {"--seed": "seed", "--seq-length": "sequence_length", "--split": "split"}
     changed = [flag for flag, name in flags.items() if getattr(old, name) != getattr(new, name)]

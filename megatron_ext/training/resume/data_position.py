@@ -21,7 +21,7 @@ from megatron.training import get_args, get_run_config
 from megatron.training.global_vars import get_train_state
 from megatron.training.training import get_train_valid_test_num_samples
 
-from .data_order import ORDER_KEY, DataOrder, Place, Shard, go_on
+from .data_order import ORDER_KEY, Cursor, DataOrder, Shard, go_on
 from .start import Start
 
 _DIGEST_PLACES, _DIGEST_BYTES = 8, 512
@@ -85,7 +85,7 @@ def _order_and_note(
         return order, None
     is_rewound = start is not None and args.override_ckpt_iteration is not None
     read = start.samples if start and is_rewound else state.consumed_train_samples
-    return go_on(Place(saved, read - saved.phase_start), Place(order, position), max(end - position, 0))
+    return go_on(Cursor(saved, read - saved.phase_start), Cursor(order, position), max(end - position, 0))
 
 
 def position_and_end() -> tuple[int, int]:
@@ -165,24 +165,25 @@ def recorded_order() -> DataOrder | None:
 def lengthened(dataset: Any) -> Any:
     """Extend the training data, which was built for the saved order, to the end of this run."""
     order = recorded_order()
-    if order is None or order.cyclic or not order.repeats_shards:
+    if order is None or order.cyclic or not (order.repeats_shards or order.outgrows_blend):
         return dataset
     position, end = position_and_end()
     size = max(end, position + 1)  # even a loader that is never read must have a sample left
-    return dataset if size <= order.size else with_more_epochs(dataset, order.weights, size)
+    return with_more_epochs(dataset, order, size) if size > order.size or order.outgrows_blend else dataset
 
 
-def with_more_epochs(dataset: Any, weights: Sequence[float] | None, size: int) -> Any:
+def with_more_epochs(dataset: Any, order: DataOrder, size: int) -> Any:
     """Return a dataset of `size` samples that starts as `dataset` does. Every rank must call it."""
-    if weights is None:
+    if order.weights is None and len(order.shards) == 1:
         return dataset if dataset is None or len(dataset) >= size else Epochs(dataset, size)
     parts = [] if dataset is None else [Epochs(part, size) for part in dataset.datasets]
     config = copy(dataset.config if parts else None)
     if config:  # a cache that was made ahead of the run lacks this index
         config.fast_cache_load = config.defer_npy_index_mmap = False
-    # The first samples of a blend do not depend on its size.
+    # As Megatron's builder passes them. With the same weights, a longer blend starts with the same samples.
+    weights = normalize(list(order.weights)) if order.weights else order.samples_by_shard
     return BlendedMegatronDatasetBuilder.build_generic_dataset(
-        BlendedDataset, lambda: bool(parts), True, parts, normalize(list(weights)), size, config
+        BlendedDataset, lambda: bool(parts), True, parts, weights, size, config
     )
 
 

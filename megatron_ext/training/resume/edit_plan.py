@@ -13,7 +13,7 @@ from ...settings.table import uses_cuda_graphs
 from ..flags import PREFIX
 from .start import Start, has_saved
 
-CHANGE, RAMP = f"--{PREFIX}change-edit", f"--{PREFIX}ramp-steps"
+CHANGE, RAMP, RAMP_OUT = (f"--{PREFIX}{name}" for name in ("change-edit", "ramp-steps", "ramp-out"))
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,65 @@ def follow_branch(args: Namespace) -> bool:
 
 
 def plan_edit(args: Namespace, start: Start | None, follows_branch: bool) -> EditPlan:
+    is_own = (
+        start is not None
+        and not start.finetune
+        and (
+            follows_branch
+            or not args.dirgeo_change_edit
+            or Path(args.load).resolve() == Path(args.save).resolve()
+        )
+    )
+    ramp = start.ramp if start and start.ramp and start.ramp.end.is_none else None
+    if start and ramp:
+        is_pending = start.resumes_after < ramp.after
+        asks_for_none = list(given_edit_flags(args, PREFIX).get("sites", ())) == [NONE]
+        if is_own and (args.dirgeo_ramp_out or is_pending) and not asks_for_none:
+            return _checked(_resumed_ramp_out(args, start, ramp), args)
+        if is_pending:  # it was the other run's plan, and has changed no step yet
+            start = replace(start, ramp=None)
+    plan = _edit_and_ramp_in(args, start, follows_branch)
+    if args.dirgeo_ramp_out and not (plan.ramp.end if plan.ramp else plan.edit).is_none:
+        if plan.ramp and plan.is_ramping:
+            raise DirgeoError(
+                f"A launch has one ramp, and this one goes {plan.ramp}. Add {RAMP_OUT} when you resume after "
+                f"that, or drop {RAMP}."
+            )
+        plan = _ramped_out(args, plan.edit, start.resumes_after if start else 0, plan.notes)
+    return _checked(plan, args)
+
+
+def _ramp_out(args: Namespace, edit: Edit) -> Ramp:
+    first, last = args.dirgeo_ramp_out
+    if not 0 < first < last:
+        raise DirgeoError(f"{RAMP_OUT} {first} {last}: START must be 1 or more, and END must be later.")
+    return Ramp(edit, Edit(NONE), first - 1, last - first)
+
+
+def _ramped_out(args: Namespace, edit: Edit, step: int, notes: list[str]) -> EditPlan:
+    ramp, (first, last) = _ramp_out(args, edit), args.dirgeo_ramp_out
+    if first < step:
+        raise DirgeoError(f"{RAMP_OUT} starts at step {first}, and the run is at {step}. Start it later.")
+    notes = [*notes, f"ramp: {ramp}"]
+    if args.train_iters and args.train_iters < last:
+        notes.append(f"WARNING: the run ends at step {args.train_iters}, before the edit is out at {last}.")
+    return EditPlan(edit, ramp, True, notes)
+
+
+def _resumed_ramp_out(args: Namespace, start: Start, saved: Ramp) -> EditPlan:
+    """The flags still name the edit that is taken out. Until the ramp begins, they may move it."""
+    _refuse_other_edit(given_edit_flags(args, PREFIX), saved.start, start, args.num_layers)
+    step, first = start.resumes_after, saved.after + 1
+    if not args.dirgeo_ramp_out or _ramp_out(args, saved.start) == saved:
+        return _as_saved(start, saved.end, step, 0)
+    if step > first:
+        raise DirgeoError(
+            f"{start.folder} has begun its ramp. Pass {RAMP_OUT} {first} {first + saved.steps} to resume it."
+        )
+    return _ramped_out(args, saved.start, step, [])
+
+
+def _edit_and_ramp_in(args: Namespace, start: Start | None, follows_branch: bool) -> EditPlan:
     given, steps = given_edit_flags(args, PREFIX), args.dirgeo_ramp_steps
     if start is None:
         if args.dirgeo_change_edit or steps:
@@ -72,7 +131,7 @@ def plan_edit(args: Namespace, start: Start | None, follows_branch: bool) -> Edi
                 f"Correct --load, or drop {CHANGE}: a new run takes a new edit anyway."
             )
         asked = _new_edit(given) if start.edit is None or "sites" in given else replace(saved, **given)
-        return _checked(_change(saved, asked, step, steps, must_ramp=False), args)
+        return _change(saved, asked, step, steps, must_ramp=False)
     target = start.ramp.end if start.ramp else saved
     if args.dirgeo_change_edit:
         if not given:
@@ -84,10 +143,10 @@ def plan_edit(args: Namespace, start: Start | None, follows_branch: bool) -> Edi
                     f"--save {args.save} holds a run with {target}, and the flags ask for {asked}. "
                     "Give each branch its own --save."
                 )
-            return _checked(_change(saved, asked, step, steps, must_ramp=True), args)
+            return _change(saved, asked, step, steps, must_ramp=True)
     else:
         _refuse_other_edit(given, target, start, args.num_layers)
-    return _checked(_as_saved(start, target, step, steps), args)
+    return _as_saved(start, target, step, steps)
 
 
 def _new_edit(given: dict[str, Any]) -> Edit:

@@ -17,7 +17,7 @@ from ..megatron_errors import as_users_mistake
 from .model_changes import Changes
 from .optimizer_settings import OptimizerSettings
 from .start import Start
-from .tensors import Comparison, compare_request, compare_state, judge, optimizer_misfit
+from .tensors import Allowed, Comparison, compare_request, compare_state, judge, optimizer_misfit
 from .untrusted import data_only
 
 _MAY_MISS = ("log_unexpected", "log_all", "ignore_all")
@@ -99,7 +99,10 @@ class CheckedLoad:
 
     def _judge(self, found: Comparison, folder: Path) -> None:
         may_miss = self.args.dist_ckpt_strictness in _MAY_MISS
-        for note in judge(found, folder, self.changes, may_miss, self.loads_optimizer):
+        # Megatron lets only a fine-tune leave out layers, and says so after the load.
+        may_drop = "num_layers" not in self.changes.flags or bool(self.start and self.start.finetune)
+        allowed = Allowed(may_miss, may_drop, not self.loads_optimizer)
+        for note in judge(found, folder, self.changes, allowed):
             self.say(note)
 
 

@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+from megatron.training import get_run_config
+from megatron.training.callbacks import Callback, CallbackContext
+
 from ...checkpoints.locate import (
     RELEASE,
     how_to_track,
@@ -17,12 +21,12 @@ from ...checkpoints.locate import (
 from ...checkpoints.metadata import arguments_in, saved_arguments, saved_state
 from ...checkpoints.origin import Origin, recorded_origin
 from ...checkpoints.record import read_run_config, recorded_edit, recorded_ramp
-from ...errors import DirgeoError
+from ...errors import DirgeoError, explaining
 from ...geometry.edit import Edit
 from ...geometry.ramp import Ramp
-from .first_save import UNSAVED_MARKER
 
 NON_PERSISTENT = "non_persistent"
+UNSAVED_MARKER = ".dirgeo-no-checkpoint-yet"
 
 
 @dataclass(frozen=True)
@@ -181,3 +185,30 @@ def _read(folder: Path, args: Namespace, finetune: bool, selectors: dict[str, An
         ramp = (ramp.ended_by(step) if edit == ramp.end else ramp).moved(after - step)
     origin = recorded_origin(run_config, lambda: arguments)
     return Start(folder, edit, finetune, run_config, origin, ramp, arguments, step, samples, after, selectors)
+
+
+class FirstSaveMarker(Callback):
+    """Marks --save until a save has finished, so that a job killed in its first save can start again."""
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        if (root := self._root()) is None:
+            return
+        if tracked_folder(root) is not None:
+            (root / UNSAVED_MARKER).unlink(missing_ok=True)
+        elif not saved_iterations(root):
+            (root / UNSAVED_MARKER).touch()
+
+    def on_checkpoint_saved(self, context: CallbackContext) -> None:
+        if (root := self._root()) is not None and tracked_folder(root) is not None:
+            (root / UNSAVED_MARKER).unlink(missing_ok=True)
+
+    def on_setup_start(self, context: CallbackContext) -> None:
+        # A folder that cannot be made should stop the job now, not at its first save.
+        if (root := self._root()) is not None:
+            with explaining(f"--save {root}", "Choose a folder that can be written.", (OSError,)):
+                root.mkdir(parents=True, exist_ok=True)
+
+    @staticmethod
+    def _root() -> Path | None:
+        save = get_run_config().checkpoint.save
+        return Path(save) if save and "://" not in save and torch.distributed.get_rank() == 0 else None

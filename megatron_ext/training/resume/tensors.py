@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_inplace, nested_values
@@ -102,13 +102,15 @@ def compare_state(state: State, model: list[torch.nn.Module]) -> Comparison:
     return found.on_all_ranks()
 
 
-def judge(
-    found: Comparison, folder: Path, changes: Changes, may_miss: bool, has_optimizer: bool
-) -> list[str]:
-    """Refuse a checkpoint that does not fit, and otherwise return what to say of it.
+class Allowed(NamedTuple):
+    missing: bool
+    """Whether the user has asked Megatron to leave missing tensors at their initial values."""
+    extra: bool
+    other_optimizer: bool
 
-    With `may_miss`, the user has asked Megatron to leave missing tensors at their initial values.
-    """
+
+def judge(found: Comparison, folder: Path, changes: Changes, allowed: Allowed) -> list[str]:
+    """Refuse a checkpoint that does not fit, and otherwise return what to say of it."""
     extra = found.stored - found.used
     faults = [
         f"{_listed(keys)} {verb}"
@@ -120,12 +122,12 @@ def judge(
         if keys
     ]
     flags = f"Changed flags: {changes.to_tensors()}." if changes.to_tensors() else "No flag explains it."
-    if found.reshaped or (found.missing and not may_miss):
+    if found.reshaped or (found.missing and not allowed.missing) or (extra and not allowed.extra):
         raise DirgeoError(
             f"The model is not the one in {folder}: {'; '.join(faults)}.\n"
             f"{flags} Give the model flags that it was saved with."
         )
-    if found.of_optimizer and has_optimizer and not may_miss:
+    if found.of_optimizer and not (allowed.other_optimizer or allowed.missing):
         raise optimizer_misfit(folder, changes)
     notes = [f"WARNING: the model is not the one in {folder}: {'; '.join(faults)}. {flags}"] if faults else []
     if found.fresh:

@@ -50,6 +50,12 @@ def test_what_would_hang_crash_late_or_train_on_nothing(train, tokens, flags, ex
     assert expected in train.refusal(EDIT, flags.format(tokens))
 
 
+def test_a_rank_without_data_stops_with_the_same_message(train, tokens):
+    assert "The training data has" in train.refusal(
+        EDIT, TP, "--train-iters 99 --data-path", tokens, tokens, ranks=2
+    )
+
+
 def test_every_shard_is_looked_at_whichever_rank_has_it(train, tokens, tmp_path):
     ids = numpy.ones(3200)
     ids[1777] = 500

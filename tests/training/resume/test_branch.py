@@ -5,6 +5,7 @@ import json
 import pytest
 
 from megatron_ext import Edit
+from megatron_ext.checkpoints.metadata import saved_arguments
 from megatron_ext.checkpoints.record import read_run_config, recorded_edit
 from megatron_ext.geometry.ramp import Ramp
 from tests.support.layouts import (
@@ -123,6 +124,23 @@ def test_a_ramp_is_the_same_under_every_layout(train, tmp_path, flags):
     train("--dirgeo-site none --train-iters 1 --save-interval 1 --save", tmp_path)
     ramp = EVERYTHING, "--dirgeo-ramp-steps 4 --finetune --load", tmp_path
     train(*ramp, *flags, ranks=2).assert_follows(train(*ramp))
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [layout("one rank", ranks=1, marks=()), layout("PP 2", PP), layout("ZeRO-3", zero(3))],
+)
+def test_a_ramp_out_resumes_exactly_and_leaves_a_stock_checkpoint(train, tmp_path, flags, options):
+    from megatron_ext.convert import export_checkpoint
+
+    flags = RUN, MODELS["Llama"], "--dirgeo-site value-full --dirgeo-ramp-out 3 7 --train-iters 7", *flags
+    whole = train(*flags, "--save", tmp_path / "whole", **options)
+    rest = train(*flags, "--ckpt-step 4 --load", tmp_path / "whole", "--save", tmp_path / "rest", **options)
+    assert (rest.losses, rest.grad_norms) == (whole.losses[4:], whole.grad_norms[4:])
+    assert [edit_of(tmp_path / "whole", step).parallel_scale for step in (2, 4, 6)] == [0, 0.25, 0.75]
+    assert not hasattr(saved_arguments(tmp_path / "rest/iter_0000007"), "dirgeo_guard")
+    assert export_checkpoint(tmp_path / "rest", tmp_path / "hf", verify=False).edit.is_none
+    assert not list((tmp_path / "hf").glob("*.py"))
 
 
 def test_an_export_from_mid_ramp_has_that_steps_scales(train, trunk, tmp_path):

@@ -9,7 +9,7 @@ from functools import partial
 import numpy
 import pytest
 
-from megatron_ext.training.resume.data_order import DataOrder, Place, Shard, go_on, repeated_tokens
+from megatron_ext.training.resume.data_order import Cursor, DataOrder, Shard, go_on, repeated_tokens
 from tests.support.layouts import EngineTrainer
 from tests.support.patches import leave_out
 from tests.support.ranks import on_ranks
@@ -39,7 +39,7 @@ def megatrons_samples(order, size=None):
     )
     dataset = BlendedMegatronDatasetBuilder(GPTDataset, [order.size, 0, 0], lambda: True, config).build()[0]
     if size and size > order.size and order.repeats_shards:
-        dataset = with_more_epochs(dataset, order.weights, size)
+        dataset = with_more_epochs(dataset, order, size)
     return [tuple(dataset[i]["tokens"].tolist()) for i in range(min(size or order.size, len(dataset)))]
 
 
@@ -78,11 +78,11 @@ def random_resumes(folder):
         old, new = order_of(**flags), order_of(**flags | {name: draw.choice(choices[name])})
         before, stock = megatrons_samples(old), megatrons_samples(new)
         position = draw.randrange(90, 150)
-        order, note = go_on(Place(old, position), Place(new, position), len(stock) - position)
+        order, note = go_on(Cursor(old, position), Cursor(new, position), len(stock) - position)
         after = megatrons_samples(order, len(stock))
         read = {token for sample in before[:position] for token in sample}
         repeats = sum(token in read for sample in after[position:] for token in sample)
-        estimate = repeated_tokens(Place(old, position), Place(order, position), len(after) - position)
+        estimate = repeated_tokens(Cursor(old, position), Cursor(order, position), len(after) - position)
         common = min(len(before), len(stock))
         goes_on = after[:common] == before[:common]
         results.append((seed, name, note, goes_on, stock[:common] == before[:common], repeats, estimate))
@@ -130,15 +130,15 @@ def test_each_further_epoch_has_every_sample_once_in_another_order():
     ],
 )
 def test_a_warning_has_the_cost_and_the_remedy(change, position, expected):
-    _, note = go_on(Place(ORDER, 400), Place(replace(ORDER, **change), position), 400)
+    _, note = go_on(Cursor(ORDER, 400), Cursor(replace(ORDER, **change), position), 400)
     assert re.search(expected, note), note
 
 
 def test_a_new_phase_on_new_data_is_no_fault_and_the_old_data_is_remembered():
     other = replace(ORDER, shards=(Shard("data/b", "b", 100_000),), phase_start=400)
-    second, note = go_on(Place(ORDER, 400), Place(other, 0), 400)
+    second, note = go_on(Cursor(ORDER, 400), Cursor(other, 0), 400)
     assert note is None and DataOrder.from_dict(second.to_dict()) == second
-    _, note = go_on(Place(second, 400), Place(replace(ORDER, seed=5, phase_start=800), 0), 100)
+    _, note = go_on(Cursor(second, 400), Cursor(replace(ORDER, seed=5, phase_start=800), 0), 100)
     assert "About 4,000 of the 10,000" in note
 
 
@@ -147,6 +147,7 @@ def test_a_new_phase_on_new_data_is_no_fault_and_the_old_data_is_remembered():
     [
         ("3 {0}/shard-0 1 {0}/shard-1", "", 1),
         pytest.param("{0}/shard-0", "", 1, marks=pytest.mark.slow),
+        pytest.param("{0}/shard-0 {0}/shard-1", "--tensor-model-parallel-size 2", 2, marks=pytest.mark.slow),
         pytest.param(
             "3 {0}/shard-0 1 {0}/shard-1",
             "--num-layers 4 --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1",

@@ -1,6 +1,7 @@
 """A resume with changed flags goes on as the run would have, or names what differs before its first step."""
 
 import random
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -19,13 +20,14 @@ RESUMES_OF_A_RUN = 4
 
 # The saving launch has one of each.
 SAVED = [
-    ["", MODELS["Llama"], MODELS["GPT-2"], MODELS["MoE"], MODELS["MoE"], MODELS["untied MTP"]],
+    ["", MODELS["Llama"], MODELS["GPT-2"], MODELS["MoE"], MODELS["MoE"], MODELS["MoE"], MODELS["untied MTP"]],
     ["", "", DISTRIBUTED, RESHARDABLE, RESHARDABLE, zero(1), "--optimizer sgd", "--ckpt-format torch"],
     ["", "", "", "--bf16"],
     ["--data-path {a}", "--data-path {a} {b}", "--data-path 3 {a} 1 {b}", "--dataloader-type cyclic"],
     ["--dirgeo-site none", "--dirgeo-site value-full", "--dirgeo-site value-exclude-self residual-mlp"],
     ["", "", "", TWO_RANKS, SP, PP, EP],
 ]
+ENGINE, LAYOUT = 2, 6  # their places among a run's flags
 # With these, a resume that trains without a warning must have the uninterrupted run's losses.
 HARMLESS = {
     "length": [f"--train-iters {steps} {OVERRIDE}" for steps in (7, 40, 100)]
@@ -37,7 +39,7 @@ HARMLESS = {
 # These change the run, so the resume must name the flag or, where there is one, the words after it.
 CHANGING = {
     "data": [
-        "--seed 7", "--seq-length 8", "--split 80,20,0", "--dataloader-type cyclic|",
+        "--seed 7", "--seq-length 8", "--split 80,20,0", "--dataloader-type cyclic",
         "--data-path 1 {a} 3 {b}|the data does not go on", "--data-path {c}|the data does not go on",
         "--override-ckpt-iteration 1", f"--phase-transition-iterations 3 {OVERRIDE}",
     ],
@@ -100,10 +102,13 @@ class Pairs:
         flags, places, words = list(flags), {"new": self.folder / f"branch-{seed}"}, []
         for name, change in drawn.items():
             if name in CHANGING:
-                change, bar, word = change.partition("|")
-                words += [] if change in flags else [word if bar and word else change.split()[0]]
+                change, _, word = change.partition("|")
+                words += [] if change in flags else [word or change.split()[0]]
             if name == "layout" and change != "--micro-batch-size 1":
-                flags[len(SAVED)] = "" if change == "one rank" else change
+                is_possible = change != "one rank" and (change != EP or MODELS["MoE"] in flags)
+                flags[LAYOUT] = change if is_possible else ""
+            elif name == "engine" and "--optimizer sgd" not in flags:
+                flags[ENGINE] = change
             elif change == "moved":
                 places |= {key: self.folder / "moved" / Path(path).name for key, path in self.paths.items()}
             else:
@@ -114,6 +119,7 @@ class Pairs:
         if outcome.failed:
             message = outcome.log.rpartition("dirgeo: ")[2]
             print(f"seed {seed}: {list(drawn.values())}: {message}")
+            assert re.search("--[a-z]|_[a-z]+_", message), context
             assert outcome.codes[0] == 1 and "lm loss" not in outcome.log, context
             assert len(message.strip().splitlines()) < 6 and set(drawn) != {"folder"}, context
             return "refused"

@@ -96,7 +96,7 @@ def plan(**flags):
     from megatron_ext.training.resume.start import find_start, start_notes
 
     unset = """load save pretrained_checkpoint finetune freeze_all_layers ckpt_step override_ckpt_iteration
-        non_persistent_global_ckpt_dir num_layers enable_cuda_graph external_cuda_graph"""
+        non_persistent_global_ckpt_dir num_layers train_iters enable_cuda_graph external_cuda_graph"""
     args = add_flags(ArgumentParser()).parse_args([])
     vars(args).update(dict.fromkeys(unset.split()), non_persistent_ckpt_type="global", cuda_graph_impl="none")
     vars(args).update({name: str(x) if hasattr(x, "parts") else x for name, x in flags.items()})
@@ -142,6 +142,33 @@ def test_which_checkpoint_and_which_edit_a_launch_starts_from(tmp_path):
     for (flags, expected), outcome in zip(cases, found, strict=True):
         assert expected in outcome if isinstance(expected, str) else outcome[:3] == expected, (flags, outcome)
     assert "another --save" in found[-1][3] and "WARNING" not in found[0][3]
+
+
+def test_a_ramp_out_is_planned_resumed_moved_or_refused(tmp_path):
+    before, inside, after, plain = (tmp_path / name for name in "abcd")
+    for root, step in (before, 2), (inside, 6), (after, 9):
+        write(root, f"iter_{step:07d}", step, dirgeo_ramp=RAMP_OUT.to_dict())
+    write(plain, "iter_0000006", 6, dirgeo_edit=FULL.to_dict())
+    site, out = {"dirgeo_site": ["value-full"]}, {"dirgeo_ramp_out": [5, 9]}
+    branch = {"save": tmp_path / "new", "dirgeo_change_edit": True}
+    cases = [
+        ({"load": before, **site, **out}, FULL),
+        ({"load": before, **site}, FULL),
+        ({"load": before, "dirgeo_ramp_out": [2, 4]}, Edit("value-full", 0.5)),
+        ({"load": before, "dirgeo_site": ["none"], **branch, **out}, NONE),
+        ({"load": inside, **site, **out}, Edit("value-full", 0.5)),
+        ({"load": inside}, Edit("value-full", 0.5)),
+        ({"load": after, **site, **out}, NONE),
+        ({"load": plain, "dirgeo_ramp_out": [6, 10]}, Edit("value-full", 0.25)),
+        ({"load": plain, **out}, "Start it later"),
+        ({"load": inside, "dirgeo_ramp_out": [7, 9]}, "Pass --dirgeo-ramp-out 5 9"),
+        ({"load": inside, "dirgeo_site": ["residual-mlp"], **out}, "but the flags ask for"),
+        ({"load": after, **site, **branch, "dirgeo_ramp_steps": 2, "dirgeo_ramp_out": [20, 30]}, "one ramp"),
+        ({**site, "dirgeo_ramp_out": [4, 4]}, "END must be later"),
+    ]
+    [found] = on_ranks(lambda: [plan(**flags) for flags, _ in cases])
+    for (flags, expected), outcome in zip(cases, found, strict=True):
+        assert expected in outcome if isinstance(expected, str) else outcome[2] == expected, (flags, outcome)
 
 
 def test_a_checkpoint_that_appears_after_the_plan_is_not_loaded_in_silence(train, tmp_path):
