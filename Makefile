@@ -2,7 +2,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 UV = $$(command -v uv || echo .uv/bin/uv)
 
-.PHONY: setup demo test test-full test-vllm test-compress test-gpu test-bundle lint docs site qualify bundle bench bench-memory constraints
+.PHONY: setup demo test test-full test-vllm test-compress test-gpu test-bundle lint check-upgrade docs site qualify bundle bench bench-memory constraints
 
 setup: $(READY)
 
@@ -44,6 +44,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-upgrade: $(READY)
+	$(BIN)/python -m scripts.check_upgrade $(ARGS)
 
 docs: $(READY)
 	$(BIN)/python -m scripts.generate_docs
