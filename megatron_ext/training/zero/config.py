@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from megatron.core.optimizer import OptimizerConfig
 
 from ...settings.foreign import RECOMPUTE
+from ...settings.setting import flag_of
 from .config_file import ConfigFile, nested
-from .refusals import check_engine_supports
+from .flags import check_engine_supports
 
 ZERO = "zero_optimization"
 
@@ -140,7 +141,7 @@ def _adopt_loss_scaling(file: ConfigFile, args: Namespace) -> None:
         if not args.fp16 or key not in file.rest:
             file.take(key)
         elif flag != getattr(OptimizerConfig, argument):
-            file.agree(key, math.log2(flag) if power else flag, f"--{argument.replace('_', '-')}")
+            file.agree(key, math.log2(flag) if power else flag, flag_of(argument))
         elif not isinstance(value := file.take(key), int | float) or value < 0:
             file.refuse(key, f"is {value!r}. Write a number that is not negative")
         elif power or value:  # a loss_scale of 0 means dynamic, as does no flag
