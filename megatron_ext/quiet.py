@@ -3,12 +3,19 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from logging import getLogger
+
+_ON_IMPORT = (
+    "(Transformer Engine and )?Apex (is|are) not installed",
+    r"Only transformer-engine\S+ supports MoE experts, but your version is 0\.0\.0",
+    "MimoModelConfig is experimental",  # a model of images and text, which dirgeo never builds
+)
 
 
 def quiet_megatron() -> None:
-    """Hide what Megatron's imports say of missing GPU libraries. The launch names its backend in one line."""
-    missing = r"(Transformer Engine and )?Apex (is|are) not installed"
-    warnings.filterwarnings("ignore", missing, UserWarning, r"megatron\.")
+    """Hide what Megatron's imports say of a missing GPU and its libraries. A launch names its backend."""
+    warnings.filterwarnings("ignore", "|".join(_ON_IMPORT), UserWarning, r"megatron\.")
+    getLogger("torch.utils.cpp_extension").addFilter(lambda line: "No CUDA runtime" not in line.getMessage())
 
 
 @contextmanager

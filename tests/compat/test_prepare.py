@@ -9,6 +9,7 @@ import pytest
 
 from megatron_ext import DirgeoError
 from megatron_ext.compat import patching
+from tests.support.launchers import SCRIPT
 
 
 @pytest.mark.parametrize(
@@ -62,3 +63,10 @@ def test_a_passing_patch_is_undone_however_its_block_ends():
         assert (library.own, library.inherited) == (2, None)
         raise KeyError
     assert vars(library) == {"own": 1} and library.inherited is abs
+
+
+@pytest.mark.slow
+def test_a_refusal_is_all_that_a_launch_prints():
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    run = subprocess.run([sys.executable, SCRIPT], env=environment, capture_output=True, text=True)
+    assert (run.stdout + run.stderr).startswith("dirgeo: A new run must name its site")
