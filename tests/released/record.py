@@ -36,6 +36,8 @@ COMMANDS = {
     "profile": f"profile runs/edited/hf {TEXT}",
     "compression": f"compression runs/none/hf {TEXT} --make wanda-2of4 --calibration text.jsonl",
 }
+RAMP = "--dirgeo-change-edit --dirgeo-site value-full --dirgeo-ramp-steps 2"
+AB = f"ab --seeds 2 --tasks quiz.jsonl --output ab -- {TRAINING} --save-interval 4"
 PREPROCESS = "preprocess --input text.jsonl --tokenizer tokenizer --workers 1 --output-prefix"
 
 
@@ -56,10 +58,15 @@ def write_inputs():
 
 def train(run, flags):
     folders = f"--save runs/{run}/checkpoints --save-interval 2 --tensorboard-dir runs/{run}/tensorboard"
-    arguments = f"{TRAINING} {flags} {folders}".split()
+    arguments = f"{TRAINING} {folders} {flags}".split()
     subprocess.run([sys.executable, "-m", "megatron_ext.training", *arguments], check=True)
-    (log,) = Path("runs", run, "tensorboard").iterdir()
-    log.rename(log.with_name("events.out.tfevents"))  # its name holds the host's
+
+
+def forget_the_machine():
+    for events in list(Path().rglob("events.out.tfevents.*")):
+        events.rename(events.with_name("events.out.tfevents"))  # its name holds the host's
+    for log in Path().rglob("*.log"):
+        log.write_text(log.read_text().replace(sys.prefix, ".venv").replace(str(HERE.parents[1]), "."))
 
 
 def write_files():
@@ -72,7 +79,10 @@ def write_files():
     dirgeo(f"{PREPROCESS} tokens")
     for run, flags in RUNS.items():
         train(run, flags)
+    train("ramped", f"{RAMP} --load runs/none/checkpoints --ckpt-step 2 --save-interval 1")
+    dirgeo(AB)
     shutil.rmtree("cache")
+    forget_the_machine()
     for run in ("runs/none", "runs/edited"):
         dirgeo(f"export {run}/checkpoints {run}/hf --no-verify")
         dirgeo(f"eval {run}/hf --tasks quiz.jsonl --output {run}/zero-shot.json")

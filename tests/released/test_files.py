@@ -16,7 +16,7 @@ from megatron_ext.analysis.sweep import measure
 from megatron_ext.cli.main import main
 from megatron_ext.hf import load_model
 from tests.convert.conversions import export
-from tests.released.record import COMMANDS, PREPROCESS, TRAINING
+from tests.released.record import AB, COMMANDS, PREPROCESS, TRAINING
 from tests.support.training import Trainer, read_curves
 
 EDIT = Edit(["value-exclude-self", "residual-mlp"], 0.25, scope="joint")
@@ -65,6 +65,29 @@ def test_a_checkpoint_resumes_with_its_edit_its_optimizer_and_its_data(run, flag
     assert resumed.losses == pytest.approx([released["lm loss"][step] for step in (3, 4)], abs=1e-5)
     assert resumed.grad_norms == pytest.approx([released["grad-norm"][step] for step in (3, 4)], rel=1e-4)
     assert "dirgeo: WARNING" not in resumed.log
+
+
+def needs(path):
+    if not Path(path).exists():
+        pytest.skip(f"this release stored no {path}")
+
+
+def test_a_checkpoint_in_mid_ramp_goes_on_with_its_ramp():
+    needs("runs/ramped")
+    resumed = ReleasedTrainer(None, ".")("--load runs/ramped/checkpoints --ckpt-step 3")
+    released = read_curves(Path("runs/ramped/tensorboard"))
+    assert resumed.losses == pytest.approx([released["lm loss"][4]], abs=1e-5)
+    assert resumed.grad_norms == pytest.approx([released["grad-norm"][4]], rel=1e-4)
+
+
+def test_a_finished_ab_trains_nothing_and_gives_its_results_again():
+    needs("ab")
+    released = json.loads(Path("ab/results.json").read_text())
+    Path("ab/results.json").unlink()
+    logs = {path: path.read_bytes() for path in Path("ab").glob("*/train.log")}
+    assert main(AB.split()) == 0
+    assert len(logs) == 4 and all(path.read_bytes() == log for path, log in logs.items())
+    assert_holds(json.loads(Path("ab/results.json").read_text()), released)
 
 
 def test_an_import_trains():
