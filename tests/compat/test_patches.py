@@ -204,7 +204,7 @@ def test_megatron_takes_the_hubs_vocabulary_over_the_files(tmp_path):
         from megatron.core.tokenizers.text.libraries import huggingface_tokenizer, megatron_hf_tokenizer
 
         asked = []
-        huggingface_tokenizer.HuggingFaceTokenizer.__init__ = lambda self, source, **_: asked.append(source)
+        huggingface_tokenizer.HuggingFaceTokenizer.__init__ = lambda _, name, *a, **k: asked.append(name)
         files = {"vocab_file": str(tmp_path / "v.json"), "merges_file": str(tmp_path / "m.txt")}
         megatron_hf_tokenizer.MegatronHFTokenizer("GPT2BPETokenizer", **files)
         return asked

@@ -66,6 +66,13 @@ def remember_flag_help():
     add_megatron_arguments(argparse.ArgumentParser())
 
 
+def ask_about_the_processor():
+    """DeepSpeed starts another Python for that, once in each process: half a second."""
+    from deepspeed.ops.op_builder import builder
+
+    builder._cpu_info()
+
+
 def use_libyaml():
     """PyYAML's parser and emitter in C. Those in Python take 0.1 s for each run_config.yaml."""
     import yaml
@@ -91,6 +98,7 @@ hide_gpu_libraries()
 with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
     import_everything()
 remember_flag_help()
+ask_about_the_processor()
 use_libyaml()
 keep_the_event_file_open()
 gc.freeze()

@@ -158,14 +158,13 @@ def test_fp8_that_would_not_resume_is_named_at_the_start():
     assert "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE=1" in delayed and not tensorwise
 
 
-@pytest.mark.slow
 def test_latent_attention_takes_every_site(train):
     latent = """--multi-latent-attention --num-query-groups 4 --q-lora-rank 16 --kv-lora-rank 16
-    --qk-head-dim 8 --qk-pos-emb-head-dim 4 --v-head-dim 6 --rope-type rope --train-iters 3"""
+    --qk-head-dim 8 --qk-pos-emb-head-dim 4 --v-head-dim 6 --rope-type rope --train-iters 3 --num-layers 2"""
     none = train(latent, "--dirgeo-site none")
     train(latent, ALL_KINDS, "--dirgeo-parallel-scale 1").assert_follows(none)
     for site in TRAINING_SITES[1:]:
-        edited = train(latent, "--dirgeo-site", site)
+        edited = train(latent, "--train-iters 1 --dirgeo-site", site)
         assert abs(edited.losses[0] - none.losses[0]) > 1e-4
 
     unpatched = partial(leave_out, "allow_latent_attention_without_te")

@@ -8,7 +8,7 @@ from megatron.training import training
 from megatron.training.models import dist_utils
 
 from ..patching import patch, require_version
-from ..without_gpu.libraries import allow_deepspeed_fp16, skip_deepspeed_shared_memory
+from ..without_gpu import libraries
 
 DEEPSPEED_VERSION = "0.20"
 
@@ -25,5 +25,5 @@ def install_engine(
     patch(dist_utils, _ddp_wrap=lambda chunks, *args, **kwargs: [wrap(chunk) for chunk in chunks])
     patch(training, get_megatron_optimizer=make_optimizer)
     if not torch.cuda.is_available():
-        skip_deepspeed_shared_memory()
-        allow_deepspeed_fp16()
+        libraries.skip_deepspeed_shared_memory()
+        libraries.allow_deepspeed_fp16()

@@ -57,7 +57,6 @@ def test_launchers_agree(train, tmp_path, launchers):
     Result("", read_curves(board), []).assert_follows(train(EDIT))
 
 
-@pytest.mark.slow
 def test_a_signal_to_the_deepspeed_command_saves_and_stops_its_ranks(train, tmp_path):
     saved, log = tmp_path / "saved", tmp_path / "log"
     flags = EDIT, "--train-iters 3000 --lr-decay-iters 3000 --load", saved, "--save", saved
@@ -74,6 +73,7 @@ def test_a_signal_to_the_deepspeed_command_saves_and_stops_its_ranks(train, tmp_
         wait_for(lambda: log.read_text().count("exits successfully") == 2, seconds=120)
     assert listening == {"127.0.0.1"}
     assert log.read_text().count("dirgeo: backend:") == 1
+    assert "not installed" not in log.read_text(), "the line on the backend says so"
     stopped = Result("", read_curves(board), [])
     steps = len(stopped.losses)
     assert tracked_folder(saved).name == f"iter_{steps:07d}"

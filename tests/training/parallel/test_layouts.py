@@ -38,6 +38,8 @@ COMBINED = {
 }
 # Padded further, the vocabulary would have more logits than on one rank.
 TP_4 = "--tensor-model-parallel-size 4 --sequence-parallel --make-vocab-size-divisible-by 8"
+# Half the passes and collectives of the usual four, for layouts with no data parallelism.
+TWO_MICRO_BATCHES = "--micro-batch-size 4"
 
 
 class Case(NamedTuple):
@@ -102,6 +104,8 @@ CASES = [
 )
 def test_a_layout_follows_one_rank(ten_steps, case):
     edit = (EDITS | COMBINED)[case.edit]
+    if case.quick and (SP in case.flags or TP in case.flags):
+        edit = f"{edit} {TWO_MICRO_BATCHES}"
     reference = ten_steps.one_rank(case.model, edit)
     assert len(reference.losses) == 10
     assert min(reference.grad_norms) > 0.5, "clipping must be active"
@@ -158,8 +162,9 @@ def without_the_sequence_parallel_hook():
     [((TP,), without_the_backward_all_reduce), ((SP, zero(1)), without_the_sequence_parallel_hook)],
 )
 def test_the_comparison_sees_a_missing_all_reduce(ten_steps, flags, fault):
-    result = ten_steps("GPT", EVERYTHING, *flags, ranks=2, before=fault, inspect=weights_by_place)
-    loss, norm, _ = differences(result, ten_steps.one_rank("GPT", EVERYTHING))
+    run = f"{EVERYTHING} {TWO_MICRO_BATCHES}"
+    result = ten_steps("GPT", run, *flags, ranks=2, before=fault, inspect=weights_by_place)
+    loss, norm, _ = differences(result, ten_steps.one_rank("GPT", run))
     print(f"\n{fault.__name__}: loss {loss:.0e}, gradient norm {norm:.0e}")
     assert loss > 10 * LOSS and norm > 10 * GRADIENT_NORM
     if fault is without_the_sequence_parallel_hook:

@@ -32,7 +32,8 @@ def test_boxes_hold_every_run_of_elements_in_order():
 
 
 def forbid_deepspeed():
-    for name in [name for name in sys.modules if name.partition(".")[0] == "deepspeed"]:
+    """The fork server has imported it, and the launcher too."""
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("deepspeed", "megatron_ext")]:
         del sys.modules[name]
 
 
