@@ -32,7 +32,7 @@ PRIVATE_NAMES = {
     "torch.storage": "_StorageBase _load_from_bytes",
     "torch:ops.aten": " ".join(
         f"_scaled_dot_product_{kernel}{direction}"
-        for kernel in ("efficient_attention", "flash_attention", "flash_attention_for_cpu")
+        for kernel in ("cudnn_attention", "efficient_attention", "flash_attention", "flash_attention_for_cpu")
         for direction in ("", "_backward")
     ),
     "transformers.conversion_mapping": "_MODEL_TO_CONVERSION_PATTERN",

@@ -68,6 +68,7 @@ OTHER_TESTS = {
     "install_engine": (HERE, "test_megatrons_loop_takes_no_optimizer_from_its_caller"),
     "move_after_cpu_initialization": (HERE, "test_a_model_initialised_on_the_cpu_is_sent_to_the_device"),
     "name_divergence": ("training/test_record.py", "test_megatron_has_no_error_of_its_own_for_a_nan"),
+    "on_each_batch": (HERE, "test_megatron_has_no_callback_for_a_batch"),
     "on_each_validation": ("training/test_record.py", "test_every_validation_set_is_recorded"),
     "replace_trackers_by_rename": (
         "training/resume/test_faults.py",
@@ -241,3 +242,13 @@ def test_megatrons_loop_takes_no_optimizer_from_its_caller():
 
     (names,) = on_ranks(parameters)
     assert "callbacks" in names and not [name for name in names if re.search("optimizer|ddp", name)]
+
+
+def test_megatron_has_no_callback_for_a_batch():
+    def hooks():
+        from megatron.training.callbacks import Callback
+
+        return [name for name in vars(Callback) if name.startswith("on_")]
+
+    (names,) = on_ranks(hooks)
+    assert "on_train_step_end" in names and not [name for name in names if "batch" in name]

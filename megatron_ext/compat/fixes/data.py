@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections.abc import Callable, Iterator
 from copy import copy
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from megatron.core.datasets import utils
 from megatron.core.tokenizers.text.libraries import huggingface_tokenizer, megatron_hf_tokenizer
 from megatron.training import training
+from torch.utils.data import DataLoader
 
 from ...errors import explaining
 from ..patching import patch, wrap
@@ -67,6 +69,27 @@ def end_the_last_phase() -> None:
             train.train_samples = train.train_samples or train.train_iters * train.global_batch_size
             options["iteration"] = min(options["iteration"], train.train_iters - 1)
         return count(train, validation, **options)
+
+
+def on_each_batch(callback: Callable[[Any], None]) -> None:
+    """Call `callback` with each batch as its loader yields it, while the batch is still on the host.
+
+    Upstream: Megatron has no callback for a batch.
+    """
+
+    def seen(batch: Any) -> Any:
+        callback(batch)
+        return batch
+
+    class WatchedLoader(DataLoader):
+        def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+            return map(seen, super().__iter__())
+
+    @wrap(training, "build_pretraining_data_loader")
+    def build_watched(build: Any, *args: Any, **kwargs: Any) -> Any:
+        if (loader := build(*args, **kwargs)) is not None:
+            loader.__class__ = WatchedLoader
+        return loader
 
 
 PATCHES = [skip_helper_build, use_vocabulary_files, end_the_last_phase]

@@ -4,14 +4,12 @@ Under tensor parallelism each rank masks the ids that it does not hold. So no ra
 holds, and the run trains on zeros.
 """
 
-from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from megatron.training import get_args, get_run_config, get_tokenizer, training
-from torch.utils.data import DataLoader
+from megatron.training import get_args, get_run_config, get_tokenizer
 
-from ...compat.patching import wrap
+from ...compat.fixes.data import on_each_batch
 from ...errors import DirgeoError
 
 
@@ -39,20 +37,9 @@ def check_ids_as_they_load() -> None:
 
     The forward step is too late for it. Under a CUDA graph its batch is on the GPU, and it runs only once.
     """
-
-    @wrap(training, "build_pretraining_data_loader")
-    def build_checked(build: Any, *args: Any, **kwargs: Any) -> Any:
-        if (loader := build(*args, **kwargs)) is not None:
-            loader.__class__ = _CheckedLoader
-        return loader
+    on_each_batch(_check_batch)
 
 
-class _CheckedLoader(DataLoader):
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return map(_checked, super().__iter__())
-
-
-def _checked(batch: Any) -> Any:
+def _check_batch(batch: Any) -> None:
     for samples in batch if isinstance(batch, list) else [batch]:  # a packing scheduler is given a list
         check_ids(samples["tokens"], "A sample")
-    return batch
