@@ -69,3 +69,10 @@ def private_code_cache(tmp_path, monkeypatch):
     yield
     for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
         del sys.modules[name]
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Drawing takes most of a command's time on a tiny model, so only one test of each command does it."""
+    for module in "page", "findings":
+        monkeypatch.setattr(f"megatron_ext.analysis.report.{module}.figure_bytes", lambda *args: b"")

@@ -1,6 +1,7 @@
 """What a release stored still opens, whole, and gives the results that the release gave."""
 
 import json
+import re
 import shutil
 from contextlib import chdir
 from pathlib import Path
@@ -40,7 +41,7 @@ class ReleasedTrainer(Trainer):
 def assert_holds(new, old, path=""):
     """Whatever `old` says, `new` says too."""
     if isinstance(old, dict):
-        for key in old.keys() - {"versions"}:
+        for key in old.keys() - {"versions", "verdict_sentence"}:  # a sentence's wording may improve
             assert_holds(new[key], old[key], f"{path}/{key}")
     elif isinstance(old, list):
         for index, pair in enumerate(zip(new, old, strict=True)):
@@ -80,9 +81,10 @@ def test_a_checkpoint_in_mid_ramp_goes_on_with_its_ramp():
     assert resumed.grad_norms == pytest.approx([released["grad-norm"][4]], rel=1e-4)
 
 
-def test_a_finished_ab_trains_nothing_and_gives_its_results_again():
+def test_a_finished_ab_trains_nothing_and_gives_its_results_again(undrawn):
     needs("ab")
-    released = json.loads(Path("ab/results.json").read_text())
+    as_moved_here = re.sub(r'"/[^"]*/ab/', f'"{Path.cwd()}/ab/', Path("ab/results.json").read_text())
+    released = json.loads(as_moved_here)
     Path("ab/results.json").unlink()
     logs = {path: path.read_bytes() for path in Path("ab").glob("*/train.log")}
     assert main(AB.split()) == 0
@@ -126,7 +128,7 @@ def test_scores_open_and_come_out_the_same():
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_a_report_has_all_that_the_released_one_had(name):
+def test_a_report_has_all_that_the_released_one_had(name, undrawn):
     released = json.loads(Path(f"{name}.json").read_text())
     Path("sweep.progress.json").unlink()
     assert main(f"{COMMANDS[name]} --output {name}".split()) == 0
