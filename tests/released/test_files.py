@@ -83,13 +83,20 @@ def test_a_checkpoint_in_mid_ramp_goes_on_with_its_ramp():
 
 def test_a_finished_ab_trains_nothing_and_gives_its_results_again(undrawn):
     needs("ab")
-    as_moved_here = re.sub(r'"/[^"]*/ab/', f'"{Path.cwd()}/ab/', Path("ab/results.json").read_text())
-    released = json.loads(as_moved_here)
+
+    def results():
+        """The folder has moved since the release wrote its runs' paths."""
+        return json.loads(re.sub(r'"/[^"]*/ab/', '"ab/', Path("ab/results.json").read_text()))
+
+    released = results()
+    # 915f326 counted the cost from step times that disagree between the seeds. These are no longer used.
+    for arm in released["arms"]:
+        del arm["equal_cost_difference"], arm["seeds_needed"]
     Path("ab/results.json").unlink()
     logs = {path: path.read_bytes() for path in Path("ab").glob("*/train.log")}
     assert main(AB.split()) == 0
     assert len(logs) == 4 and all(path.read_bytes() == log for path, log in logs.items())
-    assert_holds(json.loads(Path("ab/results.json").read_text()), released)
+    assert_holds(results(), released)
 
 
 def test_an_import_trains():
