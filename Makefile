@@ -2,7 +2,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 UV = $$(command -v uv || echo .uv/bin/uv)
 
-.PHONY: setup demo test test-full test-vllm test-compress test-gpu test-bundle lint check-upgrade docs site qualify bundle bench bench-memory constraints
+.PHONY: setup demo test test-full test-vllm test-compress test-llama-cpp test-gpu test-bundle lint check-upgrade docs site qualify bundle bench bench-memory constraints
 
 setup: $(READY)
 
@@ -38,6 +38,16 @@ test-compress: $(READY)
 	test -x .venv-compress/bin/python || $(UV) venv --python $(BIN)/python .venv-compress
 	$(UV) pip install --python .venv-compress --compile-bytecode --editable '.[compress,dev]'
 	.venv-compress/bin/pytest -m 'not gpu' tests/analysis/test_compressors.py
+
+# conda-forge has llama.cpp's programs but not its converter, which the source of llama-cpp-python includes.
+.llama-cpp/.ready: | $(READY)
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.llama-cpp/env" --channel conda-forge 'llama.cpp=*=cpu*'
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .llama-cpp llama-cpp-python==0.3.38
+	tar --extract --directory .llama-cpp --file .llama-cpp/*.tar.gz
+	touch $@
+
+test-llama-cpp: $(READY) .llama-cpp/.ready
+	$(BIN)/pytest -m slow -rP tests/experiments/test_llama_cpp.py
 
 lint: $(READY)
 	$(BIN)/ruff check

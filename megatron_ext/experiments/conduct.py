@@ -54,7 +54,7 @@ def conduct(
             sound = [run for x in planned if not (run := read_run(x.folder)).has_diverged]
             score_runs(sound, reporting.tasks, reporting.probe, reporting.scoring, observer.note)
         # Also the runs that only an earlier command asked for, or fewer seeds would hide one that diverged.
-        study = Study(read_runs([experiment.output]), reporting.overheads, reporting.ignored)
+        study = Study(read_runs([experiment.output.absolute()]), reporting.overheads, reporting.ignored)
         findings = findings_of(study, reporting.remarks, reporting.target)
         findings.write_into(experiment.output)
     return findings

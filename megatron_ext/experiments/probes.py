@@ -23,7 +23,7 @@ BITS, GROUP = (8, 4), 32
 
 
 @dataclass(frozen=True)
-class Probe:
+class ProbeResult:
     text: str
     """A digest of the tokens. Probes pair only where it is the same."""
     loss: float
@@ -36,7 +36,7 @@ class Probe:
             draft.write_text(json.dumps(PROBE.stamp(asdict(self))) + "\n")
 
     @classmethod
-    def load(cls, folder: Path) -> "Probe | None":
+    def load(cls, folder: Path) -> "ProbeResult | None":
         if not (path := folder / PROBE_FILE).exists():
             return None
         with explaining(f"{path} is damaged", "Delete it.", (ValueError, KeyError, TypeError)):
@@ -47,7 +47,7 @@ def digest_of(windows: torch.Tensor) -> str:
     return hashlib.sha256(repr(windows.tolist()).encode()).hexdigest()[:16]
 
 
-def probe_model(model: "PreTrainedModel", windows: torch.Tensor) -> Probe:
+def probe_model(model: "PreTrainedModel", windows: torch.Tensor) -> ProbeResult:
     """`windows` is `[count, context]` tokens. It leaves the model's weights rounded."""
     losses = _losses_by_position(model, windows)
     ends = sorted({min(2**power, len(losses)) for power in range(1, len(losses).bit_length() + 1)})
@@ -58,7 +58,7 @@ def probe_model(model: "PreTrainedModel", windows: torch.Tensor) -> Probe:
         for weight, original in zip(weights, exact, strict=True):
             weight.data.copy_(round_weight(original, bits))
         by_bits[str(bits)] = float(_losses_by_position(model, windows).mean())
-    return Probe(digest_of(windows), float(losses.mean()), by_position, by_bits)
+    return ProbeResult(digest_of(windows), float(losses.mean()), by_position, by_bits)
 
 
 def _rounded_weights(model: "PreTrainedModel") -> Sequence[torch.Tensor]:

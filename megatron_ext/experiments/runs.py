@@ -32,7 +32,7 @@ from ..run_record import (
 from ..settings.setting import Effect
 from ..settings.table import SETTINGS
 from .folder import CHECKPOINTS, PLAN, STOPPED_BY_NAN, TENSORBOARD, ZERO_SHOT, Entry, Plan
-from .probes import Probe
+from .probes import ProbeResult
 
 RISE = 1.1
 """A loss that ends above this multiple of its own best has diverged."""
@@ -71,7 +71,7 @@ class Run:
     parameters: int | None = None
     peak_memory: int | None = None
     flops_per_token: float | None = None
-    probe: Probe | None = None
+    probe: ProbeResult | None = None
     entry: Entry | None = None
     """What `dirgeo ab` planned for this folder."""
     is_planned_baseline: bool = False
@@ -119,7 +119,9 @@ class Run:
     @property
     def ramps_out(self) -> bool:
         """Whether it trains with an edit, and later takes it out."""
-        return self.ramp is not None and self.edit.is_none and self.ramp.after > self.start
+        return (
+            self.ramp is not None and self.edit.is_none and (self.ramp.after > self.start or not self.start)
+        )
 
     @property
     def settled(self) -> int:
@@ -285,7 +287,7 @@ def run_from(folder: Path, every: list[LaunchRecord]) -> Run:
         last.parameters,
         max((launch.peak_memory for launch in launches if launch.peak_memory), default=None),
         last.flops_per_token,
-        Probe.load(folder),
+        ProbeResult.load(folder),
     )
 
 

@@ -126,6 +126,18 @@ def test_a_run_that_diverges_is_a_result_and_the_others_go_on(ab, tmp_path, engi
     assert "0 of 2 runs to train" in ab(*options, flags=flags)["notes"]
 
 
+def test_a_ramp_out_is_an_arm_like_any_other(ab, tmp_path):
+    out = "--dirgeo-site value-full --dirgeo-ramp-out"
+    result = ab(
+        "--arm", "base=", "--arm", f"out={out} 2 4", "--arm", f"late={out} 4 9", flags="--global-batch-size 2"
+    )
+    _, out, late = result["arms"]
+    assert (out["label"], out["edit"]["sites"], out["jump"]) == ("out", ["none"], None)
+    assert "changes by" in out["verdict_sentence"] and out["loss_difference"]["mean"]
+    assert "never came fully out" in late["verdict_sentence"] and late["edit"]["sites"] == ["value-full"]
+    assert "ramped out after step 1" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+
+
 def test_a_rank_that_is_killed_is_named_and_its_steps_are_kept(ab, tmp_path):
     def before(flags):
         from megatron_ext.training.recorder import Recorder

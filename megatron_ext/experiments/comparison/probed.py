@@ -7,13 +7,13 @@ from typing import Any
 
 from ...analysis.report.page import Block, Picture, Table
 from ...analysis.report.plots import GREY, panels, paper_style
-from ..probes import BITS, GROUP, Probe
+from ..probes import BITS, GROUP, ProbeResult
 from ..runs import Run
 from .figures import arm_legend, arm_styles
 from .paired import Paired
 from .study import ArmResult
 
-type Measure = Callable[[Probe], float | None]
+type Measure = Callable[[ProbeResult], float | None]
 
 
 def _mean(result: ArmResult, measure: Measure) -> Paired | None:
@@ -31,11 +31,11 @@ def _change(result: ArmResult, measure: Measure) -> Paired | None:
     return result.against.over_pairs(difference) if result.against else None
 
 
-def _rounded(bits: int, probe: Probe) -> float:
+def _rounded(bits: int, probe: ProbeResult) -> float:
     return probe.by_bits[str(bits)]
 
 
-def _at(end: int, probe: Probe) -> float | None:
+def _at(end: int, probe: ProbeResult) -> float | None:
     return probe.by_position.get(str(end))
 
 

@@ -98,7 +98,8 @@ def _obstacles(contrast: Contrast, account: Account) -> Iterator[str]:
     for run in (run for pair in contrast.pairs.values() for run in pair):
         if run.ramp and not run.ramp.is_over_at(step := round(run.step_at(contrast.tokens))):
             yield (
-                f"the edit never came fully in. At step {step} it was {run.edit_at(step)}, and its ramp ends "
+                f"the edit never came fully {'out' if run.edit.is_none else 'in'}. "
+                f"At step {step} it was {run.edit_at(step)}, and its ramp ends "
                 f"at step {run.ramp.after + run.ramp.steps + 1}. Train longer, or shorten the ramp."
             )
 
