@@ -17,7 +17,7 @@ import torch
 from megatron_ext import Edit
 from megatron_ext.compat import prepare_megatron
 from megatron_ext.compat.patching import patch
-from megatron_ext.experiments.runs import read_run
+from megatron_ext.experiments.reading import read_run
 from megatron_ext.run_record import RECORD, RecordWriter
 
 BUDGET = 0.005

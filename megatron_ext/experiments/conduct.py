@@ -18,7 +18,7 @@ from .folder import LOG, PLAN
 from .ladder.trend import Target
 from .planning import Experiment, PlannedRun
 from .processes import Observer, is_done, run_commands
-from .runs import read_run, read_runs
+from .reading import read_run, read_runs
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 SITE = "--dirgeo-site"
 # Flag that each run gets from the experiment -> what to do in its place.
@@ -54,3 +55,17 @@ class Flags:
 
     def without(self, *flags: str) -> list[str]:
         return [word for name, _, words in self._groups() if name not in flags for word in words]
+
+
+def own_paths(given: Flags, folder: Path, unique: str) -> dict[str, Path]:
+    """Return flag -> the path that the run in `folder` gets in its place."""
+    paths = {flag: Path(value, unique) for flag in WRITTEN_FOLDERS if (value := given.value(flag))}
+    for flag in WRITTEN_FILES:
+        if value := given.value(flag):
+            paths[flag] = Path(value).parent / f"{unique}-{Path(value).name}"
+    if "--record-memory-history" in given:  # it writes to the current folder by default
+        paths.setdefault("--memory-snapshot-path", folder / "snapshot.pickle")
+    if any(flag in given for flag in PREBUILT_INDEX):
+        paths.pop("--data-cache-path", None)
+        return paths
+    return {"--data-cache-path": folder / "data-cache"} | paths

@@ -17,7 +17,7 @@ from ..errors import DirgeoError, explaining
 from ..run_record import RECORD, Ending, LaunchRecord, latest_step
 from .folder import CHECKPOINTS, LOG, TENSORBOARD
 from .planning import PlannedRun, no_step_left
-from .runs import launches_of, read_run
+from .reading import launches_of, read_run
 
 MOST_ATTEMPTS = 3
 """At getting past one checkpoint, after transient faults."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
 from megatron.core.utils import get_model_config
 from megatron.training import print_rank_last
 from megatron.training.callbacks import Callback, CallbackContext
@@ -75,6 +76,7 @@ class FirstValidation(Callback):
                 write_to_tensorboard=False,
             )
         state.consumed_valid_samples = consumed
+        get_moe_metrics_tracker().clear()  # or the first step would log the validation's balancing losses too
         return losses
 
 

@@ -11,7 +11,7 @@ from torch.utils.tensorboard import SummaryWriter
 from megatron_ext import Edit
 from megatron_ext.analysis.evaluation.results import Evaluation, Row, Score
 from megatron_ext.cli.main import main
-from megatron_ext.experiments.runs import read_run
+from megatron_ext.experiments.reading import read_run
 from megatron_ext.run_record import RECORD, record_fault
 from tests.experiments.simulated import write_launch
 

@@ -8,7 +8,7 @@ import numpy
 import pytest
 
 from megatron_ext import Edit
-from megatron_ext.experiments.runs import run_from
+from megatron_ext.experiments.reading import run_from
 from megatron_ext.run_record import Ending, LaunchRecord
 from tests.experiments.simulated import verdicts
 

@@ -10,8 +10,8 @@ import pytest
 
 from megatron_ext.cli.main import main
 from megatron_ext.experiments import processes
-from megatron_ext.experiments.runs import launches_of, read_run
-from tests.support.hf_models import byte_tokenizer
+from megatron_ext.experiments.reading import launches_of, read_run
+from tests.support.hf_models import byte_tokenizer, save_tiny_model
 from tests.support.ranks import Job
 from tests.support.training import TINY, _launch
 
@@ -124,6 +124,36 @@ def test_a_run_that_diverges_is_a_result_and_the_others_go_on(ab, tmp_path, engi
     assert list(none["progress"].values()) == ["is finished"]
     assert edited["verdict"] == "cannot tell" and "value-full diverged" in edited["verdict_sentence"]
     assert "0 of 2 runs to train" in ab(*options, flags=flags)["notes"]
+
+
+@pytest.mark.slow
+def test_the_arms_start_from_an_import(ab, tmp_path, tokens, capsys):
+    save_tiny_model(tmp_path / "hf", "llama")
+    assert main(["import", str(tmp_path / "hf"), str(tmp_path / "import"), "--no-verify"]) == 0
+    flags = (
+        "--seq-length 16 --micro-batch-size 2 --train-iters 4 --eval-iters 1 --eval-interval 2 "
+        "--num-workers 0 --split 90,10,0"
+    )
+    options = (
+        "--json",
+        "--seeds",
+        "1",
+        "--output",
+        tmp_path / "out",
+        "--branch-from",
+        tmp_path / "import",
+        "--ramp-steps",
+        "2",
+    )
+    capsys.readouterr()
+    assert (
+        main(["ab", *map(str, options), "--", *flags.split(), "--lr", "1e-12", "--data-path", str(tokens)])
+        == 0
+    )
+    edited = json.loads(capsys.readouterr().out)["arms"][1]
+    assert edited["label"] == "value-full, ramped over 2" and "changes by" in edited["verdict_sentence"]
+    first = [read_run(tmp_path / "out" / name).first_losses for name in ("none", "value-full-ramp2")]
+    assert first[0] == pytest.approx(first[1]) and first[0]
 
 
 def test_a_ramp_out_is_an_arm_like_any_other(ab, tmp_path):

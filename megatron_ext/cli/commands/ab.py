@@ -110,8 +110,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _experiment(args: argparse.Namespace) -> "Experiment":
+    from ...experiments.design import PlannedArm, named_flags
     from ...experiments.folder import PLAN
-    from ...experiments.planning import Experiment, PlannedArm, named_flags
+    from ...experiments.planning import Experiment
 
     sites = [] if args.arm and args.sites is DEFAULT_SITES else args.sites
     arms = [*map(PlannedArm.of_sites, sites), *map(PlannedArm.parse, args.arm)]

@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     from ...experiments.comparison.findings import COMPARISON, findings_of
     from ...experiments.comparison.study import Study
     from ...experiments.ladder.trend import Target
-    from ...experiments.runs import read_runs
+    from ...experiments.reading import read_runs
 
     if args.output:
         check_output_folder(args.output, args.overwrite, COMPARISON)

@@ -60,7 +60,8 @@ def run(args: argparse.Namespace) -> None:
     from ...demo.sample import generate_sample
     from ...experiments.comparison.findings import PLOT
     from ...experiments.conduct import Reporting, conduct
-    from ...experiments.planning import Experiment, PlannedArm
+    from ...experiments.design import PlannedArm
+    from ...experiments.planning import Experiment
     from ...quiet import quiet_transformers
 
     console.note("2/2 Training with deepspeed, then exporting to Hugging Face and scoring on held-out text")

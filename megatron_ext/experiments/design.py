@@ -1,0 +1,145 @@
+"""Define what a user asks of an A/B: its arms, sizes, seeds, rates and trunk, and refuse what cannot work."""
+
+import math
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+from ..checkpoints.locate import RELEASE, iteration_of, tracked_folder
+from ..edit_flags import FLAGS as EDIT_FLAGS
+from ..errors import DirgeoError, explaining
+from ..geometry.edit import NONE, TRAINING_SITES, Edit
+from .flags import OWN_FLAGS, SITE, Flags
+from .folder import CHECKPOINTS
+
+RAMP, PRETRAINED = "--dirgeo-ramp-steps", "--pretrained-checkpoint"
+OF_THE_EDIT = [f"--dirgeo-{flag}" for flag in EDIT_FLAGS.values()]
+_NAME = re.compile(r"\w[\w+-]{0,99}")  # no dot, so that it is never the name of the report's files
+
+
+class PlannedArm(NamedTuple):
+    name: str
+    flags: list[str]
+    is_named: bool
+
+    @classmethod
+    def of_sites(cls, sites: str) -> "PlannedArm":
+        """Read a value of --sites, whose several sites are joined by +."""
+        return cls(sites, [SITE, *sites.split("+")], False)
+
+    @classmethod
+    def parse(cls, text: str) -> "PlannedArm":
+        return cls(*named_flags(text, "--arm", "qk-norm='--qk-layernorm'"), True)
+
+    @property
+    def sites(self) -> list[str]:
+        return Flags(self.flags).values(SITE) or [NONE]
+
+
+def named_flags(text: str, option: str, example: str) -> tuple[str, list[str]]:
+    """Read NAME='FLAGS'."""
+    name, equals, flags = text.partition("=")
+    with explaining(f"The flags of {option} {name} are split as a shell would", kinds=(ValueError,)):
+        words = shlex.split(flags)
+    if not (equals and _NAME.fullmatch(name) and (not words or words[0].startswith("--"))):
+        raise DirgeoError(
+            f"{option} {text} is not NAME='FLAGS', as in {option} {example}. A name has letters, digits, "
+            "_, + and -, and the flags may be empty."
+        )
+    return name, words
+
+
+class Trunk(NamedTuple):
+    """What the runs branch from. An import is at step 0, and has only weights."""
+
+    root: Path
+    step: int
+    is_step_named: bool = False
+
+
+@dataclass(frozen=True)
+class Design:
+    output: Path
+    arms: Sequence[PlannedArm]
+    flags: Sequence[str]
+    seeds: int = 3
+    rates: Sequence[float] = ()
+    branch_from: Path | None = None
+    ramp_steps: Sequence[int] = (0,)
+    sizes: Sequence[tuple[str, list[str]]] = ()
+    """Each one's name and flags."""
+
+    def __post_init__(self) -> None:
+        for mistake in self._mistakes():
+            raise DirgeoError(mistake)
+
+    def _mistakes(self) -> Iterator[str]:
+        shared = Flags(self.flags)
+        for arm in self.arms:
+            if Edit(arm.sites).is_for_analysis_only:
+                yield f"{'+'.join(arm.sites)} cannot be trained. Choose from {', '.join(TRAINING_SITES)}."
+            details = [x for x in OF_THE_EDIT if x in Flags(arm.flags) and x != SITE]
+            if details and arm.sites == [NONE]:
+                yield (
+                    f"--arm {arm.name} has {details[0]} and no site, "
+                    f"so it would edit nothing. Add {SITE} to it."
+                )
+        if len({arm.name if arm.is_named else Edit(arm.sites) for arm in self.arms}) < max(len(self.arms), 2):
+            yield "An A/B needs two or more different arms, such as --sites none value-full, or --arm twice."
+        if self.seeds < 1 or min(self.ramp_steps) < 0 or not all(0 < rate < math.inf for rate in self.rates):
+            yield "--seeds and --lr must be above 0, and --ramp-steps 0 or more."
+        if not self.flags:
+            yield "The runs need Megatron's flags. Give them last, after a -- of its own."
+        if SITE in shared:
+            yield f"dirgeo ab sets {SITE} itself. Name the arms with --sites or --arm."
+        if RAMP in shared:
+            yield f"dirgeo ab sets {RAMP} itself. Pass --ramp-steps before the --."
+        owners = [*(("--arm", x.name, x.flags) for x in self.arms), *(("--size", *x) for x in self.sizes)]
+        if len(dict(self.sizes)) < len(self.sizes):
+            yield "Two of --size have one name. Give each its own."
+        if self.sizes and self.branch_from:
+            yield "A checkpoint has one size. Drop --size or --branch-from."
+        yield from (
+            f"--size {name} has {SITE}. Give that to an arm." for name, x in self.sizes if SITE in Flags(x)
+        )
+        for flags in (shared, *(Flags(words) for *_, words in owners)):
+            yield from (f"dirgeo ab sets {x} itself. {OWN_FLAGS[x]}." for x in OWN_FLAGS if x in flags)
+        taken = {"--seed": "--seeds"} | ({"--lr": "--lr"} if self.rates else {})
+        taken |= {RAMP: "--ramp-steps"} if any(self.ramp_steps) else {}
+        for (option, name, words), flag in product(owners, taken):
+            if flag in Flags(words):
+                yield f"{option} {name} has {flag}, which dirgeo ab's {taken[flag]} sets for all. Drop it."
+        if self.trunk and self.trunk.step and self.rates:
+            yield "A branch keeps the schedule of its checkpoint. Drop --lr or --branch-from."
+        if self.trunk and PRETRAINED in shared:
+            yield f"--branch-from and {PRETRAINED} both name the first weights. Drop one."
+        if any(self.ramp_steps) and not (self.trunk or PRETRAINED in shared):
+            yield "--ramp-steps starts from a checkpoint's edit. Pass --branch-from, or drop it."
+
+    @cached_property
+    def trunk(self) -> Trunk | None:
+        if self.branch_from is None:
+            return None
+        given = self.branch_from.resolve()
+        root = given / CHECKPOINTS if (given / CHECKPOINTS).is_dir() else given
+        if root.name.startswith("iter_") and root.is_dir():
+            return Trunk(root.parent, iteration_of(root), True)
+        if root.name == RELEASE and tracked_folder(root.parent) == root:
+            root = root.parent
+        if (folder := tracked_folder(root)) is None:
+            raise DirgeoError(
+                f"--branch-from {self.branch_from} holds no checkpoint. Give a run's --save folder, or what "
+                "`dirgeo import` wrote."
+            )
+        return Trunk(root, 0 if folder.name == RELEASE else iteration_of(folder))
+
+    @property
+    def baseline(self) -> str:
+        """The first arm. Among --sites alone, `none` wherever it stands."""
+        by_sites = not any(arm.is_named for arm in self.arms)
+        return NONE if by_sites and any(arm.name == NONE for arm in self.arms) else self.arms[0].name
