@@ -22,8 +22,7 @@ from tests.support.training import TINY
 # A piece of a block -> what checks those commands in its place.
 ELSEWHERE = {
     "make demo": "tests/demo/test_demo.py",  # and `make test` is the quick part of this run
-    "make qualify": "tests/qualify/test_command.py",
-    "dirgeo qualify": "tests/qualify/test_command.py",
+    " qualify": "tests/qualify/test_command.py",
     "make bundle": "tests/qualify/test_bundle.py",
     "docker build": "tests/examples/test_docker.py",
     "hostfile.sh": "tests/examples/test_jobs.py",
