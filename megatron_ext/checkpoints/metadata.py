@@ -110,11 +110,21 @@ def read_common_state(folder: Path, index: metadata.Metadata) -> dict[str, Any]:
     if (folder / COMMON_FILE).exists():
         with reading(folder / COMMON_FILE) as stream:
             return dict(_read_torch_archive(stream))
-    if (place := index.storage_data.get(metadata.MetadataIndex(COMMON_ENTRY))) is None:
-        return {}
+    if _has_common_entry(index):
+        return dict(_read_entry(folder, index, COMMON_ENTRY)[0])
+    # Under Megatron-FSDP each has an entry of its own.
+    return {
+        key: _read_entry(folder, index, key)
+        for key in ("args", "iteration")
+        if key in index.state_dict_metadata
+    }
+
+
+def _read_entry(folder: Path, index: metadata.Metadata, key: str) -> Any:
+    place = index.storage_data[metadata.MetadataIndex(key)]
     with reading(folder / place.relative_path) as stream:
         stream.seek(place.offset)
-        return dict(_read_torch_archive(io.BytesIO(stream.read(place.length)))[0])
+        return _read_torch_archive(io.BytesIO(stream.read(place.length)))
 
 
 def saved_state(folder: Path) -> dict[str, Any]:

@@ -44,7 +44,7 @@ def prepare_megatron() -> None:
                 "fixes.optimizers",
                 "fixes.optimizer_groups",
                 "fixes.checkpoints",
-                "fixes.data",
+                "fixes.data", "fixes.fsdp2",
             )
 
 

@@ -29,6 +29,7 @@ PRIVATE_NAMES = {
     "torch._C": "_current_graph_task_id",
     "torch.distributed.checkpoint.filesystem": "_StorageInfo",
     "torch.distributed.checkpoint.metadata": "_MEM_FORMAT_ENCODING",
+    "torch.distributed.tensor:DTensor": "_local_tensor",
     "torch.storage": "_StorageBase _load_from_bytes",
     "torch:ops.aten": " ".join(
         f"_scaled_dot_product_{kernel}{direction}"

@@ -1,6 +1,6 @@
 """Define the error for a model that no family computes, and spell its settings as flags."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..errors import DirgeoError
@@ -25,3 +25,15 @@ def as_flag(name: str, value: Any) -> str:
 
 def listed(flags: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(flags))
+
+
+def fsdp_obstacle(arguments: Mapping[str, Any]) -> str | None:
+    """Say why the checkpoints of a run under Megatron-FSDP cannot be read, if they cannot."""
+    flags = {
+        "--num-experts": arguments.get("num_experts"),
+        "--transformer-impl local": arguments.get("transformer_impl") == "local",
+        "--pipeline-model-parallel-size": arguments.get("pipeline_model_parallel_size", 1) > 1,
+    }
+    if arguments.get("use_megatron_fsdp") and (used := [flag for flag, value in flags.items() if value]):
+        return f"dirgeo cannot read what --use-megatron-fsdp saves with {' and '.join(used)}"
+    return None

@@ -43,6 +43,7 @@ NEEDED = {
 }
 HERE = "compat/test_patches.py"
 LATENT = "training/checks/test_backend_flags.py", "test_latent_attention_on_two_tensor_ranks_follows_one"
+FSDP2 = "training/parallel/test_fsdp.py", "test_fsdp2_needs_its_patches"
 BACKENDS = "training/resume/test_backends.py", "test_a_move_fails_without_its_patch"
 # The patches whose fault is not a plain run that fails -> the file and the test that show it.
 OTHER_TESTS = {
@@ -60,6 +61,7 @@ OTHER_TESTS = {
     "average_query_norm_gradient": LATENT,
     "compare_steps_as_numbers": ("training/te/test_cuda_graphs.py", "test_a_save_fails_without_its_patch"),
     "without_unused_modelopt": ("training/checks/test_image.py", "test_megatron_does_not_import_modelopt"),
+    **dict.fromkeys(("match_fsdp2_parameters", "restore_fsdp2_steps"), FSDP2),
     "find_emerging_optimizers": (HERE, "test_megatron_imports_a_module_that_emerging_optimizers_lacks"),
     "hide_gpu_libraries": (
         "compat/test_prepare.py",

@@ -1,11 +1,12 @@
 """Find a saved iteration, check that its files are there, and read its settings and its edit."""
 
+import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
 from ...checkpoints import metadata
 from ...checkpoints.locate import iteration_folder, saved_iterations, tracked_folder
@@ -13,6 +14,7 @@ from ...checkpoints.origin import Origin, recorded_origin
 from ...checkpoints.record import read_run_config, recorded_edit
 from ...errors import DirgeoError
 from ...geometry.edit import NONE, Edit
+from ...matching.obstacles import fsdp_obstacle
 from ...settings.retired import in_todays_terms
 
 CONVERTED = "torch_dist"  # the folder that --ckpt-convert-format makes inside --ckpt-convert-save
@@ -28,6 +30,8 @@ class Checkpoint:
     iteration: int | None
     edit: Edit
     origin: Origin | None
+    fsdp_prefix: str | None = None
+    """What Megatron-FSDP has put before each weight's key. `index` has the keys without it."""
 
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
@@ -35,9 +39,13 @@ class Checkpoint:
             raise _other_format(folder)
         index = metadata.read_index(folder)
         metadata.check_indexed_files(folder, index)
+        common, prefix = metadata.read_common_state(folder, index), None
         if not (folder / metadata.FORMAT_FILE).exists():
-            raise _other_format(folder)
-        common = metadata.read_common_state(folder, index)
+            if not getattr(common.get("args"), "use_megatron_fsdp", False):
+                raise _other_format(folder)
+            if obstacle := fsdp_obstacle(vars(common["args"])):
+                raise DirgeoError(f"{folder} cannot be exported: {obstacle}.")
+            index, prefix = _without_fsdp_prefix(index)
         if (saved := metadata.arguments_in(common)) is None:
             raise DirgeoError(
                 f"{folder} has no saved arguments, so its architecture is unknown. "
@@ -52,7 +60,21 @@ class Checkpoint:
         model_config = (run_config or {}).get("model") or {}
         edit = recorded_edit(folder, run_config, lambda: saved) or Edit(NONE)
         origin = recorded_origin(run_config, lambda: saved)
-        return cls(folder, index, arguments, model_config, common.get("iteration") or None, edit, origin)
+        return cls(
+            folder, index, arguments, model_config, common.get("iteration") or None, edit, origin, prefix
+        )
+
+
+def _without_fsdp_prefix(index: Metadata) -> tuple[Metadata, str]:
+    """Megatron-FSDP names a weight by its path through the model's wrappers. Only the weights are kept."""
+    prefix = next(
+        found[0] for key in index.state_dict_metadata if (found := re.match(r"model(\.module)*\.", key))
+    )
+    entries = {
+        k.removeprefix(prefix): x for k, x in index.state_dict_metadata.items() if k.startswith(prefix)
+    }
+    places = {MetadataIndex(k.fqn.removeprefix(prefix), k.offset): x for k, x in index.storage_data.items()}
+    return Metadata(entries, storage_data=places), prefix
 
 
 def find_iteration(path: Path, iteration: int | None) -> Path:

@@ -17,6 +17,7 @@ from megatron.core.activations import squared_relu
 from megatron.core.dist_checkpointing.mapping import apply_factory_merges
 from megatron.core.dist_checkpointing.state_dict_utils import load_preprocess
 from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
+from megatron.core.dist_checkpointing.utils import add_prefix_for_sharding
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.spec_utils import ModuleSpec
@@ -134,10 +135,15 @@ def _load_weights(model: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> Non
     Megatron reads the index through an allow-list of its own.
     """
     content = read_common_state(checkpoint.folder, checkpoint.index).get("content_metadata") or {}
+    if checkpoint.fsdp_prefix:  # it has a key for each layer, and for each half of a gated MLP
+        content = {"non_homogeneous_layers": True, "singleton_local_shards": True}
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     wanted = model.sharded_state_dict(metadata={**content, "dp_cp_group": group})
     wanted = {name: value for name, value in wanted.items() if "_extra_state" not in name}
-    checkpointing.remap_sharded_state_dict_for_load([model], wanted, str(checkpoint.folder))
+    if checkpoint.fsdp_prefix:
+        add_prefix_for_sharding(wanted, checkpoint.fsdp_prefix)
+    else:
+        checkpointing.remap_sharded_state_dict_for_load([model], wanted, str(checkpoint.folder))
     keys = {name: entry.key for name, entry in wanted.items()}
     wanted, _, factories = load_preprocess(wanted)
     loaded = apply_factory_merges(TorchDistLoadShardedStrategy().load(wanted, checkpoint.folder), factories)

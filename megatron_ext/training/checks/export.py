@@ -10,7 +10,7 @@ from ...checkpoints.origin import Origin
 from ...errors import DirgeoError
 from ...geometry.edit import Edit
 from ...matching.choice import match_family
-from ...matching.obstacles import NotExportableError
+from ...matching.obstacles import NotExportableError, fsdp_obstacle
 from ...matching.saved_settings import SavedSettings
 from ...matching.tokenizer import as_trained, find_tokenizer, tokens_without_rows
 
@@ -19,9 +19,12 @@ def export_forecast(args: Namespace, run: PretrainConfigContainer, edit: Edit, o
     """Return one line that names the family, or the flags that prevent any export."""
     with safe_yaml_representers():  # through the very text that a checkpoint will hold
         model_config = yaml.safe_load(yaml.safe_dump(run.to_dict()["model"]))
-    conditions = (
-        [] if args.ckpt_format == "torch_dist" else ["once the checkpoint is converted to torch_dist"]
-    )
+    if obstacle := fsdp_obstacle(vars(args)):
+        return (
+            f"export: NOT POSSIBLE: {obstacle}. Use --use-distributed-optimizer or --deepspeed in its place."
+        )
+    is_readable = args.ckpt_format in ("torch_dist", "fsdp_dtensor")
+    conditions = [] if is_readable else ["once the checkpoint is converted to torch_dist"]
     try:
         tokenizer = as_trained(find_tokenizer(vars(args), None), vars(args))[0]
     except DirgeoError:

@@ -13,7 +13,7 @@ from .cuda_graphs import graph_refusals
 
 def check_features(args: Namespace) -> None:
     of_the_machine = () if torch.cuda.is_available() else _without_gpu(args)
-    refuse_all([*_flag_rules(args), *graph_refusals(args), *of_the_machine])
+    refuse_all([*_flag_rules(args), *_fsdp_rules(args), *graph_refusals(args), *of_the_machine])
 
 
 def _flag_rules(args: Namespace) -> Iterator[Refusal]:
@@ -44,10 +44,30 @@ def _flag_rules(args: Namespace) -> Iterator[Refusal]:
     )
 
 
+def _fsdp_rules(args: Namespace) -> Iterator[Refusal]:
+    yield Refusal(
+        args.ckpt_format == "torch_dcp" and (args.save or args.load),
+        "Megatron saves --ckpt-format torch_dcp, and then fails to resume it",
+        "Drop the flag: --use-torch-fsdp2 works with torch_dist",
+    )
+    yield Refusal(
+        args.use_megatron_fsdp and args.megatron_fsdp_version == 2 and args.swiglu and args.save,
+        "Megatron cannot save --swiglu under --megatron-fsdp-version 2",
+        "Choose version 1",
+    )
+    yield Refusal(
+        args.use_megatron_fsdp and args.ckpt_convert_format,
+        "Megatron cannot apply --ckpt-convert-format under --use-megatron-fsdp",
+        "Drop the flag: `dirgeo export` reads its checkpoints as they are",
+    )
+
+
 def _without_gpu(args: Namespace) -> Iterator[Refusal]:
     features = {
         "--cuda-graph-impl": uses_cuda_graphs(args),
         "--async-save": args.async_save,  # nvidia-resiliency-ext would hang at the first save
+        "--use-megatron-fsdp": args.use_megatron_fsdp,
+        "--use-torch-fsdp2": args.use_torch_fsdp2,
         "--use-nccl-ub": args.nccl_ub,
         "--use-sharp": args.use_sharp,
         "--optimizer-cuda-graph": args.optimizer_cuda_graph,

@@ -156,7 +156,7 @@ def capture(graph, *unused, **also_unused):
 
 
 class Stream(torch.cpu.Stream):
-    cuda_stream = 0
+    cuda_stream, device = 0, torch.device("cpu")
 
     def __init__(self, *args, **kwargs):
         super().__init__()
