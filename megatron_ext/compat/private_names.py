@@ -25,6 +25,7 @@ PRIVATE_NAMES = {
     "megatron.training.global_vars": "_GLOBAL_ARGS",
     "megatron.training.models.dist_utils": "_ddp_wrap",
     "megatron.training.models.gpt": "_te_or_local_layer_spec",
+    "os": "_exit",
     "torch": "_C _assert_async _foreach_mul_",
     "torch._C": "_current_graph_task_id",
     "torch.distributed.checkpoint.filesystem": "_StorageInfo",

@@ -11,7 +11,7 @@ from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from ..files import staged
 from ..formats import QUALIFICATION
@@ -27,7 +27,8 @@ class Screen(Protocol):
     def print_table(self, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None: ...
 
 
-class Conclusion(NamedTuple):
+@dataclass(frozen=True)
+class Conclusion:
     name: str
     exit_status: int
     meaning: str
@@ -113,7 +114,7 @@ class Report:
         return QUALIFICATION.stamp({}) | {
             "started": self.started,
             "machine": self.machine,
-            "verdict": self.verdict._asdict(),
+            "verdict": asdict(self.verdict),
             **self.summary,
             "stages_left_out": self.left_out,
             "stages": {

@@ -71,6 +71,7 @@ STAGES = (
     Stage("doctor", f"{_CORRECTNESS}:doctor"),
     Stage("torch-bf16", f"{_CORRECTNESS}:torch_attention", ("bfloat16",)),
     Stage("cudnn-bf16", f"{_CORRECTNESS}:cudnn_attention", ("bfloat16",)),
+    Stage("qkv-path", f"{_CORRECTNESS}:fused_qkv_path"),
     Stage("train-value-full", f"{_TRAINING}:eager", ("value-full",)),
     Stage("train-other-sites", f"{_TRAINING}:eager", _OTHER_SITES),
     Stage("graphs-torch", f"{_CORRECTNESS}:torch_attention_in_graphs"),
@@ -78,10 +79,10 @@ STAGES = (
     *(
         Stage(f"train-graphs-{name}", f"{_TRAINING}:in_graphs", arguments)
         for name, arguments in {
-            "local": ("--cuda-graph-impl local", *_OTHER_SITES),
-            "te": ("--cuda-graph-impl transformer_engine", "value-full", "residual-attn"),
-            "iteration": ("--cuda-graph-impl full_iteration", *_OTHER_SITES),
-            "optimizer": ("--optimizer-cuda-graph", "value-full"),
+            "local": ("--cuda-graph-impl local", "plain", *_OTHER_SITES),
+            "te": ("--cuda-graph-impl transformer_engine", "plain", "value-full", "residual-attn"),
+            "iteration": ("--cuda-graph-impl full_iteration", "fused", *_OTHER_SITES),
+            "optimizer": ("--optimizer-cuda-graph", "fused", "value-full"),
         }.items()
     ),
     Stage("torch-fp16", f"{_CORRECTNESS}:torch_attention", ("float16",)),

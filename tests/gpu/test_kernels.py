@@ -9,7 +9,7 @@ from megatron_ext.geometry.functional import edit_residual, edit_value
 from megatron_ext.geometry.projection import Projection
 from megatron_ext.geometry.torch_attention import CudaEfficient, CudaFlash, causal_mask, torch_kernel
 from megatron_ext.geometry.triton import passes
-from tests.support import kernel_checks
+from tests.support import kernel_checks, qkv_checks
 from tests.support.kernel_checks import EXCLUDE_SELF, FULL, attend, randn
 from tests.support.numerics import SCALE, assert_matches, dense, random_qkv, with_grads
 
@@ -20,6 +20,10 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 class TestPasses(kernel_checks.PassesChecks):
+    device = DEVICE
+
+
+class TestQKV(qkv_checks.QKVChecks):
     device = DEVICE
 
 

@@ -47,7 +47,7 @@ def test_a_cpu_passes_and_gives_no_verdict_on_speed(tmp_path):
 
 @pytest.mark.slow
 def test_transformer_engines_stages_on_its_stand_in(tmp_path):
-    stages = "cudnn-bf16", "te-without-cudnn", "train-value-full", "train-other-sites", "step"
+    stages = "cudnn-bf16", "qkv-path", "te-without-cudnn", "train-value-full", "train-other-sites", "step"
     on_te = shlex.join([sys.executable, "-m", "tests.support.on_te"])
     code, _, checks = qualify(tmp_path, "--python", on_te, "--stages", *stages)
     assert code == 0, checks

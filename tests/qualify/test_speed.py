@@ -87,6 +87,14 @@ def test_the_copy_moves_the_bytes_that_the_kernels_move(site, monkeypatch):
         assert counter.rows == operation.bytes_per_token(site, "grouped", torch.bfloat16), name
 
 
+def test_the_copy_moves_the_bytes_of_the_fused_qkv_path():
+    variants, moved = operation.qkv_variants("grouped", 1, torch.bfloat16, "cpu")
+    for name, call in variants.items():
+        with traffic.counting(unit=32 * 128 * 2) as counter:
+            call()
+        assert counter.rows == moved, name
+
+
 def test_timing_keeps_its_first_rounds_at_a_deadline():
     variants = {"work": lambda: sum(range(10**5))}
     assert timing.compare(variants, "cpu", 4)["work"].rounds == 4

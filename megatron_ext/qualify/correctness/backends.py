@@ -97,6 +97,30 @@ def transformer_engine_without_cudnn(context: Context) -> Checks:
     return {_name(case): partial(check, case) for case in checked}
 
 
+def fused_qkv_path(context: Context) -> Checks:
+    """Against Megatron's plain path, which the other stages have compared with the reference."""
+    if not _has_transformer_engine():
+        raise Unavailable("needs Transformer Engine")
+    from ...mcore.qkv.paths import FUSED
+    from ...mcore.qkv.selfcheck import Preparation, distance_from_plain
+
+    def check(case: Case) -> Result:
+        whole = _problem(case).head_dim
+        layouts = {
+            "rotary": (False, Preparation(whole)),
+            "QK-norm": (False, Preparation(whole, has_norm=True)),
+            "packed, half rotary": (True, Preparation(whole // 2)),
+        }
+        errors = {
+            name: distance_from_plain(replace(_problem(case), packed=packed), preparation, case.edit, FUSED)
+            for name, (packed, preparation) in layouts.items()
+        }
+        return _judge(case, errors)
+
+    checked = [case for dtype in SIXTEEN_BITS for case in _edited(_cudnn_case(context, dtype))]
+    return {_name(case): partial(check, case) for case in checked}
+
+
 def _require_gpu(context: Context) -> None:
     if not context.on_gpu:
         raise Unavailable("needs a GPU")

@@ -62,12 +62,12 @@ def eager(context: Context, *sites: str) -> Checks:
     }
 
 
-def in_graphs(context: Context, flags: str, *sites: str) -> Checks:
+def in_graphs(context: Context, graph: str, path: str, *sites: str) -> Checks:
     """Train and save under one kind of CUDA graph, and compare the losses with those of a run without."""
     if not (context.on_gpu and version_of("transformer-engine")):
         raise Unavailable("needs a GPU and Transformer Engine")
     write_tokens(context.scratch / "tokens")
-    return {f"{flags}, {' '.join(sites)}": partial(_follows_eager, context, flags, sites)}
+    return {f"{graph}, {path} path, {' '.join(sites)}": partial(_follows_eager, context, graph, path, sites)}
 
 
 def write_tokens(prefix: Path | str) -> None:
@@ -97,13 +97,14 @@ def _loss_falls(folder: Path, sites: tuple[str, ...]) -> Result:
     )
 
 
-def _follows_eager(context: Context, flags: str, sites: tuple[str, ...]) -> Result:
+def _follows_eager(context: Context, graph: str, path: str, sites: tuple[str, ...]) -> Result:
     """Megatron starts once in a process, so the run without graphs has one of its own."""
-    without_graphs = _arguments(context.scratch, "eager", sites, IN_GRAPHS)
+    flags = f"{IN_GRAPHS} --dirgeo-qkv-path {path}"
+    without_graphs = _arguments(context.scratch, "eager", sites, flags)
     command = [*context.python, "-m", launch.__module__, *without_graphs]
     with subprocess.Popen(command) as other:
         saving = "--save", str(context.scratch / "saved")
-        losses = _train([*_arguments(context.scratch, "graphs", sites, f"{IN_GRAPHS} {flags}"), *saving])
+        losses = _train([*_arguments(context.scratch, "graphs", sites, f"{flags} {graph}"), *saving])
     if other.returncode:
         return Result(Status.NOT_MEASURED, "the run without graphs failed; see qualify.log")
     expected = _losses(without_graphs)

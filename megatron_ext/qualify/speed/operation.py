@@ -7,6 +7,7 @@ fused attention would accept; dirgeo's time includes getting it into one.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from ...geometry import reference
 from ...geometry.attention import edited_attention
 from ...geometry.functional import edit_residual
 from ...geometry.projection import Projection
+from ...geometry.qkv.fused import split_qkv
+from ...geometry.qkv.passes import Rotary
 from .timing import Call
 
 SHAPES = {"small": (6, 6, 64), "1.4B": (16, 16, 128), "2.7B": (20, 20, 128), "grouped": (32, 8, 128)}
@@ -79,6 +82,27 @@ def bytes_per_token(site: str, shape: str, dtype: torch.dtype) -> int:
     return (query_sized * heads + key_sized * groups) * dim * dtype.itemsize
 
 
+def qkv_variants(shape: str, tokens: int, dtype: torch.dtype, device: str) -> tuple[dict[str, Call], int]:
+    """The fused QKV path's split and rotation, both ways, and the bytes that they move."""
+    heads, groups, dim = SHAPES[shape]
+    length = min(tokens, 2048)
+    mixed = torch.randn(length, tokens // length, heads + 2 * groups, dim, dtype=dtype, device=device)
+    rotary = Rotary(torch.rand(length, dim // 2, device=device).repeat(1, 2))
+    incoming = [torch.randn_like(x) for x in split_qkv(mixed.requires_grad_(), groups, rotary)[:3]]
+    moved = 4 * mixed.nbytes
+
+    def both_ways() -> None:
+        torch.autograd.grad(split_qkv(mixed, groups, rotary)[:3], mixed, incoming)
+
+    return {COPY: _copy(moved, device), OURS: both_ways}, moved
+
+
+def _copy(moved: int, device: str) -> Call:
+    """Half of the bytes are read and half are written."""
+    source = torch.ones(moved // 8, device=device)
+    return partial(torch.empty_like(source).copy_, source)
+
+
 def variants(site: str, shape: str, tokens: int, dtype: torch.dtype, device: str) -> dict[str, Call]:
     heads, groups, dim = SHAPES[shape]
 
@@ -111,12 +135,9 @@ def variants(site: str, shape: str, tokens: int, dtype: torch.dtype, device: str
     def both_ways(edit: Callable[..., Tensor] | None) -> Call:
         return lambda: torch.autograd.grad(forward(edit), inputs, incoming)
 
-    # Half of the bytes are read and half are written.
-    source = torch.ones(tokens * bytes_per_token(site, shape, dtype) // 8, device=device)
-    destination = torch.empty_like(source)
     torch.compiler.reset()
     return {
-        COPY: lambda: destination.copy_(source),
+        COPY: _copy(tokens * bytes_per_token(site, shape, dtype), device),
         OURS: both_ways(None),
         COMPILED: both_ways(torch.compile(plain, fullgraph=True, dynamic=False)),
         EAGER: both_ways(plain),

@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ COMMON = """
 --dirgeo-site none --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
 --attention-dropout 0 --hidden-dropout 0 --lr 1e-5 --lr-decay-style constant --train-iters 1000
 --eval-iters 0 --eval-interval 1000 --mock-data --tokenizer-type NullTokenizer --num-workers 0
---attention-backend fused --max-position-embeddings 2048
+--dirgeo-qkv-path plain --attention-backend fused --max-position-embeddings 2048
 """
 _LARGE = "--seq-length 2048 --vocab-size 50304 --global-batch-size 16 --bf16"
 SHAPES = {
@@ -44,7 +44,6 @@ EDITS = {
     "residual-attn": Edit("residual-attn"),
     "residual-mlp": Edit("residual-mlp"),
 }
-PLAIN = "plain"
 
 
 class Variant(NamedTuple):
@@ -85,7 +84,7 @@ def with_model[Outcome](flags: list[str], measure: Callable[[Any], Outcome]) -> 
     return outcomes[0]
 
 
-def variants(context: Any, edits: Iterable[str] = EDITS) -> dict[Variant, torch.nn.ModuleList]:
+def variants(context: Any) -> dict[Variant, torch.nn.ModuleList]:
     """Stock Megatron's layers, and then those of each edit on each path that can run here."""
     from megatron.core.transformer.transformer_block import TransformerBlock
     from megatron.core.utils import unwrap_model
@@ -93,9 +92,15 @@ def variants(context: Any, edits: Iterable[str] = EDITS) -> dict[Variant, torch.
     from megatron.training.models.gpt import default_layer_spec
 
     from ...mcore import add_edit
+    from ...mcore.qkv.paths import FUSED, PLAIN, obstacle
 
     model, stock = unwrap_model(context.model[0]), default_layer_spec(get_run_config().model, None)
-    specs = {STOCK: stock} | {Variant(name, PLAIN): add_edit(stock, EDITS[name]) for name in edits}
+    specs = {STOCK: stock} | {
+        Variant(name, path): add_edit(stock, edit, fused_qkv=path == FUSED)
+        for path in (PLAIN, FUSED)
+        for name, edit in EDITS.items()
+        if not obstacle(model.config, path)
+    }
     built = {}
     for variant, spec in specs.items():
         built[variant] = TransformerBlock(model.config, spec, pg_collection=model.pg_collection).layers

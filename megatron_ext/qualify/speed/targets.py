@@ -22,6 +22,7 @@ STEP_TIME_TARGETS = {"value-full": 0.01, "value-exclude-self": 0.02}
 MEMORY_TARGETS = dict.fromkeys(["value-full", "value-exclude-self"], 0.01)
 MIN_ROUNDS = 5
 """With fewer, a median is too noisy to hold against a target."""
+QKV = "the fused QKV path"
 FEW_TOKENS = 64
 """So few that a GPU is always ahead of the host."""
 
@@ -30,7 +31,7 @@ type Timings = Mapping[Variant, timing.Timing]
 
 def kernels(context: Context) -> Checks:
     """Compiling is slow and may fail, so all the comparisons with a copy come first."""
-    return {
+    return {f"{QKV} against a copy": partial(_against_a_copy, context, QKV)} | {
         f"{site} against {baseline}": partial(check, context, site)
         for baseline, check in (("a copy", _against_a_copy), ("torch.compile", _against_torch_compile))
         for site in operation.TRAFFIC
@@ -151,10 +152,13 @@ def _against_torch_compile(context: Context, site: str) -> Result:
 def _time_beside(context: Context, site: str, baseline: str) -> tuple[timing.Timing, timing.Timing, int]:
     """The baseline's timing, dirgeo's, and the bytes that dirgeo moves."""
     shape, tokens = ("1.4B", operation.GPU_TOKENS) if context.on_gpu else ("small", 512)
-    calls = operation.variants(site, shape, tokens, torch.bfloat16, context.device)
+    if site == QKV:
+        calls, moved = operation.qkv_variants(shape, tokens, torch.bfloat16, context.device)
+    else:
+        calls = operation.variants(site, shape, tokens, torch.bfloat16, context.device)
+        moved = tokens * operation.bytes_per_token(site, shape, torch.bfloat16)
     pair = {name: calls[name] for name in (baseline, operation.OURS)}
     timings = timing.compare(pair, context.device, 15, context.deadline)
-    moved = tokens * operation.bytes_per_token(site, shape, torch.bfloat16)
     return timings[baseline], timings[operation.OURS], moved
 
 

@@ -47,7 +47,7 @@ def test_it_follows_plain_data_parallelism_resumes_exactly_and_exports(train, tm
     saved = tmp_path / "saved"
     keep = {"inspect": conversions.logits_in_training}
     whole = sharded(train, kind, *flags, "--save-interval 1 --save", saved, **keep, **options)
-    plain = sharded(train, *flags, before=None, **options)
+    plain = sharded(train, *flags, "--dirgeo-qkv-path plain", before=None, **options)
     assert distance(whole, plain).within(LIMITS["bf16"]), distance(whole, plain)
 
     rest = sharded(train, kind, *flags, "--ckpt-step 1 --load", saved, **options)

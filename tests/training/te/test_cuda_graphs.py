@@ -17,7 +17,9 @@ FULL, EXCLUDE_SELF, _, JOINT = EDITS.values()
 WHOLE, LOCAL, TE = (f"--cuda-graph-impl {kind}" for kind in ("full_iteration", "local", "transformer_engine"))
 OPTIMIZER = "--optimizer-cuda-graph"
 # The second step is captured. Graphs bring another generator, so the weights are drawn on the CPU.
-STEPS = "--train-iters 4 --global-batch-size 4 --cuda-graph-warmup-steps 1 --use-cpu-initialization"
+STEPS = "--train-iters 4 --global-batch-size 2 --cuda-graph-warmup-steps 1 --use-cpu-initialization"
+STEPS += " --dirgeo-qkv-path plain"
+FUSED, TWO_MICRO_BATCHES = "--dirgeo-qkv-path fused", "--global-batch-size 4"
 DOCUMENTS, FALLING = "--dataloader-inter-document-masking", "--lr-decay-style linear"
 slow = pytest.mark.slow
 
@@ -54,7 +56,10 @@ def case(name, graph, *flags, ranks=1, marks=slow):
     ("graph", "flags", "ranks"),
     [
         case("whole", WHOLE, EXCLUDE_SELF, "--bf16 --eval-iters 1 --eval-interval 2", DISTRIBUTED, marks=()),
-        case("local", LOCAL, FULL, "--bf16", marks=()),
+        case("local, fused path", LOCAL, FULL, "--bf16", FUSED, marks=()),
+        case("whole, fused path", WHOLE, EXCLUDE_SELF, "--bf16", FUSED, TWO_MICRO_BATCHES),
+        case("TE, fused path", TE, EXCLUDE_SELF, "--bf16", FUSED, TWO_MICRO_BATCHES),
+        case("local", LOCAL, FULL, "--bf16", TWO_MICRO_BATCHES),
         case("TE", TE, EXCLUDE_SELF, "--bf16"),
         case("TE, value-full", TE, FULL, "--bf16"),
         case("local, exclude-self", LOCAL, EXCLUDE_SELF, "--bf16"),
@@ -63,7 +68,7 @@ def case(name, graph, *flags, ranks=1, marks=slow):
         case("whole, constant loss scale", WHOLE, FULL, "--fp16 --loss-scale 64"),
         case("whole, recompute", WHOLE, EXCLUDE_SELF, "--bf16", MODELS["MTP"], FULL_RECOMPUTE),
         case("whole, TP 2", WHOLE, JOINT, "--bf16", SP, ranks=2),
-        case("whole, PP 2", WHOLE, EXCLUDE_SELF, "--bf16", PP, ranks=2),
+        case("whole, PP 2", WHOLE, EXCLUDE_SELF, "--bf16", PP, TWO_MICRO_BATCHES, ranks=2),
         case("whole, CP 2", WHOLE, EXCLUDE_SELF, "--bf16 --context-parallel-size 2", ranks=2),
         case("TE, beside experts", f"{TE} --cuda-graph-modules attn", FULL, "--bf16", MODELS["MoE"]),
         case("TE, packed", f"{TE} --cuda-graph-modules mlp", FULL, "--bf16 --micro-batch-size 1", DOCUMENTS),
@@ -84,7 +89,7 @@ def test_a_wait_for_the_gpu_in_a_captured_step_is_caught(train):
         forward.next_batch = lambda *args: (batch := fetch(*args), int(batch.tokens.min()))[0]
 
     with pytest.raises(AssertionError, match=cuda_graphs.REFUSAL):
-        in_graphs(train, WHOLE, FULL, "--bf16 --global-batch-size 2", before=wait_in_the_forward_step)
+        in_graphs(train, WHOLE, FULL, "--bf16", before=wait_in_the_forward_step)
 
 
 @slow
@@ -94,7 +99,7 @@ def test_token_ids_are_still_checked_in_a_step_that_is_replayed(train):
 
         read = GPTDataset.__getitem__
         GPTDataset.__getitem__ = lambda data, index: (
-            (sample := read(data, index)) | {"tokens": sample["tokens"] + VOCABULARY * (index == 15)}
+            (sample := read(data, index)) | {"tokens": sample["tokens"] + VOCABULARY * (index == 7)}
         )
 
     with pytest.raises(AssertionError, match=r"(?s)iteration +3/.*dirgeo: A sample has the token id"):

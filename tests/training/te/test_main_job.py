@@ -26,11 +26,11 @@ from tests.support.on_te.releases import CI_RELEASE, NEWEST, OLDEST, VARIABLE, u
 from tests.support.ranks import ROOT, free_port
 from tests.support.training import Result, Trainer, read_curves
 
-LENGTH, STEPS, HALFWAY = 64, 16, 8
+LENGTH, STEPS, RESUMED = 64, 16, 12
 LLAMA = f"""
 --num-layers 2 --hidden-size 64 --ffn-hidden-size 96 --swiglu --normalization RMSNorm --disable-bias-linear
 --seq-length {LENGTH} --max-position-embeddings {LENGTH} --init-method-std 0.06 --bf16 --lr 6e-3
---micro-batch-size 8 --train-iters {STEPS} --save-interval {HALFWAY}
+--micro-batch-size 8 --train-iters {STEPS} --save-interval {RESUMED}
 """
 
 
@@ -103,9 +103,9 @@ def test_real_text_trains_resumes_and_exports(train, held_out, tmp_path, site, r
     assert "backend: Transformer Engine" in whole.log and "matches the dense reference" in whole.log
     assert whole.losses[-1] < math.log(VOCABULARY) - 1
 
-    halfway = f"--ckpt-step {HALFWAY} --load", tmp_path / "whole", "--save", tmp_path / "rest"
-    rest = train(*halfway, te=release, inspect=lambda context: logits_on_te(held_out, context))
-    assert (rest.losses, rest.grad_norms) == (whole.losses[HALFWAY:], whole.grad_norms[HALFWAY:])
+    resume = f"--ckpt-step {RESUMED} --load", tmp_path / "whole", "--save", tmp_path / "rest"
+    rest = train(*resume, te=release, inspect=lambda context: logits_on_te(held_out, context))
+    assert (rest.losses, rest.grad_norms) == (whole.losses[RESUMED:], whole.grad_norms[RESUMED:])
     [(trained_logits, kernel)] = rest.values
     assert kernel == ["fused"]
 
@@ -143,8 +143,9 @@ def deepspeed(ranks):
     ]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("launcher", "release"), [(torchrun, CI_RELEASE), (deepspeed, NEWEST)])
+@pytest.mark.parametrize(
+    ("launcher", "release"), [(torchrun, CI_RELEASE), pytest.param(deepspeed, NEWEST, marks=pytest.mark.slow)]
+)
 def test_a_launcher_trains_on_two_context_ranks_as_one_rank_does(train, tmp_path, launcher, release):
     unpacked_or_skip(release)
     flags = "--dirgeo-site value-exclude-self --train-iters 4"

@@ -69,16 +69,14 @@ on_flash = partial(Case, edits=(FULL,), kernel="flash")
 
 CASES = [
     Case("one rank", edits=BY_HEAD + JOINT, quick=BY_HEAD, every_release=True),
-    Case("one rank", model="GPT-2"),
+    Case("one rank", model="GPT-2", quick=(FULL,)),
     Case("one rank", model="Llama", precision="fp16"),
     Case("one rank", model="latent", quick=(EXCLUDE_SELF,), every_release=True),
     Case("window", shared=WINDOW),
     Case("packed", shared=PACKED, edits=BY_HEAD + JOINT, every_release=True),
     Case("packed", model="latent", shared=PACKED),
-    Case("packed, window, sm120", shared=f"{PACKED} {WINDOW}", gpu=(12, 0), quick=(EXCLUDE_SELF,)),
-    Case(
-        "TP 2 + SP", 2, (SP,), "Llama", edits=BY_HEAD + JOINT, quick=(EXCLUDE_SELF_JOINT,), every_release=True
-    ),
+    Case("packed, window, sm120", shared=f"{PACKED} {WINDOW}", gpu=(12, 0), quick=BY_HEAD),
+    Case("TP 2 + SP", 2, (SP,), "Llama", edits=BY_HEAD + JOINT, quick=JOINT, every_release=True),
     Case("TP 2", 2, (TP,), "one KV head"),
     Case("TP 2 + SP", 2, (SP,), "latent"),
     Case("TP 2 + SP, full recompute", 2, (SP, FULL_RECOMPUTE), "MTP", quick=(FULL,), every_release=True),
@@ -97,7 +95,7 @@ CASES = [
         every_release=True,
     ),
     *(
-        Case(f"CP 2 {x}", 2, (cp(x),), edits=BY_HEAD + JOINT, quick=(EXCLUDE_SELF,), every_release=True)
+        Case(f"CP 2 {x}", 2, (cp(x),), edits=BY_HEAD + JOINT, quick=BY_HEAD, every_release=True)
         for x in EXCHANGES
     ),
     *(
