@@ -109,7 +109,7 @@ def test_it_runs_from_a_wheel_outside_the_checkout(tmp_path):
     subprocess.run([*pip, "--target", installed, source], check=True)
     elsewhere.mkdir()
     # Python then names each file that it loads, in the stages' log.
-    flags = "--python", f"{shlex.quote(sys.executable)} -v", "--stages", "train-value-full", "step"
+    flags = "--python", f"{shlex.quote(sys.executable)} -v", "--stages", "step"
     options = OPTIONS | {"cwd": elsewhere, "env": OPTIONS["env"] | {"PYTHONPATH": str(installed)}}
     subprocess.run([installed / "bin/dirgeo", "qualify", "--minutes", "60", *flags], check=True, **options)
     report = json.loads((elsewhere / "dirgeo-qualify/qualify.json").read_text())

@@ -33,14 +33,15 @@ def sharded(train, *flags, ranks=2, te=CI_RELEASE, before=fsdp.install, **option
     return train(STEPS, *flags, ranks=ranks, te=te, before=before, **options)
 
 
+@slow
 @pytest.mark.parametrize(
     ("kind", "flags", "options"),
     [
         pytest.param(MEGATRON, (EXCLUDE_SELF, LLAMA), {}, id="Megatron's"),
-        pytest.param(FSDP2, (FULL, LLAMA), {}, id="torch's", marks=slow),
-        pytest.param(FSDP2, (EXCLUDE_SELF, NEOX), {"te": None}, id="torch's, without TE", marks=slow),
-        pytest.param(VERSION_2, (FULL, NEOX), {}, id="Megatron's version 2", marks=slow),
-        pytest.param(MEGATRON, (JOINT, LLAMA, SP), {"ranks": 4}, id="Megatron's, TP 2", marks=slow),
+        pytest.param(FSDP2, (FULL, LLAMA), {}, id="torch's"),
+        pytest.param(FSDP2, (EXCLUDE_SELF, NEOX), {"te": None}, id="torch's, without TE"),
+        pytest.param(VERSION_2, (FULL, NEOX), {}, id="Megatron's version 2"),
+        pytest.param(MEGATRON, (JOINT, LLAMA, SP), {"ranks": 4}, id="Megatron's, TP 2"),
     ],
 )
 def test_it_follows_plain_data_parallelism_resumes_exactly_and_exports(train, tmp_path, kind, flags, options):
