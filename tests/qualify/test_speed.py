@@ -2,17 +2,20 @@
 
 import json
 import math
+import pkgutil
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks import traffic
 from megatron_ext.cli.shared import console
 from megatron_ext.qualify.report import Report
 from megatron_ext.qualify.speed import operation, targets, timing
 from megatron_ext.qualify.speed.step import EDITS, STOCK, Variant
-from megatron_ext.qualify.stages import Context, Status
+from megatron_ext.qualify.stages import STAGES, Context, Status
+from tests.support.on_te.releases import CI_RELEASE
+from tests.support.ranks import on_ranks
 
 GPU, CPU = (Context(device, math.inf, None) for device in ("cuda", "cpu"))
 
@@ -77,22 +80,54 @@ def test_kernels(baseline, ratio, status, monkeypatch):
     assert targets.kernels(GPU)[f"value-full against {baseline}"]().status == status
 
 
-@pytest.mark.parametrize("site", operation.TRAFFIC)
-def test_the_copy_moves_the_bytes_that_the_kernels_move(site, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
-    variants = operation.variants(site, "grouped", 1, torch.bfloat16, "cpu")
-    for name in (operation.OURS, operation.COPY):
-        with traffic.counting(unit=32 * 128 * 2) as counter:
-            variants[name]()
-        assert counter.rows == operation.bytes_per_token(site, "grouped", torch.bfloat16), name
+def test_each_copy_moves_the_bytes_that_its_kernels_move():
+    def count():
+        from benchmarks import traffic
+
+        torch.compile = lambda function, **options: function
+        problem = "grouped", 1, torch.bfloat16, "cpu"
+        cases = {
+            site: (
+                operation.variants(site, *problem),
+                operation.bytes_per_token(site, "grouped", torch.bfloat16),
+            )
+            for site in operation.TRAFFIC
+        }
+        for site, (variants, moved) in {**cases, "QKV": operation.qkv_variants(*problem)}.items():
+            for name in (operation.OURS, operation.COPY):
+                with traffic.counting(SimpleNamespace(unit=32 * 128 * 2, angles=None)) as counter:
+                    variants[name]()
+                copied = counter.rows + counter.scalars * (name == operation.COPY)  # the copy is in fp32
+                assert copied == moved, (site, name, copied, moved)
+
+    on_ranks(count, te=CI_RELEASE)
 
 
-def test_the_copy_moves_the_bytes_of_the_fused_qkv_path():
-    variants, moved = operation.qkv_variants("grouped", 1, torch.bfloat16, "cpu")
-    for name, call in variants.items():
-        with traffic.counting(unit=32 * 128 * 2) as counter:
-            call()
-        assert counter.rows == moved, name
+def on_the_stand_in(stage, folder):
+    """The results of one stage's checks, with no supervisor."""
+
+    def run():
+        (chosen,) = (each for each in STAGES if each.name == stage)
+        checks = pkgutil.resolve_name(chosen.function)(Context("cpu", math.inf, folder), *chosen.arguments)
+        return {name: check() for name, check in checks.items() if "memory" not in name}
+
+    return on_ranks(run, te=CI_RELEASE)[0]
+
+
+@pytest.mark.slow
+def test_the_step_is_timed_in_stock_megatron_and_on_both_paths(tmp_path):
+    timed = on_the_stand_in("step", tmp_path)["the path to use"].values["timings"]
+    assert set(timed) == {
+        "stock Megatron",
+        *(f"{x}, {path} path" for x in EDITS for path in ("plain", "fused")),
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", ["qkv-path", "train-other-sites"])
+def test_the_stages_on_the_fused_path_pass(tmp_path, stage):
+    results = on_the_stand_in(stage, tmp_path)
+    assert {result.status for result in results.values()} == {Status.PASSED}, results
 
 
 def test_timing_keeps_its_first_rounds_at_a_deadline():
