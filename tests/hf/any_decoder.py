@@ -40,7 +40,14 @@ SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
 # What the sizes above leave inconsistent, or leave without any attention.
 _MIXED = ["conv", "full_attention"] * 2
 _MAMBA = {"mamba_d_head": 16, "mamba_n_heads": 4}
-_DOTS = {"shared_experts_intermediate_size": 16, "use_sliding_window": False, "per_layer_config": None}
+_DOTS = {
+    "shared_experts_intermediate_size": 16,
+    "head_dim": 16,
+    "swa_head_dim": 16,
+    "swa_num_key_value_heads": 4,
+}
+_DOTS |= {f"swa_{name}": SMALL[name] for name in ("num_attention_heads", "q_lora_rank", "kv_lora_rank")}
+_DOTS |= {"swa_qk_nope_head_dim": 8, "swa_v_head_dim": 8}
 _INDEXER = {f"indexer_{name}": 2 for name in ("n_heads", "compress_ratio")}
 _INDEXER |= {"indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 4}
 _SHARED = {
@@ -187,14 +194,15 @@ def _dense_attention(module, query, key, value, attention_mask, **kwargs):
         attention_mask = attention_mask.masked_fill(hidden, -torch.inf)
     output, weights = eager(module, query, key, value, attention_mask, **kwargs)
     # Padding sees nothing, and a recurrent layer may read its output. Fused attention gives zeros there.
+    sees = (attention_mask == 0).any(-1).mT.unsqueeze(-1)
     if edit.value_site:
-        output = output * (attention_mask == 0).any(-1).mT.unsqueeze(-1)
+        output = output * sees
     if edit.value_site not in ("value-full", "value-exclude-self"):
         return output, weights
     own = value.repeat_interleave(query.size(1) // value.size(1), 1).transpose(1, 2)
     # With one-hot values the output is the map itself. Some families return their weights without the sink.
     one_hot = torch.eye(value.size(2)).expand(*value.shape[:2], -1, -1)
-    true_weights = eager(module, query, key, one_hot, attention_mask, **kwargs)[0]
+    true_weights = eager(module, query, key, one_hot, attention_mask, **kwargs)[0] * sees
     kept = torch.einsum("btht,bthd->bthd", true_weights, own) * (edit.value_site != "value-full")
     first = 2 if edit.scope == "joint" else 3
     edited = reference.edit(

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from megatron_ext.hf.observe import observe
 from megatron_ext.hf.proof.points import prove_points
 from tests.hf.any_decoder import dense_edit, tiny_decoder
 from tests.hf.exports import CLOSE, remote
-from tests.support.hf_models import tiny_model
+from tests.support.hf_models import byte_tokenizer, tiny_model
 
 IDS = torch.randint(3, 100, (2, 12), generator=torch.Generator().manual_seed(0))
 VALUE = [
@@ -211,3 +212,25 @@ def test_every_causal_model_of_transformers(tmp_path):
         print(f"{model_type}: {outcome}. {reason}")
     print({outcome: len(types) for outcome, types in outcomes.items()})
     assert {"olmo3", "phi3", "granite", *EDIT_POINTS} <= {*outcomes["edited at the value and residual sites"]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command",
+    [
+        "profile",
+        "sweep --site residual-attn --parallel-scales 0 --perp-scales 1",
+        "compression --make wanda-2of4 --calibration text.txt --context 32 --calibration-windows 2",
+    ],
+)
+def test_the_analyses_take_such_a_model(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    (model := tiny_decoder("granite")).resize_token_embeddings(257, mean_resizing=False)
+    model.save_pretrained("model")
+    byte_tokenizer().save_pretrained("model")
+    Path("text.txt").write_text("The ferry leaves the north pier at noon. " * 40)
+    name, *flags = command.split()
+    assert (
+        main([name, "model", *flags, "--input", "text.txt", "--max-tokens", "64", "--output", "report"]) == 0
+    )
+    assert json.loads(Path("report/results.json").read_text())
