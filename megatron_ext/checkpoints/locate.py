@@ -77,9 +77,10 @@ def tracked_folder(root: Path) -> Path | None:
     return folder
 
 
-def how_to_track(root: Path) -> str:
+def how_to_track(root: Path, damaged: Path | None = None) -> str:
     """The remedy for a folder whose tracker is missing, or points at nothing usable."""
-    found = ", ".join(map(str, saved_iterations(root)[-5:])) or "none"
+    others = [step for step in saved_iterations(root) if iteration_folder(root, step) != damaged]
+    found = ", ".join(map(str, others[-5:])) or "none"
     return (
         f"To go on from a sound iteration (found: {found}), write its number to {root / TEXT_TRACKER} "
         f"and delete {STATE_TRACKER} if it is there."

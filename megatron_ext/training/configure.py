@@ -35,7 +35,7 @@ from .resume.data_order import ORDER_KEY
 from .resume.edit_plan import EditPlan, follow_branch, plan_edit
 from .resume.loading import take_checkpoint_arguments
 from .resume.model_changes import Changes
-from .resume.start import Start, find_start, start_notes
+from .resume.start import Start, check_save_folder, find_start, start_notes
 from .step.batch import allow_packing_in_a_pipeline
 from .telemetry import check_telemetry
 from .zero.config import plan_engine
@@ -153,7 +153,7 @@ def _check(run: RunPlan, final_edit: Edit) -> None:
     check_outputs(args)
     if start:
         check_checkpoint_fits(start, args, zero=run.engine is not None)
-    run.notes.extend(layout_note(args, start))
+    run.notes.extend([*check_save_folder(start, run.edit, args), *layout_note(args, start)])
     if args.dirgeo_log_interval:
         run.notes.extend(check_telemetry(run.config))
     if args.rank == 0:

@@ -90,6 +90,11 @@ def _shortage(run: PretrainConfigContainer, datasets: Sequence[Any], counts: Seq
             )
             if name == SPLITS[0] and len(dataset) >= counts[0]:
                 remedy = "The batch size has changed. Keep it, or use --step-batch-size-schedule"
+            elif name == SPLITS[0] and len(dataset) >= count - position_and_end()[0]:
+                step = get_train_state().iteration
+                remedy = (
+                    f"If it is new, add {step} to --phase-transition-iterations, to read it from its start"
+                )
             return f"The {name} data has {len(dataset):,} samples and the run needs {count:,}. {remedy}."
     return None
 

@@ -64,7 +64,9 @@ class Preflight(Callback):
         fault = [_fault_in(self.run.start.folder) if dist.get_rank() == 0 else None]
         dist.broadcast_object_list(fault)
         if fault[0]:
-            raise DirgeoError(f"{fault[0]}\n{how_to_track(self.run.start.folder.parent)}")
+            raise DirgeoError(
+                f"{fault[0]}\n{how_to_track(self.run.start.folder.parent, self.run.start.folder)}"
+            )
 
     def report_changes(self) -> None:
         run = self.run

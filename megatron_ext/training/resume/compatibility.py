@@ -12,7 +12,8 @@ from .start import Start
 
 CONVERT = "--ckpt-convert-format torch_dist --ckpt-convert-save DIR"
 SAVE_AGAIN = (
-    "Save it once more as it was trained, with --dist-ckpt-optim-fully-reshardable, or pass --no-load-optim"
+    f"Convert it by a launch as it was trained, with {CONVERT} --dist-ckpt-optim-fully-reshardable, or pass "
+    "--no-load-optim. The converted run is DIR/torch_dist"
 )
 
 
@@ -74,6 +75,17 @@ def _refusals(start: Start, saved: dict[str, Any], args: Namespace) -> Iterator[
         form == "torch" and before != now,
         f"{folder} is in --ckpt-format torch for {before}, and this run is {now}",
         f"Convert it with the layout that it was saved with: {CONVERT}",
+    )
+    yield Refusal(
+        form == "torch_dist" and args.ckpt_format == "torch" and not args.auto_detect_ckpt_format,
+        f"{folder} is in the torch_dist format, and this run has --ckpt-format torch",
+        "Drop that flag, or add --auto-detect-ckpt-format",
+    )
+    batch = saved["train"]["global_batch_size"]
+    yield Refusal(
+        args.phase_transition_iterations and not start.finetune and batch != args.global_batch_size,
+        "With --phase-transition-iterations, Megatron needs the same batch size in every phase",
+        f"Pass --global-batch-size {batch}, or drop the transitions",
     )
     is_skipped = start.finetune or args.no_load_optim or args.skip_train or start.is_release
     if is_skipped:

@@ -183,10 +183,17 @@ def _warning(saved: Cursor, asked: Cursor, samples_left: int) -> str | None:
     old, new = saved.order, asked.order
     known = {*old.read_before, *(name for shard in old.shards for name in (shard.identity, shard.path))}
     fresh = [shard for shard in new.shards if not {shard.identity, shard.path} & known]
-    if len(fresh) == len(new.shards) and asked.position == 0:
-        return None  # a new phase with data of its own
-    repeated = float(f"{repeated_tokens(saved, asked, samples_left):.2g}")
-    cost = f"About {repeated:,.0f} of the {samples_left * new.sequence_length:,} tokens ahead will be repeats"
+    ahead = samples_left * new.sequence_length
+    if len(fresh) == len(new.shards):
+        if asked.position == 0:
+            return None  # a new phase with data of its own
+        return (
+            "WARNING: the data does not go on where it stopped: all its files are new to this run. Nothing "
+            f"repeats, unless they hold text that the old ones did. Their first {asked.position:,} samples "
+            "are skipped. To read those too, add the checkpoint's step to --phase-transition-iterations."
+        )
+    repeated = min(float(f"{repeated_tokens(saved, asked, samples_left):.2g}"), ahead)
+    cost = f"About {repeated:,.0f} of the {ahead:,} tokens ahead will be repeats"
     if fresh:
         cost += ", or more if the new files hold text that the old ones did"
     elif not all(shard.tokens for shard in new.shards):

@@ -1,6 +1,7 @@
 """Have a resumed run read on where it stopped, also when it has been made longer."""
 
 import hashlib
+import json
 import math
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,7 @@ from megatron.training import get_args, get_run_config
 from megatron.training.global_vars import get_train_state
 from megatron.training.training import get_train_valid_test_num_samples
 
+from ...errors import DirgeoError
 from .data_order import ORDER_KEY, Cursor, DataOrder, Shard, go_on
 from .start import Start
 
@@ -50,12 +52,17 @@ def settle_order(shards: Mapping[str, Shard], start: Start | None, loaded: Names
 
     `loaded` are the arguments of that checkpoint.
     """
-    outcome: list[Any] = [None]
+    outcome: list[Any] = [None, None, None]
     if torch.distributed.get_rank() == 0:
-        order, note = _order_and_note(shards, start, loaded)
-        outcome = [(order and order.to_dict(), note)]
+        try:
+            order, note = _order_and_note(shards, start, loaded)
+            outcome = [order and order.to_dict(), note, None]
+        except DirgeoError as error:
+            outcome[2] = str(error)
     torch.distributed.broadcast_object_list(outcome)
-    stored, note = outcome[0]
+    stored, note, fault = outcome
+    if fault:
+        raise DirgeoError(fault)
     setattr(get_args(), ORDER_KEY, stored)
     return note
 
@@ -83,9 +90,27 @@ def _order_and_note(
         saved = _order_from_settings(start, order) if start else None
     if saved is None:
         return order, None
+    _refuse_stale_indexes(saved, order, run.data.dataset.path_to_cache)
     is_rewound = start is not None and args.override_ckpt_iteration is not None
     read = start.samples if start and is_rewound else state.consumed_train_samples
     return go_on(Cursor(saved, read - saved.phase_start), Cursor(order, position), max(end - position, 0))
+
+
+def _refuse_stale_indexes(saved: DataOrder, order: DataOrder, cache: str | None) -> None:
+    """Megatron finds its cached indexes by a shard's path, whatever the shard holds by now."""
+    digests = {shard.path: shard.digest for shard in saved.shards}
+    for shard in order.shards:
+        if shard.digest and digests.get(shard.path) not in (None, shard.digest):
+            folder, written = (
+                Path(cache or Path(shard.path, "cache")),
+                Path(f"{shard.path}.idx").stat().st_ctime,
+            )
+            older = (path for path in folder.rglob("*description.txt") if path.stat().st_mtime < written)
+            if any(json.dumps(shard.path) in path.read_text() for path in older):
+                raise DirgeoError(
+                    f"{shard.path} has other contents than at the save, and Megatron would read it by the "
+                    f"old indexes in {folder}. Pass a new --data-cache-path, or restore the shard."
+                )
 
 
 def position_and_end() -> tuple[int, int]:

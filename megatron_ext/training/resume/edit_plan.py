@@ -48,6 +48,7 @@ def follow_branch(args: Namespace) -> bool:
                 f"{CHANGE} from --ckpt-step would overwrite later steps. Choose another --save."
             )
         return False
+    args.dirgeo_trunk = str(Path(args.load).resolve())
     if "://" in args.save or not has_saved(Path(args.save), args):
         return False
     args.load, args.ckpt_step = args.save, None
@@ -55,6 +56,8 @@ def follow_branch(args: Namespace) -> bool:
 
 
 def plan_edit(args: Namespace, start: Start | None, follows_branch: bool) -> EditPlan:
+    if follows_branch and start:
+        _refuse_other_trunk(args, start)
     is_own = (
         start is not None
         and not start.finetune
@@ -81,6 +84,16 @@ def plan_edit(args: Namespace, start: Start | None, follows_branch: bool) -> Edi
             )
         plan = _ramped_out(args, plan.edit, start.resumes_after if start else 0, plan.notes)
     return _checked(plan, args)
+
+
+def _refuse_other_trunk(args: Namespace, start: Start) -> None:
+    """A trunk that is gone may only have moved."""
+    trunk = getattr(start.arguments, "dirgeo_trunk", None)
+    if trunk and trunk != args.dirgeo_trunk and Path(trunk).exists():
+        raise DirgeoError(
+            f"--save {args.save} holds a branch of {trunk}, and --load names {args.dirgeo_trunk}. Give each "
+            "branch its own --save. To resume that one, pass its folder as --load too."
+        )
 
 
 def _ramp_out(args: Namespace, edit: Edit) -> Ramp:
@@ -130,13 +143,13 @@ def _edit_and_ramp_in(args: Namespace, start: Start | None, follows_branch: bool
                 f"--load {args.load} has no run to branch, so this one starts anew from {start.folder}. "
                 f"Correct --load, or drop {CHANGE}: a new run takes a new edit anyway."
             )
-        asked = _new_edit(given) if start.edit is None or "sites" in given else replace(saved, **given)
+        asked = _new_edit(given) if start.edit is None or "sites" in given else _rescaled(saved, given)
         return _change(saved, asked, step, steps, must_ramp=False)
     target = start.ramp.end if start.ramp else saved
     if args.dirgeo_change_edit:
         if not given:
             raise DirgeoError(f"{CHANGE} needs the new edit. Pass --{PREFIX}site.")
-        asked = Edit(**given) if "sites" in given else replace(target, **given)
+        asked = Edit(**given) if "sites" in given else _rescaled(target, given)
         if not _are_alike(asked, target, args.num_layers):
             if follows_branch:
                 raise DirgeoError(
@@ -156,6 +169,13 @@ def _new_edit(given: dict[str, Any]) -> Edit:
             "The paper's pretraining gains are for value-full."
         )
     return Edit(**given)
+
+
+def _rescaled(saved: Edit, given: dict[str, Any]) -> Edit:
+    if given and saved.is_none:
+        flags = " and ".join(f"--{PREFIX}{FLAGS[name]}" for name in given)
+        raise DirgeoError(f"The checkpoint has no edit for {flags} to change. Pass --{PREFIX}site too.")
+    return replace(saved, **given)
 
 
 def _are_alike(first: Edit, second: Edit, num_layers: int | None) -> bool:
@@ -199,7 +219,9 @@ def _as_saved(start: Start, target: Edit, step: int, steps: int) -> EditPlan:
         raise DirgeoError(
             f"{start.folder} is on a ramp of {ramp.steps} steps. Drop {RAMP} {steps} to resume it."
         )
-    return EditPlan(ramp.carrier, ramp, True, [f"ramp: {ramp}"])
+    # A run whose steps are counted anew has no number for the step at which its ramp began.
+    rest = Ramp(ramp.edit_at(step + 1), ramp.end, step, ramp.after + ramp.steps - step)
+    return EditPlan(ramp.carrier, ramp, True, [f"ramp: {ramp if ramp.after >= 0 else rest}"])
 
 
 def _checked(plan: EditPlan, args: Namespace) -> EditPlan:

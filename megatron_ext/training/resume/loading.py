@@ -8,6 +8,7 @@ from typing import Any
 
 from megatron.core.utils import unwrap_model
 from megatron.training.checkpointing import load_args_from_checkpoint
+from megatron.training.global_vars import get_train_state
 
 from ...checkpoints.record import ARGUMENT, RAMP_KEY
 from ...compat.fixes.checkpoint_hooks import around_loading, watching_reads
@@ -73,7 +74,21 @@ class CheckedLoad:
             raise DirgeoError(f"{start.folder} is gone, and Megatron would start again. Restore it.")
         for note in self.settings.settle() if self.settings and self.has_loaded else ():
             self.say(note)
+        if self.args.no_load_optim and scheduler is not None and get_train_state().consumed_train_samples:
+            self._place_schedule(scheduler)
         return result
+
+    def _place_schedule(self, scheduler: Any) -> None:
+        """With the optimizer's state, Megatron also leaves out the run's place in its schedule."""
+        if self.start and (self.start.finetune or self.start.is_release):
+            return
+        if scheduler.override_opt_param_scheduler:
+            scheduler.step(increment=get_train_state().consumed_train_samples)
+        elif scheduler.lr_warmup_steps or scheduler.lr_decay_style != "constant":
+            self.say(
+                "WARNING: with --no-load-optim, the learning rate starts its schedule again. To go on from "
+                "the run's place in it, add --override-opt-param-scheduler."
+            )
 
     def _check_request(self, request: dict[str, Any]) -> None:
         if self.start:

@@ -74,7 +74,7 @@ class Changes:
 
 def _shown(value: object) -> str:
     if isinstance(value, list | tuple):
-        return ",".join(map(str, value))
+        return ",".join(map(str, value)) or "unset"
     return "unset" if value is None else str(value)
 
 

@@ -1,5 +1,6 @@
 """Find the checkpoint that a run starts from, and read what it says of itself."""
 
+import shlex
 from argparse import Namespace
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -77,17 +78,23 @@ def find_start(args: Namespace) -> Start | None:
         recent = None if args.non_persistent_global_ckpt_dir else _non_persistent(root, args)
         if (folder := _choose(root, recent, args.ckpt_step)) is None:
             raise DirgeoError(f"--pretrained-checkpoint {root} holds no checkpoint.")
-        return _read(folder, args, True, _selectors(folder, recent, args))
+        return _read(folder, args, True, _selectors(folder, recent, args.ckpt_step, args))
     finetune = args.finetune or args.freeze_all_layers
     if root is None:
         return None
     recent = _non_persistent(root, args)
-    if folder := _choose(root, recent, args.ckpt_step):
+    step = None if _step_is_of_pretrained(root, recent, args) else args.ckpt_step
+    if folder := _choose(root, recent, step):
         return _read(
-            folder, args, finetune, _selectors(folder, recent, args) | {"pretrained_checkpoint": None}
+            folder, args, finetune, _selectors(folder, recent, step, args) | {"pretrained_checkpoint": None}
+        )
+    if (number := root.name.removeprefix("iter_")).isdecimal() and root.name != number and root.is_dir():
+        raise DirgeoError(
+            f"--load {args.load} holds no checkpoint, because it is one. "
+            f"Pass --load {shlex.quote(str(root.parent))} --ckpt-step {int(number)}."
         )
     # Loading from the folder that the job saves to is how it resumes itself, and is empty the first time.
-    if finetune or not args.save or root.resolve() != Path(args.save).resolve():
+    if finetune or not _is_same(args.save, root):
         raise DirgeoError(
             f"--load {args.load} holds no checkpoint. Give the folder that contains iter_*, or drop --load "
             "to start from random weights."
@@ -116,12 +123,63 @@ def start_notes(start: Start, args: Namespace) -> list[str]:
                 f"WARNING: {start.folder} is from a run with another --save. Unless that run is this one, "
                 "give each its own --non-persistent-global-ckpt-dir."
             )
+    if not (start.finetune or args.ckpt_step or args.non_persistent_ckpt_type):
+        recent = _tracked_if_sound(start.folder.parent / NON_PERSISTENT)
+        if recent and iteration_of(recent) > iteration_of(start.folder):
+            notes.append(
+                f"WARNING: {recent} is later. To resume that, pass --non-persistent-ckpt-type global."
+            )
     return notes
 
 
+def check_save_folder(start: Start | None, edit: Edit, args: Namespace) -> list[str]:
+    """Warn a run that will write over checkpoints that it does not continue. Refuse it if an edit is lost.
+
+    This is the usual fault of a job that is queued again with the command of its first launch.
+    """
+    is_saving = args.save and "://" not in args.save and not (args.skip_train or args.ckpt_convert_format)
+    if not is_saving or (latest := _tracked_if_sound(Path(args.save))) is None:
+        return []
+    is_resume = start is not None and not start.finetune
+    is_own = is_resume and _is_same(args.load, args.save)
+    if start and is_own and iteration_of(start.folder) >= iteration_of(latest):
+        return []
+    if is_resume and not is_own:
+        held = recorded_edit(latest, read_run_config(latest), lambda: saved_arguments(latest))
+        if held and not held.is_none and held.sites != edit.sites:
+            raise DirgeoError(
+                f"--save {args.save} holds a run with {held}, which this one, with {edit}, would overwrite. "
+                "To resume that run, pass its folder as --load too. Otherwise choose another --save."
+            )
+    source = start.folder if start else "random weights"
+    return [
+        f"WARNING: --save holds {latest}, but this run starts from {source} and will write over it. "
+        "To resume it, give that folder as --load, with no --finetune or --ckpt-step."
+    ]
+
+
+def _tracked_if_sound(root: Path) -> Path | None:
+    """A folder that the run does not load must not stop it."""
+    try:
+        return tracked_folder(root)
+    except (DirgeoError, OSError):
+        return None
+
+
+def _step_is_of_pretrained(root: Path, recent: Path | None, args: Namespace) -> bool:
+    """A job that began at a --ckpt-step of --pretrained-checkpoint still has that flag when it resumes."""
+    if not (args.pretrained_checkpoint and args.ckpt_step and _is_same(args.save, root)):
+        return False
+    latest = _choose(root, recent, None)
+    return latest is not None and getattr(saved_arguments(latest), "ckpt_step", None) == args.ckpt_step
+
+
+def _is_same(first: str | Path | None, second: str | Path | None) -> bool:
+    return first is not None and second is not None and Path(first).resolve() == Path(second).resolve()
+
+
 def _was_saved_to(arguments: Namespace | None, root: Path) -> bool:
-    save = getattr(arguments, "save", None)
-    return save is not None and Path(save).resolve() == root.resolve()
+    return _is_same(getattr(arguments, "save", None), root)
 
 
 def _non_persistent(root: Path, args: Namespace) -> Path | None:
@@ -157,13 +215,13 @@ def _refuse_lost_tracker(root: Path) -> None:
         )
 
 
-def _selectors(folder: Path, recent: Path | None, args: Namespace) -> dict[str, Any]:
+def _selectors(folder: Path, recent: Path | None, step: int | None, args: Namespace) -> dict[str, Any]:
     """Left to itself, Megatron prefers a later non-persistent checkpoint even to --ckpt-step.
 
     It would also take a checkpoint that a running job saved after this one was planned.
     """
-    if args.non_persistent_ckpt_type == "local" and not args.ckpt_step:
-        return {}  # only the ranks can find those, so they are checked once they are loaded
+    if args.non_persistent_ckpt_type == "local" and not step:
+        return {"ckpt_step": None}  # only the ranks can find those, so they are checked once they are loaded
     kind = args.non_persistent_ckpt_type if folder == recent else None
     return {"ckpt_step": iteration_of(folder) or None, "non_persistent_ckpt_type": kind}
 
@@ -173,7 +231,7 @@ def _read(folder: Path, args: Namespace, finetune: bool, selectors: dict[str, An
     try:
         state, counts = saved_state(folder), train_state_of(folder)
     except DirgeoError as error:
-        raise DirgeoError(f"{error}\n{how_to_track(folder.parent)}") from error
+        raise DirgeoError(f"{error}\n{how_to_track(folder.parent, folder)}") from error
     arguments = arguments_in(state)
     step = int(state.get("iteration") or counts.get("step", 0))
     samples = int(counts.get("consumed_train_samples", getattr(arguments, "consumed_train_samples", 0)))

@@ -123,7 +123,8 @@ def test_each_further_epoch_has_every_sample_once_in_another_order():
         ({"seed": 2}, 400, "About 16,000 of the 40,000 tokens ahead will be repeats.* pass --seed 1\\."),
         ({"sequence_length": 50, "split": "9,1"}, 400, "pass --seq-length 100 --split 1,0,0\\."),
         ({"shards": (Shard("data/a", "longer", 200_000),)}, 400, "About 8,000 .* as it was saved \\(data/a,"),
-        ({"shards": (Shard("data/b", "b", 100_000),)}, 400, "About 0 .* more if the new files hold"),
+        ({"shards": (Shard("data/b", "b", 100_000),)}, 400, "all its files are new.* first 400 samples"),
+        ({"shards": (*ORDER.shards, Shard("b", "b", 100_000))}, 400, "About 20,000 .* more if the new files"),
         ({"cyclic": (2, 1, True)}, 400, "pass --dataloader-type single"),
         ({}, 300, "About 10,000 .* drop --override-ckpt-iteration"),
         ({"phase_start": 400}, 0, "About 40,000 .* out of --phase-transition-iterations"),
@@ -196,6 +197,21 @@ def test_phases_work_with_train_iters_and_a_checkpoint_without_a_record_is_compa
     inside = train(*run, "--ckpt-step 2 --load", tmp_path / "run", "--save", tmp_path / "other")
     assert inside.losses == whole.losses[2:] and "dirgeo: WARNING" not in inside.log
     assert "About 380 of the 384 tokens ahead" in train(*run, "--load", tmp_path / "run").log
+
+
+def test_a_shard_that_was_written_again_is_not_read_by_its_old_indexes(tmp_path):
+    [prefix] = write_shards(tmp_path / "data", [3000])
+    train = EngineTrainer(prefix, tmp_path)
+    run = (
+        "--dirgeo-site none --exit-interval 1 --save-interval 1 --load",
+        tmp_path / "run",
+        "--save",
+        tmp_path / "run",
+    )
+    train(*run)
+    on_ranks(lambda: write_shard(prefix, numpy.arange(2000) % 90))
+    assert "Pass a new --data-cache-path" in train.refusal(*run)
+    assert "does not go on" in train(*run, "--data-cache-path", tmp_path / "new").log
 
 
 @pytest.mark.slow

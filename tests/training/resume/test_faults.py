@@ -119,8 +119,10 @@ def test_a_resume_under_another_layout_works_or_names_its_flag(train, tmp_path):
     whole = train(flags[0])
     train(*flags, "--exit-interval 2")
     assert "--dist-ckpt-optim-fully-reshardable" in train.refusal(*flags, split, ranks=2)
-    train(*flags, "--dist-ckpt-optim-fully-reshardable --exit-interval 3")
-    assert train(*flags, split, ranks=2).losses == pytest.approx(whole.losses[3:], abs=1e-5)
+    convert = "--dist-ckpt-optim-fully-reshardable --ckpt-convert-format torch_dist --ckpt-convert-save"
+    train.start(*flags, convert, tmp_path)[0].wait().checked()
+    resumed = train(flags[0], split, "--load", tmp_path / "torch_dist", ranks=2)
+    assert resumed.losses == pytest.approx(whole.losses[2:], abs=1e-5)
 
 
 @pytest.mark.slow

@@ -56,3 +56,12 @@ def test_a_new_rate_holds_only_with_the_override(train, tmp_path, engine):
     changed = train(*resume, "--override-opt-param-scheduler", inspect=rates)
     assert changed.values == [[5e-3, 7e-3]] and "ignored: --adam" not in changed.log
     assert changed.losses[0] == whole.losses[3] and changed.losses[1] != whole.losses[4]
+
+
+def test_a_resume_without_its_optimizer_keeps_its_place_in_the_schedule_or_says_so(train, tmp_path):
+    run = EDIT, "--lr-warmup-iters 5 --exit-interval 3"
+    train(*run, "--exit-interval 2 --save-interval 2 --save", tmp_path / "run")
+    resume = *run, "--no-load-optim --load", tmp_path / "run"
+    assert "starts its schedule again" in train(*resume).log
+    kept = train(*resume, "--override-opt-param-scheduler")
+    assert kept.curves["learning-rate"] == {3: pytest.approx(3e-3 * 3 / 5)}

@@ -93,10 +93,11 @@ def plan(**flags):
     from megatron_ext.errors import DirgeoError
     from megatron_ext.training.flags import add_flags
     from megatron_ext.training.resume.edit_plan import follow_branch, plan_edit
-    from megatron_ext.training.resume.start import find_start, start_notes
+    from megatron_ext.training.resume.start import check_save_folder, find_start, start_notes
 
     unset = """load save pretrained_checkpoint finetune freeze_all_layers ckpt_step override_ckpt_iteration
-        non_persistent_global_ckpt_dir num_layers train_iters enable_cuda_graph external_cuda_graph"""
+        non_persistent_global_ckpt_dir num_layers train_iters skip_train ckpt_convert_format
+        enable_cuda_graph external_cuda_graph"""
     args = add_flags(ArgumentParser()).parse_args([])
     vars(args).update(dict.fromkeys(unset.split()), non_persistent_ckpt_type="global", cuda_graph_impl="none")
     vars(args).update({name: str(x) if hasattr(x, "parts") else x for name, x in flags.items()})
@@ -104,10 +105,13 @@ def plan(**flags):
         follows = follow_branch(args)
         start = find_start(args)
         edits = plan_edit(args, start, follows)
+        notes = check_save_folder(start, edits.edit, args)
     except DirgeoError as error:
         return str(error)
+    if start is None:
+        return notes
     first = edits.ramp.edit_at(start.resumes_after + 1) if edits.ramp else edits.edit
-    return start.folder, bool(start.finetune), first, " ".join(start_notes(start, args))
+    return start.folder, bool(start.finetune), first, " ".join(start_notes(start, args) + notes)
 
 
 def test_which_checkpoint_and_which_edit_a_launch_starts_from(tmp_path):
@@ -120,6 +124,10 @@ def test_which_checkpoint_and_which_edit_a_launch_starts_from(tmp_path):
     released = write(model, "release", 0, **full)
     done = write(ramped, "iter_0000020", 20, **as_release_0_1(RAMP_IN, FULL, FULL))
     branch = {"dirgeo_change_edit": True, "dirgeo_site": ["value-full"]}
+    continued, twig = tmp_path / "continued", tmp_path / "twig"
+    second = write(continued, "iter_0000005", 5, ckpt_step=3)
+    write(twig, "iter_0000008", 8, dirgeo_trunk=str(ramped), **full)
+    again = {"load": continued, "save": continued, "pretrained_checkpoint": model}
     cases = [
         ({"load": run}, (recent, False, NONE)),
         ({"load": run, "ckpt_step": 4}, (kept, False, NONE)),
@@ -129,6 +137,11 @@ def test_which_checkpoint_and_which_edit_a_launch_starts_from(tmp_path):
         ({"pretrained_checkpoint": model, "non_persistent_global_ckpt_dir": shared}, (released, True, FULL)),
         ({"load": ramped, "override_ckpt_iteration": 0}, (done, False, FULL)),
         ({"load": model, "ckpt_step": 3}, "which the tracker names"),
+        ({**again, "ckpt_step": 3}, (second, False, NONE)),
+        ({"load": kept}, f"--load {run} --ckpt-step 4"),
+        ({"load": run, "save": twig, **branch}, "holds a branch of"),
+        ({"pretrained_checkpoint": run, "dirgeo_parallel_scale": 0.5}, "Pass --dirgeo-site too"),
+        ({"load": run, "non_persistent_ckpt_type": None}, (kept, False, NONE)),
         ({"load": run, **branch}, "needs --save"),
         ({"save": run, **branch}, "needs --load"),
         ({"load": run, "save": young, "finetune": True, **branch}, "Drop --finetune"),
@@ -142,6 +155,27 @@ def test_which_checkpoint_and_which_edit_a_launch_starts_from(tmp_path):
     for (flags, expected), outcome in zip(cases, found, strict=True):
         assert expected in outcome if isinstance(expected, str) else outcome[:3] == expected, (flags, outcome)
     assert "another --save" in found[-1][3] and "WARNING" not in found[0][3]
+    assert sum("iter_0000006 is later" in outcome[3] for outcome in found) == 1
+
+
+def test_a_run_does_not_write_over_another_in_silence(tmp_path):
+    trunk, branch = tmp_path / "trunk", tmp_path / "branch"
+    for root, edit in (trunk, NONE), (branch, FULL):
+        write(root, "iter_0000002", 2, dirgeo_edit=edit.to_dict())
+        write(root, "iter_0000004", 4, dirgeo_edit=edit.to_dict())
+    cases = [
+        ({"load": branch, "save": branch}, None),
+        ({"load": trunk, "save": tmp_path / "new"}, None),
+        ({"load": trunk, "save": branch}, "would overwrite"),
+        ({"load": branch, "save": trunk}, "will write over it"),
+        ({"load": trunk, "save": trunk, "ckpt_step": 2}, "will write over it"),
+        ({"load": trunk, "save": trunk, "finetune": True}, "will write over it"),
+        ({"load": tmp_path / "typo", "save": trunk, "pretrained_checkpoint": branch}, "will write over it"),
+        ({"save": trunk, "dirgeo_site": ["none"]}, "starts from random weights"),
+    ]
+    [found] = on_ranks(lambda: [str(plan(**flags)) for flags, _ in cases])
+    for (flags, expected), said in zip(cases, found, strict=True):
+        assert expected in said if expected else "write" not in said.replace(str(tmp_path), ""), (flags, said)
 
 
 def test_a_ramp_out_is_planned_resumed_moved_or_refused(tmp_path):
