@@ -1,6 +1,7 @@
 """The Triton passes without a GPU: interpreted, compiled to machine code, and picked or passed over."""
 
 import importlib
+import itertools
 import shutil
 import subprocess
 import sys
@@ -78,12 +79,13 @@ def fused_qkv(heads, groups, dim, site, rotated=None, norm=False, packed=False, 
 
 
 QUICK = {
-    "1.4B full, fused QKV": fused_qkv(16, 16, 128, "full"),
     "1.4B full": value_site(16, 16, 128, False),
     "2.7B exclude-self": value_site(20, 20, 128, True),
     "1.4B residual": residual_site(2048),
 }
 SLOW = {
+    "1.4B full, fused QKV": fused_qkv(16, 16, 128, "full"),
+    "heads of 64, fused QKV": fused_qkv(18, 18, 64, "full"),
     "1.4B unedited, fused QKV": fused_qkv(16, 16, 128, None),
     "1.4B exclude-self, fused QKV": fused_qkv(16, 16, 128, "exclude-self"),
     "2.7B full, fused QKV with norms": fused_qkv(20, 20, 128, "full", norm=True),
@@ -104,8 +106,13 @@ SLOW = {
 }
 
 
-@pytest.mark.parametrize("capability", [80, 90, 100])
-@pytest.mark.parametrize("case", [*QUICK, *(pytest.param(case, marks=pytest.mark.slow) for case in SLOW)])
+def targets():
+    for case, capability in itertools.product(QUICK | SLOW, [80, 90, 100]):
+        is_quick = case in QUICK or (case, capability) == ("1.4B full, fused QKV", 90)
+        yield pytest.param(case, capability, marks=() if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("case", "capability"), list(targets()))
 def test_machine_code_is_vectorised_with_no_spills_or_atomics(case, capability):
     kernels = compile_launches((QUICK | SLOW)[case], capability)
     assert len(kernels) >= 2

@@ -13,7 +13,6 @@ from triton.runtime.jit import JITFunction
 @dataclass
 class Compiled:
     name: str
-    registers: int
     stack_bytes: int
     opcodes: list[str]
 
@@ -43,6 +42,6 @@ def _read(kernel):
     tools, binary = triton.knobs.nvidia, kernel.metadata_group[f"{kernel.name}.cubin"]
     usage = subprocess.check_output([tools.cuobjdump.path, "--dump-resource-usage", binary], text=True)
     code = subprocess.check_output([tools.nvdisasm.path, "--print-code", binary], text=True)
-    registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
+    stack = int(re.search(r"STACK:(\d+)", usage)[1])
     opcodes = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", code)
-    return Compiled(kernel.name, registers, stack, opcodes)
+    return Compiled(kernel.name, stack, opcodes)

@@ -50,6 +50,7 @@ def obstacle(config: TransformerConfig, path: str) -> str | None:
         "--experimental-attention-variant": config.experimental_attention_variant,
         "--transformer-impl inference_optimized": config.transformer_impl != "transformer_engine",
         "Kitchen": config.use_kitchen,
+        "--batch-invariant-mode": config.batch_invariant_mode,
         "--flash-decode": config.flash_decode,
         "--test-mode": config.test_mode,
     }
