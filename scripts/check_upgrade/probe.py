@@ -70,6 +70,8 @@ def describe(package: str, library: str, uses: list[Use], folder: Path | None) -
     try:
         release.settings = SETTINGS[library]()
     except Exception as error:
+        if not folder:  # or no setting would be compared, and the check would pass
+            raise
         release.missing["its settings"] = summarize(error)
     for path in _files_of(library):
         text = path.read_text(errors="replace")

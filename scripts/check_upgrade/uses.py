@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_ext.compat.private_names import PRIVATE_NAMES
+from megatron_ext.compat.private_names import PRIVATE_NAMES, PRIVATE_ON_OBJECTS
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -43,18 +43,26 @@ def find_uses(library: str, files: Iterable[Path]) -> list[Use]:
 def find_members(files: Iterable[Path]) -> dict[str, str]:
     """Map each word that may name a member of a library's object to its first place in the source.
 
-    The source does not say what an object is, so these are all attributes, keywords, methods and strings.
+    The source does not say what an object is. So these are all its attributes, keywords and strings, but for
+    those that dirgeo defines itself and does not take from `super()`.
     """
     members: dict[str, str] = {}
+    own, inherited = set(), set(" ".join([*PRIVATE_NAMES.values(), *PRIVATE_ON_OBJECTS.values()]).split())
     for path in files:
         for node in ast.walk(ast.parse(path.read_bytes())):
             match node:
+                case ast.FunctionDef(word) | ast.arg(word) | ast.Name(word, ast.Store()):
+                    own.add(word)
+                case ast.Attribute(ast.Call(ast.Name("super")), word) if not word.endswith("__"):
+                    inherited.add(word)
+                    members.setdefault(word, _place(path, node))
                 case ast.Attribute(attr=word) | ast.keyword(str(word)) | ast.Constant(str(word)):
                     members.setdefault(word, _place(path, node))
-                case ast.ClassDef(body=body):
-                    for method in _methods(body):
-                        members.setdefault(method.name, _place(path, method))
-    return {word: place for word, place in members.items() if word.isidentifier() and word[:2] != "__"}
+    return {
+        word: place
+        for word, place in members.items()
+        if word in inherited or (word.isidentifier() and word[0] != "_" and word not in own)
+    }
 
 
 def _place(path: Path, node: ast.AST) -> str:
