@@ -1,12 +1,13 @@
-"""Reproduce docs/explanation/evidence.md with `dirgeo ab`, on the demo's model and text.
+"""Reproduce docs/explanation/evidence.md with `dirgeo ab`: two ladders of three sizes, on your text.
 
-    python examples/evidence.py OUT
+    python examples/evidence.py OUT TEXT...
 
-It sweeps the learning rate for three edits, and then branches a baseline with and without a ramp. If it is
-interrupted, start it again.
+It first finds each baseline's best learning rate at each size, with a seed of its own. The edits then train
+at their baseline's rate, which can only understate their gain. If it is interrupted, start it again.
 """
 
 import argparse
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -16,37 +17,82 @@ from megatron_ext.demo.corpus import build_corpus, read_passages
 from megatron_ext.demo.launches import demo_flags
 from megatron_ext.files import FolderKind, check_output_folder
 
-SITES = ("none", "value-full", "value-exclude-self")
-RATES = ("0.001", "0.002", "0.004")
+SIZES = {  # layers, width, steps
+    "small": (2, 64, 300),
+    "medium": (3, 96, 500),
+    "large": (4, 128, 800),
+}
+HEAD = 32
+EDIT, QK_NORM = "--dirgeo-site value-full", "--qk-layernorm"
+LADDERS = {
+    "none": {"none": "", "value-full": EDIT, "ramp-out": f"{EDIT} --dirgeo-ramp-out 65% 85%"},
+    "qk-norm": {"qk-norm": QK_NORM, "qk-norm+value-full": f"{QK_NORM} {EDIT}"},
+}
+FIRST_RATES = (0.002, 0.004, 0.008)
+OVERHEAD = "1.5%"  # predicted for a GPU, since a shared CPU's step times are noise
 
 
-def main() -> int:
+def size_flags(layers: int, width: int, steps: int) -> str:
+    interval = max(steps // 10, 1)
+    return (
+        f"--num-layers {layers} --hidden-size {width} --num-attention-heads {width // HEAD} "
+        f"--ffn-hidden-size {width * 11 // 4} --train-iters {steps} --eval-interval {2 * interval} "
+        f"--dirgeo-log-interval {interval}"
+    )
+
+
+def ab(output: Path, arms: dict[str, str], options: list[str], flags: list[str]) -> None:
+    named = [f"--arm={name}={own}" for name, own in arms.items()]
+    command = ["ab", "--output", str(output), "--overhead", OVERHEAD, *named, *options, "--", *flags]
+    if status := dirgeo(command):
+        sys.exit(status)
+
+
+def best_rates(output: Path, flags: list[str], rates: list[float]) -> dict[str, float]:
+    """Sweep the baselines, and widen the sweep until neither is best at its edge."""
+    baselines = {name: arms[name] for name, arms in LADDERS.items()}
+    while True:
+        ab(output, baselines, ["--seeds", "1", "--lr", *map(str, rates)], [*flags, "--seed", "1"])
+        results = json.loads((output / "results.json").read_text(encoding="utf-8"))
+        best = {arm["label"]: arm["rates"]["best"] for arm in results["arms"]}
+        if min(best.values()) <= min(rates):
+            rates = [min(rates) / 2, *rates]
+        elif max(best.values()) >= max(rates):
+            rates = [*rates, max(rates) * 2]
+        else:
+            return best
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--steps", type=int, default=600, help="of 2,048 tokens each (default %(default)s)")
-    parser.add_argument("--lr", nargs="+", default=RATES, help="the rates; the branches take the middle one")
+    parser.add_argument("text", type=Path, nargs="+", help="up to 6 million characters of it are used")
+    parser.add_argument("--length", type=float, default=1, help="multiply every run's steps by this")
+    parser.add_argument("--lr", type=float, help="train every run at this rate, and sweep none")
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--seeds", default="3", help="default %(default)s")
-    parser.add_argument("--sites", nargs="+", default=SITES, help="the sweep's arms, the baseline first")
-    parser.add_argument("--jobs", default="1", help="runs at a time (default %(default)s)")
     args = parser.parse_args()
-    out = args.out.resolve()
-    marker = f".dirgeo-evidence-{args.steps}"
-    check_output_folder(out, True, FolderKind.marked_by(f"these runs at {args.steps} steps", marker))
+    out, marker = args.out.resolve(), ".dirgeo-evidence-ladders"
+    check_output_folder(out, True, FolderKind.marked_by("these ladders", marker))
+    passages = read_passages(args.text)
     out.mkdir(parents=True, exist_ok=True)
     (out / marker).touch()
-    shutil.rmtree(out / "corpus", ignore_errors=True)  # it is rebuilt to the same bytes
-    corpus = build_corpus(read_passages([]), out / "corpus")
+    shutil.rmtree(out / "corpus", ignore_errors=True)  # the same text gives the same bytes
+    flags = [*demo_flags(build_corpus(passages, out / "corpus"), 1), "--min-lr", "1e-4"]
 
-    half, middle = max(args.steps // 2, 1), float(args.lr[len(args.lr) // 2])
-    flags = [*demo_flags(corpus, args.steps), "--eval-interval", str(max(args.steps // 10, 1))]
-    flags += ["--save-interval", str(half)]
-    ab = ["ab", "--seeds", args.seeds, "--jobs", args.jobs, "--output"]
-    if status := dirgeo([*ab, str(out / "rates"), "--sites", *args.sites, "--lr", *args.lr, "--", *flags]):
-        return status
-    trunk = out / f"rates/none-lr{middle!r}/checkpoints/iter_{half:07d}"
-    branch = ["--branch-from", str(trunk), "--ramp-steps", "0", str(max(args.steps // 6, 1))]
-    return dirgeo([*ab, str(out / "branches"), *branch, "--", *flags, "--lr", str(middle)])
+    ladders: dict[str, list[str]] = {baseline: [] for baseline in LADDERS}
+    for name in args.sizes:
+        layers, width, steps = SIZES[name]
+        size = size_flags(layers, width, round(steps * args.length))
+        if args.lr:
+            rates = dict.fromkeys(LADDERS, args.lr)
+        else:
+            rates = best_rates(out / f"rates-{name}", [*flags, *size.split()], list(FIRST_RATES))
+        for baseline, sizes in ladders.items():
+            sizes.append(f"--size={name}={size} --lr {rates[baseline]}")
+    for baseline, sizes in ladders.items():
+        ab(out / f"ladder-{baseline}", LADDERS[baseline], [*sizes, "--seeds", args.seeds], flags)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -44,7 +44,8 @@ def prepare_megatron() -> None:
                 "fixes.optimizers",
                 "fixes.optimizer_groups",
                 "fixes.checkpoints",
-                "fixes.data", "fixes.fsdp2",
+                "fixes.data",
+                "fixes.fsdp2",
             )
 
 

@@ -1,5 +1,6 @@
 """Add dirgeo's flags to Megatron's parser."""
 
+import re
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 
 from ..edit_flags import add_edit_flags
@@ -29,8 +30,11 @@ def add_flags(parser: ArgumentParser) -> ArgumentParser:
     add("--dirgeo-change-edit", action="store_true", help=about)
     about = "steps over which the scales move from the checkpoint's edit to the new one (default 0, at once)"
     add("--dirgeo-ramp-steps", type=_interval, default=0, help=about)
-    about = "take the edit out linearly: step START has all of it, and from END on the model is a stock one"
-    add("--dirgeo-ramp-out", type=_interval, nargs=2, metavar=("START", "END"), help=about)
+    about = (
+        "take the edit out linearly: step START has all of it, and from END on the model is a stock one. "
+        "Each is a step, or a share of --train-iters such as 80%%"
+    )
+    add("--dirgeo-ramp-out", type=_step_or_share, nargs=2, metavar=("START", "END"), help=about)
     about = "save checkpoints that plain Megatron will load, and run without their edit"
     add("--dirgeo-allow-stock-load", action="store_true", help=about)
     about = "load a checkpoint that holds Python objects, which can run any code"
@@ -48,3 +52,9 @@ def _interval(text: str) -> int:
     if not text.isdecimal():
         raise ArgumentTypeError(f"expected a number of steps, or 0 for off, not {text!r}")
     return int(text)
+
+
+def _step_or_share(text: str) -> int | str:
+    if not re.fullmatch(r"\d+|\d+(\.\d+)?%", text):
+        raise ArgumentTypeError(f"expected a step, or a share of the run such as 80%, not {text!r}")
+    return int(text) if text.isdecimal() else text

@@ -159,7 +159,13 @@ def test_the_arms_start_from_an_import(ab, tmp_path, tokens, capsys):
 def test_a_ramp_out_is_an_arm_like_any_other(ab, tmp_path):
     out = "--dirgeo-site value-full --dirgeo-ramp-out"
     result = ab(
-        "--arm", "base=", "--arm", f"out={out} 2 4", "--arm", f"late={out} 4 9", flags="--global-batch-size 2"
+        "--arm",
+        "base=",
+        "--arm",
+        f"out={out} 2 67%",
+        "--arm",
+        f"late={out} 4 9",
+        flags="--global-batch-size 2",
     )
     _, out, late = result["arms"]
     assert (out["label"], out["edit"]["sites"], out["jump"]) == ("out", ["none"], None)

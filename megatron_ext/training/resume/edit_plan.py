@@ -96,15 +96,25 @@ def _refuse_other_trunk(args: Namespace, start: Start) -> None:
         )
 
 
+def _ramp_out_steps(args: Namespace) -> list[int]:
+    """Turn shares of the run into steps. A share lets one arm of an A/B serve runs of several lengths."""
+    if not args.train_iters and any(isinstance(end, str) for end in args.dirgeo_ramp_out):
+        raise DirgeoError(f"A share in {RAMP_OUT} is one of --train-iters. Without that flag, give steps.")
+    return [
+        round(float(end[:-1]) * args.train_iters / 100) if isinstance(end, str) else end
+        for end in args.dirgeo_ramp_out
+    ]
+
+
 def _ramp_out(args: Namespace, edit: Edit) -> Ramp:
-    first, last = args.dirgeo_ramp_out
+    first, last = _ramp_out_steps(args)
     if not 0 < first < last:
         raise DirgeoError(f"{RAMP_OUT} {first} {last}: START must be 1 or more, and END must be later.")
     return Ramp(edit, Edit(NONE), first - 1, last - first)
 
 
 def _ramped_out(args: Namespace, edit: Edit, step: int, notes: list[str]) -> EditPlan:
-    ramp, (first, last) = _ramp_out(args, edit), args.dirgeo_ramp_out
+    ramp, (first, last) = _ramp_out(args, edit), _ramp_out_steps(args)
     if first < step:
         raise DirgeoError(f"{RAMP_OUT} starts at step {first}, and the run is at {step}. Start it later.")
     notes = [*notes, f"ramp: {ramp}"]

@@ -43,10 +43,14 @@ def install():
         if name.startswith(("megatron.core.distributed.fsdp", "megatron.training.models.dist_utils")):
             module.torch = _TorchOnTheCpu()
     from_group = DeviceMesh.from_group
-    DeviceMesh.from_group = lambda group, device_type, *args, **kwargs: from_group(group, "cpu", *args, **kwargs)
+    DeviceMesh.from_group = lambda group, device_type, *args, **kwargs: from_group(
+        group, "cpu", *args, **kwargs
+    )
     torch.cuda.Stream = torch.cuda.current_stream = Stream
     torch.cuda.Event = lambda *args, **kwargs: torch.cpu.Event()
-    context.FsdpContext.__init__ = partialmethod(context.FsdpContext.__init__, device=SimpleNamespace(type="cuda"))
+    context.FsdpContext.__init__ = partialmethod(
+        context.FsdpContext.__init__, device=SimpleNamespace(type="cuda")
+    )
     torch.cuda.MemPool = torch.cuda.use_mem_pool = lambda *args, **kwargs: nullcontext()
     # gloo has no sum that scales.
     for_gloo = param_and_grad_buffer.gradient_reduce_preprocessing

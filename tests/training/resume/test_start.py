@@ -198,6 +198,12 @@ def test_a_ramp_out_is_planned_resumed_moved_or_refused(tmp_path):
         ({"load": inside, "dirgeo_ramp_out": [7, 9]}, "Pass --dirgeo-ramp-out 5 9"),
         ({"load": inside, "dirgeo_site": ["residual-mlp"], **out}, "but the flags ask for"),
         ({"load": after, **site, **branch, "dirgeo_ramp_steps": 2, "dirgeo_ramp_out": [20, 30]}, "one ramp"),
+        ({"load": inside, "dirgeo_ramp_out": ["25%", "45%"], "train_iters": 20}, Edit("value-full", 0.5)),
+        (
+            {"load": inside, "dirgeo_ramp_out": ["25%", "45%"], "train_iters": 40},
+            "Pass --dirgeo-ramp-out 5 9",
+        ),
+        ({**site, "dirgeo_ramp_out": [2, "90%"]}, "Without that flag, give steps"),
         ({**site, "dirgeo_ramp_out": [4, 4]}, "END must be later"),
     ]
     [found] = on_ranks(lambda: [plan(**flags) for flags, _ in cases])
