@@ -11,6 +11,7 @@ import os
 import sys
 import tempfile
 import time
+from array import array
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,8 @@ def write_shards(folder: Path, count: int, tokens: int) -> list[str]:
     draw, size = numpy.random.default_rng(0), min(tokens, BATCH)
     prefixes = [str(folder / f"shard-{number}") for number in range(count)]
     for prefix in prefixes:
-        batch = Encoded(draw.integers(95, size=size, dtype="uint16"), [DOCUMENT] * (size // DOCUMENT), 0)
+        ids = array("H", draw.integers(95, size=size, dtype="uint16").tobytes())
+        batch = Encoded(ids, [DOCUMENT] * (size // DOCUMENT), 0)
         write_dataset([batch] * (tokens // size), Path(f"{prefix}.bin"), Path(f"{prefix}.idx"), "uint16")
     return prefixes
 

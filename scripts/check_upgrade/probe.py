@@ -156,7 +156,7 @@ def _transformers_settings() -> dict[str, str]:
 
     from megatron_ext.families import FAMILIES
 
-    settings = {}
+    settings: dict[str, str] = {}
     for family in FAMILIES:
         config = AutoConfig.for_model(family)
         defaults = config.to_dict()

@@ -39,7 +39,7 @@ SMALLER = {
     r"^dirgeo compression": "--make wanda-2of4",  # AWQ needs the other environment
     r"^dirgeo profile": "--prompt 'The keys'",  # the tiny tokenizer has a token per byte
     r"^lm_eval": "--include_path tasks --device cpu",
-    r"^python examples/evidence.py": "--steps 2 --seeds 1 --lr 0.002 --sites none value-full",
+    r"^python examples/evidence.py": "--length 0.01 --seeds 1 --lr 0.002 --sizes small",
     r"benchmarks\.hf_edit": "--rounds 3 --output results",
     r"benchmarks\.operation": "--rounds 3 --output results",
     r"/pytest ": "--collect-only",  # `make test-full` runs those tests themselves

@@ -72,7 +72,8 @@ class DataOrder:
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "DataOrder":
         fields = DATA_ORDER.upgrade(stored, "The record of the data's order")
-        return cls(**fields | {"shards": tuple(Shard(*shard) for shard in fields["shards"])})
+        order = cls(**fields)
+        return replace(order, shards=tuple(Shard(*shard) for shard in order.shards))
 
     @property
     def repeats_shards(self) -> bool:
