@@ -6,8 +6,7 @@ from pathlib import Path
 
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from ..checkpoints.record import ARGUMENT, RAMP_KEY
-from ..geometry.edit import Edit
+from ..checkpoints.record import ARGUMENT, RAMP_KEY, edit_of_argument
 from ..geometry.ramp import Ramp
 from ..run_record import TOKENS, Curve, LaunchRecord, joined_curves
 
@@ -15,14 +14,29 @@ EVENT_FILES = "*tfevents*"
 _TEXT = "/text_summary"
 
 
-def read_log(folder: Path) -> tuple[dict[str, Curve], list[LaunchRecord]]:
-    """Return tag -> step -> value, and the launches that trained, oldest first."""
-    launches = logged_launches(folder)
-    return joined_curves(launches), [launch for launch in launches if launch.has_trained]
+def read_curves(folder: Path) -> dict[str, Curve]:
+    """Return tag -> step -> value, over all launches."""
+    return joined_curves(_read_files(folder))
 
 
 def logged_launches(folder: Path, skipped: Collection[str | None] = ()) -> list[LaunchRecord]:
     """Return a launch for each event file whose name is not in `skipped`, oldest first."""
+    launches = _read_files(folder, skipped)
+    for launch in launches:
+        _take_edit(launch, folder)
+    return launches
+
+
+def _take_edit(launch: LaunchRecord, folder: Path) -> None:
+    """Megatron logs each argument as Python prints it. Its own script has no edit."""
+    if stored := ast.literal_eval(launch.arguments.get(RAMP_KEY, "None")):
+        launch.ramp = Ramp.from_dict(stored)
+        launch.edit = launch.ramp.end
+    elif text := launch.arguments.get(ARGUMENT):
+        launch.edit = edit_of_argument(ast.literal_eval(text) if text.startswith("{") else text, folder)
+
+
+def _read_files(folder: Path, skipped: Collection[str | None] = ()) -> list[LaunchRecord]:
     paths = [path for path in sorted(folder.glob(EVENT_FILES)) if path.name not in skipped]
     return sorted(map(_read_file, paths), key=lambda launch: launch.time)
 
@@ -39,12 +53,6 @@ def _read_file(path: Path) -> LaunchRecord:
                 # The first value stands: Megatron logs the test loss last, under validation's tag.
                 launch.curves.setdefault(tag, {}).setdefault(event.step, value.simple_value)
     arguments = launch.arguments
-    # Megatron logs each argument as Python prints it. Its own script has no edit.
-    if stored := ast.literal_eval(arguments.get(RAMP_KEY, "None")):
-        launch.ramp = Ramp.from_dict(stored)
-        launch.edit = launch.ramp.end
-    elif ARGUMENT in arguments:
-        launch.edit = Edit.from_dict(ast.literal_eval(arguments[ARGUMENT]))
     if arguments.get("train_iters", "").isdecimal():
         launch.last_step = int(arguments["train_iters"])
     if "batch-size" in launch.curves and arguments.get("seq_length", "").isdecimal():

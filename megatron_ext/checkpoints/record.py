@@ -76,14 +76,20 @@ def recorded_edit(
         return _edit_on_ramp(ramp, folder, saved_arguments())
     if (stored := stored_metadata(run_config, METADATA_KEY)) is None:
         stored = getattr(saved_arguments(), ARGUMENT, None)
+    return None if stored is None else edit_of_argument(stored, folder)
+
+
+def edit_of_argument(stored: dict[str, Any] | str, folder: Path) -> Edit:
+    """Return the one edit that the argument `dirgeo_edit` describes. `folder` names its run in an error."""
     try:
         # Release 0.1 stored a sentence for such a model.
-        if isinstance(stored, str) or (isinstance(stored, dict) and stored.get("format") == LAYER_EDITS.name):
+        if isinstance(stored, str) or stored.get("format") == LAYER_EDITS.name:
             raise DirgeoError(
-                "Its layers have different edits, or only some in a pipeline have one. dirgeo cannot export "
-                "or resume that. In a new run, give all layers one Edit, and choose among them with `layers`."
+                "Its layers have different edits, or only some in a pipeline have one. dirgeo cannot export, "
+                "resume or compare that. In a new run, give all layers one Edit, and choose among them with "
+                "`layers`."
             )
-        return None if stored is None else Edit.from_dict(stored)
+        return Edit.from_dict(stored)
     except DirgeoError as error:
         raise DirgeoError(f"{folder}: {error}") from None
 

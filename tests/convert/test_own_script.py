@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from megatron_ext import DirgeoError, Edit
+from megatron_ext.analysis.curves import logged_launches
 from megatron_ext.checkpoints.locate import tracked_folder
 from megatron_ext.checkpoints.metadata import saved_arguments
 from megatron_ext.checkpoints.record import recorded_edit
@@ -56,6 +57,8 @@ def test_layers_with_different_edits_are_not_exported_as_one_of_them(train, tmp_
     save_checkpoint(train, tmp_path / "run", before=partial(as_own_script, [Edit("residual-mlp"), EDIT]))
     with pytest.raises(DirgeoError, match="different edits"):
         export(tmp_path / "run", tmp_path / "out", ignore_settings=["transformer_layer_spec"])
+    with pytest.raises(DirgeoError, match="different edits"):
+        logged_launches(train.folder / f"tensorboard-{train.launches}")
     stored = saved_arguments(tracked_folder(tmp_path / "run")).dirgeo_edit
     assert [(each["edit"]["sites"], each["layers"]) for each in stored["edits"]] == [
         (["residual-mlp"], [0]),

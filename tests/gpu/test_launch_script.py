@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from megatron_ext.analysis.curves import read_log
+from megatron_ext.analysis.curves import read_curves
 from megatron_ext.geometry.edit import TRAINING_SITES, Edit
 from megatron_ext.qualify.correctness.training import VOCABULARY, write_tokens
 from megatron_ext.run_record import TRAINING_LOSS
@@ -61,7 +61,7 @@ def launch(data, tmp_path_factory):
         board = tmp_path_factory.mktemp("tensorboard")
         paths = "--data-path", data, "--data-cache-path", data.with_name("cache"), "--tensorboard-dir", board
         log = python(SCRIPT, *MODEL.split(), *paths, *flags.split(), folder)
-        curves = read_log(board)[0]
+        curves = read_curves(board)
         return SimpleNamespace(log=log, curves=curves, losses=list(curves[TRAINING_LOSS].values()))
 
     return run

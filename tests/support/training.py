@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_ext.analysis.curves import read_log
+from megatron_ext.analysis.curves import read_curves
 from megatron_ext.run_record import TRAINING_LOSS
 from tests.support.ranks import Job, on_ranks
 
@@ -41,10 +41,6 @@ def write_tokens(prefix, seed=0):
 
     on_ranks(write)
     return prefix
-
-
-def read_curves(folder):
-    return read_log(folder)[0]
 
 
 @dataclass

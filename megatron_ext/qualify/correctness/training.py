@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy
 import torch
 
-from ...analysis.curves import read_log
+from ...analysis.curves import read_curves
 from ...compat import prepare_megatron
 from ...geometry.edit import NONE, Edit
 from ...run_record import TRAINING_LOSS
@@ -134,4 +134,4 @@ def _train(arguments: list[str]) -> list[float]:
 
 
 def _losses(arguments: list[str]) -> list[float]:
-    return list(read_log(Path(arguments[arguments.index(LOGS) + 1]))[0][TRAINING_LOSS].values())
+    return list(read_curves(Path(arguments[arguments.index(LOGS) + 1]))[TRAINING_LOSS].values())

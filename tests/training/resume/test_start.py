@@ -140,7 +140,11 @@ def test_which_checkpoint_and_which_edit_a_launch_starts_from(tmp_path):
         ({**again, "ckpt_step": 3}, (second, False, NONE)),
         ({"load": kept}, f"--load {run} --ckpt-step 4"),
         ({"load": run, "save": twig, **branch}, "holds a branch of"),
-        ({"pretrained_checkpoint": run, "dirgeo_parallel_scale": 0.5}, "Pass --dirgeo-site too"),
+        ({"pretrained_checkpoint": run, "dirgeo_parallel_scale": 0.5}, "must name its site"),
+        (
+            {"load": run, "save": tmp_path / "new", "dirgeo_change_edit": True, "dirgeo_parallel_scale": 0.5},
+            "Pass --dirgeo-site too",
+        ),
         ({"load": run, "non_persistent_ckpt_type": None}, (kept, False, NONE)),
         ({"load": run, **branch}, "needs --save"),
         ({"save": run, **branch}, "needs --load"),
