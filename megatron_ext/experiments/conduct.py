@@ -68,3 +68,7 @@ def _check_scoring(runs: Sequence[PlannedRun], reporting: Reporting) -> None:
         raise DirgeoError(
             "--tasks and --probe need text, which a null tokenizer cannot read. Train with a real one."
         )
+    if reporting.tasks:
+        from ..analysis.evaluation.suite import check_tasks  # which loads the harness
+
+        check_tasks(reporting.tasks, reporting.scoring)

@@ -218,3 +218,12 @@ def test_one_command_goes_from_flags_to_a_ladders_page(ab, tmp_path, private_cod
     page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
     assert html.escape(result["trends"][0]["sentence"]) in page
     assert "scored" not in ab(*options, flags=flags)["notes"]
+
+
+def test_what_cannot_be_scored_is_refused_before_anything_is_trained(ab, tmp_path):
+    (damaged := tmp_path / "damaged.jsonl").write_text('{"query": "a"')
+    real = "--tokenizer-type HuggingFaceTokenizer"
+    assert "does not exist" in ab("--tasks", tmp_path / "absent.jsonl", flags=real)
+    assert "damaged.jsonl" in ab("--tasks", damaged, flags=real)
+    assert "null tokenizer" in ab("--tasks", damaged)
+    assert not (tmp_path / "out").exists()

@@ -38,10 +38,7 @@ class Suite:
 
 def load_suite(names: Sequence[str | Path], settings: Settings, tokenizer: PreTrainedTokenizerBase) -> Suite:
     """Reads or downloads all data. `tokenizer` measures the prompts of synthetic tasks, such as RULER's."""
-    shots: dict[str, int | None] = {}
-    for name in map(str, names):
-        shots |= PRESETS.get(name, {name: None})
-    suite = Suite()
+    shots, suite = _shots(names), Suite()
     with tempfile.TemporaryDirectory() as tokenizer_folder:
         # A copy, because the harness would run the code that lies beside a tokenizer.
         tokenizer.save_pretrained(tokenizer_folder)
@@ -56,6 +53,19 @@ def load_suite(names: Sequence[str | Path], settings: Settings, tokenizer: PreTr
         known = sorted({metric for task in suite.tasks.values() for metric in task.aggregation()})
         raise DirgeoError(f"No task has the metric {settings.metric!r}. Choose from {', '.join(known)}.")
     return suite
+
+
+def check_tasks(names: Sequence[str | Path], settings: Settings) -> None:
+    """Refuse an unknown name and a faulty JSON Lines file, with no model and no download."""
+    manager = _manager(list(_shots(names)), settings.include_path, {})
+    for name in _shots(names):
+        if Path(name).suffix.lower() in JSON_LINES:
+            _load(name, manager, settings)
+
+
+def _shots(names: Sequence[str | Path]) -> dict[str, int | None]:
+    """Return each task, with presets expanded, and the shots that its preset gives it."""
+    return {task: n for name in map(str, names) for task, n in PRESETS.get(name, {name: None}).items()}
 
 
 def _manager(names: list[str], include_path: str | None, metadata: dict[str, Any]) -> TaskManager:
