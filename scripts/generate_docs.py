@@ -21,7 +21,6 @@ from .public_names import PUBLIC
 DOCS = Path(__file__).parents[1] / "docs"
 REFUSED_VALUES = {
     "attention_dropout": " above 0",
-    "softmax_type": " other than `vanilla`",
     "attention_backend": " `flash` or `unfused`",
 }
 

@@ -56,6 +56,18 @@ def mend_latent_gradients() -> None:
         apply_patches("fixes.latent")
 
 
+def mend_sink_gradients(config: Any) -> None:
+    """Correct learnt sinks under context parallelism. Other runs do not depend on what this patches."""
+    is_shared = config.context_parallel_size > 1 or getattr(config, "dynamic_context_parallel", False)
+    if is_shared and config.softmax_type == "learnable" and config.transformer_impl != "local":
+        _mend_sinks_once()
+
+
+@cache
+def _mend_sinks_once() -> None:
+    apply_patches("fixes.sinks")
+
+
 def warn_of_latent_gradients(config: Any) -> None:
     if config.multi_latent_attention and config.tensor_model_parallel_size > 1 and not _is_pinned():
         warnings.warn(

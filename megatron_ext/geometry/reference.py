@@ -24,6 +24,7 @@ def attention(
     perp_scale: float = 1.0,
     scope: str = "head",
     visible: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attention on `[sequence, batch, heads, dim]`, edited at a value site; causal unless given a mask."""
     length, repeats = query.size(0), query.size(2) // key.size(2)
@@ -31,7 +32,10 @@ def attention(
     if visible is None:
         visible = torch.ones(length, length, dtype=torch.bool, device=query.device).tril()
     logits = scale * torch.einsum("tbhd,sbhd->bhts", query, key)
-    weights = logits.masked_fill(~visible, float("-inf")).softmax(-1)
+    logits = logits.masked_fill(~visible, float("-inf"))
+    if sinks is not None:  # one more key for each head, which has no value
+        logits = torch.cat([logits, sinks.view(-1, 1, 1).expand(*logits.shape[:-1], 1)], -1)
+    weights = logits.softmax(-1)[..., : key.size(0)]
     output = torch.einsum("bhts,sbhd->tbhd", weights, value)
     if site is None:
         return output

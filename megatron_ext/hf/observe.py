@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import DirgeoError
-from ..geometry.attention import own
+from ..geometry.attention import forward_with_sinks, own
 from ..geometry.projection import Diagonal
 from ..geometry.torch_attention import by_head, torch_kernel
 from ..geometry.torch_passes import self_attention_weight, widen
@@ -116,7 +116,9 @@ def _report_attention(
     for block in mask.blocks(query.device, explicit=not softmax.has_kernel):
         q, k, v = block.take(query, key, value)
         if block.visible is None or softmax.has_kernel:
-            output, lse, _ = torch_kernel(q, k, softmax.scale, block.visible).forward(q, k, v)
+            kernel = torch_kernel(q, k, softmax.scale, block.visible)
+            with torch.no_grad():  # the sinks are weights
+                output, lse, _ = forward_with_sinks(kernel, q, k, v, softmax.sinks)
             self_weight = self_attention_weight(Diagonal(q, own(k, q), lse, softmax.scale))
         else:
             output, self_weight = weighted(

@@ -12,6 +12,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from ..compat.patching import patch
+from ..geometry.attention import forward_with_sinks
 from ..geometry.diagnostics import split
 from ..geometry.projection import Diagonal
 from ..geometry.torch_attention import torch_kernel
@@ -34,7 +35,6 @@ def why_attention_is_unmeasurable(config: TransformerConfig, packed_tokens: int 
         ),
         "--context-parallel-size": config.context_parallel_size > 1 or config.dynamic_context_parallel,
         "--attn-logit-softcapping": config.attn_logit_softcapping is not None,
-        "--softmax-type": config.softmax_type != "vanilla",
         "--experimental-attention-variant": config.experimental_attention_variant,
         "--fp8-multi-head-attention": config.fp8_multi_head_attention,
     }
@@ -88,7 +88,7 @@ class GeometryMeter:
         visible = visible_keys(query, key, hidden, window, kwargs.get("packed_seq_params"))
         scale = getattr(layer.self_attention, "softmax_scale", None) or layer.config.softmax_scale
         kernel = torch_kernel(query, key, scale or query.size(-1) ** -0.5, visible)
-        output, lse, _ = kernel.forward(query, key, value)
+        output, lse, _ = forward_with_sinks(kernel, query, key, value, getattr(core, "softmax_offset", None))
         parts = split(output.unflatten(2, (value.size(2), -1)), value.unsqueeze(3))
         self._add(layer, VALUE, *parts.ratio())
         weight = self_attention_weight(Diagonal(query, key, lse, kernel.scale))

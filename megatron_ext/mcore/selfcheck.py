@@ -26,6 +26,8 @@ TORCH, TRANSFORMER_ENGINE = "torch", "transformer_engine"
 # Several times the dtype's rounding error. A lost log-sum-exp gradient or a skipped edit is above 0.1.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 6e-3, torch.bfloat16: 3e-2}
 LENGTH, GROUPS = 64, 2
+SINK_LOGIT = 3.0
+"""About the log-sum-exp of a row, so that a sink takes about half of its weight."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Problem:
     value_dim: int | None = None
     """Where it differs from `head_dim`, as in latent attention."""
     context: ContextParallel | None = None
+    softmax_type: str = "vanilla"
 
     @property
     def length(self) -> int:
@@ -97,11 +100,19 @@ def worst_error(problem: Problem, edit: Edit, site: str) -> float:
         fast, plain = partial(_residual, edit), partial(_dense_residual, edit)
     generator = torch.Generator().manual_seed(0)
     incoming, *inputs = (torch.randn(shape, generator=generator).to(problem.dtype) for shape in shapes)
+    has_sinks = problem.softmax_type == "learnable" and (site == NONE or site in VALUE_SITES)
+    sinks = [(SINK_LOGIT + torch.randn(heads, generator=generator)).to(problem.dtype)] * has_sinks
     # Fused kernels advance the generator even without dropout.
     with torch.random.fork_rng([problem.device] if problem.device.type == "cuda" else []):
-        results = _with_grads(fast, [x[mine].to(problem.device) for x in inputs], incoming[mine])
-    expected = _with_grads(plain, [x.double() for x in inputs], incoming)
-    return largest_error(results, [x[mine] for x in expected])
+        given = [x.to(problem.device) for x in (*(x[mine] for x in inputs), *sinks)]
+        results = _with_grads(fast, given, incoming[mine])
+    expected = _with_grads(plain, [x.double() for x in (*inputs, *sinks)], incoming)
+    if has_sinks:
+        if problem.context:  # as Megatron sums the gradient of every weight
+            dist.all_reduce(results[-1], group=problem.context.group)
+        # Each is a sum over all tokens, which may cancel by chance while its rounding errors do not.
+        results[-1], expected[-1] = (x[-1] / math.sqrt(length * batch) for x in (results, expected))
+    return largest_error(results, [x[mine] for x in expected[:4]] + expected[4:])
 
 
 def largest_error(results: list[Tensor], expected: list[Tensor]) -> float:
@@ -136,14 +147,18 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    sinks: Tensor | None = None,
     link: Link | None = None,
 ) -> Tensor:
-    """The problem's attention on its backend, edited at `site`."""
+    """The problem's attention on its backend, edited at `site`. Sinks that are not given are 0."""
+    sinks = _sinks(problem, query, sinks)
     projection, exclude_self = Projection.of(edit) if site else None, site == VALUE_EXCLUDE_SELF
     if problem.backend == TORCH:
         kernel = torch_kernel(query, key, problem.head_dim**-0.5, _mask(problem, query))
-        return edited_attention(query, key, value, kernel, projection, exclude_self)
+        return edited_attention(query, key, value, kernel, projection, exclude_self, sinks=sinks)
     core, shape = _te_attention(problem), (*query.shape[:-1], value.size(-1))
+    del core.softmax_offset  # which may be a parameter, and then takes no other tensor
+    core.softmax_offset = sinks
     if projection:
         core.start_editing(projection, exclude_self)
     if not problem.packed:
@@ -156,6 +171,10 @@ def attention(
     return core(query.squeeze(1), key.squeeze(1), value.squeeze(1), link=link, **lengths).view(shape)
 
 
+def _sinks(problem: Problem, query: Tensor, given: Tensor | None) -> Tensor | None:
+    return query.new_zeros(query.size(2)) if given is None and problem.softmax_type != "vanilla" else given
+
+
 def _te_attention(problem: Problem) -> Any:
     import transformer_engine.pytorch as te
 
@@ -166,6 +185,7 @@ def _te_attention(problem: Problem) -> Any:
         attn_mask_type="padding_causal" if problem.packed else "causal",
         qkv_format="thd" if problem.packed else "sbhd",
         window_size=(-1 if problem.window is None else problem.window, 0),
+        softmax_type=problem.softmax_type,
     )
     if context := problem.context:
         core.set_context_parallel_group(
@@ -178,10 +198,18 @@ def _te_attention(problem: Problem) -> Any:
 
 
 def _dense_attention(
-    problem: Problem, edit: Edit, site: str | None, query: Tensor, key: Tensor, value: Tensor
+    problem: Problem,
+    edit: Edit,
+    site: str | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    settings = site, edit.parallel_scale, edit.perp_scale, edit.scope
-    return reference.attention(query, key, value, problem.head_dim**-0.5, *settings, _mask(problem, query))
+    settings = site, edit.parallel_scale, edit.perp_scale, edit.scope, _mask(problem, query)
+    return reference.attention(
+        query, key, value, problem.head_dim**-0.5, *settings, _sinks(problem, query, sinks)
+    )
 
 
 def _mask(problem: Problem, query: Tensor) -> Tensor | None:

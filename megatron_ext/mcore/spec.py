@@ -10,7 +10,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
 from ..checkpoints.guard import admit_edited_checkpoints
-from ..compat import mend_latent_gradients, warn_of_latent_gradients
+from ..compat import mend_latent_gradients, mend_sink_gradients, warn_of_latent_gradients
 from ..errors import DirgeoError
 from ..geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, VALUE_EXCLUDE_SELF, Edit
 from ..geometry.projection import Projection
@@ -97,6 +97,7 @@ class EditedLayer(TransformerLayer):
         super().__init__(config, submodules, *args, **kwargs)
         self.qkv_path = FUSED if fused_qkv else MEGATRON_FUSED if config.fused_single_qkv_rope else PLAIN
         check_supported(config, edit)
+        mend_sink_gradients(config)
         warn_of_latent_gradients(config)
         report_slow_passes(config, edit, fused_qkv)
         self.edited_sites: tuple[str, ...] = ()

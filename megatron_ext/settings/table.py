@@ -95,6 +95,7 @@ ROWS = (
         qk_l2_norm glu_linear_offset activation_func_clamp_value
         activation_func_tanh_clamp_scale""", exportable=False),
     *rows(FUNCTION, "apply_residual_connection_post_layernorm", exportable=False, ignored=True),
+    *rows(FUNCTION, "softmax_type", exportable=False, off=(None, "vanilla")),
     *rows(FUNCTION, "_builder_", exportable=False, off=(None, _GPT_BUILDER)),
     *rows(SHAPE, "moe_latent_size moe_num_hash_layers", **_MOE_ONLY),
     *rows(FUNCTION, """
@@ -152,9 +153,6 @@ ROWS = (
     *rows(EXECUTION, "fp8_dot_product_attention", Conflict(EXCLUDE_SELF, _OTHER_LOGITS, shown="{name}")),
     *rows(FUNCTION, "attn_logit_softcapping",
         Conflict(EXCLUDE_SELF, _OTHER_LOGITS), exportable=False, off=(None,)),
-    *rows(FUNCTION, "softmax_type",
-        Conflict(EXCLUDE_SELF, "sinks are untested", "Set it to vanilla"), exportable=False,
-        off=(None, "vanilla")),
     *rows(EXECUTION, "batch_invariant_mode", Conflict(EXCLUDE_SELF, "it needs another kernel")),
     *rows(EXECUTION, "attention_backend",
         Conflict(EXCLUDE_SELF, "only Transformer Engine's fused kernel gives its log-sum-exp",

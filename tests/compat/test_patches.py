@@ -60,6 +60,10 @@ OTHER_TESTS = {
     "apply_qk_l2_norm": (HERE, "test_the_local_spec_omits_the_l2_norm"),
     "average_query_norm_gradient": LATENT,
     "compare_steps_as_numbers": ("training/te/test_cuda_graphs.py", "test_a_save_fails_without_its_patch"),
+    "count_sink_gradient_once": (
+        "training/te/test_features.py",
+        "test_learnt_sinks_get_the_same_gradient_on_two_context_ranks_as_on_one",
+    ),
     "without_unused_modelopt": ("training/checks/test_image.py", "test_megatron_does_not_import_modelopt"),
     **dict.fromkeys(("match_fsdp2_parameters", "restore_fsdp2_steps"), FSDP2),
     "find_emerging_optimizers": (HERE, "test_megatron_imports_a_module_that_emerging_optimizers_lacks"),

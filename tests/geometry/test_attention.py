@@ -15,6 +15,7 @@ from tests.support.numerics import (
     assert_matches,
     dense,
     random_qkv,
+    random_sinks,
     with_grads,
     worst_relative_error,
 )
@@ -27,9 +28,9 @@ SCALES = [(0, 1), (1, 1), (0, 0), (0.5, 0), (0, 1e-4), (-1, 2), (3, 0.7)]
 def fused(site, scales=(0, 1), scope="head", visible=None):
     projection = Projection(*scales, joint=scope == "joint") if site else None
 
-    def attend(q, k, v):
+    def attend(q, k, v, sinks=None):
         kernel = torch_kernel(q, k, SCALE, visible)
-        return edited_attention(q, k, v, kernel, projection, site == "value-exclude-self")
+        return edited_attention(q, k, v, kernel, projection, site == "value-exclude-self", sinks=sinks)
 
     return attend
 
@@ -53,6 +54,16 @@ def test_matches_the_reference(site, scope, groups, dtype):
 def test_sixteen_bits_stay_near_their_rounding_error(site, scope, dtype):
     for scales in SCALES:
         check(random_qkv(37, dim=32), dtype, site, scales, scope)
+
+
+@pytest.mark.parametrize("site", [None, *SITES])
+def test_sinks_and_their_gradient(site):
+    inputs, window = [*random_qkv(37), random_sinks()], causal_mask(37, 37, "cpu", 5)
+    for scales in SCALES:
+        check(inputs, torch.float64, site, scales)
+        check(inputs, torch.float32, site, scales, "joint", window)
+    assert worst_relative_error(fused(site), dense(site), inputs, torch.bfloat16) < 3e-2
+    check([*inputs[:3], torch.tensor([-200.0, 200, 0, 30])], torch.float32, site)
 
 
 @pytest.mark.parametrize("dim", [8, 128])

@@ -63,7 +63,9 @@ def dense_block(block, x, edit, visible=None, observe=lambda *_: None):
         q, k, v = (part.flatten(2, 3) for part in (q, k, v))
         observe(index, "qkv", q, k, v)
         site = edit.value_site if sites else None
-        o = reference.attention(q, k, v, 8**-0.5, site, *scales, edit.scope, visible)
+        sinks = block.layers[index].self_attention.core_attention.softmax_offset
+        sinks = None if sinks is None else sinks.double()
+        o = reference.attention(q, k, v, 8**-0.5, site, *scales, edit.scope, visible, sinks)
         x = add("residual-attn", x, apply(F.linear, "self_attention.linear_proj", o.flatten(2)))
         hidden = F.gelu(apply(F.linear, "mlp.linear_fc1", apply(F.layer_norm, "pre_mlp_layernorm", x, [24])))
         x = add("residual-mlp", x, apply(F.linear, "mlp.linear_fc2", hidden))
@@ -89,6 +91,15 @@ def check_every_site_matches_a_dense_block():
         with torch.no_grad():
             evaluated = block.eval()(stream(), None)
         torch.testing.assert_close(evaluated, block.train()(stream(), None))
+
+
+def check_sinks_match_a_dense_block():
+    for kind in ("learnable", "off-by-one"):
+        for edit in (*EDITS[:3], EDITS[-1]):
+            block = make_block(add_edit(local_spec(), edit), softmax_type=kind)
+            assert_same(block, block(stream(), None), dense_block(block, stream(), edit))
+        block = make_block(add_edit(local_spec(), EDITS[1]), softmax_type=kind, attention_dropout=1e-12)
+        assert_same(block, block(stream(), None), dense_block(block, stream(), EDITS[1]))
 
 
 def check_attention_dropout_keeps_the_edit():
@@ -278,7 +289,7 @@ REFUSED = [
     (set(), "", {"context_parallel_size": 2, "qk_clip": True, "log_max_attention_logit": True}),
     (EXCLUDE_SELF, "fp8_dot_product_attention", {"fp8_dot_product_attention": True}),
     (EXCLUDE_SELF, "--attn-logit-softcapping", {"attn_logit_softcapping": 30.0}),
-    (EXCLUDE_SELF, "--softmax-type", {"softmax_type": "learnable"}),
+    (set(), "", {"softmax_type": "learnable"}),
     (EXCLUDE_SELF, "--batch-invariant-mode", {"batch_invariant_mode": True}),
     (EXCLUDE_SELF, "--attention-backend fused", TE | {"bf16": True, "attention_backend": AttnBackend.flash}),
     (EXCLUDE_SELF, "--bf16", TE | {"attention_backend": AttnBackend.fused}),
@@ -325,6 +336,21 @@ def check_refusals_name_real_flags():
     named = {row.label(conflict).split()[0] for row in ROWS for conflict in row.conflicts}
     unknown = {flag for flag in named if flag.startswith("--")} - known.keys()
     assert not unknown, unknown
+
+
+def check_the_meter_counts_the_sinks():
+    block, expected = make_block(add_edit(local_spec(), EDITS[2]), softmax_type="off-by-one"), []
+
+    def observe(layer, site, *qkv):
+        if site == "qkv":
+            one_hot = torch.eye(LENGTH).double()[:, None, None].expand(-1, 2, 2, -1)
+            weights = reference.attention(*qkv[:2], one_hot, 8**-0.5, sinks=one_hot.new_zeros(6))
+            expected.append(weights.diagonal(0, 0, 3).mean().item())
+
+    dense_block(block, stream(), EDITS[2], observe=observe)
+    with (meter := GeometryMeter(3, torch.device("cpu"))).attached([block]):
+        block(stream(), None)
+    assert torch.div(*meter.totals[:, 3].T).tolist() == pytest.approx(expected, rel=1e-4)
 
 
 def check_the_meter_reads_the_geometry_before_the_edit():

@@ -19,6 +19,11 @@ def random_qkv(length, heads=4, groups=2, dim=8, batch=2, seed=0):
     ]
 
 
+def random_sinks(heads=4):
+    """From one that takes little of a short row's weight to one that takes most of a long row's."""
+    return torch.linspace(-1, 5, heads, dtype=torch.float64)
+
+
 def with_grads(function, inputs):
     """The output, then the gradient of each input under a fixed incoming gradient that every dtype holds."""
     inputs = [x.detach().requires_grad_() for x in inputs]
@@ -51,4 +56,4 @@ def worst_relative_error(fast, plain, inputs, dtype, device="cpu"):
 
 
 def dense(site, scales=(0, 1), scope="head", visible=None):
-    return lambda q, k, v: reference.attention(q, k, v, SCALE, site, *scales, scope, visible)
+    return lambda q, k, v, *sinks: reference.attention(q, k, v, SCALE, site, *scales, scope, visible, *sinks)

@@ -14,9 +14,9 @@ def cumulative(lengths, device="cpu"):
 
 
 def dense(scales=(0, 1), scope="head", window=None, site="value-exclude-self"):
-    def function(q, k, v):
+    def function(q, k, v, *sinks):
         visible = causal_mask(len(q), len(k), q.device, window)
-        return reference.attention(q, k, v, SCALE, site, *scales, scope, visible).flatten(-2)
+        return reference.attention(q, k, v, SCALE, site, *scales, scope, visible, *sinks).flatten(-2)
 
     return function
 
@@ -24,13 +24,22 @@ def dense(scales=(0, 1), scope="head", window=None, site="value-exclude-self"):
 def packed(lengths, slots, **settings):
     """Each sequence on its own, at the start of its slot, with zeros for the padding."""
 
-    def function(q, k, v):
+    def function(q, k, v, *sinks):
         output = q.new_zeros(len(q), q.size(1) * v.size(2))
         for start, length in zip(cumulative(slots).tolist(), lengths, strict=False):
             rows = slice(start, start + length)
             if length:
-                output[rows] = dense(**settings)(*(x[rows, None] for x in (q, k, v)))[:, 0]
+                output[rows] = dense(**settings)(*(x[rows, None] for x in (q, k, v)), *sinks)[:, 0]
         return output
+
+    return function
+
+
+def with_sinks(attention):
+    """`attention`, with its learnt sinks as a fourth input."""
+
+    def function(q, k, v, sinks, **arguments):
+        return torch.func.functional_call(attention, {"softmax_offset": sinks}, (q, k, v), arguments)
 
     return function
 

@@ -8,6 +8,7 @@ import importlib
 import itertools
 import os
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -18,8 +19,8 @@ from megatron_ext.errors import DirgeoError
 from megatron_ext.geometry.projection import Projection
 from megatron_ext.mcore.mixins import mixed
 from megatron_ext.mcore.te.value_edit import TEValueEdit
-from tests.support.numerics import SCALE, assert_matches, random_qkv, worst_relative_error
-from tests.support.te_cases import cumulative, dense, packed, padded
+from tests.support.numerics import SCALE, assert_matches, random_qkv, random_sinks, worst_relative_error
+from tests.support.te_cases import cumulative, dense, packed, padded, with_sinks
 
 HEADS, GROUPS, DIM = 4, 2, 64
 SITES = FULL, EXCLUDE_SELF = "value-full", "value-exclude-self"
@@ -92,6 +93,33 @@ def check_fp16_with_values_in_the_hundreds(device):
 def check_a_sliding_window(device):
     for site in SITES:
         compare(edited(site, window_size=(16, 0)), dense(window=16, site=site), inputs(72), device)
+
+
+def check_sinks_and_their_gradient(device):
+    lengths, slots, qkv = [50, 1, 9], [56, 8, 16], inputs(80)
+    bounds = {"cu_seqlens_{}": cumulative(lengths, device), "cu_seqlens_{}_padded": cumulative(slots, device)}
+    packing = {name.format(x): y for name, y in (bounds | {"max_seqlen_{}": 64}).items() for x in ("q", "kv")}
+    for site, (scales, scope) in itertools.product(SITES, [((0, 1), "head"), ((0.5, 1.5), "joint")]):
+        learnt, plain = (
+            partial(edited, site, scales, scope, softmax_type="learnable"),
+            dense(scales, scope, site=site),
+        )
+        compare(with_sinks(learnt()), plain, [*qkv, random_sinks()], device)
+        compare(
+            with_sinks(learnt(attn_mask_type="padding_causal", qkv_format="thd", window_size=(16, 0))),
+            packed(lengths, slots, scales=scales, scope=scope, window=16, site=site),
+            [*(x[:, 0] for x in qkv), random_sinks()],
+            device,
+            **packing,
+        )
+    compare(edited(softmax_type="off-by-one"), lambda *x: dense()(*x, x[0].new_zeros(HEADS)), qkv, device)
+    frozen = [x.half() for x in qkv]  # only the sinks are trained
+    compare(
+        partial(with_sinks(edited(softmax_type="learnable")), *(x.to(device) for x in frozen)),
+        partial(dense(), *(x.double() for x in frozen)),
+        [random_sinks()],
+        device,
+    )
 
 
 def check_views_of_one_buffer(device):

@@ -86,7 +86,7 @@ def _attention(
     edit, projection = dirgeo_take_edit(query.size(1)) if dirgeo_take_edit else (None, None)
     scale = query.size(-1) ** -0.5 if scaling is None else scaling
     softmax = Softmax(scale, kwargs.get("softcap"), kwargs.get("s_aux"))
-    is_plain = softmax.has_kernel and not (dirgeo_watch or dropout)
+    is_plain = softmax.has_kernel and softmax.sinks is None and not (dirgeo_watch or dropout)
     if edit and projection and is_plain and can_decode(query, key, value, mask, edit):
         return decode(query, key, value, mask, scale, edit, projection), None
     # Under autocast, rotary embeddings and norms leave the three in different dtypes.

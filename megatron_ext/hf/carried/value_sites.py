@@ -27,7 +27,7 @@ class Softmax:
 
     @property
     def has_kernel(self) -> bool:
-        return self.cap is None and self.sinks is None
+        return self.cap is None
 
     def of_heads(self, heads: list[int]) -> "Softmax":
         return self if self.sinks is None else replace(self, sinks=self.sinks[heads])
@@ -111,8 +111,9 @@ def _attend_alike(
     # Neither a kernel's dropout nor an unknown device's kernel tells what became of the diagonal, and ONNX
     # has no operator that returns the log-sum-exp.
     hides_diagonal = dropout > 0 or query.device.type not in ("cpu", "cuda") or torch.compiler.is_exporting()
-    unfused = not softmax.has_kernel or (site == VALUE_EXCLUDE_SELF and hides_diagonal)
-    outputs, scale = [], softmax.scale
+    needs_lse = site == VALUE_EXCLUDE_SELF or softmax.sinks is not None
+    unfused = not softmax.has_kernel or (needs_lse and hides_diagonal)
+    outputs, scale, edits_value = [], softmax.scale, site in (VALUE_FULL, VALUE_EXCLUDE_SELF)
     for block in mask.blocks(query.device, explicit=unfused or site == DROP_DIAGONAL):
         (q, k, v), visible = block.take(query, key, value), block.visible
         if visible is not None and site == DROP_DIAGONAL:
@@ -120,12 +121,15 @@ def _attend_alike(
         if visible is not None and unfused:
             weights = torch.nn.functional.dropout(softmax.weights(q, k, visible), dropout, dropout > 0)
             output, self_weight = weighted(weights.to(v.dtype), by_head(v, q))
-            if site in (VALUE_FULL, VALUE_EXCLUDE_SELF):
+            if edits_value:
                 mine = by_head(own(v, q), q)
                 kept = self_weight.unsqueeze(-1) * mine if site == VALUE_EXCLUDE_SELF else 0
                 output = kept + edit_value(output - kept, mine, projection)
-        elif site == VALUE_EXCLUDE_SELF:
-            output = edited_attention(q, k, v, torch_kernel(q, k, scale, visible), projection, True)
+        elif needs_lse:
+            kernel, its_projection = torch_kernel(q, k, scale, visible), projection if edits_value else None
+            output = edited_attention(
+                q, k, v, kernel, its_projection, site == VALUE_EXCLUDE_SELF, sinks=softmax.sinks
+            )
         elif site == VALUE_FULL:
             output = edit_value(plain_attention(q, k, v, visible, scale, dropout), own(v, q), projection)
         else:

@@ -106,6 +106,10 @@ def _in_two_parts(x: Tensor) -> tuple[Tensor, Tensor]:
 def _check_exclude_self(attention: Any, vllm_config: Any, is_latent: bool) -> None:
     faults = {
         "a cache of latents. Set VLLM_MLA_DISABLE=1, which caches whole keys and values": is_latent,
+        # A token's row is shifted by its own logit, which a sink cannot follow.
+        "a model that has attention sinks of its own. Run this model with transformers": (
+            getattr(attention, "has_sink", False)
+        ),
         "a quantized KV cache. Pass --kv-cache-dtype with the model's own dtype": (
             attention.kv_cache_dtype not in ("auto", "bfloat16", "float16")
         ),

@@ -35,14 +35,13 @@ class TorchAttention(DotProductAttention):
         self.fusable = (
             self.attn_mask_type == AttnMaskType.causal
             and getattr(self, "softcap", None) is None  # new in Megatron 0.21
-            and self.softmax_offset is None
             and (self.config.window_size is None or self.config.window_size[1] == 0)
         )
 
     def start_editing(self, projection: Projection, exclude_self: bool) -> None:
         if exclude_self and not (self.fusable and self.attention_dropout.p == 0):
             raise DirgeoError(
-                "value-exclude-self needs plain causal attention, with no dropout, softcap, sink or view "
+                "value-exclude-self needs plain causal attention, with no dropout, softcap or view "
                 "of later tokens. Use value-full."
             )
         self.projection, self.exclude_self = projection, exclude_self
@@ -57,7 +56,11 @@ class TorchAttention(DotProductAttention):
         attention_bias: Tensor | None = None,
         packed_seq_params: PackedSeqParams | None = None,
     ) -> Tensor:
-        if not self.fusable or attention_bias is not None:
+        if (
+            not self.fusable
+            or attention_bias is not None
+            or (self._drops and self.softmax_offset is not None)
+        ):
             # Megatron's dense attention does these, and refuses a bias.
             options = attention_mask, attn_mask_type, attention_bias, packed_seq_params
             forward = super().forward
@@ -67,11 +70,17 @@ class TorchAttention(DotProductAttention):
             return self._attend(query[:, None], key[:, None], value[:, None], visible).squeeze(1)
         return self._attend(query, key, value, visible)
 
+    @property
+    def _drops(self) -> bool:
+        return self.training and self.attention_dropout.p > 0
+
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
-        if self.training and self.attention_dropout.p > 0:
+        if self._drops:
             return self._edit_output(partial(self._attend_with_dropout, visible=visible), query, key, value)
         kernel = torch_kernel(query, key, self.scale, visible)
-        return edited_attention(query, key, value, kernel, self.projection, self.exclude_self).flatten(-2)
+        return edited_attention(
+            query, key, value, kernel, self.projection, self.exclude_self, sinks=self.softmax_offset
+        ).flatten(-2)
 
     def _edit_output(
         self, attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor

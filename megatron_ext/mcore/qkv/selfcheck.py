@@ -44,7 +44,7 @@ def distance_from_plain(problem: Problem, preparation: Preparation, edit: Edit, 
     def solve(path: str) -> list[Tensor]:
         prepare = _fused if path == FUSED else _plain if path == PLAIN else _megatron_fused
         query, key, value, link = prepare(problem, edit, mixed, angles, norms)
-        output = attention(problem, edit, edit.value_site, query, key, value, link)
+        output = attention(problem, edit, edit.value_site, query, key, value, link=link)
         return [output.detach(), *torch.autograd.grad(output, [mixed, *(x.weight for x in norms)], incoming)]
 
     with (

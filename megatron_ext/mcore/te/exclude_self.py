@@ -33,12 +33,11 @@ _MUST_BE_OFF = {
     "packed_kv": "a kv_layer argument",
     "packed_qkv": "a qkv_layer argument",
     "score_mod": "score_mod",
-    "softmax_offset": "attention sinks",
 }
 _PASSED_ON = {
     *("qkv_layout", "attn_mask_type", "window_size", "bottom_right_diagonal", "core_attention_bias_type"),
     *("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded"),
-    *("max_seqlen_q", "max_seqlen_kv", "attention_mask", "pad_between_seqs"),
+    *("max_seqlen_q", "max_seqlen_kv", "attention_mask", "pad_between_seqs", "softmax_offset"),
     *("cp_group", "cp_comm_type", "cp_global_ranks", "cp_stream", "load_balancing_strategy"),
     *("fused_attention_backend", "fast_zero_fill", "bf16_backward", "fp8_meta", "quantizers"),
     *("score_mod_bprop", "score_mod_bprop_tensors", "score_mod_tensors"),
@@ -68,12 +67,7 @@ class ExcludeSelfFusedAttention(nn.Module):
         super().__init__()
         if isinstance(original_child, ExcludeSelfFusedAttention):
             raise DirgeoError("This attention module already has value-exclude-self. Add the edit once.")
-        _refuse(
-            {
-                "cross-attention": original_child.attention_type != "self",
-                "attention sinks": original_child.softmax_type != "vanilla",
-            }
-        )
+        _refuse({"cross-attention": original_child.attention_type != "self"})
         self.original = original_child
         self.softmax_scale = original_child.softmax_scale
         self.projection = projection
@@ -109,10 +103,13 @@ class ExcludeSelfFusedAttention(nn.Module):
         if starts is not None and options["cp_group"] is not None:
             starts = starts // options["cp_group"].size()  # the ring has cut each sequence already
         exchange = HeadExchange.of(group, query, starts)
-        separate = {"qkv_layout": "_".join(["thd" if query.dim() == 3 else "sbhd"] * 3)}
+        options = options | {"qkv_layout": "_".join(["thd" if query.dim() == 3 else "sbhd"] * 3)}
+        if (sinks := options.get("softmax_offset")) is not None:
+            # A copy, since cuDNN wants aligned memory. The ranks' gradients are summed like any other's.
+            options["softmax_offset"] = sinks.chunk(group.size(), 1)[group.rank()].clone()
         all_queries, all_keys, all_values = exchange.to_heads(query, key, value)
         output, largest_logit = self._attend(
-            all_queries, all_keys, all_values, self.projection.split_over(group), options | separate
+            all_queries, all_keys, all_values, self.projection.split_over(group), options
         )
         if largest_logit is not None:
             mine, largest_logit = largest_logit.detach(), largest_logit.new_empty(query.size(-2))
@@ -124,12 +121,15 @@ class ExcludeSelfFusedAttention(nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, projection: Projection, options: dict[str, Any]
     ) -> tuple[Tensor, Tensor | None]:
         """The edited output, and each head's largest logit where qk-clip asks for it."""
-        group, largest_logit = options["cp_group"], None
+        group, sinks, largest_logit = options["cp_group"], options.get("softmax_offset"), None
+        if sinks is not None and sinks.requires_grad and not query.requires_grad:
+            query = query.detach().requires_grad_()  # or this would be taken for inference
         statistics = Statistics(
             query.shape[:-1],
             options["cu_seqlens_q"] if "padding" in options["attn_mask_type"] else None,
             _starts(options) if query.dim() == 3 else None,
             *(() if group is None else (options["cp_comm_type"], group.size(), group.rank())),
+            has_sinks=sinks is not None,
         )
 
         def attend(*qkv: Tensor) -> Tensor:

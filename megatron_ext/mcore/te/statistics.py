@@ -1,6 +1,7 @@
 """Read the log-sum-exp from the tensors that Transformer Engine's fused attention saves.
 
-It is the only fp32 tensor among them, but its layout depends on who saved it:
+It is the only fp32 tensor among them, apart from any sinks, which follow it and are counted in it. Its
+layout depends on who saved it:
 
 | Saved by              | Dense                       | Packed                            |
 |-----------------------|-----------------------------|-----------------------------------|
@@ -34,10 +35,13 @@ class Statistics:
     comm_type: str | None = None
     ranks: int = 1
     rank: int = 0
+    has_sinks: bool = False
 
     def read_lse(self, saved: Sequence[Tensor]) -> Tensor:
         """`[..., heads]`, with +inf for padding, whose statistics are uninitialised memory."""
         found = [x for x in saved if x.dtype == torch.float32]
+        if self.has_sinks:
+            found[1:] = [x for x in found[1:] if x.shape != (1, self.shape[-1], 1, 1)]
         if len(found) == (2 if self.comm_type == "all_gather" else 1):
             parts = [self._without_quirks(x) for x in found]
             lse = self._dense(parts) if self.starts is None else self._packed(parts, self.starts)

@@ -162,16 +162,16 @@ def _mask_rules(args: Namespace, backend: Backend) -> Iterator[Refusal]:
 
 
 def _torch_attention_rules(args: Namespace) -> Iterator[Refusal]:
-    """Softcapping and sinks run on Megatron's dense attention, which knows neither of these masks."""
+    """Softcapping, and sinks under dropout, run on Megatron's dense attention, which lacks these masks."""
     dense = {
         "--attn-logit-softcapping": args.attn_logit_softcapping is not None,
-        "--softmax-type": args.softmax_type != "vanilla",
+        "--softmax-type and --attention-dropout": args.softmax_type != "vanilla" and args.attention_dropout,
     }
     for flag in (flag for flag, used in dense.items() if used):
         yield Refusal(
             packing := _packing_flag(args),
             f"{flag} with {packing} needs Transformer Engine's attention",
-            "Drop one of the two",
+            "Drop one of them",
         )
         yield Refusal(
             args.window_size and args.window_size[0] < 0,

@@ -13,6 +13,7 @@ from megatron.core.transformer.utils import is_layer_window_attention, set_atten
 from megatron.training import print_rank_0
 from megatron.training.config import PretrainConfigContainer
 
+from ...compat import mend_sink_gradients
 from ...errors import DirgeoError, explaining
 from ...geometry.dispatch import why_not_triton
 from ...geometry.edit import NONE, VALUE_SITES, Edit
@@ -30,6 +31,7 @@ def compare_with_reference(run: PretrainConfigContainer, edit: Edit) -> None:
     """Attention is checked under every edit, since a baseline on a broken kernel is as costly."""
     config = run.model.transformer
     set_attention_backend(config)
+    mend_sink_gradients(config)
     problems = list(dict.fromkeys(_attention_problems(config, is_packed(run))))
     cases = {edit.value_site or NONE: problems}
     cases |= {site: problems[:1] for site in edit.sites if site not in (NONE, *VALUE_SITES)}
@@ -54,6 +56,7 @@ def _attention_problems(config: TransformerConfig, packed: bool) -> Iterator[Pro
         config.kv_channels,
         config.num_attention_heads // config.num_query_groups,
         packed=packed,
+        softmax_type=config.softmax_type,
     )
     if config.multi_latent_attention:
         head_dim = config.qk_head_dim + config.qk_pos_emb_head_dim
@@ -108,7 +111,9 @@ def _checked_path(problem: Problem, preparation: Preparation, edit: Edit, path: 
 
 def _checked(problem: Problem, measure: Callable[[], float], what: str, away: str, advice: str) -> float:
     """The worst error over all ranks, which stop together if it is too large."""
-    where = what + (f", with --cp-comm-type {problem.context.comm_type}," if problem.context else "")
+    flags = [f"--cp-comm-type {problem.context.comm_type}"] if problem.context else []
+    flags += [f"--softmax-type {problem.softmax_type}"] if problem.softmax_type != "vanilla" else []
+    where = what + (f", with {' and '.join(flags)}," if flags else "")
     kinds = AssertionError, OSError, RuntimeError, ValueError
     with explaining(f"{where} fails on a tiny problem", advice, kinds):
         error = torch.tensor(measure(), device=problem.device)

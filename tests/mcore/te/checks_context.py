@@ -8,8 +8,11 @@ import torch.distributed as dist
 import transformer_engine
 from packaging.version import Version
 
+from megatron_ext import Edit
+from megatron_ext.compat import apply_patches
 from megatron_ext.geometry import torch_passes
 from megatron_ext.geometry.projection import Projection
+from megatron_ext.mcore.selfcheck import TRANSFORMER_ENGINE, ContextParallel, Problem, worst_error
 from tests.support.numerics import random_qkv
 from tests.support.te_cases import cumulative, dense, packed
 from tests.support.te_checks import EXCLUDE_SELF, FULL, only_backend, stock
@@ -93,6 +96,24 @@ def check_every_exchange():
     for comm_type, edit in itertools.product(["p2p", "a2a", "all_gather"], EDITS):
         for layout in layouts(comm_type):
             assert error(comm_type, edit, dist.group.WORLD, **layout) < LIMIT, (comm_type, edit, layout)
+
+
+def check_sinks_and_their_gradient():
+    """Transformer Engine has them only with a2a."""
+    dist.init_process_group("gloo")
+    context, device = ContextParallel(dist.group.WORLD, "a2a"), torch.device("cpu")
+    apply_patches("fixes.sinks")
+    for (site, scales, scope), is_packed in itertools.product(EDITS, (False, True)):
+        problem = Problem(
+            TRANSFORMER_ENGINE,
+            device,
+            torch.float16,
+            packed=is_packed,
+            context=context,
+            softmax_type="learnable",
+        )
+        with only_backend("FUSED"):
+            assert worst_error(problem, Edit(site, *scales, scope), site) < LIMIT, (site, scope, is_packed)
 
 
 def check_the_comparison_sees_a_lost_gradient():

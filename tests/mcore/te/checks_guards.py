@@ -23,7 +23,6 @@ REFUSED = [
     ({"qkv_layout": "bshd_bshd_bshd"}, "bshd"),
     ({"qkv_layout": "thd_sbhd_sbhd"}, "thd_sbhd"),
     ({"score_mod": print}, "score_mod"),
-    ({"softmax_offset": torch.zeros(2)}, "sinks"),
     ({"softcap": 0.0}, "softcap.*does not know"),
 ]
 
@@ -58,12 +57,8 @@ def check_dropout_is_refused_only_while_it_acts():
 
 
 def check_settings_are_refused_when_the_model_is_built():
-    for settings, named in [
-        ({"attention_type": "cross"}, "cross-attention"),
-        ({"softmax_type": "off-by-one"}, "sinks"),
-    ]:
-        with pytest.raises(DirgeoError, match=named):
-            edited(**settings)
+    with pytest.raises(DirgeoError, match="cross-attention"):
+        edited(attention_type="cross")
     with pytest.raises(DirgeoError, match="already"):
         exclude_self_on(edited(), Projection())
 

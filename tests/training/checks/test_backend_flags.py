@@ -166,8 +166,8 @@ REFUSED = {
     ),
     "dense attention": (
         NO_TE,
-        f"--softmax-type learnable {DOCUMENTS} --window-size=-1,0",
-        [f"--softmax-type with {DOCUMENTS} needs", "would hide every token"],
+        f"--softmax-type learnable --attention-dropout 0.1 {DOCUMENTS} --window-size=-1,0",
+        [f"--softmax-type and --attention-dropout with {DOCUMENTS} needs", "would hide every token"],
     ),
     "TE installed, not chosen": (
         LOCAL_LAYERS,

@@ -2,6 +2,7 @@
 
 import json
 
+from tests.support.on_te.releases import CI_RELEASE
 from tests.support.ranks import Job
 
 
@@ -43,6 +44,26 @@ def test_start_up_check_leaves_the_run_alone_and_stops_a_wrong_gradient(train):
     message = train.refusal(flags, before=lose_the_lse_gradient)
     assert "value-exclude-self on the torch backend" in message
     assert "megatron-core 0.21.0" in message
+
+
+def test_start_up_check_stops_a_kernel_whose_sink_gradient_ignores_the_edit(train):
+    """It reaches the sinks only if the kernel takes their gradient from the same row sums as the others."""
+
+    def from_the_true_output():
+        from tests.support.on_te.binary.flash_math import Attention
+
+        backward = Attention.backward
+
+        def patched(self, index, q, k, v, output, *rest):
+            d_sinks = backward(self, index, q, k, v, self.forward(index, q, k, v)[0], *rest)[3]
+            return *backward(self, index, q, k, v, output, *rest)[:3], d_sinks
+
+        Attention.backward = patched
+
+    flags = "--dirgeo-site value-exclude-self --softmax-type learnable --bf16"
+    message = train.refusal(flags, before=from_the_true_output, te=CI_RELEASE)
+    assert "with --softmax-type learnable, is" in message
+    print(message)
 
 
 def test_doctor_passes_here():

@@ -12,6 +12,7 @@ import pytest
 from tests.support.comparisons import EDITS, LIMITS, STEPS, distance, edit_plainly, kernel_of_attention
 from tests.support.layouts import DISTRIBUTED, FULL_RECOMPUTE, PP, SELECTIVE_RECOMPUTE, SP, zero
 from tests.support.on_te.releases import CI_RELEASE, NEWEST
+from tests.support.patches import leave_out
 
 FULL, EXCLUDE_SELF = EDITS["value-full"], EDITS["exclude-self"]
 DROPOUT = "--attention-dropout 0.1 --hidden-dropout 0.1"
@@ -63,7 +64,14 @@ def test_value_full_and_the_residual_sites_follow_the_plain_formula(train, flags
 
 @slow
 @pytest.mark.parametrize(
-    "flags", ["--hidden-dropout 0.1", "--fp32-residual-connection", "--attention-output-gate"]
+    "flags",
+    [
+        "--hidden-dropout 0.1",
+        "--fp32-residual-connection",
+        "--attention-output-gate",
+        "--softmax-type learnable",
+        "--softmax-type off-by-one --window-size 5,0",
+    ],
 )
 def test_exclude_self_follows_torchs_attention_between_the_same_layers(train, flags):
     def draw_no_seed():  # cuDNN draws one even without dropout, and torch's attention does not
@@ -77,6 +85,26 @@ def test_exclude_self_follows_torchs_attention_between_the_same_layers(train, fl
     result = run(before=draw_no_seed, inspect=kernel_of_attention)
     assert result.values == [["fused"]]
     assert_follows(result, run("--attention-backend local"))
+
+
+@slow
+def test_learnt_sinks_get_the_same_gradient_on_two_context_ranks_as_on_one(train, tmp_path):
+    def of_the_sinks(context):
+        weights = context.model[0].named_parameters()
+        return [x for name, p in weights if "softmax_offset" in name for x in p.main_grad.tolist()]
+
+    flags = "--num-layers 2 --bf16 --softmax-type learnable --train-iters 1"
+    train(flags, "--dirgeo-site none --save-interval 1 --save", tmp_path / "start", te=CI_RELEASE)
+    split = "--context-parallel-size 2 --cp-comm-type a2a"
+    run = partial(train, flags, "--finetune --load", tmp_path / "start", te=CI_RELEASE, inspect=of_the_sinks)
+    for edit in ("--dirgeo-site none", FULL, EXCLUDE_SELF):
+        (expected,) = run(edit).values
+        limit = 0.05 * max(map(abs, expected))
+        assert run(edit, split, ranks=2).values == [pytest.approx(expected, abs=limit)] * 2
+    unpatched = partial(leave_out, "count_sink_gradient_once")
+    assert "--softmax-type learnable" in train.refusal(
+        flags, FULL, split, ranks=2, te=CI_RELEASE, before=unpatched
+    )
 
 
 @slow
