@@ -28,7 +28,8 @@ LADDERS = {
     "none": {"none": "", "value-full": EDIT, "ramp-out": f"{EDIT} --dirgeo-ramp-out 65% 85%"},
     "qk-norm": {"qk-norm": QK_NORM, "qk-norm+value-full": f"{QK_NORM} {EDIT}"},
 }
-FIRST_RATES = (0.002, 0.004, 0.008)
+FIRST_RATE = 0.008
+CONTEXT = 128
 OVERHEAD = "1.5%"  # predicted for a GPU, since a shared CPU's step times are noise
 
 
@@ -48,8 +49,9 @@ def ab(output: Path, arms: dict[str, str], options: list[str], flags: list[str])
         sys.exit(status)
 
 
-def best_rates(output: Path, flags: list[str], rates: list[float]) -> dict[str, float]:
-    """Sweep the baselines, and widen the sweep until neither is best at its edge."""
+def best_rates(output: Path, flags: list[str], guess: float) -> dict[str, float]:
+    """Sweep the baselines around `guess`, and widen the sweep until neither is best at its edge."""
+    rates = [guess / 2, guess, guess * 2]
     baselines = {name: arms[name] for name, arms in LADDERS.items()}
     while True:
         ab(output, baselines, ["--seeds", "1", "--lr", *map(str, rates)], [*flags, "--seed", "1"])
@@ -79,15 +81,15 @@ def main() -> None:
     (out / marker).touch()
     shutil.rmtree(out / "corpus", ignore_errors=True)  # the same text gives the same bytes
     flags = [*demo_flags(build_corpus(passages, out / "corpus"), 1), "--min-lr", "1e-4"]
+    flags += ["--seq-length", str(CONTEXT)]
 
     ladders: dict[str, list[str]] = {baseline: [] for baseline in LADDERS}
+    rates = dict.fromkeys(LADDERS, args.lr or FIRST_RATE)
     for name in args.sizes:
         layers, width, steps = SIZES[name]
         size = size_flags(layers, width, round(steps * args.length))
-        if args.lr:
-            rates = dict.fromkeys(LADDERS, args.lr)
-        else:
-            rates = best_rates(out / f"rates-{name}", [*flags, *size.split()], list(FIRST_RATES))
+        if not args.lr:
+            rates = best_rates(out / f"rates-{name}", [*flags, *size.split()], min(rates.values()))
         for baseline, sizes in ladders.items():
             sizes.append(f"--size={name}={size} --lr {rates[baseline]}")
     for baseline, sizes in ladders.items():
