@@ -1,4 +1,4 @@
-"""Reproduce docs/explanation/evidence.md with `dirgeo ab`: two ladders of three sizes, on your text.
+"""Measure the edit with `dirgeo ab`: two ladders of three sizes, on your text.
 
     python examples/evidence.py OUT TEXT...
 

@@ -128,7 +128,9 @@ class ExcludeSelfFusedAttention(nn.Module):
             query.shape[:-1],
             options["cu_seqlens_q"] if "padding" in options["attn_mask_type"] else None,
             _starts(options) if query.dim() == 3 else None,
-            *(() if group is None else (options["cp_comm_type"], group.size(), group.rank())),
+            comm_type=None if group is None else options["cp_comm_type"],
+            ranks=1 if group is None else group.size(),
+            rank=0 if group is None else group.rank(),
             has_sinks=sinks is not None,
         )
 
