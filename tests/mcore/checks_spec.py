@@ -246,6 +246,7 @@ def check_transformer_engines_class_is_subclassed_and_edited():
 
         def __init__(self, **settings):
             super().__init__()
+            self.softmax_offset = None
 
         def forward(self, query, key, value, mask, attn_mask_type, attention_bias, packed_seq_params):
             return reference.attention(query, key, value, 8**-0.5).flatten(2)
