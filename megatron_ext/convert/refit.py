@@ -17,7 +17,7 @@ from ..errors import DirgeoError
 from ..families.common.architecture import Architecture
 from ..families.common.attention import BY_PROJECTION, KV_DOWN, Q_DIRECT, Q_DOWN, Q_UP, QK_NORMS, QKV
 from ..families.common.family import ConvertibleFamily
-from ..families.common.mlp import EXPERT_BIAS, SHARED
+from ..families.common.mlp import ROUTER_STATE, SHARED
 from ..families.common.weights import Weight
 
 type Step = Callable[[Weight, Tensor], Tensor]
@@ -69,7 +69,7 @@ class Refit:
         if self._shift(weight) or self._latent_scale(weight) != 1:
             wider = torch.float64 if self.dtype == torch.float32 else torch.float32
             return self.source.dtype if stored else wider
-        return torch.float32 if weight.kind == EXPERT_BIAS else stored or self.dtype
+        return torch.float32 if weight.kind in ROUTER_STATE else stored or self.dtype
 
     def name_of(self, weight: Weight) -> str:
         original = self._original(weight)
@@ -79,7 +79,7 @@ class Refit:
         if (original := self._original(weight)) is None:
             fill = torch.eye if weight.module.name == Q_DOWN else torch.zeros
             tensor = fill(*weight.shape, dtype=self.dtype)
-        elif self._wide_dtype(weight) or weight.kind == EXPERT_BIAS:
+        elif self._wide_dtype(weight) or weight.kind in ROUTER_STATE:
             tensor = self.source.read(original)
         else:
             tensor = self.source.read(original).to(self.dtype)
@@ -162,8 +162,9 @@ class Refit:
         rotated = range(int(head * self.model.rotary_percent))
         if weight.module.name != QKV:
             return self._reordered(tensor, head, rotated)
-        *paired, value = BY_PROJECTION.split(self.model, tensor)
-        return BY_PROJECTION.join(self.model, [*(self._reordered(x, head, rotated) for x in paired), value])
+        query, key, *others = BY_PROJECTION.split(self.model, tensor)
+        paired = (self._reordered(x, head, rotated) for x in (query, key))
+        return BY_PROJECTION.join(self.model, [*paired, *others])
 
     def _pair_latent_channels(self, weight: Weight, tensor: Tensor) -> Tensor:
         head = len(tensor) // (1 if weight.module.name == KV_DOWN else self.model.num_attention_heads)

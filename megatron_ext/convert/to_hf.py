@@ -19,6 +19,7 @@ from ..geometry.edit import Edit
 from ..hf import attach_edit
 from ..hf.card import write_card
 from ..hf.carried.modeling_dirgeo import stock_architecture
+from ..hf.folder import attach_own_code
 from ..matching.choice import Match, match_family
 from ..matching.config import config_entries
 from ..matching.saved_settings import SavedSettings
@@ -79,6 +80,8 @@ def export_checkpoint(
     refit = Refit(family, reader, model, dtype)
     generation = generation_for(saved.arguments, found, in_training, saved.origin, saved.iteration)
     notes = [*match.notes, *vocabulary_notes, *tokenizer_notes, *generation.notes, *trained_as.notes(match)]
+    if saved.edit.is_none and family.caveat and (caveat := family.caveat(model)):
+        notes.append(caveat)
     if predicts:
         notes.append("The multi-token prediction layers are left out. The next token does not use them.")
     if found is None:
@@ -98,6 +101,7 @@ def export_checkpoint(
             found.save_pretrained(draft)
         tensors = (x for w in track(weights) for x in family.from_megatron(model, w, refit.read(w)).items())
         write_safetensors(draft, plan, tensors)
+        attach_own_code(draft)
         attach_edit(draft, saved.edit)
         agreement = (
             verifier.compare(saved.folder, draft, model, refit.dtype, ignore_settings) if verifier else None

@@ -14,16 +14,18 @@ from .common.rotary_rules import ROTARY
 def _write_query(model: Architecture) -> Entries:
     """The family's query has a norm only if it has a rank. A full rank then stands in for none."""
     rank = None if model.no_query_norm else model.q_lora_rank or model.hidden_size
-    return {"q_lora_rank": rank, "num_key_value_heads": model.num_attention_heads, "rope_interleave": True}
+    return {"q_lora_rank": rank, "num_key_value_heads": model.num_attention_heads}
 
 
 def _read_query(config: Any) -> Entries:
-    return {
-        "q_lora_rank": config.q_lora_rank,
-        "no_query_norm": config.q_lora_rank is None,
-        "rotary_interleaved": bool(config.rope_interleave),
-    }
+    return {"q_lora_rank": config.q_lora_rank, "no_query_norm": config.q_lora_rank is None}
 
+
+QUERY = ConfigRule(_write_query, _read_query)
+_PAIRING = ConfigRule(
+    lambda model: {"rope_interleave": True},
+    lambda config: {"rotary_interleaved": bool(config.rope_interleave)},
+)
 
 FAMILY = ConvertibleFamily(
     "DeepSeek-V3",
@@ -39,7 +41,7 @@ FAMILY = ConvertibleFamily(
     always={"normalization": "RMSNorm", "position_embedding_type": "rope", "gated_linear_unit": True}
     # transformers builds the two inner norms with this epsilon, whatever `rms_norm_eps` is.
     | {"multi_latent_attention": True, "qk_layernorm": True, "latent_norm_epsilon": 1e-6},
-    rules=(ROTARY, ConfigRule(_write_query, _read_query), SIGMOID_EXPERTS),
+    rules=(ROTARY, QUERY, _PAIRING, SIGMOID_EXPERTS),
     required={"attention_bias": False},
     attention=LatentAttention(),
     mlp=ExpertMLP(),

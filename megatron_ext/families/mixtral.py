@@ -4,7 +4,7 @@ from .common.config_rules import WINDOW, ConfigRule
 from .common.mlp import ExpertMLP
 from .llama import like_llama
 
-_EXPERTS = ConfigRule(
+EXPERTS = ConfigRule(
     lambda model: {
         "num_local_experts": model.num_experts or 0,
         "intermediate_size": model.moe_ffn_hidden_size or model.ffn_hidden_size,
@@ -20,4 +20,4 @@ _EXPERTS = ConfigRule(
 _EXPERT = "block_sparse_moe.experts.{expert}"
 _MLP = ExpertMLP("block_sparse_moe.gate", f"{_EXPERT}.w1 {_EXPERT}.w3", f"{_EXPERT}.w2")
 
-FAMILY = like_llama("Mixtral", "mixtral", WINDOW, _EXPERTS, mlp=_MLP)
+FAMILY = like_llama("Mixtral", "mixtral", WINDOW, EXPERTS, mlp=_MLP)

@@ -16,7 +16,8 @@ from huggingface_hub import CardData, RepoCard
 from ..errors import DirgeoError, explaining
 from ..files import staged
 from ..geometry.edit import Edit
-from .model_files import find_file
+from .carried.carried_code import OWN_TYPE
+from .model_files import find_file, read_json
 
 CARD = "README.md"
 _LICENCE_KEYS = ("license", "license_name", "license_link")
@@ -60,7 +61,8 @@ def write_card(
     is_servable: bool = True,
 ) -> None:
     """`about` says how the model was made. `is_servable` is False for a family that vLLM cannot edit."""
-    option = "" if edit.is_none else ", trust_remote_code=True"
+    is_own = read_json(folder / "config.json").get("model_type", "").endswith(OWN_TYPE)
+    option = "" if edit.is_none and not is_own else ", trust_remote_code=True"
     text = f"""
 # {title}
 
@@ -74,7 +76,7 @@ model = AutoModelForCausalLM.from_pretrained("path/to/this/folder"{option})
 
 ## Runtimes
 
-{_runtimes(edit, is_servable)}
+{_runtimes(edit, is_servable, is_own)}
 """
     if notes:  # indented as code, because a note can quote a name from the checkpoint
         text += "\n## Notes from the export\n\n" + indent("\n".join(notes), "    ") + "\n"
@@ -82,16 +84,20 @@ model = AutoModelForCausalLM.from_pretrained("path/to/this/folder"{option})
     _write(folder, {**entries, **inherited}, text)
 
 
-def _runtimes(edit: Edit, is_servable: bool) -> str:
-    if edit.is_none:
+def _runtimes(edit: Edit, is_servable: bool, is_own: bool) -> str:
+    if edit.is_none and not is_own:
         return "The model has no edit, so any runtime that knows its family can run it."
     serves = is_servable and not edit.is_for_analysis_only
+    carried = ["The model is of no stock family. The code in this folder computes it."] * is_own
+    if not edit.is_none:
+        carried.append(f"The model carries the edit `{edit}`, which the code in this folder applies.")
+    since = "5.27" if is_own else "5.17"
     return f"""\
-The model carries the edit `{edit}`, which the code in this folder applies.
+{" ".join(carried)}
 
 | Runtime | Runs it |
 |---|---|
-| transformers 5.17 or later, with PEFT and TRL | Yes, with `trust_remote_code=True`. dirgeo is not needed |
+| transformers {since} or later, with PEFT and TRL | Yes, with `trust_remote_code=True`, and without dirgeo |
 | vLLM | {"Yes: `vllm serve path/to/this/folder --trust-remote-code`" if serves else "No"} |
 | llama.cpp and Ollama | No. The converter to GGUF refuses the model |
 | Any other that has its own code for the family | No. The weights alone are another model |"""

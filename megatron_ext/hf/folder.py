@@ -12,7 +12,8 @@ from ..errors import DirgeoError
 from ..files import MODEL, check_output_folder, check_writable, staged
 from ..geometry.edit import Edit
 from .card import inherited_from, write_card
-from .carried.carried_code import ENTRY, imported_sources, write_code
+from .carried.carried_code import ENTRY, OWN_TYPE, imported_sources, write_code
+from .carried.configuration_megatron_gpt import AUTO_MAP
 from .carried.guards import EDIT_KEY
 from .carried.layers import POINTS_KEY, check_edit, stated_points
 from .carried.modeling_dirgeo import edited_name, identity
@@ -64,6 +65,13 @@ def _attach(folder: Path, model_type: str, entries: dict[str, Any]) -> None:
     _update_json(folder / "config.json", entries)
 
 
+def attach_own_code(folder: Path) -> None:
+    """Give an unedited model of the family of last resort its code. Any other model is left as it is."""
+    if (stored := read_json(folder / "config.json")).get("model_type") == OWN_TYPE:
+        write_code(folder, OWN_TYPE, is_edited=False)
+        _update_json(folder / "config.json", {"auto_map": AUTO_MAP | stored.get("auto_map", {})})
+
+
 def refresh_code(folder: str | Path) -> Edit:
     """Replace the code that an edited model carries with this release's, and return the model's edit.
 
@@ -71,9 +79,12 @@ def refresh_code(folder: str | Path) -> Edit:
     """
     folder = Path(folder).absolute()
     config, edit = read_config(folder)
-    if edit.is_none:
+    if edit.is_none and config.model_type != OWN_TYPE:
         raise DirgeoError(f"{folder} is a stock model, and carries no code. `dirgeo edit` gives it an edit.")
     check_writable(folder / "config.json")
+    if edit.is_none:
+        attach_own_code(folder)
+        return edit
     retired = _RETIRED_CODE & imported_sources(folder / f"{ENTRY}.py").keys()
     write_code(folder, config.model_type)
     for name in retired:
@@ -96,6 +107,7 @@ def link_with_own_code(path_or_name: str | Path, folder: Path, edit: Edit) -> No
         (folder / config.name).write_text(json.dumps(entries))
     load_tokenizer(path_or_name).save_pretrained(folder)
     if read_config(folder)[1].is_none:
+        attach_own_code(folder)
         attach_edit(folder, edit)
     else:
         refresh_code(folder)
@@ -121,6 +133,7 @@ def save_edited(
             shutil.copyfile(source, draft / source.name)
         if tokenizer is not None:
             tokenizer.save_pretrained(draft)
+        attach_own_code(draft)
         if not edit.is_none:
             _attach(draft, model_type, entries)
             about = f"Made by dirgeo {__version__} from a stock model, whose weights are unchanged."

@@ -23,10 +23,17 @@ from ..errors import DirgeoError, explaining
 from ..geometry.edit import NONE, Edit
 from ..quiet import quiet_transformers
 from ..tokenizer import read_tokenizer
+from .carried.carried_code import OWN_TYPE
 from .carried.guards import EDIT_KEY
 from .carried.layers import EDITED_PREFIX, POINTS_KEY, check_edit
 from .carried.modeling_dirgeo import CAUSAL, edited_classes, identity, stock_architecture
+from .carried.modeling_megatron_gpt import CLASSES, MegatronGPTConfig
 from .model_files import COMPILED, refuse_unread, tensor_names
+
+# With this, every tool reads the family of last resort as it does a stock one, by the installed code.
+AutoConfig.register(OWN_TYPE, MegatronGPTConfig, exist_ok=True)
+for _auto in CLASSES.keys() - {"AutoConfig"}:
+    getattr(transformers, _auto).register(MegatronGPTConfig, CLASSES[_auto], exist_ok=True)
 
 
 def read_config(path_or_name: str | Path) -> tuple[PreTrainedConfig, Edit]:
@@ -165,7 +172,7 @@ def load_tokenizer(path_or_name: str | Path) -> PreTrainedTokenizerBase:
     """Load the tokenizer of a stock or an edited model."""
     config, edit = read_config(path_or_name)
     # An edited model's tokenizer is the class that its own files name, as it is under remote code.
-    hint = config if edit.is_none else PreTrainedConfig()
+    hint = config if edit.is_none and config.model_type != OWN_TYPE else PreTrainedConfig()
     remedy = "Save one into it, or export it again with --tokenizer."
     return read_tokenizer(path_or_name, remedy=remedy, config=hint)
 

@@ -8,6 +8,7 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING
 
+from .. import hf  # noqa: F401  (it adds the family of last resort to transformers' table)
 from ..families import CONVERTIBLE
 from ..families.common.architecture import Architecture
 from ..families.common.family import ConvertibleFamily
@@ -28,6 +29,8 @@ class Match:
     held: Architecture
     """The same function as the family has it. See `refitted_fields`."""
     notes: list[str]
+    obstacle: str = ""
+    """Why no family of transformers was taken, in terms of flags."""
 
 
 def match_family(
@@ -44,23 +47,28 @@ def match_family(
     """
     notes = saved.check(ignored)
     trained = architecture_from(saved.merged(), vocab_size)
-    candidates = sorted(_holders(trained), key=lambda pair: pair[0].model_type != preferred)
-    first = candidates[0][0]
-    cause = f"transformers would load this tokenizer with {first.name}'s own rules"
-    for family, held in candidates:
-        if stock_tokenizer is None or not is_replaced(stock_tokenizer, family.model_type):
-            if family is not first:
-                notes.append(f"Exported as {family.name}, which computes the same, because {cause}.")
-            return Match(family, trained, held, notes)
-    raise NotExportableError(
-        f"In the export, {cause}. Pass --tokenizer none, and load it from where it is.",
-        f"{cause}, unless the export is given --tokenizer none",
+    holders, obstacle = _holders(trained)
+    candidates = sorted(holders, key=lambda pair: pair[0].model_type != preferred)
+    family, held = next(
+        (family, held)
+        for family, held in candidates
+        if stock_tokenizer is None
+        or family.is_last_resort
+        or not is_replaced(stock_tokenizer, family.model_type)
     )
+    if family is not (first := candidates[0][0]):
+        obstacle = f"transformers would load this tokenizer with {first.name}'s own rules"
+        notes.append(f"Exported as {family.name}, which computes the same, because {obstacle}.")
+    elif obstacle:
+        notes.append(
+            f"No family of transformers computes this model, so it carries its own code. {obstacle}."
+        )
+    return Match(family, trained, held, notes, obstacle if family.is_last_resort else "")
 
 
 @quiet_transformers()
-def _holders(model: Architecture) -> list[tuple[ConvertibleFamily, Architecture]]:
-    """List the families that compute the model, the closest first.
+def _holders(model: Architecture) -> tuple[list[tuple[ConvertibleFamily, Architecture]], str]:
+    """List the families that compute the model, the closest first. If no stock one does, also say why.
 
     A family holds it if the model comes back from the family's own config.
     """
@@ -72,25 +80,30 @@ def _holders(model: Architecture) -> list[tuple[ConvertibleFamily, Architecture]
             held = architecture_of(config)[1]
         except (ValueError, StrictDataclassError) as error:
             if all(getattr(model, name) == value for name, value in family.always.items()):
-                reason = (
-                    f"{family.name} refuses it: {str(error).strip().splitlines()[-1].strip().rstrip('.')}"
-                )
-                misses.append((1, reason, reason))
+                cause = str(error).strip().splitlines()[-1].strip().rstrip(".")
+                misses.append((1, family, f"{family.name} refuses it: {cause}"))
             continue
         if lost := lost_fields(model, held):
             distance = len({name.replace("window_layers", "window_size") for name in lost})
-            misses.append((distance + _has_idle_experts(family, model), *name_losses(family, model, held)))
+            misses.append(
+                (distance + _has_idle_experts(family, model), family, name_losses(family, model, held))
+            )
         else:
             holders.append((family, held))
     if not holders:
-        fewest = min(count for count, *_ in misses)
-        by_name, by_flag = zip(*[texts for count, *texts in misses if count == fewest][:2], strict=True)
-        raise NotExportableError(
-            f"No Hugging Face family computes this model. {'; '.join(by_name)}.\n"
-            "It can be run in Megatron only. docs/reference/families.md lists each family's flags.",
-            "; ".join(by_flag),
-        )
-    return sorted(holders, key=lambda x: (_has_idle_experts(x[0], model), len(refitted_fields(model, x[1]))))
+        (reason,) = (text for _, family, text in misses if family.is_last_resort)
+        raise NotExportableError(f"dirgeo cannot export this model. {reason}.", reason)
+
+    def distance_of(holder: tuple[ConvertibleFamily, Architecture]) -> tuple[int, ...]:
+        family, held = holder
+        changes = len(refitted_fields(model, held))
+        return family.is_last_resort, _has_idle_experts(family, model), changes, -family.priority
+
+    holders.sort(key=distance_of)
+    if not holders[0][0].is_last_resort:
+        return holders, ""
+    *_, obstacle = min(misses, key=lambda miss: (miss[0], -miss[1].priority))
+    return holders, obstacle
 
 
 def _has_idle_experts(family: ConvertibleFamily, model: Architecture) -> bool:

@@ -16,6 +16,7 @@ REFITTED: dict[str, Callable[[Any, Any], bool]] = {
     ),
     "moe_shared_expert_intermediate_size": lambda old, new: (old or 0) < (new or 0),
     "q_lora_rank": lambda old, new: old is None,
+    "softmax_type": lambda old, new: (old, new) == ("off-by-one", "learnable"),
     **dict.fromkeys(
         ("num_query_groups", "layernorm_zero_centered_gamma", "rotary_interleaved", "latent_norm_epsilon"),
         lambda old, new: True,
@@ -40,6 +41,9 @@ _FLAGS = {
     "moe_experts_in_group_score": "a --moe-router-topk that is not twice --moe-router-group-topk",
     **{name: f"this {flag_of(_ARGUMENTS[name])}" for name in _ARGUMENTS if name.endswith("layers")},
     "rope_scaling_factor": "--use-rope-scaling",
+    "softmax_scale": "a softmax scale of its own",
+    **dict.fromkeys(("mup_embedding_mult", "mup_output_mult"), "--use-mup"),
+    "moe_router_quantile_scope": "quantile balancing",
 }
 # Field -> how the fields begin that are only its details.
 _DETAILS = {
@@ -48,6 +52,7 @@ _DETAILS = {
     "moe_router_group_topk": ("moe_router_num_groups", "moe_experts_in"),
     "multi_latent_attention": ("q_lora", "kv_lora", "qk_head", "qk_pos", "no_query"),
     "position_embedding_type": ("rotary_base",),
+    "qk_layernorm": ("latent_norm",),
 }
 
 
@@ -69,17 +74,13 @@ def lost_fields(model: Architecture, held: Architecture) -> list[str]:
     ]
 
 
-def name_losses(family: ConvertibleFamily, model: Architecture, held: Architecture) -> tuple[str, str]:
-    """Say what a family lacks, first in terms of saved arguments and then in terms of flags."""
+def name_losses(family: ConvertibleFamily, model: Architecture, held: Architecture) -> str:
+    """Say in terms of flags what a family lacks."""
     lost = lost_fields(model, held)
     details = tuple(start for name in lost for start in _DETAILS.get(name, ()))
-    by_name, by_flag = [], []
-    for name in (name for name in lost if not name.startswith(details)):
-        argument, value = _ARGUMENTS.get(name, name), getattr(model, name)
-        label = f"{argument} (as layers)" if name.endswith("layers") else argument
-        by_name.append(f"has {label} = {getattr(held, name)} where the checkpoint has {value}")
-        by_flag.append(_FLAGS.get(name) or as_flag(argument, value))
-    return (
-        f"{family.name} {' and '.join(dict.fromkeys(by_name))}",
-        f"{family.name} comes closest, but this run has {listed(by_flag)}",
+    flags = (
+        _FLAGS.get(name) or as_flag(_ARGUMENTS.get(name, name), getattr(model, name))
+        for name in lost
+        if not name.startswith(details)
     )
+    return f"{family.name} comes closest, but this run has {listed(flags)}"

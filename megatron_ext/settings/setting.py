@@ -71,7 +71,7 @@ class Setting:
     unless: tuple[str, ...] = ()
     """It does not change the function if one of these is on."""
     exportable: bool = True
-    """False if no Hugging Face family computes a model that has it on."""
+    """False if no family, not even that of last resort, computes a model that has it on."""
     ignored: bool = False
     """True if the pinned Megatron accepts it and never reads it."""
     conflicts: tuple[Conflict, ...] = ()

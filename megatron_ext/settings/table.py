@@ -85,23 +85,26 @@ ROWS = (
         moe_shared_expert_gate""", needs="num_experts"),
     *rows(FUNCTION, "moe_router_score_function", off=(None, "softmax"), needs="num_experts"),
     *rows(SHAPE, "moe_shared_expert_intermediate_size", needs="num_experts"),
-    # What no Hugging Face family has
+    *rows(SHAPE, "attention_output_gate"),
+    *rows(FUNCTION, """
+        use_mup softmax_scale qk_l2_norm glu_linear_offset activation_func_clamp_value
+        activation_func_tanh_clamp_scale"""),
+    *rows(FUNCTION, "softmax_type", off=(None, "vanilla")),
+    *rows(FUNCTION, "apply_residual_connection_post_layernorm", ignored=True),
+    *rows(FUNCTION, "moe_apply_probs_on_input", needs="num_experts"),
+    *rows(FUNCTION, "moe_router_load_balancing_type", off=_LOSSES_ONLY, needs="num_experts"),
+    # What cannot be exported
     *rows(SHAPE, """
         hybrid_layer_pattern hybrid_override_pattern is_hybrid_model heterogeneous_layers_config_path
         heterogeneous_layers_config_encoded_json heterogeneous_block_specs
-        attention_output_gate wide_residual_num_streams""", exportable=False),
-    *rows(FUNCTION, """
-        spec transformer_layer_spec yaml_cfg transformations restore_modelopt_state use_mup softmax_scale
-        qk_l2_norm glu_linear_offset activation_func_clamp_value
-        activation_func_tanh_clamp_scale""", exportable=False),
-    *rows(FUNCTION, "apply_residual_connection_post_layernorm", exportable=False, ignored=True),
-    *rows(FUNCTION, "softmax_type", exportable=False, off=(None, "vanilla")),
+        wide_residual_num_streams""", exportable=False),
+    *rows(FUNCTION, "spec transformer_layer_spec yaml_cfg transformations restore_modelopt_state",
+        exportable=False),
     *rows(FUNCTION, "_builder_", exportable=False, off=(None, _GPT_BUILDER)),
     *rows(SHAPE, "moe_latent_size moe_num_hash_layers", **_MOE_ONLY),
     *rows(FUNCTION, """
         moe_router_topk_limited_devices moe_router_force_load_balancing moe_router_force_biased
-        moe_expert_capacity_factor moe_apply_probs_on_input""", **_MOE_ONLY),
-    *rows(FUNCTION, "moe_router_load_balancing_type", off=_LOSSES_ONLY, **_MOE_ONLY),
+        moe_expert_capacity_factor""", **_MOE_ONLY),
     # The details of those features
     *rows(FUNCTION, """
         output_projection_groups output_projection_lora_rank attention_latent_norm_epsilon
@@ -151,8 +154,7 @@ ROWS = (
             "{flag} contiguous",
             lambda c: c.attention_cp_layout == "contiguous" and c.context_parallel_size > 1)),
     *rows(EXECUTION, "fp8_dot_product_attention", Conflict(EXCLUDE_SELF, _OTHER_LOGITS, shown="{name}")),
-    *rows(FUNCTION, "attn_logit_softcapping",
-        Conflict(EXCLUDE_SELF, _OTHER_LOGITS), exportable=False, off=(None,)),
+    *rows(FUNCTION, "attn_logit_softcapping", Conflict(EXCLUDE_SELF, _OTHER_LOGITS), off=(None,)),
     *rows(EXECUTION, "batch_invariant_mode", Conflict(EXCLUDE_SELF, "it needs another kernel")),
     *rows(EXECUTION, "attention_backend",
         Conflict(EXCLUDE_SELF, "only Transformer Engine's fused kernel gives its log-sum-exp",

@@ -157,7 +157,7 @@ def _transformers_settings() -> dict[str, str]:
     from megatron_ext.families import FAMILIES
 
     settings: dict[str, str] = {}
-    for family in FAMILIES:
+    for family in (name for name, x in FAMILIES.items() if not getattr(x, "is_last_resort", False)):
         config = AutoConfig.for_model(family)
         defaults = config.to_dict()
         defaults.pop("transformers_version")

@@ -56,6 +56,19 @@ FAMILIES = {
     "nemotron": "--apply-layernorm-1p --squared-relu --no-bias-gelu-fusion --rotary-percent 0.5 "
     "--disable-bias-linear",
     "smollm3": f"{PLAIN} --no-rope-freq 2 --window-size 4,0 --window-attn-skip-freq [0,1]",
+    "gpt_oss": f"{_RMS.replace('--swiglu', '--quick-geglu')} --no-bias-gelu-fusion {EXPERTS} --kv-channels 8 "
+    "--glu-linear-offset 1 --activation-func-clamp-value 0.7 --softmax-type learnable --window-size 3,0 "
+    f"--window-attn-skip-freq 2 --position-embedding-type yarn {YARN} "
+    "--no-yarn-correction-range-round-to-int",
+    "deepseek_v2": f"{LATENT} --q-lora-rank 12 {EXPERTS} --num-experts 8 --moe-router-pre-softmax "
+    "--moe-router-num-groups 4 --moe-router-group-topk 2 --moe-router-topk 3 --moe-layer-freq [0,1] "
+    "--moe-router-topk-scaling-factor 2.5 --moe-shared-expert-intermediate-size 24 --norm-epsilon 1e-6 "
+    f"{YARN} --original-max-position-embeddings 8 --mscale-all-dim 0.7",
+    "megatron_gpt": f"{EXPERTS} --moe-layer-freq [0,1] --disable-bias-linear --add-qkv-bias --qk-l2-norm "
+    "--attention-output-gate --softmax-type learnable --use-mup --mup-base-hidden-size 16 "
+    "--mup-embedding-mult 2 --apply-layernorm-1p --rotary-interleaved --rotary-percent 0.5 "
+    "--moe-router-score-function sqrtsoftplus --moe-router-enable-expert-bias "
+    "--moe-router-bias-update-rate 0.05 --activation-func-tanh-clamp-scale 1.5",
 }
 COMMON = "--num-layers 2 --vocab-size 257 --null-tokenizer-eod-id 7 --train-iters 1 --global-batch-size 4"
 # What a launch needs beside the flags that an import prints.
@@ -113,7 +126,15 @@ def logits_in_training(context):
         return model(ids, torch.arange(16).expand_as(ids), None, runtime_gather_output=True).tolist()
 
 
+def has_biased_experts(*flags):
+    words = " ".join(map(str, flags))
+    return "--num-experts" in words and "--disable-bias-linear" not in words
+
+
 def save_checkpoint(train, folder, *flags, **options):
+    if has_biased_experts(*flags) and options.get("ranks", 1) == 1 and not options.get("te"):
+        # The local backend trains those only on several ranks.
+        flags, options = (*flags, "--expert-model-parallel-size 2"), {**options, "ranks": 2}
     flags = (COMMON, "--dirgeo-site none", *flags, "--save-interval 1 --save", folder)
     return train(*flags, **{"before": randomise_vectors, **options})
 

@@ -20,6 +20,7 @@ def main():
     @torch.no_grad()
     def measure(folder):
         model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, dtype=torch.float32)
+        assert type(model).__module__.startswith(("transformers.", "transformers_modules."))
         cache = DynamicCache(config=model.config)
         cached = [
             model(part, past_key_values=cache, use_cache=True).logits for part in ids.split([7, 1, 7, 1], 1)

@@ -37,13 +37,15 @@ def test_logits_agree_and_do_not_without_the_edit(train, tmp_path, monkeypatch, 
     exported = export(run, out)
     assert exported.agreement.difference < 1e-4
     assert distance(out, result.values[0]) < 1e-4
-    assert len(exported.notes) == 1 + (family == "deepseek_v3") and "no tokenizer" in exported.notes[-1]
-    assert f"dirgeo: export: as {exported.family}\n" in result.log
+    has_note = family in ("deepseek_v3", "megatron_gpt") or (family, site) == ("gpt_oss", "none")
+    assert len(exported.notes) == 1 + has_note and "no tokenizer" in exported.notes[-1]
+    end = ". It will carry its own code: " if family == "megatron_gpt" else "\n"
+    assert f"dirgeo: export: as {exported.family}{end}" in result.log
     config = config_of(out)
     assert config["model_type"] == (family if site == "none" else f"dirgeo_{family}")
     assert (config["vocab_size"], config["eos_token_id"], config["bos_token_id"]) == (257, 7, None)
     if site == "none":
-        assert not list(out.glob("*.py"))
+        assert any(out.glob("*.py")) == (family == "megatron_gpt")
     else:
         monkeypatch.setattr("megatron_ext.convert.to_hf.attach_edit", lambda *_: None)
         export(run, tmp_path / "unedited", verify=False)

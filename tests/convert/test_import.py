@@ -24,6 +24,7 @@ from tests.convert.conversions import (
     weights_in,
 )
 from tests.support.hf_models import save_tiny_model, tiny_model
+from tests.support.on_te.releases import CI_RELEASE
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500000.0, "factor": 32.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
@@ -45,6 +46,9 @@ IMPORTABLE = {
     "arcee": {"rope_parameters": YARN},
     "nemotron": {},
     "smollm3": {},
+    "gpt_oss": {},
+    "deepseek_v2": {"rope_parameters": {**YARN, "mscale": 0.7, "mscale_all_dim": 0.7}},
+    "megatron_gpt": {"learned_positions": False},
 }
 
 
@@ -71,6 +75,12 @@ def test_a_round_trip_changes_nothing(tmp_path, family):
     assert torch.equal(load_model(source)(ids).logits, load_model(tmp_path / "back")(ids).logits)
 
 
+def test_learned_positions_beside_rotary_ones_are_refused(tmp_path):
+    source = saved_model(tmp_path / "source", "megatron_gpt", learned_positions=True)
+    with pytest.raises(DirgeoError, match="learned_positions=True"):
+        import_model(source, tmp_path / "run", verify=False)
+
+
 @pytest.mark.parametrize(
     "family",
     [pytest.param(name, marks=() if name == "qwen3_moe" else pytest.mark.slow) for name in IMPORTABLE],
@@ -78,7 +88,9 @@ def test_a_round_trip_changes_nothing(tmp_path, family):
 def test_the_printed_flags_build_the_model(train_import, tmp_path, family):
     source = saved_model(tmp_path / "source", family)
     assert import_model(source, tmp_path / "a run", verify=ForkedVerifier()).agreement.difference < 1e-4
-    result = train_import(tmp_path / "a run", "--dirgeo-site none", inspect=logits_in_training)
+    flags = "--dirgeo-site none" + " --dist-ckpt-strictness raise_all" * (family == "gpt_oss")
+    te = CI_RELEASE if family == "gpt_oss" else None  # one local rank cannot train experts with biases
+    result = train_import(tmp_path / "a run", flags, inspect=logits_in_training, te=te)
     assert distance(source, result.values[0]) < 1e-4
 
 
@@ -215,6 +227,9 @@ def test_old_files_in_several_shards(tmp_path, monkeypatch, capsys):
         ("deepseek_v3", {"topk_group": 3}, "topk_group"),
         ("deepseek_v3", {"rope_parameters": {**YARN, "truncate": False}}, "truncate"),
         ("deepseek_v3", {"attention_bias": True}, "attention_bias"),
+        ("deepseek_v2", {"topk_group": 2}, "topk_group"),
+        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
         ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok"),
         ("qwen3_moe", {"attention_bias": True}, "attention_bias"),
         ("gemma3_text", {}, "gemma3_text"),

@@ -4,8 +4,17 @@ import pytest
 import torch
 import yaml
 
+from megatron_ext.convert import import_model
 from megatron_ext.errors import DirgeoError
-from tests.convert.conversions import LAST, change_arguments, config_of, export, rename_keys, weights_in
+from tests.convert.conversions import (
+    LAST,
+    ForkedVerifier,
+    change_arguments,
+    config_of,
+    export,
+    rename_keys,
+    weights_in,
+)
 
 EXPERTS = {"num_experts": 4, "add_bias_linear": False, "add_qkv_bias": False}
 
@@ -13,29 +22,20 @@ EXPERTS = {"num_experts": 4, "add_bias_linear": False, "add_qkv_bias": False}
 @pytest.mark.parametrize(
     "changes",
     [
-        {"use_mup": True},
-        {"attn_logit_softcapping": 30.0},
-        {"softmax_type": "off-by-one"},
-        {"qk_l2_norm": True},
-        {"glu_linear_offset": 1.0},
-        {"apply_residual_connection_post_layernorm": True},
         {"spec": ["my_package", "my_spec"]},
-        {"rotary_percent": 0.5},
-        {"position_embedding_type": "learned_absolute"},
+        {"position_embedding_type": "mrope"},
         {"use_legacy_models": True},
-        {"rotary_seq_len_interpolation_factor": 2},  # on top of Llama 3's scaling
-        {"window_size": (4, 0), "swiglu": False},  # no family has windows and an ungated MLP
         {"window_size": (4, 4)},
-        {"moe_router_score_function": "sqrtsoftplus", **EXPERTS},
-        {"moe_router_load_balancing_type": ["aux_loss", "sinkhorn"], **EXPERTS},
-        {"moe_router_topk_scaling_factor": 2.5, **EXPERTS},
+        {"moe_expert_capacity_factor": 1.0, **EXPERTS},
+        {"moe_router_enable_expert_bias": True, "moe_router_load_balancing_type": ["sinkhorn"], **EXPERTS},
+        {"use_transformer_engine_op_fuser": True, "swiglu": False, "quick_geglu": True, **EXPERTS},
         {"moe_mlp_glu_interleave_size": 4, **EXPERTS},
     ],
     ids=lambda changes: next(iter(changes)),
 )
 def test_a_setting_with_no_equivalent_is_named(checkpoint, tmp_path, changes):
     change_arguments(checkpoint / LAST, **changes)
-    with pytest.raises(DirgeoError, match=next(iter(changes))):
+    with pytest.raises(DirgeoError, match=next(iter(changes)).replace("_", ".")):
         export(checkpoint, tmp_path / "out", verify=False)
 
 
@@ -47,12 +47,20 @@ def change_model_config(folder, **changes):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("softmax_scale", 0.5), ("residual_gain", 2.0), ("activation_func", {"_target_": "mine.relu3"})],
+    [("residual_gain", 2.0), ("activation_func", {"_target_": "mine.relu3"})],
 )
 def test_what_a_script_or_a_fork_put_in_the_model_config_is_named(checkpoint, tmp_path, name, value):
     change_model_config(checkpoint / LAST, **{name: value})
     with pytest.raises(DirgeoError, match=name):
         export(checkpoint, tmp_path / "out", verify=False)
+
+
+def test_a_softmax_scale_that_a_script_set_is_exported_and_has_flags_in_an_import(checkpoint, tmp_path):
+    change_model_config(checkpoint / LAST, softmax_scale=0.5)
+    assert export(checkpoint, tmp_path / "out").family == "Megatron GPT"
+    assert config_of(tmp_path / "out")["softmax_scale"] == 0.5
+    flags = import_model(tmp_path / "out", tmp_path / "again", verify=ForkedVerifier()).flags
+    assert "--mup-base-head-dim 64.0" in " ".join(flags)
 
 
 def test_the_model_config_overrules_the_arguments(checkpoint, tmp_path):

@@ -3,35 +3,26 @@
 Transformer Engine (TE) is its real Python over the stand-in for its binary.
 """
 
-import json
-from pathlib import Path
-
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from megatron_ext.convert import import_model
-from megatron_ext.convert.megatron.checkpoint import Checkpoint, find_iteration
-from megatron_ext.convert.megatron.shard_reader import ShardReader
-from megatron_ext.matching.choice import match_family
-from megatron_ext.matching.saved_settings import SavedSettings
 from tests.convert.conversions import (
     EXPERTS,
     FAMILIES,
     LATENT,
     PLAIN,
     SIGMOID,
-    TOKENS,
     ForkedVerifier,
-    assert_same_weights,
     export,
-    logits_in_training,
+    has_biased_experts,
     save_checkpoint,
     weights_in,
 )
+from tests.convert.shipping import largest_error, losses_alone, losses_in_training, there_and_back
 from tests.support.layouts import SP
 from tests.support.on_te.releases import CI_RELEASE
-from tests.support.ranks import on_ranks
 
 EDIT = "--dirgeo-site value-full residual-attn residual-mlp --vocab-size 96"  # which needs no padding
 EP = "--expert-model-parallel-size 2"
@@ -39,6 +30,7 @@ SEQUENTIAL = "--no-moe-grouped-gemm"
 MODELS = {
     **{name: FAMILIES[name] for name in ("arcee", "nemotron", "smollm3")},
     **{name: FAMILIES[name] for name in ("mixtral", "qwen2_moe", "glm4_moe", "deepseek_v3")},
+    **{name: FAMILIES[name] for name in ("deepseek_v2", "gpt_oss", "megatron_gpt")},
     "an ungated shared expert": f"{PLAIN} {EXPERTS} --moe-shared-expert-intermediate-size 20",
     "a query with a norm and no rank": f"{LATENT} {SIGMOID} --moe-shared-expert-intermediate-size 16",
     "a query with neither": f"{LATENT} --dirgeo-no-query-norm {EXPERTS} --moe-router-score-function sigmoid",
@@ -60,35 +52,9 @@ QUICK = {
 
 
 def layouts_of(model):
-    return [
-        name for name, (*_, of_experts) in LAYOUTS.items() if not of_experts or "experts" in MODELS[model]
-    ]
-
-
-def megatrons_tensors(folder):
-    saved = Checkpoint.read(find_iteration(folder, None))
-    match = match_family(SavedSettings(saved.arguments, saved.model_config), 96)
-    weights = match.family.weights(match.trained)
-    reader = ShardReader(saved, match.trained, weights, skip_mtp=False)
-    return {weight: reader.read(weight) for weight in weights}
-
-
-def losses_alone(folders, scratch):
-    """Forked, to save the imports. `test_a_moved_model_needs_only_torch_and_transformers` starts afresh."""
-    arguments = [
-        str(x) for x in (Path(__file__).with_name("losses_alone.py"), json.dumps(TOKENS), scratch, *folders)
-    ]
-
-    def run():
-        import runpy
-        import sys
-
-        sys.argv = arguments
-        for name in [name for name in sys.modules if name.startswith(("megatron_ext.", "megatron."))]:
-            sys.modules[name] = None
-        return runpy.run_path(arguments[0])["LOSSES"]
-
-    return {Path(folder): forms for folder, forms in on_ranks(run)[0].items()}
+    has_experts, is_whole = "experts" in MODELS[model], has_biased_experts(MODELS[model])
+    names = (name for name, (*_, of_experts) in LAYOUTS.items() if has_experts or not of_experts)
+    return [name for name in names if not (is_whole and "TP" in name)]
 
 
 @pytest.mark.parametrize(
@@ -106,30 +72,20 @@ def test_an_export_alone_has_the_loss_and_imports_to_the_same_tensors(train, tmp
     for number, (model, layout) in enumerate(cases):
         flags, ranks, te, _ = LAYOUTS[layout]
         (folder := tmp_path / f"{number} {model}, {layout}").mkdir()
-        options = {"ranks": ranks, "te": te, "inspect": logits_in_training}
-        logits = torch.tensor(
-            save_checkpoint(train, folder / "run", MODELS[model], EDIT, flags, **options).values[0]
-        )
-        targets = torch.tensor(TOKENS)[:, 1:]
-        expected[folder] = torch.nn.functional.cross_entropy(logits[:, :-1].mT, targets, reduction="none")
-        assert export(folder / "run", folder / "edited").agreement.difference < 1e-4
+        expected[folder] = losses_in_training(train, folder, MODELS[model], EDIT, flags, ranks=ranks, te=te)[
+            0
+        ]
+        there_and_back(folder)
         with monkeypatch.context() as patch:
             patch.setattr("megatron_ext.convert.to_hf.attach_edit", lambda *_: None)
             export(folder / "run", folder / "stock", verify=False)
-        import_model(folder / "edited", folder / "again", verify=False)
-        assert_same_weights(megatrons_tensors(folder / "run"), megatrons_tensors(folder / "again"))
 
-    measured = losses_alone([folder / name for folder in expected for name in ("edited", "stock")], tmp_path)
+    measured = losses_alone([folder / name for folder in expected for name in ("export", "stock")], tmp_path)
     for folder, wanted in expected.items():
-        errors = {
-            form: (torch.tensor(x) - wanted).abs().max().item()
-            for form, x in measured[folder / "edited"].items()
-        }
+        error = largest_error(measured[folder / "export"], wanted)
         apart = (torch.tensor(measured[folder / "stock"]["whole"]) - wanted).abs().mean().item()
-        print(
-            f"{folder.name}: {max(errors.values()):.1e} at most for a token; unedited {apart:.1e} on average"
-        )
-        assert len(errors) == 3 and max(errors.values()) < 1e-4 and apart > 1e-2, (folder.name, errors, apart)
+        print(f"{folder.name}: {error:.1e} at most for a token; unedited {apart:.1e} on average")
+        assert error < 1e-4 and apart > 1e-2, (folder.name, error, apart)
 
 
 def test_what_an_export_added_stays_once_it_has_been_trained(train, tmp_path):

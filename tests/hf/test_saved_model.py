@@ -61,11 +61,13 @@ def test_the_carried_code_is_flat_python_3_10_with_the_packages_own_mathematics(
     carried = {path.name: path.read_text() for path in tmp_path.rglob("*.py")}
     for name in "projection.py", "torch_passes.py", "attention.py":
         assert carried[name] == Path(geometry.__file__).with_name(name).read_text()
-    for text in carried.values():
+    last_resort = Path(geometry.__file__).parents[1].glob("hf/carried/*megatron_gpt*.py")
+    for text in (*carried.values(), *(path.read_text() for path in last_resort)):
         ast.parse(text, feature_version=(3, 10))
     assert all(path.is_file() for path in tmp_path.iterdir())
     package = Path(geometry.__file__).parents[1]
-    own = {path.name for path in package.glob("hf/carried/*.py")} - {"__init__.py"}
+    own = {path.name for path in package.glob("hf/carried/*.py") if "megatron_gpt" not in path.name}
+    own -= {"__init__.py"}
     shared = {path.name for path in package.glob("geometry/*.py")} | {"errors.py", "formats.py"}
     assert own <= carried.keys() <= own | shared | {"edit_points.py", "families.py"}
     assert [family for family in FAMILIES if repr(family) in carried["families.py"]] == ["llama"]

@@ -8,14 +8,11 @@ from tests.support.hf_models import CONFIGS, save_tiny_model, tokens
 PROMPT = tokens(36, batch=1)[0].tolist()
 _SIZES = {"hidden_size": 64, "num_attention_heads": 4, "head_dim": 32, "intermediate_size": 64}
 _SIZES |= {"moe_intermediate_size": 64, "n_embd": 64, "n_head": 2}
+LATENT = {"num_key_value_heads": 4, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 16}
 _OF_FAMILY = {
     "gpt_neox": {"num_attention_heads": 2},
-    "deepseek_v3": {
-        "num_key_value_heads": 4,
-        "qk_nope_head_dim": 24,
-        "qk_rope_head_dim": 8,
-        "v_head_dim": 16,
-    },
+    "deepseek_v2": LATENT,
+    "deepseek_v3": LATENT,
 }
 
 

@@ -10,7 +10,7 @@ from megatron_ext import Edit
 from megatron_ext.families import CONVERTIBLE
 from megatron_ext.hf import load_model, refresh_code
 from tests.serving.environment import ROOT
-from tests.serving.models import PROMPT, logprobs, save
+from tests.serving.models import LATENT, PROMPT, logprobs, save
 from tests.support.hf_models import CONFIGS
 
 pytestmark = pytest.mark.vllm
@@ -25,14 +25,26 @@ TP = {
 }  # or vLLM compiles even when eager
 # The only size that vLLM caches as latents.
 LATENTS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32}
+ANY_SINKS = {"variables": {"STAND_IN_FLASH_ATTENTION": "0"}}  # FlashAttention has none in fp32
+NO_SINKS = {"attention_sinks": False}
+WHOLE_KEYS = {"variables": {"VLLM_MLA_DISABLE": "1"}}
+OWN_LATENTS = {**NO_SINKS, **LATENT, **LATENTS, "attention_output_gate": False, "qk_l2_norm": False}
+OWN_LATENTS |= {"layer_types": None, "sliding_window": None, "head_dim": 64, "softmax_scale": 0.05}
+NORMED = {"qk_layernorm": True, "q_lora_rank": 16}
 CASES = {
     **{site: ("llama", Edit(site), {}, {}) for site in ("value-full", "residual-attn", "residual-mlp")},
     "value-exclude-self": ("llama", EXCLUDE, {}, {}),
     "value-full, joint": ("llama", Edit("value-full", scope="joint"), {}, {}),
     "value-exclude-self, joint": ("llama", JOINT, {}, {}),
     **{name: (name, (ALL, JOINT)[i % 2], {}, {}) for i, name in enumerate(CONVERTIBLE) if name != "llama"},
+    "gpt_oss": ("gpt_oss", ALL, {}, ANY_SINKS),
+    "megatron_gpt": ("megatron_gpt", ALL, {}, ANY_SINKS),
+    "megatron_gpt, exclude-self": ("megatron_gpt", JOINT, NO_SINKS, {}),
+    "megatron_gpt, TP 2": ("megatron_gpt", ALL, NO_SINKS, TP),
+    "megatron_gpt, a cache of latents": ("megatron_gpt", ALL, OWN_LATENTS | NORMED, {}),
+    "megatron_gpt, whole keys": ("megatron_gpt", EXCLUDE, OWN_LATENTS, WHOLE_KEYS),
     "deepseek_v3, a cache of latents": ("deepseek_v3", ALL, LATENTS, {}),
-    "deepseek_v3, whole keys": ("deepseek_v3", EXCLUDE, LATENTS, {"variables": {"VLLM_MLA_DISABLE": "1"}}),
+    "deepseek_v3, whole keys": ("deepseek_v3", EXCLUDE, LATENTS, WHOLE_KEYS),
     "windows, and head sizes that do not divide": ("qwen2", JOINT, {"head_dim": 64}, {}),
     "TP 2": ("llama", JOINT, {}, TP),
     "TP 2, experts": ("qwen2_moe", ALL, {}, TP),
@@ -61,6 +73,32 @@ def test_log_probabilities_are_those_of_transformers(engine, tmp_path, case):
     assert passes[1]["cached"] == 32 or has_long_blocks or "a cache of latents" in case
 
 
+SWIGLU = {"glu_linear_offset": 0.0, "moe_shared_expert_intermediate_size": 64, "moe_shared_expert_gate": True}
+UNEDITED = {
+    "unusual": ("megatron_gpt", {}, {}),
+    "compiled": ("megatron_gpt", {"num_moe_experts": None, "moe_layers": None}, COMPILED),
+    "fused experts": ("megatron_gpt", SWIGLU | {"moe_router_topk_scaling_factor": 2.5}, {}),
+    "softcapping": ("megatron_gpt", NO_SINKS | {"attn_logit_softcapping": 0.8, "rope_interleave": True}, {}),
+    "other norms": (
+        "megatron_gpt",
+        {"normalization": "LayerNorm", "zero_centered_gamma": True, "qk_l2_norm": False, "qk_layernorm": True}
+        | {"mlp_bias": True, "qkv_bias": True, "gated_linear_unit": False, "hidden_act": "relu2"},
+        {},
+    ),
+    "zero-centred RMSNorm": ("megatron_gpt", {"zero_centered_gamma": True, "rope_layers": [1]}, {}),
+    "gpt_oss": ("gpt_oss", {}, {"model_impl": "transformers"}),
+}
+
+
+@pytest.mark.parametrize("case", UNEDITED)
+def test_an_unedited_model_that_vllm_has_no_code_for(engine, tmp_path, case):
+    family, changes, options = UNEDITED[case]
+    stock, _ = save(tmp_path, family, Edit("none"), **changes)
+    error = errors(engine(tmp_path, PROMPT, **ANY_SINKS, **options), stock)
+    print(f"RESULT {case}: {error:.1e}")
+    assert error < 1e-4
+
+
 def test_exclude_self_in_fp16(engine, tmp_path):
     stock, edited = save(tmp_path, "llama", EXCLUDE)
     passes = engine(tmp_path, PROMPT, dtype="float16")
@@ -78,6 +116,7 @@ REFUSED = {
     "an edit for analysis": ("llama", Edit("drop-diagonal"), {}, {}),
     "other experts than SiLU": ("mixtral", ALL, {"hidden_act": "quick_gelu"}, {}),
     "exclude-self on latents": ("deepseek_v3", EXCLUDE, LATENTS, {}),
+    "exclude-self with sinks": ("gpt_oss", EXCLUDE, {}, ANY_SINKS),
     "sinks on FlashAttention 2": ("llama", EXCLUDE, {}, {"variables": {"STAND_IN_FLASH_ATTENTION": "2"}}),
     "128 sinks": ("llama", EXCLUDE, {"num_attention_heads": 128, "hidden_size": 128}, {}),
 }
@@ -85,11 +124,12 @@ REMEDIES = [
     *["take it out of --hf-overrides"] * 3,
     *["Run this model with transformers"] * 2,
     "VLLM_MLA_DISABLE=1",
+    "Run this model with transformers",
     *["Pass --attention-backend TRITON_ATTN"] * 2,
 ]
 
 
-@pytest.mark.parametrize(("case", "remedy"), zip(REFUSED, REMEDIES, strict=True), ids=list(REFUSED))
+@pytest.mark.parametrize(("case", "remedy"), [*zip(REFUSED, REMEDIES, strict=True)], ids=list(REFUSED))
 def test_what_cannot_work_is_refused_at_load_with_a_remedy(engine, tmp_path, case, remedy):
     family, edit, changes, options = REFUSED[case]
     save(tmp_path, family, edit, **changes)

@@ -7,6 +7,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.masking_utils import eager_mask
 
+import megatron_ext.hf  # noqa: F401  (it registers the family of last resort)
 from megatron_ext.geometry import reference
 
 VOCABULARY, WINDOW = 257, 5
@@ -23,6 +24,10 @@ _SIGMOID = {"n_routed_experts": 8, "num_experts_per_tok": 4, "n_group": 4, "topk
 _SIGMOID |= {"moe_intermediate_size": 8, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5}
 _LATENT = {"num_key_value_heads": 6, "q_lora_rank": 12, "kv_lora_rank": 8, "v_head_dim": 6}
 _LATENT |= {"qk_nope_head_dim": 4, "qk_rope_head_dim": 4}
+_UNUSUAL = {"attention_output_gate": True, "attention_sinks": True, "qk_l2_norm": True, "softmax_scale": 0.5}
+_UNUSUAL |= {"learned_positions": True, "embedding_multiplier": 1.5, "logit_scale": 0.75}
+_UNUSUAL |= {"glu_linear_offset": 0.5, "num_moe_experts": 4, "moe_layers": [1], "num_experts_per_tok": 2}
+_UNUSUAL |= {"moe_intermediate_size": 8, "moe_router_score_function": "sqrtsoftplus"}
 CONFIGS = {
     "gpt2": {"n_embd": 24, "n_layer": 3, "n_head": 6, "scale_attn_by_inverse_layer_idx": True, **_NO_DROPOUT},
     "gpt_neox": {**_SHAPE, "rotary_pct": 0.5},
@@ -40,6 +45,9 @@ CONFIGS = {
     "qwen2_moe": {**_GROUPED, **_EXPERTS, "shared_expert_intermediate_size": 12, "mlp_only_layers": [1]},
     "glm4_moe": {**_GROUPED, **_SIGMOID, "attention_bias": True, "use_qk_norm": True},
     "deepseek_v3": {**_SHAPE, **_SIGMOID, **_LATENT},
+    "deepseek_v2": {**_SHAPE, **_SIGMOID, **_LATENT, "topk_group": 3, "topk_method": "group_limited_greedy"},
+    "gpt_oss": {**_GROUPED, **_MIXED, "num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.0},
+    "megatron_gpt": {**_GROUPED, **_MIXED, **_UNUSUAL},
     "olmo2": {**_GROUPED, "rms_norm_eps": 0.1},
 }
 _VISION = {**_SHAPE, "num_hidden_layers": 1, "image_size": 8, "patch_size": 2}
@@ -121,21 +129,29 @@ def _rewrite(layer, edit, config):
             kwargs = {"attention_mask": args[1]}
         first = scaled("residual-attn", after[0](attention(norms[0](stream), **kwargs)[0]), stream)
         middle = stream if getattr(config, "use_parallel_residual", False) else stream + first
-        return stream + first + scaled("residual-mlp", after[1](layer.mlp(norms[1](middle))), middle)
+        second = layer.mlp(norms[1](middle))
+        second = second[0] if isinstance(second, tuple) else second
+        return stream + first + scaled("residual-mlp", after[1](second), middle)
 
     layer.forward = forward
 
 
-def _dense_attention(module, query, key, value, mask, scaling, dropout=0.0, **kwargs):
+def _dense_attention(
+    module, query, key, value, mask, scaling, dropout=0.0, softcap=None, s_aux=None, **kwargs
+):
     edit, heads = getattr(module, "reference_edit", None), query.size(1)
     key, value = (x.repeat_interleave(heads // x.size(1), 1) for x in (key, value))
-    logits = scaling * query @ key.mT + mask
+    logits = scaling * query @ key.mT
+    logits = (softcap * (logits / softcap).tanh() if softcap else logits) + mask
     site, chosen = (edit.value_site, list(edit.head_indices(heads))) if edit else (None, [])
     if site == "drop-diagonal":
         alone = (mask == 0).sum(-1, keepdim=True) <= 1
         hidden = torch.eye(mask.size(-1), dtype=torch.bool) & ~alone
         logits[:, chosen] = logits[:, chosen].masked_fill(hidden, float("-inf"))
-    weights = torch.nn.functional.dropout(logits.softmax(-1), dropout)
+    weights = logits.softmax(-1)
+    if s_aux is not None:
+        weights = weights * (logits.logsumexp(-1) - s_aux[:, None]).sigmoid()[..., None]
+    weights = torch.nn.functional.dropout(weights, dropout)
     output, value = (weights @ value).transpose(1, 2).clone(), value.transpose(1, 2)
     if site in ("value-full", "value-exclude-self"):
         kept = torch.einsum("bhtt,bthd->bthd", weights, value)[:, :, chosen] * (site != "value-full")

@@ -44,7 +44,7 @@ def import_everything():
         importlib.import_module(name)
     from transformers import CONFIG_MAPPING
 
-    from megatron_ext.families import CONVERTIBLE
+    from megatron_ext.matching.choice import CONVERTIBLE
 
     for family in CONVERTIBLE:  # a launch asks each whether it can hold the model
         CONFIG_MAPPING[family]

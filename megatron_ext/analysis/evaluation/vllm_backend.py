@@ -10,8 +10,11 @@ from pathlib import Path
 from lm_eval.models.vllm_causallms import VLLM
 
 from ...errors import explaining
+from ...families import CONVERTIBLE
 from ...geometry.edit import Edit
+from ...hf import read_config
 from ...hf.folder import link_with_own_code
+from ...matching.config import architecture_of
 from .harness import CheckedAnswers
 from .settings import Settings
 
@@ -30,7 +33,7 @@ def served(name: str | Path, edit: Edit, settings: Settings) -> Iterator[VllmBac
     """Start an engine for a model under `edit`. It runs the installed code, and never the folder's."""
     with tempfile.TemporaryDirectory() as folder:
         link_with_own_code(name, Path(folder), edit)
-        options = {"dtype": settings.dtype or "auto", **(settings.vllm_args or {})}
+        options = {"dtype": settings.dtype or "auto", **_implementation(name), **(settings.vllm_args or {})}
         with (
             explaining(
                 f"vLLM could not start {name}", "Its log above has the cause. See docs/how-to/serving.md."
@@ -45,6 +48,14 @@ def served(name: str | Path, edit: Edit, settings: Settings) -> Iterator[VllmBac
             backend.model.llm_engine.engine_core.shutdown()
             del backend.model
             gc.collect()
+
+
+def _implementation(name: str | Path) -> dict[str, str]:
+    """Keep vLLM from its own code for a family, where that would compute another model."""
+    config = read_config(name)[0]
+    if (family := CONVERTIBLE.get(config.model_type)) is None or family.caveat is None:
+        return {}
+    return {"model_impl": "transformers"} if family.caveat(architecture_of(config)[1]) else {}
 
 
 @contextmanager

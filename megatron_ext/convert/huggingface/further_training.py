@@ -24,6 +24,7 @@ _DEFAULTS = {
     "moe_z_loss_coeff": None,
     "moe_input_jitter_eps": None,
     "moe_router_bias_update_rate": 1e-3,
+    "mup_base_hidden_size": None,  # which scales the learning rates
 }
 _CONFIG_KEYS = {
     "init_method_std": "initializer_range",
@@ -73,7 +74,8 @@ def arguments_from(config: Any, model: Architecture) -> tuple[dict[str, Any], li
 
 
 def _defaults(model: Architecture) -> dict[str, Any]:
-    return {name: x for name, x in _DEFAULTS.items() if model.num_experts or not name.startswith("moe_")}
+    absent = ("moe_",) * (not model.num_experts) + ("mup_",) * (model.mup_output_mult == 1)
+    return {name: x for name, x in _DEFAULTS.items() if not name.startswith(absent)}
 
 
 def _one_number(name: str, values: Mapping[str, Any]) -> float:

@@ -40,7 +40,7 @@ class FamilyReader:
         if predicting := of_prediction_layers(stored):
             self.notes.append("The multi-token prediction layers are left out.")
         self.tensors = {self._full_name(name): x for name, x in stored.items() if name not in predicting}
-        if isinstance(family.mlp, ExpertMLP):
+        if isinstance(family.mlp, ExpertMLP) and not family.mlp.stacked:
             self._split_fused_experts(family.mlp)
         embedding = f"{family.base}{family.embedding}.weight"
         self._follow_embedding(embedding)
@@ -105,7 +105,10 @@ class FamilyReader:
         return weight.names[0]
 
     def read(self, weight: Weight) -> Tensor:
-        parts = [self.tensors[name].read().to(self.dtype_of(weight)) for name in weight.names]
+        stored = [self.tensors[name] for name in weight.names]
+        if weight.module.is_stacked:
+            stored = [tensor.expert(weight.module.expert or 0) for tensor in stored]
+        parts = [tensor.read().to(self.dtype_of(weight)) for tensor in stored]
         return self.family.to_megatron(self.model, weight, parts)
 
 

@@ -16,6 +16,7 @@ _NOTES = {
     "moe_router_enable_expert_bias": "has an expert bias, which the checkpoint does not. It is zeros.",
     "moe_shared_expert_intermediate_size": "needs a larger shared expert. What is added to it is zeros.",
     "moe_shared_expert_gate": "gates its shared expert. The gate is zeros, and the output is doubled.",
+    "softmax_type": "has learnt sinks. They are zeros, which is the off-by-one softmax.",
     "q_lora_rank": "has a query norm only with a rank. The rank is the model's width, through an identity.",
     "latent_norm_epsilon": "fixes its latent norms' epsilon at 1e-6. Their inputs are scaled to match.",
 }

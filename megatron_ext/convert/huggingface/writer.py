@@ -15,22 +15,28 @@ _CODES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", to
 def write_safetensors(
     folder: Path, plan: Mapping[str, Tensor], tensors: Iterator[tuple[str, Tensor]]
 ) -> None:
-    """Write `tensors` in the order of `plan`, whose meta tensors give each file its header."""
+    """Write `tensors`, for which the meta tensors of `plan` give each file its header.
+
+    A name may come several times, each time with the next slice along the planned tensor's first axis.
+    """
     split = split_state_dict_into_shards_factory(
         dict(plan),
         get_storage_size=lambda planned: planned.nbytes,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=SHARD_BYTES,
     )
+    positions, ends = {}, {}
     for file_name, names in split.filename_to_tensors.items():
-        (folder / file_name).write_bytes(_header({name: plan[name] for name in names}))
-    for planned_name, planned in plan.items():
-        name, tensor = next(tensors)
-        assert (name, tensor.shape, tensor.dtype) == (planned_name, planned.shape, planned.dtype)
-        with (folder / split.tensor_to_filename[name]).open("ab") as stream:
-            stream.write(tensor.contiguous().view(torch.uint8).numpy().data)
+        end = (folder / file_name).write_bytes(_header({name: plan[name] for name in names}))
+        for name in names:
+            positions[name], ends[name] = end, (end := end + plan[name].nbytes)
+    for name, tensor in tensors:
+        assert tensor.dtype == plan[name].dtype and tensor.shape in (plan[name].shape, plan[name].shape[1:])
+        with (folder / split.tensor_to_filename[name]).open("r+b") as stream:
+            stream.seek(positions[name])
+            positions[name] += stream.write(tensor.contiguous().view(torch.uint8).numpy().data)
         del tensor  # before the next one is read
-    assert next(tensors, None) is None
+    assert positions == ends
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...families.common.architecture import Architecture
+from ...families.common.attention import CORE
 from ...families.common.weights import Weight
 
 
@@ -40,11 +41,11 @@ def is_fused(model: Architecture, weight: Weight) -> bool:
 def extra_state_key(model: Architecture, weight: Weight) -> str | None:
     """The entry that Transformer Engine's module asks for beside this weight, even when it keeps no state."""
     has_entry = weight.is_norm or ".linear_" in weight.module.name
-    if weight.kind != "weight" or not has_entry or is_fused(model, weight):
+    if weight.module.name != CORE and (weight.kind != "weight" or not has_entry or is_fused(model, weight)):
         return None
     key, position, stack = place_to_write(model, weight)
     shard = "_".join(".".join(map(str, numbers)) for numbers in (position or (0,), stack or (1,)))
-    return f"{key.removesuffix('weight')}_extra_state/shard_{shard}"
+    return f"{key.removesuffix(weight.kind)}_extra_state/shard_{shard}"
 
 
 def _place(

@@ -53,9 +53,8 @@ def _run_layer(
     inputs = inputs.flatten(0, 1)[-ROUTER_PROBES:]
     # Tokens alone might never reach a rarely chosen expert, so each is also called directly.
     outputs["expert_inputs"] = inputs[-EXPERT_PROBES:].clone()
-    outputs["expert_outputs"] = torch.stack(
-        [x(inputs[-EXPERT_PROBES:])[0] for x in mlp.experts.local_experts]
-    )
+    called = (expert(outputs["expert_inputs"]) for expert in mlp.experts.local_experts)
+    outputs["expert_outputs"] = torch.stack([x if bias is None else x + bias for x, bias in called])
     return stream, outputs | _probe_router(mlp.router, inputs)
 
 

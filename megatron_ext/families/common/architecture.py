@@ -52,6 +52,20 @@ class Architecture:
     qk_layernorm: bool = False
     attention_dropout: float = 0.0
     hidden_dropout: float = 0.0
+    mup_embedding_mult: float = 1.0
+    mup_output_mult: float = 1.0
+
+    qk_l2_norm: bool = False
+    softmax_scale: float | None = None
+    """In place of one over the root of a key's size. In latent attention, YaRN's factor comes on top."""
+    softmax_type: str = "vanilla"
+    attn_logit_softcapping: float | None = None
+    attention_output_gate: bool = False
+
+    glu_linear_offset: float = 0.0
+    activation_func_clamp_value: float | None = None
+    activation_func_tanh_clamp_scale: float | None = None
+    activation_func_tanh_clamp_scale_linear: float | None = None
 
     rotary_base: float | None = None
     rotary_percent: float = 1.0
@@ -89,6 +103,9 @@ class Architecture:
     moe_router_group_topk: int | None = None
     moe_experts_in_group_score: int | None = None
     """A group's score is the sum over this many of its best experts."""
+    moe_router_quantile_scope: str | None = None
+    """Over what quantile balancing estimates the bias by which it chooses experts."""
+    moe_apply_probs_on_input: bool = False
 
     @property
     def has_dense_layers(self) -> bool:

@@ -37,7 +37,8 @@ SOFTMAX_EXPERTS = ConfigRule(_write_softmax, _read_softmax)
 """Qwen's style: softmax routing, and experts in any layers."""
 
 
-def _write_sigmoid(model: Architecture) -> Entries:
+def write_deepseek_experts(model: Architecture) -> Entries:
+    """Write what DeepSeek's styles share, whichever function scores the experts."""
     inner = model.moe_ffn_hidden_size or model.ffn_hidden_size
     return {
         "n_routed_experts": model.num_experts or 0,
@@ -46,10 +47,30 @@ def _write_sigmoid(model: Architecture) -> Entries:
         # At least one, because serving engines cannot build an empty shared expert.
         "n_shared_experts": ceil((model.moe_shared_expert_intermediate_size or 1) / inner),
         "num_experts_per_tok": model.moe_router_topk or 0,
-        "norm_topk_prob": model.moe_router_topk != 1,  # as Megatron does
         "routed_scaling_factor": float(model.moe_router_topk_scaling_factor or 1),
         "n_group": model.moe_router_num_groups or 1,
         "topk_group": model.moe_router_group_topk or 1,
+    }
+
+
+def read_deepseek_experts(config: Any) -> Entries:
+    if not (layers := tuple(range(config.first_k_dense_replace, config.num_hidden_layers))):
+        return {}
+    scale = config.routed_scaling_factor
+    return {
+        "num_experts": config.n_routed_experts,
+        "moe_layers": layers,
+        "moe_ffn_hidden_size": config.moe_intermediate_size,
+        "moe_shared_expert_intermediate_size": config.n_shared_experts * config.moe_intermediate_size or None,
+        "moe_router_topk": config.num_experts_per_tok,
+        "moe_router_topk_scaling_factor": None if scale == 1 else scale,
+    }
+
+
+def _write_sigmoid(model: Architecture) -> Entries:
+    return {
+        **write_deepseek_experts(model),
+        "norm_topk_prob": model.moe_router_topk != 1,  # as Megatron does
         "num_nextn_predict_layers": 0,
         # transformers does not read these two, and vLLM does.
         "scoring_func": "sigmoid",
@@ -58,21 +79,11 @@ def _write_sigmoid(model: Architecture) -> Entries:
 
 
 def _read_sigmoid(config: Any) -> Entries:
-    if not (layers := tuple(range(config.first_k_dense_replace, config.num_hidden_layers))):
+    if not (fields := read_deepseek_experts(config)):
         return {}
     if bool(config.norm_topk_prob) != (config.num_experts_per_tok > 1):
         refuse("norm_topk_prob", config.norm_topk_prob, "sigmoid scores that it normalises above top-1")
-    fields = {
-        "num_experts": config.n_routed_experts,
-        "moe_layers": layers,
-        "moe_ffn_hidden_size": config.moe_intermediate_size,
-        "moe_shared_expert_intermediate_size": config.n_shared_experts * config.moe_intermediate_size or None,
-        "moe_router_topk": config.num_experts_per_tok,
-        "moe_router_score_function": "sigmoid",
-        "moe_router_enable_expert_bias": True,
-    }
-    if config.routed_scaling_factor != 1:
-        fields["moe_router_topk_scaling_factor"] = config.routed_scaling_factor
+    fields |= {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
     if config.topk_group < config.n_group:
         fields |= {"moe_router_num_groups": config.n_group, "moe_router_group_topk": config.topk_group}
         fields["moe_experts_in_group_score"] = 2

@@ -1,7 +1,7 @@
 """Define what a family's module states, and list a model's weights from it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .architecture import Architecture
-from .attention import GroupedAttention, LatentAttention
+from .attention import AttentionPart
 from .config_rules import ConfigRule
 from .edit_points import EditPoints
 from .mlp import DenseMLP, ExpertMLP
@@ -38,7 +38,7 @@ class ConvertibleFamily(Family):
     """For the fields and keys that do not pair off."""
     required: Mapping[str, Any] = field(default_factory=dict)
     """Config keys of which Megatron has only this value."""
-    attention: GroupedAttention | LatentAttention
+    attention: AttentionPart
     mlp: DenseMLP | ExpertMLP
     base: str = "model."
     """How the names of all tensors but the output layer's begin."""
@@ -49,6 +49,12 @@ class ConvertibleFamily(Family):
     output_layer: str = "lm_head"
     transposed: bool = False
     """Whether its layers store weights as (in, out)."""
+    is_last_resort: bool = False
+    """Whether it is not in transformers, so that an export must carry its code."""
+    priority: int = 0
+    """Of the families that hold a model equally well, the highest is taken."""
+    caveat: Callable[[Architecture], str] | None = None
+    """Gives a warning for an unedited export that another runtime's code for the family would get wrong."""
 
     def weights(self, model: Architecture) -> list[Weight]:
         """List the model's weights as Megatron holds them, each with its names in this family."""
@@ -83,8 +89,10 @@ class ConvertibleFamily(Family):
         return weight.module.layout.join(model, [self._oriented(weight, part) for part in parts])
 
     def shapes(self, model: Architecture, weight: Weight) -> dict[str, tuple[int, ...]]:
+        """Return the shapes of the stored tensors, of which a stacked expert's weight is only a slice."""
         parts = self.from_megatron(model, weight, torch.empty(weight.shape, device="meta"))
-        return {name: tuple(part.shape) for name, part in parts.items()}
+        stack = (model.num_experts or 0,) if weight.module.is_stacked else ()
+        return {name: (*stack, *part.shape) for name, part in parts.items()}
 
     def _oriented(self, weight: Weight, tensor: Tensor) -> Tensor:
         return tensor.t() if self.transposed and weight.layer is not None else tensor

@@ -1,13 +1,14 @@
 """Describe the MLP of a layer: a dense one, or a mixture of experts."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .architecture import Architecture
-from .weights import Module
+from .weights import Layout, Module
 
 SHARED = "mlp.shared_experts"
-EXPERT_BIAS = "expert_bias"
+ROUTER_STATE = EXPERT_BIAS, _QUANTILE_BIAS, _QUANTILE_BOUNDS = "expert_bias", "qb_beta", "qb_bin_bounds"
+"""The router's buffers, which Megatron keeps in float32."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class ExpertMLP:
     down: str = "mlp.experts.{expert}.down_proj"
     shared: str = "mlp.shared_experts"
     dense: DenseMLP = DenseMLP()
+    stacked: tuple[Layout, Layout] | None = None
+    """In place of `up` and `down`, an expert's layouts in the two tensors that hold all experts."""
 
     def modules(self, model: Architecture, layer: int) -> Iterator[Module]:
         if layer not in model.moe_layers:
@@ -42,13 +45,9 @@ class ExpertMLP:
             return
         assert model.num_experts and model.moe_ffn_hidden_size
         yield self.dense.norm_module(model)
-        yield Module("mlp.router", self.router, (model.num_experts, model.hidden_size))
-        if model.moe_router_enable_expert_bias:
-            names = EXPERT_BIAS, "e_score_correction_bias"
-            yield Module("mlp.router", self.router, (model.num_experts,), parameter=names)
+        yield from self._router(model, model.num_experts)
         for expert in range(model.num_experts):
-            up, down = self.up.format(expert=expert), self.down.format(expert=expert)
-            yield from _projections(model, "mlp.experts", up, down, model.moe_ffn_hidden_size, expert)
+            yield from self._expert(model, expert, model.moe_ffn_hidden_size)
         if inner := model.moe_shared_expert_intermediate_size:
             up = f"{self.shared}.gate_proj {self.shared}.up_proj"
             yield from _projections(model, SHARED, up, f"{self.shared}.down_proj", inner)
@@ -56,10 +55,31 @@ class ExpertMLP:
             shape, names = (1, model.hidden_size), ("gate_weight", "weight")
             yield Module(SHARED, f"{self.shared}_gate", shape, parameter=names)
 
+    def _router(self, model: Architecture, experts: int) -> Iterator[Module]:
+        name, scope = "mlp.router", model.moe_router_quantile_scope
+        yield Module(name, self.router, (experts, model.hidden_size), model.mlp_bias)
+        if model.moe_router_enable_expert_bias or scope == "global_batch":
+            yield Module(name, self.router, (experts,), parameter=(EXPERT_BIAS, "e_score_correction_bias"))
+        if scope:
+            state, size = (_QUANTILE_BOUNDS, 2) if scope == "global_batch" else (_QUANTILE_BIAS, experts)
+            yield Module(name, self.router, (size,), parameter=(state, state))
+
+    def _expert(self, model: Architecture, expert: int, inner: int) -> Iterator[Module]:
+        up, down = self.up.format(expert=expert), self.down.format(expert=expert)
+        apart = _projections(model, "mlp.experts", up, down, inner, expert)
+        if self.stacked is None:
+            yield from apart
+            return
+        names = "gate_up_proj" if model.gated_linear_unit else "up_proj", "down_proj"
+        for module, name, layout in zip(apart, names, self.stacked, strict=True):
+            stored = replace(module, stored_as="mlp.experts", parameter=("weight", name), layout=layout)
+            yield replace(stored, stored_bias=f"{name}_bias", is_stacked=True)
+
 
 def _projections(
     model: Architecture, name: str, up: str, down: str, inner: int, expert: int | None = None
 ) -> Iterator[Module]:
     rows = inner * (1 + model.gated_linear_unit)  # the gate comes first
+    up = up if model.gated_linear_unit else up.split()[-1]
     yield Module(f"{name}.linear_fc1", up, (rows, model.hidden_size), model.mlp_bias, expert)
     yield Module(f"{name}.linear_fc2", down, (model.hidden_size, inner), model.mlp_bias, expert)

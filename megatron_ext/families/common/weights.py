@@ -37,6 +37,9 @@ class Module:
     """How a norm's keys begin where Transformer Engine fuses it into the next linear layer."""
     parameter: tuple[str, str] = field(default=("weight", "weight"), compare=False)
     """The name of its main tensor in Megatron, and in the family."""
+    stored_bias: str = field(default="bias", compare=False)
+    is_stacked: bool = field(default=False, compare=False)
+    """Whether the family stores all experts in one tensor, along a new first axis."""
 
     @classmethod
     def norm(
@@ -46,7 +49,9 @@ class Module:
         return cls(name, stored_as, shape, has_bias, fused_as=fused_as)
 
     def weights(self, prefix: str, layer: int | None = None) -> list["Weight"]:
-        shapes = {self.parameter: self.shape} | ({("bias", "bias"): self.shape[:1]} if self.has_bias else {})
+        shapes = {self.parameter: self.shape}
+        if self.has_bias:
+            shapes["bias", self.stored_bias] = self.shape[:1]
         return [
             Weight(self, kind, layer, shape, [f"{prefix}{name}.{stored}" for name in self.stored_as.split()])
             for (kind, stored), shape in shapes.items()

@@ -1,4 +1,4 @@
-"""Copy the code that an edited model needs into its folder."""
+"""Copy the code that an edited model, or one of the family of last resort, needs into its folder."""
 
 import re
 from pathlib import Path
@@ -6,10 +6,10 @@ from pathlib import Path
 from ...families import EDIT_POINTS
 
 ENTRY = "modeling_dirgeo"
+OWN_TYPE, OWN_ENTRY = "megatron_gpt", "modeling_megatron_gpt"
+"""The family of last resort, whose code is here and not in transformers."""
 _IMPORT = re.compile(r"^from (\.+)((?:\w+\.)*)(\w+) import ", re.MULTILINE)
-_LISTING = (
-    "\n\nif False:  # transformers 4 copies only what this file names, and would fail before its message\n"
-)
+_LISTING = "\n\nif False:  # transformers copies only the files that it finds named\n"
 
 
 def imported_sources(entry: Path) -> dict[str, str]:
@@ -30,14 +30,19 @@ def imported_sources(entry: Path) -> dict[str, str]:
     return texts
 
 
-def write_code(folder: Path, model_type: str) -> None:
+def write_code(folder: Path, model_type: str, is_edited: bool = True) -> None:
     """Write the entry module and all that it imports, from this package or from a saved model's copies."""
-    texts = imported_sources(Path(__file__).with_name(f"{ENTRY}.py"))
+    entries = [f"{ENTRY}.py"] * is_edited + [f"{OWN_ENTRY}.py"] * (model_type == OWN_TYPE)
+    texts = {
+        name: x for entry in entries for name, x in imported_sources(Path(__file__).with_name(entry)).items()
+    }
     # The package `families` also holds their conversion. A saved model gets only its own edit points.
-    own = {name: points for name, points in EDIT_POINTS.items() if name == model_type}
-    texts["families.py"] = f"from .edit_points import Branch, EditPoints\n\nEDIT_POINTS = {own!r}\n"
-    others = "".join(f"    from .{name[:-3]} import *\n" for name in sorted(texts) if name != f"{ENTRY}.py")
-    texts[f"{ENTRY}.py"] = texts[f"{ENTRY}.py"].partition(_LISTING)[0] + _LISTING + others
+    own = {name: points for name, points in EDIT_POINTS.items() if is_edited and name == model_type}
+    imports = "from .edit_points import Branch, EditPoints\n\n" * is_edited
+    texts["families.py"] = f"{imports}EDIT_POINTS = {own!r}\n"
+    texts = {name: text.partition(_LISTING)[0] for name, text in texts.items()}
+    others = "".join(f"    from .{name[:-3]} import *\n" for name in sorted(texts) if name != entries[0])
+    texts[entries[0]] += _LISTING + others
     for name, text in texts.items():
         (folder / name).unlink(missing_ok=True)  # it may be a link into the Hub's cache
         (folder / name).write_text(text, encoding="utf-8")

@@ -11,6 +11,7 @@ from torch import nn
 
 from ...errors import DirgeoError
 from ...geometry.edit import Edit
+from .carried_code import OWN_ENTRY
 
 EDIT_KEY = "dirgeo_edit"
 BUILDING = "_dirgeo_building"
@@ -69,9 +70,9 @@ def _watch_for_stock_classes() -> None:
         # Any other config lacks the attribute, and so does one from an older copy of this code.
         if getattr(vars(owner).get("config"), "__dict__", {}).get(BUILDING, True):
             return
-        is_stock = isinstance(owner, transformers.PreTrainedModel) and type(owner).__module__.startswith(
-            "transformers."
-        )
+        module = type(owner).__module__
+        is_unedited = module.startswith("transformers.") or module.endswith(f".{OWN_ENTRY}")
+        is_stock = isinstance(owner, transformers.PreTrainedModel) and is_unedited
         holds_edit = child is not None and any(hasattr(part, EDIT_KEY) for part in child.modules())
         if is_stock and not holds_edit and next(owner.children(), None) is None:
             raise DirgeoError(_REFUSAL)

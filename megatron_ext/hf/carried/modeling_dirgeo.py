@@ -23,7 +23,7 @@ from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, conversio
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from ...errors import DirgeoError
-from .carried_code import ENTRY, write_code
+from .carried_code import ENTRY, OWN_ENTRY, OWN_TYPE, write_code
 from .guards import BUILDING, EDIT_KEY, STOCK_CLASS_GUARDS, ConfigWatch, building_edited, check_config_entry
 from .hooks import install_at
 from .layers import EDITED_PREFIX, POINTS_KEY, decoder_at, stated_points
@@ -45,9 +45,16 @@ _PEFT_CONVERSION = "peft.utils.transformers_weight_conversion"
 _LORA_TARGETS = ["q_proj", "v_proj", "q_b_proj", "kv_b_proj"]
 
 
+def _own_family() -> Any:
+    """Import it by name, since a model of another family does not carry its code."""
+    return import_module(f".{OWN_ENTRY}", __package__)
+
+
 @cache
 def _stock_classes(model_type: str) -> dict[str, Any]:
-    """Return the family's classes in transformers, by the auto class that loads each."""
+    """Return the family's unedited classes, by the auto class that loads each."""
+    if model_type == OWN_TYPE:
+        return _own_family().CLASSES
     config = transformers.CONFIG_MAPPING[model_type]
     found = {auto: getattr(transformers, table).get(config, None) for auto, table in _HEADS.items()}
     found = {auto: head[0] if isinstance(head, tuple) else head for auto, head in found.items()}
@@ -108,8 +115,9 @@ def __getattr__(name: str) -> type:
         stock_name.partition("Config")[0] + "Config",
         stock_name.replace("ForSequenceClassification", "Model"),
     )
+    library = _own_family() if name.startswith("DirgeoMegatronGPT") else transformers
     for candidate in (its_config, stock_name, its_base):
-        if stock_name != name and (stock := getattr(transformers, candidate, None)):
+        if stock_name != name and (stock := getattr(library, candidate, None)):
             for edited in edited_classes(getattr(stock, "config_class", stock).model_type).values():
                 if edited.__name__ == name:
                     return edited

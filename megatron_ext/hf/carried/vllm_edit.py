@@ -59,7 +59,8 @@ def _check_servable(config: PreTrainedConfig, layers: nn.ModuleList, edit: Edit)
     if config.model_type.endswith("gpt2") and _vllm_config().parallel_config.tensor_parallel_size > 1:
         raise DirgeoError("vLLM cannot split the layers of an edited GPT-2. Drop --tensor-parallel-size.")
     has_experts = any(hasattr(layer.mlp, "experts") for layer in layers)
-    if has_experts and config.hidden_act not in ("silu", "swish"):
+    # Megatron GPT hides from vLLM the experts that its kernels would get wrong.
+    if has_experts and getattr(config, "num_experts", True) and config.hidden_act not in ("silu", "swish"):
         raise DirgeoError(
             f"vLLM would give these experts SiLU in place of {config.hidden_act}. {IN_TRANSFORMERS}"
         )

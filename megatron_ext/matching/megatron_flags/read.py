@@ -1,6 +1,7 @@
 """Read Megatron's settings as an `Architecture`. Settings that Megatron ignores in that model are dropped."""
 
 from collections.abc import Mapping
+from math import isclose, log
 from typing import Any
 
 from ...errors import DirgeoError
@@ -30,13 +31,14 @@ def architecture_from(settings: Settings, vocab_size: int) -> Architecture:
             **{name: settings[name] for name in _AS_THEY_ARE},
             "num_query_groups": settings["num_query_groups"] or settings["num_attention_heads"],
             "vocab_size": vocab_size,
-            "activation": _activation(settings),
+            **_mlp(settings),
             "tied_embeddings": settings["share_embeddings_and_output_weights"],
             "layernorm_zero_centered_gamma": bool(settings.get("layernorm_zero_centered_gamma")),
             "qkv_bias": bool(settings["add_bias_linear"] or settings.get("add_qkv_bias")),
             "proj_bias": settings["add_bias_linear"],
             "mlp_bias": settings["add_bias_linear"],
-            "qk_layernorm": bool(settings.get("qk_layernorm")),
+            **_attention(settings),
+            **_multipliers(settings),
             **(_latent(settings) if settings.get("multi_latent_attention") else _rotary(settings)),
             **_window(settings),
             **_experts(settings),
@@ -46,6 +48,64 @@ def architecture_from(settings: Settings, vocab_size: int) -> Architecture:
             f"The saved arguments lack {error.args[0]}. Load it in Megatron 0.21 and save it again."
         ) from None
     return Architecture(**fields)
+
+
+def _attention(settings: Settings) -> dict[str, Any]:
+    l2_norm = bool(settings.get("qk_l2_norm"))
+    return {
+        "qk_l2_norm": l2_norm,
+        "qk_layernorm": bool(settings.get("qk_layernorm")) and not l2_norm,
+        "softmax_scale": _softmax_scale(settings),
+        "softmax_type": settings.get("softmax_type") or "vanilla",
+        "attn_logit_softcapping": settings.get("attn_logit_softcapping"),
+        "attention_output_gate": bool(settings.get("attention_output_gate")),
+    }
+
+
+def _softmax_scale(settings: Settings) -> float | None:
+    is_latent, scale = settings.get("multi_latent_attention"), settings.get("softmax_scale")
+    key_size = (
+        settings["qk_head_dim"] + settings["qk_pos_emb_head_dim"] if is_latent else settings["kv_channels"]
+    )
+    if scale is None and settings.get("use_mup"):
+        base, power = settings.get("mup_base_head_dim"), settings.get("mup_attn_scale_power", 1.0)
+        scale = (1 if base is None else base) ** 0.5 / settings["kv_channels"] ** power
+    scale = key_size**-0.5 if scale is None else scale
+    if is_latent and settings.get("rope_type") == "rope":  # it has YaRN's factor even without YaRN
+        factor = max(settings.get("rotary_scaling_factor") or 1, 1)
+        scale *= (0.1 * (settings.get("mscale_all_dim") or 0) * log(factor) + 1) ** 2
+    return None if isclose(scale, key_size**-0.5) else scale
+
+
+def _multipliers(settings: Settings) -> dict[str, Any]:
+    if not settings.get("use_mup"):
+        return {}
+    output, width = settings.get("mup_output_mult", 1.0), settings["hidden_size"]
+    return {
+        "mup_embedding_mult": settings.get("mup_embedding_mult", 1.0),
+        "mup_output_mult": (settings.get("mup_base_hidden_size") or width) / width if output == 1 else output,
+    }
+
+
+def _mlp(settings: Settings) -> dict[str, Any]:
+    activation, soft_bound = _activation(settings), settings.get("activation_func_tanh_clamp_scale")
+    fields = {"activation": activation, "activation_func_tanh_clamp_scale": soft_bound}
+    if not settings["gated_linear_unit"]:
+        return fields
+    bound, offset = settings.get("activation_func_clamp_value"), settings.get("glu_linear_offset") or 0.0
+    is_fused = settings.get("use_transformer_engine_op_fuser") and settings.get("num_experts")
+    if is_fused and activation == "quick_gelu" and (bound is None or offset != 1):
+        obstacle = (
+            "under --use-transformer-engine-op-fuser, experts with --quick-geglu take Transformer Engine's "
+            "own clamp and offset. Pass --activation-func-clamp-value and --glu-linear-offset 1"
+        )
+        raise NotExportableError(f"The model's activation is not known: {obstacle}.", obstacle)
+    fields["glu_linear_offset"] = offset
+    if soft_bound is None:
+        return {**fields, "activation_func_clamp_value": bound}
+    linear = settings.get("activation_func_tanh_clamp_scale_linear")
+    # A soft clamp replaces the gate's activation, whichever that was.
+    return {**fields, "activation": "silu", "activation_func_tanh_clamp_scale_linear": linear}
 
 
 def _activation(settings: Settings) -> str:
@@ -65,10 +125,10 @@ def _activation(settings: Settings) -> str:
 
 def _rotary(settings: Settings) -> dict[str, Any]:
     kind, layers = settings["position_embedding_type"], range(settings["num_layers"])
-    if kind not in ("rope", "yarn", "none"):
+    if kind not in ("rope", "yarn", "none", "relative"):
         return {}
     fields = {"position_embedding_type": "rope", "rotary_base": settings.get("rotary_base", 10000)}
-    if kind == "none":
+    if kind in ("none", "relative"):  # only T5 builds relative positions
         return {**fields, "no_rope_layers": tuple(layers)}
     pattern = settings.get("no_rope_freq") or [0] * len(layers)
     if isinstance(pattern, int):
@@ -108,11 +168,11 @@ def _latent(settings: Settings) -> dict[str, Any]:
         "no_query_norm": bool(settings.get("dirgeo_no_query_norm")),
         "kv_channels": settings["v_head_dim"],
         "qkv_bias": False,
-        "latent_norm_epsilon": settings["layernorm_epsilon"],
+        "latent_norm_epsilon": settings["layernorm_epsilon"] if settings.get("qk_layernorm") else None,
         "rotary_base": settings.get("rotary_base", 10000),
         "rotary_interleaved": True,
     }
-    if settings["position_embedding_type"] == "none":
+    if settings["position_embedding_type"] in ("none", "relative"):
         fields["position_embedding_type"] = "rope"
     is_scaled = (settings.get("rotary_scaling_factor") or 1) != 1
     if settings.get("rope_type") != "rope":
@@ -125,9 +185,6 @@ def _latent(settings: Settings) -> dict[str, Any]:
             )
         stated["original_max_position_embeddings"] = settings.get("original_max_position_embeddings")
         return {**fields, "yarn": _yarn(settings, stated)}
-    if is_scaled and settings.get("mscale_all_dim"):
-        obstacle = "no Hugging Face family has --mscale-all-dim with --rope-type rope"
-        raise NotExportableError(f"The model scales its logits as YaRN does, and {obstacle}.", obstacle)
     return {**fields, "rotary_percent": min(settings["rotary_percent"], 1.0)}
 
 
@@ -158,6 +215,7 @@ def _experts(settings: Settings) -> dict[str, Any]:
         "moe_ffn_hidden_size": settings.get("moe_ffn_hidden_size") or settings["ffn_hidden_size"],
         "moe_shared_expert_intermediate_size": shared,
         "moe_shared_expert_gate": bool(shared and settings.get("moe_shared_expert_gate")),
+        "moe_apply_probs_on_input": bool(settings.get("moe_apply_probs_on_input")),
         **_router(settings),
     }
 
@@ -165,6 +223,11 @@ def _experts(settings: Settings) -> dict[str, Any]:
 def _router(settings: Settings) -> dict[str, Any]:
     score, topk = settings.get("moe_router_score_function", "softmax"), settings["moe_router_topk"]
     scale = settings.get("moe_router_topk_scaling_factor")
+    balancing = settings.get("moe_router_load_balancing_type")
+    # Megatron's parser gives a list, and its model config has the one entry of a list by itself.
+    balancing = balancing[0] if isinstance(balancing, list) and len(balancing) == 1 else balancing
+    if balancing == "sinkhorn":
+        return _sinkhorn_at_inference(settings)
     fields = {
         "moe_router_topk": topk,
         "moe_router_score_function": score,
@@ -172,8 +235,23 @@ def _router(settings: Settings) -> dict[str, Any]:
         "moe_router_topk_scaling_factor": scale if scale and scale != 1 else None,
         "moe_router_enable_expert_bias": bool(settings.get("moe_router_enable_expert_bias")),
     }
+    if balancing == "quantile_balancing":
+        scope = settings.get("moe_router_quantile_balancing_estimation_scope", "micro_batch")
+        fields["moe_router_quantile_scope"] = scope
     groups, chosen = settings.get("moe_router_num_groups"), settings.get("moe_router_group_topk")
     if chosen and chosen != groups:
         fields |= {"moe_router_num_groups": groups, "moe_router_group_topk": chosen}
         fields["moe_experts_in_group_score"] = topk // chosen
     return fields
+
+
+def _sinkhorn_at_inference(settings: Settings) -> dict[str, Any]:
+    """Sinkhorn balances only in training. Outside it, it is a plain router that ignores the others' flags."""
+    if settings.get("moe_router_enable_expert_bias"):
+        obstacle = "Sinkhorn routing ignores the bias of --moe-router-enable-expert-bias. Drop that flag"
+        raise NotExportableError(
+            f"The model has a tensor that an export has no place for: {obstacle}.", obstacle
+        )
+    topk = settings["moe_router_topk"]
+    score = "sigmoid" if topk == 1 else "softmax"
+    return {"moe_router_topk": topk, "moe_router_score_function": score, "moe_router_pre_softmax": topk > 1}

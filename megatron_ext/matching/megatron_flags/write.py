@@ -20,12 +20,15 @@ _SAME_NAME = (
     *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups"),
     *("kv_channels", "max_position_embeddings", "position_embedding_type", "normalization"),
     *("layernorm_epsilon", "qk_layernorm", "attention_dropout", "hidden_dropout", "vocab_size"),
-    "layernorm_zero_centered_gamma",
+    *("layernorm_zero_centered_gamma", "qk_l2_norm", "attn_logit_softcapping", "attention_output_gate"),
+    *("activation_func_clamp_value", "activation_func_tanh_clamp_scale"),
+    "activation_func_tanh_clamp_scale_linear",
 )
 _OF_EXPERTS = (
     *("num_experts", "moe_ffn_hidden_size", "moe_shared_expert_intermediate_size", "moe_shared_expert_gate"),
     *("moe_router_topk", "moe_router_score_function", "moe_router_pre_softmax", "moe_router_num_groups"),
     *("moe_router_group_topk", "moe_router_topk_scaling_factor", "moe_router_enable_expert_bias"),
+    "moe_apply_probs_on_input",
 )
 _OF_LATENTS = ("multi_latent_attention", "q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim")
 _SEVERAL_WORDS = ("moe_aux_loss_coeff", "moe_router_load_balancing_type")
@@ -33,6 +36,8 @@ _SEVERAL_WORDS = ("moe_aux_loss_coeff", "moe_router_load_balancing_type")
 _OFF_FLAGS = {
     "add_bias_linear": "--disable-bias-linear",
     "bias_gelu_fusion": "--no-bias-gelu-fusion",
+    "bias_swiglu_fusion": "--no-bias-swiglu-fusion",
+    "apply_rope_fusion": "--no-rope-fusion",
     "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
 }
 
@@ -40,10 +45,11 @@ _OFF_FLAGS = {
 def as_megatron_has_it(model: Architecture) -> Architecture:
     """Return the nearest model that Megatron can build. Its one flag gives a bias to every linear layer."""
     if model.multi_latent_attention:
-        return replace(model, latent_norm_epsilon=model.layernorm_epsilon, rotary_interleaved=True)
+        epsilon = model.layernorm_epsilon if model.qk_layernorm else None
+        return replace(model, latent_norm_epsilon=epsilon, rotary_interleaved=True)
     if not (model.proj_bias or model.mlp_bias):
         return model
-    if model.num_experts:
+    if model.num_experts and not model.mlp_bias:
         refuse("attention_bias", True, "biases that the router and the experts would get too")
     return replace(model, qkv_bias=True, proj_bias=True, mlp_bias=True)
 
@@ -58,9 +64,16 @@ def arguments_for(model: Architecture) -> dict[str, Any]:
         "untie_embeddings_and_output_weights": not model.tied_embeddings,
         "add_bias_linear": model.mlp_bias,
         "add_qkv_bias": model.qkv_bias,
+        "softmax_type": None if model.softmax_type == "vanilla" else model.softmax_type,
+        "glu_linear_offset": model.glu_linear_offset or None,
         **activation,
+        **_mup(model),
     }
-    if model.position_embedding_type == "rope":
+    if model.activation == "silu" and (model.glu_linear_offset or (model.num_experts and model.mlp_bias)):
+        arguments["bias_swiglu_fusion"] = False  # the fused kernel has neither
+    if model.rotary_base is not None:
+        if model.position_embedding_type == "learned_absolute" and not model.multi_latent_attention:
+            refuse("learned_positions", True, "those beside rotary ones only in latent attention")
         arguments["rotary_base"] = _whole("rope_theta", model.rotary_base)
         arguments |= _latent(model) if model.multi_latent_attention else _rotary(model)
     if model.window_size is not None:
@@ -69,6 +82,20 @@ def arguments_for(model: Architecture) -> dict[str, Any]:
     if model.num_experts:
         arguments |= _experts(model)
     return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _mup(model: Architecture) -> dict[str, Any]:
+    """muP's flags are also the only ones for a softmax scale. At its base width, muP changes nothing else."""
+    if model.softmax_scale is None and model.mup_embedding_mult == model.mup_output_mult == 1:
+        return {}
+    key_size = model.qk_head_dim + model.qk_pos_emb_head_dim or model.kv_channels
+    scale = key_size**-0.5 if model.softmax_scale is None else model.softmax_scale
+    return {
+        "use_mup": True,
+        "mup_embedding_mult": model.mup_embedding_mult,
+        "mup_output_mult": model.mup_output_mult,
+        "mup_base_head_dim": float(f"{(scale * model.kv_channels) ** 2:.14g}"),
+    }
 
 
 def _rotary(model: Architecture) -> dict[str, Any]:
@@ -116,6 +143,9 @@ def _latent(model: Architecture) -> dict[str, Any]:
     betas = {
         name: getattr(yarn, name) for name in LATENT_BETAS if getattr(yarn, name) != getattr(plain, name)
     }
+    if model.yarn and model.rotary_percent != 1:
+        refuse("partial_rotary_factor", model.rotary_percent, "YaRN on whole heads")
+    partial = {"rope_type": "rope", "rotary_percent": model.rotary_percent, "apply_rope_fusion": False}
     return {
         **{name: getattr(model, name) for name in _OF_LATENTS},
         **_yarn_scales(yarn),
@@ -124,17 +154,21 @@ def _latent(model: Architecture) -> dict[str, Any]:
         "dirgeo_no_query_norm": model.no_query_norm,
         "rope_type": "yarn",
         "original_max_position_embeddings": yarn.original_max_position_embeddings,
+        **(partial if model.rotary_percent != 1 else {}),
     }
 
 
 def _experts(model: Architecture) -> dict[str, Any]:
     topk, groups = model.moe_router_topk or 0, model.moe_router_group_topk
     if groups and topk // groups != model.moe_experts_in_group_score:
-        refuse("topk_group", groups, "the same choice of groups when it is half of num_experts_per_tok")
+        share = f"num_experts_per_tok divided by it rounds down to {model.moe_experts_in_group_score}"
+        refuse("topk_group", groups, f"the same choice of groups when {share}")
     if topk == 1 and model.moe_router_score_function == "softmax" and not model.moe_router_pre_softmax:
         refuse("num_experts_per_tok", 1, "top-1 routing that keeps the expert's probability")
     return {
         **{name: getattr(model, name) for name in _OF_EXPERTS},
+        "moe_router_load_balancing_type": model.moe_router_quantile_scope and "quantile_balancing",
+        "moe_router_quantile_balancing_estimation_scope": model.moe_router_quantile_scope,
         "moe_layer_freq": _pattern(model.moe_layers, model.num_layers),
         # As the sigmoid families compute it in transformers.
         "moe_router_dtype": "fp32" if model.moe_router_score_function == "sigmoid" else None,

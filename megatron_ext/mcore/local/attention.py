@@ -25,8 +25,9 @@ class TorchAttention(DotProductAttention):
     def __init__(
         self, *args: Any, k_channels: int | None = None, v_channels: int | None = None, **kwargs: Any
     ) -> None:
-        # Latent attention names its two head sizes; the kernels read them from the tensors.
         super().__init__(*args, **kwargs)
+        if v_channels:  # latent attention's, which Megatron's dense attention would take for the keys'
+            self.hidden_size_per_partition = self.num_attention_heads_per_partition * v_channels
         self.projection: Projection | None = None
         self.exclude_self = False
         self.window = window_of(self.config, self.layer_number)

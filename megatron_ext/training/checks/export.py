@@ -41,4 +41,5 @@ def export_forecast(args: Namespace, run: PretrainConfigContainer, edit: Edit, o
         )
     except NotExportableError as error:
         return f"export: NOT POSSIBLE: {error.obstacle}. See docs/reference/families.md."
-    return ", ".join([f"export: as {match.family.name}", *conditions])
+    line = ", ".join([f"export: as {match.family.name}", *conditions])
+    return f"{line}. It will carry its own code: {match.obstacle}." if match.obstacle else line

@@ -1,7 +1,8 @@
 """Stand in, in plain torch, for the CPU kernels that vLLM's CUDA wheel lacks. vLLM loads this as a plugin.
 
 The scheduler, the paged cache, the routers, the model runner and the compiler stay vLLM's own. Attention
-takes sinks only as FlashAttention does: as version 3, or as the one in STAND_IN_FLASH_ATTENTION.
+takes sinks only as FlashAttention does: as version 3, or as the one in STAND_IN_FLASH_ATTENTION. With
+0 there, it takes any, as vLLM's Triton kernel does.
 """
 
 import os
@@ -10,7 +11,7 @@ import torch
 
 
 def flash_attention_version(impl=None):
-    return int(os.environ.get("STAND_IN_FLASH_ATTENTION", "3"))
+    return int(os.environ.get("STAND_IN_FLASH_ATTENTION", "3")) or None
 
 
 def install():
@@ -40,11 +41,10 @@ def store(key, value, key_cache, value_cache, slots, *unused, **also_unused):
 def paged_attention(
     *, query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, **options
 ):
-    assert options["causal"] and options["alibi_slopes"] is None and not options["softcap"]
+    assert options["causal"] and options["alibi_slopes"] is None
     size, window, sinks = key_cache.size(2), options["sliding_window"], options["s_aux"]
-    if sinks is not None and (
-        flash_attention_version() == 2 or sinks.dtype != torch.bfloat16 or len(sinks) > 64
-    ):
+    version = None if sinks is None else flash_attention_version()
+    if version and (version == 2 or sinks.dtype != torch.bfloat16 or len(sinks) > 64):
         raise RuntimeError(f"FlashAttention cannot take {len(sinks)} sinks in {sinks.dtype}")
     for request, length in enumerate(seq_lens.tolist()):
         rows = slice(*query_start_loc[request : request + 2].tolist())
@@ -56,6 +56,8 @@ def paged_attention(
         key, value = (cache.transpose(1, 2)[where].double() for cache in (key_cache, value_cache))
         grouped = query[rows].double().unflatten(1, (key.size(1), -1))
         logits = options["scale"] * torch.einsum("tgrd,sgd->grts", grouped, key)
+        if cap := options["softcap"]:
+            logits = cap * (logits / cap).tanh()
         logits = logits.where(visible[:, needed], -torch.inf)
         sink = torch.full((query.size(1),), -torch.inf) if sinks is None else sinks
         column = sink.double().view(*logits.shape[:2], 1, 1).expand(*logits.shape[:3], 1)
