@@ -21,6 +21,7 @@ from .public_names import PUBLIC
 DOCS = Path(__file__).parents[1] / "docs"
 REFUSED_VALUES = {
     "attention_dropout": " above 0",
+    "experimental_attention_variant": " other than a delta net",
     "attention_backend": " `flash` or `unfused`",
 }
 

@@ -41,6 +41,7 @@ def prepare_megatron() -> None:
             mend_latent_gradients()
             apply_patches(
                 "fixes.layers",
+                "fixes.delta_net",
                 "fixes.optimizers",
                 "fixes.optimizer_groups",
                 "fixes.checkpoints",

@@ -15,6 +15,13 @@ from .record import record_edit
 RECURRENT = ("mamba_layer", "gdn_layer", "gdn2_layer", "kda_layer")
 
 
+def is_recurrent(mixer: object) -> bool:
+    """Whether a layer's mixer, or its spec, is one of those. Megatron keeps them in one package."""
+    kind = get_module(mixer) if isinstance(mixer, ModuleSpec) else mixer
+    bases = (kind if isinstance(kind, type) else type(kind)).__mro__
+    return any(base.__module__.startswith("megatron.core.ssm.") for base in bases)
+
+
 def is_stack(spec: object) -> bool:
     """By its slots, because the class was `MambaStack` before it was `HybridStack`."""
     return isinstance(spec, ModuleSpec) and hasattr(spec.submodules, "attention_layer")

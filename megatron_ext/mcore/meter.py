@@ -18,6 +18,7 @@ from ..geometry.projection import Diagonal
 from ..geometry.torch_attention import torch_kernel
 from ..geometry.torch_passes import self_attention_weight, widen
 from ..run_record import MEASURES
+from ..settings.hybrids import has_other_attention
 from .local.masks import visible_keys, window_of
 from .residual import AddToStream, UpdateWithBias
 
@@ -35,7 +36,7 @@ def why_attention_is_unmeasurable(config: TransformerConfig, packed_tokens: int 
         ),
         "--context-parallel-size": config.context_parallel_size > 1 or config.dynamic_context_parallel,
         "--attn-logit-softcapping": config.attn_logit_softcapping is not None,
-        "--experimental-attention-variant": config.experimental_attention_variant,
+        "--experimental-attention-variant": has_other_attention(config),
         "--fp8-multi-head-attention": config.fp8_multi_head_attention,
     }
     return next((flag for flag, value in flags.items() if value), None)

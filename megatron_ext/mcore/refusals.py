@@ -12,13 +12,19 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from ..errors import DirgeoError, Refusal, refuse_all
 from ..geometry.dispatch import why_not_triton
 from ..geometry.edit import VALUE_EXCLUDE_SELF, VALUE_SITES, Edit
+from ..settings.hybrids import delta_net_layers
 from ..settings.table import ROWS, uses_te_attention, value_name
 
 
 def check_supported(config: TransformerConfig, edit: Edit) -> None:
     if edit.is_for_analysis_only:
         raise DirgeoError("drop-diagonal and chosen heads are for analysis. Use them with `apply_edit`.")
-    edit.layer_indices(config.num_layers)
+    has_no_attention = set(edit.layer_indices(config.num_layers)) <= set(delta_net_layers(vars(config)))
+    if has_no_attention and edit.value_site:
+        raise DirgeoError(
+            f"No layer of this hybrid gets {edit.value_site} from {edit}: they all have a delta net. "
+            "Choose layers that have softmax attention."
+        )
     if config.cuda_graph_impl == "transformer_engine" and not uses_te_attention(config):
         raise DirgeoError(
             "--cuda-graph-impl transformer_engine replays torch's attention with an empty mask, which shows "

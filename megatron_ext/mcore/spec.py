@@ -15,7 +15,7 @@ from ..errors import DirgeoError
 from ..geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, VALUE_EXCLUDE_SELF, Edit
 from ..geometry.projection import Projection
 from .attention import editable_attention
-from .hybrid import edited_stack, is_stack
+from .hybrid import edited_stack, is_recurrent, is_stack
 from .mixins import is_subclass, mixed
 from .qkv.attention import can_fuse, with_fused_qkv
 from .qkv.paths import FUSED, MEGATRON_FUSED, PLAIN
@@ -31,7 +31,7 @@ def add_edit[Spec: ModuleSpec | TransformerBlockSubmodules](
 
     The layers gain no parameters and keep their checkpoint keys. They refuse, when they are built, any
     setting under which the edit would be skipped or wrong. Multi-token prediction layers stay unedited, and
-    so do a hybrid's Mamba layers.
+    so do a hybrid stack's recurrent layers. A GPT's delta-net layers get only the residual sites.
 
     With `fused_qkv`, a layer on Transformer Engine splits, normalises and rotates q, k and v in one pass,
     which saves much of what a value edit costs. A layer that cannot do so keeps Megatron's path; its
@@ -86,11 +86,13 @@ class EditedLayer(TransformerLayer):
         fused_qkv: bool = False,
         **kwargs: Any,
     ) -> None:
-        has_attention = not (in_hybrid and submodules.self_attention is IdentityOp)
+        mixer = submodules.self_attention
+        has_mixer = not (in_hybrid and mixer is IdentityOp)
+        has_attention = has_mixer and not is_recurrent(mixer)
         has_mlp = not (in_hybrid and submodules.mlp is IdentityOp)
-        fused_qkv = fused_qkv and can_fuse(submodules.self_attention, config)
+        fused_qkv = fused_qkv and can_fuse(mixer, config)
         if has_attention:
-            attention = editable_attention(submodules.self_attention, edit)
+            attention = editable_attention(mixer, edit)
             submodules = replace(
                 submodules, self_attention=with_fused_qkv(attention) if fused_qkv else attention
             )
@@ -107,7 +109,8 @@ class EditedLayer(TransformerLayer):
             record_edit(self, edit, self.layer_number - 1)
         if self.layer_number - 1 not in edit.layer_indices(config.num_layers):
             return
-        sites = tuple(site for site in edit.sites if (has_mlp if site == RESIDUAL_MLP else has_attention))
+        has_place = {RESIDUAL_ATTN: has_mixer, RESIDUAL_MLP: has_mlp}
+        sites = tuple(site for site in edit.sites if has_place.get(site, has_attention))
         self.edited_sites = sites
         if edit.value_site in sites:
             group = self.tp_group if self.tp_group is not None and self.tp_group.size() > 1 else None

@@ -5,9 +5,11 @@ A test fails when Megatron has a setting that is not here. `lr_{decay_iters deca
 """
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from ..geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP
+from .hybrids import has_other_attention
 from .setting import EXCLUDE_SELF, RESIDUAL, VALUE, Conflict, Effect, Setting
 
 SHAPE, FUNCTION, TRAINING, EXECUTION, BOOKKEEPING = Effect
@@ -95,11 +97,12 @@ ROWS = (
     *rows(FUNCTION, "moe_router_load_balancing_type", off=_LOSSES_ONLY, needs="num_experts"),
     # What cannot be exported
     *rows(SHAPE, """
-        hybrid_layer_pattern hybrid_override_pattern is_hybrid_model heterogeneous_layers_config_path
+        is_hybrid_model heterogeneous_layers_config_path
         heterogeneous_layers_config_encoded_json heterogeneous_block_specs
         wide_residual_num_streams""", exportable=False),
     *rows(FUNCTION, "spec transformer_layer_spec yaml_cfg transformations restore_modelopt_state",
         exportable=False),
+    *rows(SHAPE, "hybrid_layer_pattern hybrid_override_pattern", exportable=False, zero_stages=()),
     *rows(FUNCTION, "_builder_", exportable=False, off=(None, _GPT_BUILDER)),
     *rows(SHAPE, "moe_latent_size moe_num_hash_layers", **_MOE_ONLY),
     *rows(FUNCTION, """
@@ -114,15 +117,17 @@ ROWS = (
         dsa_indexer_{head_dim k_norm_epsilon k_norm_fp32 kpool kpool_always_select_tail kpool_use_quantization
         loss_coeff mode n_heads qk_proj_use_quantization rope_interleaved rotate_activation scoring_relu
         skip_topk_offset topk topk_freq use_sparse_loss weights_proj_output_dtype
-        weights_proj_use_quantization} dsa_kernel_backend dsa_reset_indexer_on_load gdn_conv_pad_alignment
-        gdn_gated_output_norm_fusion gdn_kernel_backend gdn_pre_gated_delta_rule_fusion gdp_cutedsl_kernel
-        gdp_g_clamp_value gdp_num_chunk_states_to_recompute gdp_num_householder linear_{attention_freq
-        conv_kernel_dim cp_layout cp_mode key_head_dim num_key_heads num_value_heads
-        value_head_dim}""", needs="experimental_attention_variant"),
+        weights_proj_use_quantization} dsa_kernel_backend dsa_reset_indexer_on_load"""),
+    *rows(SHAPE, "linear_{attention_freq conv_kernel_dim}"),
+    *rows(FUNCTION, "linear_{key_head_dim num_key_heads num_value_heads value_head_dim}"),
+    *rows(EXECUTION, """
+        gdn_{conv_pad_alignment gated_output_norm_fusion kernel_backend pre_gated_delta_rule_fusion}
+        linear_cp_layout linear_cp_mode"""),
     *rows(FUNCTION, """
         mamba_{head_dim inference_conv_states_dtype inference_ssm_states_dtype kernel_backend num_groups
         num_heads replay_buffer_len replay_ssm state_dim
-        training_ssm_states_dtype}""", needs="is_hybrid_model"),
+        training_ssm_states_dtype} gdp_{cutedsl_kernel g_clamp_value num_chunk_states_to_recompute
+        num_householder}""", needs="hybrid_layer_pattern"),
     *rows(FUNCTION, """
         mhc_{fused_backend init_gating_factor keep_mappings_in_fp32 learned_output_contract
         norm_eps_inside_sqrt num_residual_streams recompute_attn_cuda_graph_split recompute_layer_num
@@ -141,7 +146,9 @@ ROWS = (
         activation_func_tanh_clamp_scale_linear mrope_section relative_attention_max_distance
         relative_attention_num_buckets"""),
     # What some site of the edit cannot run under
-    *rows(FUNCTION, "experimental_attention_variant", _NO_CORE_ATTENTION, exportable=False, zero_stages=()),
+    *rows(FUNCTION, "experimental_attention_variant",
+        replace(_NO_CORE_ATTENTION, shown="{flag} {value}", when=has_other_attention),
+        exportable=False, zero_stages=()),
     *rows(EXECUTION, "flash_decode cache_mla_latents", _NO_CORE_ATTENTION),
     *rows(EXECUTION, "use_kitchen_attention", Conflict(VALUE, "it replaces core attention")),
     *rows(EXECUTION, "fp8_multi_head_attention use_fused_mla_q_uproj use_fused_mla_kv_rope_quant",

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .hybrids import MAMBA, layer_pattern
 from .setting import flag_of
 from .table import SETTINGS
 
@@ -60,7 +61,13 @@ UNUSED = (
         relative_attention_* vision_pretraining_type""",
         "for BERT, T5 or vision, and this script trains a GPT",
     ),
-    Unused("mamba_*", "for a HybridModel, and this script trains a GPT"),
+    Unused("mamba_*", "only read with M in --hybrid-layer-pattern", lambda a: MAMBA in str(layer_pattern(a))),
+    Unused("linear_attention_freq", "only read with --experimental-attention-variant gdn",
+        lambda a: a.get("experimental_attention_variant")),
+    Unused("linear_* gdn_*", "only read in a model with recurrent layers",
+        lambda a: a.get("experimental_attention_variant") or layer_pattern(a)),
+    Unused("dsa_* csa_*", "only read with --experimental-attention-variant",
+        lambda a: a.get("experimental_attention_variant") or layer_pattern(a)),
     Unused("inprocess_max_iterations inprocess_progress_watchdog_interval", "Megatron never reads it"),
     Unused("num_query_groups", "only read with --group-query-attention",
         lambda a: a["group_query_attention"] or a["num_query_groups"] == a["num_attention_heads"]),
@@ -111,10 +118,6 @@ UNUSED = (
 
 REFUSED = {
     "yaml_cfg": "It replaces all other flags, the edit included. Pass the settings as flags",
-    **dict.fromkeys(
-        ("hybrid_layer_pattern", "hybrid_override_pattern"),
-        "This script trains a GPT. In a script that trains a HybridModel, call add_edit on its stack spec",
-    ),
     "init_method_xavier_uniform": "Megatron fails on it. Use --init-method-std",
     "adlr_autoresume": "It is for NVIDIA's own cluster, and elsewhere ends the run at once. Drop it",
     "lazy_mpu_init": "It is for a program that makes the process groups itself. Drop it",

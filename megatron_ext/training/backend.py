@@ -13,6 +13,7 @@ from megatron.core.transformer.enums import AttnBackend
 
 from ..geometry.edit import VALUE_EXCLUDE_SELF, Edit
 from ..precision import TF32_VARIABLE, turn_tf32_off, uses_tf32
+from ..settings.hybrids import has_delta_net, layer_pattern
 from .checks.backend_flags import Backend, check_backend
 
 type Picks = dict[str, tuple[str, Any]]
@@ -77,6 +78,10 @@ def _for_the_machine(args: Namespace, gpu: bool) -> Picks:
         picks["no --log-memory-to-tensorboard"] = "log_memory_to_tensorboard", False
         picks["no --log-device-memory-used"] = "log_device_memory_used", False
         picks["no --record-memory-history"] = "record_memory_history", False
+        if has_delta_net(vars(args)):
+            picks["--gdn-kernel-backend torch"] = "gdn_kernel_backend", "torch"
+            picks["no --gdn-pre-gated-delta-rule-fusion"] = "gdn_pre_gated_delta_rule_fusion", False
+            picks["no --gdn-gated-output-norm-fusion"] = "gdn_gated_output_norm_fusion", False
         if not args.use_pytorch_profiler:
             picks["no --profile (Nsight needs a GPU; --use-pytorch-profiler does not)"] = "profile", False
     if not find_spec("fused_weight_gradient_mlp_cuda"):
@@ -106,7 +111,7 @@ def _for_the_backend(args: Namespace, backend: Backend, edit: Edit) -> Picks:
         picks["no --tp-comm-overlap"] = "tp_comm_overlap", False
         picks["no --use-te-activation-func"] = "use_te_activation_func", False
         picks["no --use-transformer-engine-op-fuser"] = "use_transformer_engine_op_fuser", False
-    elif args.num_experts and args.moe_grouped_gemm and args.add_bias_linear:
+    elif args.num_experts and (args.moe_grouped_gemm or layer_pattern(vars(args))) and args.add_bias_linear:
         # Grouped experts refuse this default when they have biases.
         picks["--no-bias-dropout-fusion"] = "bias_dropout_fusion", False
     if backend.te_attention and (edit.value_site, args.attention_backend) == (

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from megatron.core.config import set_experimental_flag
+from megatron.core.models.hybrid.hybrid_layer_allocation import Symbols
 from megatron.training.argument_utils import (
-    gpt_config_from_args,
     gpt_data_config_from_args,
     pretrain_cfg_container_from_args,
 )
@@ -21,14 +21,16 @@ from ..errors import DirgeoError, listed, refuse_all
 from ..geometry.edit import Edit
 from ..geometry.ramp import Ramp
 from ..mcore.refusals import check_supported
+from ..settings.hybrids import decoder_symbols, layer_pattern
 from ..settings.setting import latent_betas
 from .backend import local_attention_allowed, pick_backend
 from .checks.data import check_data
 from .checks.export import export_forecast
+from .checks.hybrids import reach_of_edit
 from .checks.saving import check_model_can_be_saved, check_outputs, check_saving
 from .command_line import CommandLine, read_command_line
 from .megatron_errors import as_users_mistake
-from .model import NO_QUERY_NORM, put_edit, put_metadata
+from .model import NO_QUERY_NORM, model_config, put_edit, put_metadata
 from .qkv_path import choose_qkv_path
 from .resume.compatibility import check_checkpoint_fits, keep_saved_vocabulary, layout_note
 from .resume.data_order import ORDER_KEY
@@ -82,6 +84,7 @@ def _plan(line: CommandLine) -> RunPlan:
         start, plan = _find_start_and_edit(args)
         notes = [*line.notes, *(start_notes(start, args) if start else ()), *plan.notes]
         engine = _complete_arguments(line, plan.edit, notes)
+        notes += reach_of_edit(args, plan.edit)
         config = _build_config(args, start, plan)
         notes += choose_qkv_path(args, config, engine)
     changes = Changes.between(start.arguments if start else None, args, line.actions, line.changed)
@@ -114,6 +117,7 @@ def _find_start_and_edit(args: Namespace) -> tuple[Start | None, EditPlan]:
 def _complete_arguments(line: CommandLine, edit: Edit, notes: list[str]) -> dict[str, Any] | None:
     """Pick the backend, let Megatron derive the rest, and register the arguments. Return the engine's."""
     args = line.args
+    notes += _follow_layer_pattern(args)
     vars(args).update(latent_betas(vars(args)))
     notes += pick_backend(args, edit)
     with local_attention_allowed(args):
@@ -128,9 +132,20 @@ def _complete_arguments(line: CommandLine, edit: Edit, notes: list[str]) -> dict
     return engine
 
 
+def _follow_layer_pattern(args: Namespace) -> list[str]:
+    """Derive what Megatron does from a hybrid's pattern, but before our checks read it."""
+    if not (pattern := layer_pattern(vars(args))):
+        return []
+    given, args.num_layers = args.num_layers, len(decoder_symbols(vars(args)))
+    args.multi_latent_attention |= any(symbol in pattern for symbol in Symbols.MLA_ATTENTION)
+    if given in (None, args.num_layers):
+        return []
+    return [f"--num-layers has no effect: --hybrid-layer-pattern has {args.num_layers} layers"]
+
+
 def _build_config(args: Namespace, start: Start | None, plan: EditPlan) -> PretrainConfigContainer:
     """Make Megatron's config, with the edit and the records that every checkpoint will save."""
-    model = gpt_config_from_args(args)
+    model = model_config(args)
     check_supported(model.transformer, plan.edit)
     if args.save or start:
         check_model_can_be_saved(model)

@@ -34,6 +34,7 @@ NEEDED = {
     "pickle_tensors_as_zip": (2, ("--fp16 --initial-loss-scale 1024",), "Unpickl"),
     "allow_token_prediction_without_te": (1, (MODELS["MTP"],), "isinstance"),
     "allow_latent_attention_without_te": (1, (MODELS["latent"],), "TypeError: isinstance"),
+    "allow_delta_net_without_fla": (1, (MODELS["delta net"],), "FLA is not installed"),
     "extend_torch_norms": (2, (SP,), "sequence parallel"),
     "create_sgd_state": (1, ("--optimizer sgd",), "init_state_fn"),
     "create_adamw_state": (1, (DISTRIBUTED,), r"len\(steps\) == 1"),

@@ -18,6 +18,10 @@ SELECTIVE_RECOMPUTE = "--recompute-granularity selective"
 # The edit with the most to get wrong: a collective each way, the diagonal, and both residual sites.
 EVERYTHING = "--dirgeo-site value-exclude-self residual-attn residual-mlp --dirgeo-scope joint"
 
+DELTA_NET_SIZES = (
+    "--swiglu --normalization RMSNorm --disable-bias-linear --linear-key-head-dim 8 "
+    "--linear-value-head-dim 6 --linear-num-key-heads 2 --linear-num-value-heads 4"
+)
 MODELS = {
     "GPT": "",
     "Llama": "--swiglu --normalization RMSNorm --disable-bias-linear --untie-embeddings-and-output-weights "
@@ -29,6 +33,9 @@ MODELS = {
     "GPT-2": "--num-query-groups 4 --position-embedding-type learned_absolute",
     "latent": "--multi-latent-attention --num-query-groups 4 --q-lora-rank 16 --kv-lora-rank 16 "
     "--qk-head-dim 8 --qk-pos-emb-head-dim 8 --v-head-dim 8 --rope-type rope --no-rope-fusion",
+    "delta net": f"{DELTA_NET_SIZES} --num-layers 4 --experimental-attention-variant gdn "
+    "--linear-attention-freq 2",
+    "pattern": f"{DELTA_NET_SIZES} --num-layers 8 --hybrid-layer-pattern G-*-G-*-",
     "MTP": "--mtp-num-layers 1",
     "untied MTP": "--mtp-num-layers 1 --untie-embeddings-and-output-weights",
 }

@@ -33,7 +33,7 @@ def test_a_translation_trains_what_the_modern_flags_do_and_says_so(train):
 
 def test_one_message_has_every_flag_with_its_remedy(train):
     flags = "--train-tokens 5 --data-impl lazy --num-layer 2 --lr fast --lr-decay-style saw --exit-signal 99"
-    lines = train.refusal(EDIT, flags, "--hybrid-layer-pattern '*-' --deepspeed").splitlines()
+    lines = train.refusal(EDIT, flags, "--lazy-mpu-init --deepspeed").splitlines()
     assert len(lines) == 8
     remedies = (
         "--train-samples",
@@ -42,7 +42,7 @@ def test_one_message_has_every_flag_with_its_remedy(train):
         "--help",
         "cosine",
         "SIGTERM",
-        "add_edit",
+        "process groups",
     )
     for line, remedy in zip(lines, (*remedies, "--deepspeed_config"), strict=True):
         assert remedy in line

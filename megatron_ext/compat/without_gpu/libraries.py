@@ -17,9 +17,9 @@ def hide_gpu_libraries() -> None:
 
     Upstream: Megatron takes its optimizer, norms and weight gradients from Transformer Engine or Apex
     whenever they import, as they do in NVIDIA's container on a login node. Their kernels then fail on CPU
-    tensors.
+    tensors. So do those of flash-linear-attention and mamba-ssm, in a hybrid.
     """
-    for name in ("transformer_engine", "apex", "fused_weight_gradient_mlp_cuda"):
+    for name in ("transformer_engine", "apex", "fused_weight_gradient_mlp_cuda", "fla", "mamba_ssm"):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]  # None makes the import raise
 
 

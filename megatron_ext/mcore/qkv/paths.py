@@ -9,6 +9,7 @@ from megatron.core.models.common.embeddings import yarn_rotary_pos_embedding as 
 from megatron.core.transformer.transformer_config import TransformerConfig
 from packaging.version import Version
 
+from ...settings.hybrids import has_other_attention
 from ...settings.table import uses_te_attention
 
 FUSED = "fused"
@@ -47,7 +48,7 @@ def obstacle(config: TransformerConfig, path: str) -> str | None:
         "FP8 attention": config.fp8_dot_product_attention or config.fp8_multi_head_attention,
         "activation offloading": config.fine_grained_activation_offloading or config.cpu_offloading,
         "the contiguous layout of context parallelism": config.attention_cp_layout == "contiguous",
-        "--experimental-attention-variant": config.experimental_attention_variant,
+        "--experimental-attention-variant": has_other_attention(config),
         "--transformer-impl inference_optimized": config.transformer_impl != "transformer_engine",
         "Kitchen": config.use_kitchen,
         "--batch-invariant-mode": config.batch_invariant_mode,

@@ -13,8 +13,10 @@ from megatron.core.transformer.utils import is_layer_window_attention
 from megatron.core.utils import is_te_min_version
 
 from ...errors import Refusal, refuse_all
+from ...settings.hybrids import has_other_attention, layer_pattern
 from ...settings.table import uses_cuda_graphs
 from ..step.documents import context_ranks, pads_documents
+from .hybrids import hybrid_rules
 
 DOCUMENTS = "--dataloader-inter-document-masking"
 CONTEXT = "--context-parallel-size"
@@ -32,7 +34,8 @@ class Backend(NamedTuple):
 def check_backend(args: Namespace, backend: Backend) -> None:
     attention = _te_attention_rules(args) if backend.te_attention else _torch_attention_rules(args)
     for_layers = *_te_only_features(args, backend), *_mlp_rules(args, backend), *_latent_rules(args)
-    refuse_all([*for_layers, *_mask_rules(args, backend), *attention])
+    for_hybrids = hybrid_rules(args, backend.te_layers, _packing_flag(args))
+    refuse_all([*for_layers, *for_hybrids, *_mask_rules(args, backend), *attention])
 
 
 def _te_only_features(args: Namespace, backend: Backend) -> Iterator[Refusal]:
@@ -100,7 +103,7 @@ def _latent_rules(args: Namespace) -> Iterator[Refusal]:
     yield Refusal(
         args.multi_latent_attention
         and args.attention_latent_norm_epsilon not in (None, args.layernorm_epsilon)
-        and not args.experimental_attention_variant,
+        and not has_other_attention(args),
         "Megatron ignores --attention-latent-norm-epsilon in plain latent attention",
         "Drop the flag: --norm-epsilon sets the epsilon of every norm",
     )
@@ -140,7 +143,7 @@ def _mask_rules(args: Namespace, backend: Backend) -> Iterator[Refusal]:
         getattr(args, name)
         for name in ("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank")
     )
-    has_middle_stages |= str(args.pipeline_model_parallel_layout).count("|") > 1
+    has_middle_stages |= str(args.pipeline_model_parallel_layout or layer_pattern(vars(args))).count("|") > 1
     ignored = {
         "by Transformer Engine's attention": backend.te_attention,
         "by the middle stages of a pipeline": has_middle_stages,
@@ -237,7 +240,7 @@ def _exchange_rules(args: Namespace, kind: str, layer_number: int) -> Iterator[R
         "Choose p2p, a2a, all_gather or a2a+p2p",
     )
     yield Refusal(
-        args.attention_cp_layout == "contiguous" and not args.experimental_attention_variant,
+        args.attention_cp_layout == "contiguous" and not has_other_attention(args),
         "Megatron's GPT model has no --attention-cp-layout contiguous",
         "Drop the flag",
     )

@@ -62,6 +62,13 @@ def _layout(settings: dict[str, Any], experts: int | None) -> str:
 def _refusals(start: Start, saved: dict[str, Any], args: Namespace) -> Iterator[Refusal]:
     model, optimizer, checkpoint = saved["model"]["transformer"], saved["optimizer"], saved["checkpoint"]
     folder, backend, form = start.folder, model["transformer_impl"], checkpoint["ckpt_format"]
+    # Megatron would spread a GPT's layers over the pattern, and the edit's `layers` would then mean others.
+    pattern = saved["model"].get("hybrid_layer_pattern")
+    yield Refusal(
+        bool(pattern) != bool(args.hybrid_layer_pattern),
+        f"{folder} is from a run {'with' if pattern else 'without'} --hybrid-layer-pattern",
+        f"Pass --hybrid-layer-pattern '{pattern}'" if pattern else "Drop the flag",
+    )
     moves = backend != args.transformer_impl
     both = f"{folder} is from --transformer-impl {backend}, and this run uses {args.transformer_impl}"
     # The backends name their norms differently, and Megatron would leave them at their initial values.

@@ -1,0 +1,144 @@
+"""Refuse what a model with recurrent layers, or a `HybridModel`, would ignore or fail on.
+
+Also say in which of its layers the edit acts.
+"""
+
+from argparse import Namespace
+from collections.abc import Iterator
+
+import torch
+from megatron.core.ssm import mamba_mixer
+from megatron.core.ssm.gated_delta_net import HAVE_FLA, HAVE_FLA_GDN2, HAVE_FLA_KDA
+
+from ...errors import Refusal, refuse_all
+from ...geometry.edit import RESIDUAL_MLP, VALUE_SITES, Edit
+from ...settings import hybrids
+from ...settings.hybrids import ATTENTION, DELTA_NET, EXPERTS, KIMI_DELTA, LATENT, MAMBA, MLP, RECURRENT
+from ...settings.table import uses_cuda_graphs
+
+PATTERN = "--hybrid-layer-pattern"
+_LOCAL_SYMBOLS = f"{ATTENTION}{DELTA_NET}{MLP}{EXPERTS}|"
+_INSTALL_FLA = "Run `pip install 'flash-linear-attention[cuda]'`"
+
+
+def hybrid_rules(args: Namespace, te_layers: bool, packing: str | None) -> Iterator[Refusal]:
+    """`packing` is the flag that packs documents, if any."""
+    yield Refusal(
+        args.reset_attention_mask and not packing and hybrids.has_recurrent_layers(vars(args)),
+        "Recurrent layers ignore --reset-attention-mask, so tokens would see other documents",
+        "Drop the flag",
+    )
+    if hybrids.has_delta_net(vars(args)):
+        yield from _delta_net_rules(args, packing)
+    if pattern := hybrids.layer_pattern(vars(args)):
+        yield from _symbol_rules(args, pattern, te_layers, packing)
+        yield from _pattern_rules(args)
+    else:
+        variant = args.experimental_attention_variant
+        yield Refusal(
+            hybrids.has_other_attention(args) and not (te_layers or args.spec),
+            f"--experimental-attention-variant {variant} needs Transformer Engine's layers",
+            "Drop the flag, or run in NVIDIA's container",
+        )
+
+
+def _delta_net_rules(args: Namespace, packing: str | None) -> Iterator[Refusal]:
+    on_gpu, kernel = torch.cuda.is_available(), args.gdn_kernel_backend
+    has_kernels = HAVE_FLA_GDN2 if args.experimental_attention_variant == "gdn2" else HAVE_FLA
+    yield Refusal(
+        on_gpu and kernel == "fla" and not has_kernels,
+        "The delta net's kernels are not installed",
+        f"{_INSTALL_FLA}, or pass --gdn-kernel-backend torch, which is slow",
+    )
+    yield Refusal(
+        packing and (kernel == "torch" or args.deterministic_mode or not HAVE_FLA),
+        f"The delta net in plain torch cannot keep the documents of {packing} apart",
+        "Drop the flag, or use flash-linear-attention on a GPU without --deterministic-mode",
+    )
+    yield Refusal(
+        not (args.swiglu or args.deterministic_mode),
+        "The delta net takes its activation from the MLP, and its convolution has only SiLU",
+        "Pass --swiglu",
+    )
+
+
+def _symbol_rules(args: Namespace, pattern: str, te_layers: bool, packing: str | None) -> Iterator[Refusal]:
+    others = sorted(set(pattern) - set(_LOCAL_SYMBOLS))
+    yield Refusal(
+        others and not (te_layers or args.spec),
+        f"In {PATTERN}, only {' '.join(_LOCAL_SYMBOLS)} run without Transformer Engine's layers, "
+        f"and this has {' '.join(others)}",
+        "Change the pattern, or run in NVIDIA's container",
+    )
+    yield Refusal(
+        MAMBA in pattern and not args.spec and not mamba_mixer.HAVE_MAMBA_SSM,
+        f"{MAMBA} in {PATTERN} needs a GPU and mamba-ssm",
+        f"Install mamba-ssm and causal-conv1d, or use {DELTA_NET}, which also runs in plain torch",
+    )
+    yield Refusal(
+        KIMI_DELTA in pattern and not HAVE_FLA_KDA,
+        f"{KIMI_DELTA} in {PATTERN} needs a GPU and flash-linear-attention",
+        f"{_INSTALL_FLA}, or use {DELTA_NET}",
+    )
+    yield Refusal(
+        packing and (MAMBA in pattern or KIMI_DELTA in pattern),
+        f"{packing} is untested with {MAMBA} and {KIMI_DELTA}, whose state must not cross documents",
+        "Drop the flag",
+    )
+    yield Refusal(
+        (EXPERTS in pattern) != bool(args.num_experts),
+        f"{EXPERTS} in {PATTERN} and --num-experts need each other",
+        "Give both or neither",
+    )
+    yield Refusal(
+        ATTENTION in pattern and args.multi_latent_attention,
+        f"Beside latent attention, Megatron gives the {ATTENTION} layers of {PATTERN} no rotary positions",
+        f"Use {LATENT} for every attention layer, or drop --multi-latent-attention and use {ATTENTION}",
+    )
+
+
+def _pattern_rules(args: Namespace) -> Iterator[Refusal]:
+    ignored = {
+        "--use-rope-scaling": args.use_rope_scaling,
+        "--rotary-interleaved": args.rotary_interleaved,  # in its angles, but not where it applies them
+        "--position-embedding-type mrope": args.position_embedding_type == "mrope",
+        "--moe-layer-freq": args.moe_layer_freq != 1,
+        "--heterogeneous-layers-config-path": args.heterogeneous_layers_config_path,
+        "--dirgeo-no-query-norm": args.dirgeo_no_query_norm,
+    }
+    untested = {
+        "--cuda-graph-impl": uses_cuda_graphs(args),
+        "--overlap-moe-expert-parallel-comm": args.overlap_moe_expert_parallel_comm,
+        "--dynamic-context-parallel": args.dynamic_context_parallel,
+        "--linear-cp-layout contiguous": args.linear_cp_layout != "zigzag",
+        "--attention-cp-layout contiguous": args.attention_cp_layout != "zigzag",
+    }
+    for flags, fault in ((ignored, "is ignored by the model of"), (untested, "is not supported with")):
+        yield from (
+            Refusal(used, f"{flag} {fault} {PATTERN}", "Drop the flag") for flag, used in flags.items()
+        )
+
+
+def reach_of_edit(args: Namespace, edit: Edit) -> list[str]:
+    """Say where each site acts, and refuse one that acts nowhere. A pipeline stage alone could not tell."""
+    symbols, delta_nets = hybrids.decoder_symbols(vars(args)), hybrids.delta_net_layers(vars(args))
+    if edit.is_none or not (symbols or delta_nets):
+        return []
+
+    def acts(site: str, layer: int) -> bool:
+        if not symbols:
+            return site not in VALUE_SITES or layer not in delta_nets
+        return symbols[layer] not in RECURRENT and (symbols[layer] in MLP + EXPERTS) == (site == RESIDUAL_MLP)
+
+    chosen = edit.layer_indices(args.num_layers)
+    reach = {site: [layer for layer in chosen if acts(site, layer)] for site in edit.sites}
+    refuse_all(
+        Refusal(
+            not layers,
+            f"No layer of this hybrid gets {site} from {edit}",
+            "--dirgeo-layers counts all layers from 0: choose some that have "
+            + ("an MLP" if site == RESIDUAL_MLP else "softmax attention"),
+        )
+        for site, layers in reach.items()
+    )
+    return [f"hybrid: {site} acts in layers {','.join(map(str, layers))}" for site, layers in reach.items()]
