@@ -104,6 +104,8 @@ class Pairs:
             if name in CHANGING:
                 change, _, word = change.partition("|")
                 words += [] if change in flags else [word or change.split()[0]]
+            if change == "--micro-batch-size 1" and MODELS["MoE"] in flags:
+                words.append("--micro-batch-size")  # the balancing loss is taken over each micro-batch
             if name == "layout" and change != "--micro-batch-size 1":
                 is_possible = change != "one rank" and (change != EP or MODELS["MoE"] in flags)
                 flags[LAYOUT] = change if is_possible else ""
@@ -113,6 +115,8 @@ class Pairs:
                 places |= {key: self.folder / "moved" / Path(path).name for key, path in self.paths.items()}
             else:
                 flags.append(change)
+        if "--finetune" in flags:  # a new run, which says so and continues nothing
+            words = ["new optimizer"]
         outcome, resumed = self.launch([*flags, f"--save-interval 9 --ckpt-step 3 --load {folder}"], **places)
         context = f"seed {seed}: {flags} with {drawn}\n{outcome.log[-1500:]}"
         assert "Traceback" not in outcome.log, context
