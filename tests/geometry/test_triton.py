@@ -121,7 +121,9 @@ def test_machine_code_is_vectorised_with_no_spills_or_atomics(case, capability):
         assert kernel.count(r"(ATOM|RED)G?\..*") == 0, kernel.name
         # 32-bit accesses remain, for the scalars that each head has.
         assert kernel.count(r"LDG.*\.128.*") >= 4, kernel.name
-        assert kernel.count(r"(LDG|STG).*\.([US]16|64).*") == 0, kernel.name
+        assert kernel.count(r"LDG.*\.[US]16.*|STG.*\.([US]16|64).*") == 0, kernel.name
+        # A norm's gain is one row that all tokens share, so it comes from the cache.
+        assert kernel.count(r"LDG.*\.64.*") <= ("with norms" in case), kernel.name
 
 
 def test_triton_is_picked_only_where_it_applies(monkeypatch):
