@@ -103,6 +103,7 @@ def test_eval_gives_the_same_piqa_answers_on_both_backends(tmp_path, test_data, 
 
 def test_eval_puts_each_edit_on_a_stock_model_in_an_engine_of_its_own(tmp_path, capsys):
     save(folder := tmp_path / "model", "llama", Edit("none"))
+    capsys.readouterr()  # saving imports DeepSpeed, which logs
     rows = [
         {"query": f"{number} is", "choices": ["a", "b", "c", "d"], "gold": number % 4} for number in range(12)
     ]
