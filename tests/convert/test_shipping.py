@@ -54,7 +54,7 @@ QUICK = {
 def layouts_of(model):
     has_experts, is_whole = "experts" in MODELS[model], has_biased_experts(MODELS[model])
     names = (name for name, (*_, of_experts) in LAYOUTS.items() if has_experts or not of_experts)
-    return [name for name in names if not (is_whole and "TP" in name)]
+    return [name for name in names if not (is_whole and ("TP" in name or "sequential" in name))]
 
 
 @pytest.mark.parametrize(
@@ -72,9 +72,8 @@ def test_an_export_alone_has_the_loss_and_imports_to_the_same_tensors(train, tmp
     for number, (model, layout) in enumerate(cases):
         flags, ranks, te, _ = LAYOUTS[layout]
         (folder := tmp_path / f"{number} {model}, {layout}").mkdir()
-        expected[folder] = losses_in_training(train, folder, MODELS[model], EDIT, flags, ranks=ranks, te=te)[
-            0
-        ]
+        options = {"ranks": ranks, "te": te}
+        expected[folder], _ = losses_in_training(train, folder, MODELS[model], EDIT, flags, **options)
         there_and_back(folder)
         with monkeypatch.context() as patch:
             patch.setattr("megatron_ext.convert.to_hf.attach_edit", lambda *_: None)

@@ -125,11 +125,18 @@ def _mlp_rules(args: Namespace, backend: Backend) -> Iterator[Refusal]:
         "Megatron's local backend fails on experts that have biases and are all on one rank",
         "Pass --disable-bias-linear",
     )
+    is_one_by_one = not (args.moe_grouped_gemm or layer_pattern(vars(args)) or args.skip_train)
+    returns_view = backend.te_layers and is_te_min_version("2.19") and not is_te_min_version("2.20")
+    yield Refusal(  # Megatron adds the bias to the layer's output in place
+        biased and is_one_by_one and returns_view,
+        "Without grouped GEMM, experts that have biases fail on this Transformer Engine",
+        "Pass --moe-grouped-gemm",
+    )
     fused_gelu = args.bias_gelu_fusion and not (args.swiglu or args.squared_relu or args.quick_geglu)
     yield Refusal(
         biased and backend.te_layers and args.moe_grouped_gemm and fused_gelu,
         "--moe-grouped-gemm has no fused GELU",
-        "Drop the flag, or pass --no-bias-gelu-fusion for the exact GELU",
+        "Pass --no-bias-gelu-fusion for the exact GELU",
     )
     yield Refusal(
         backend.te_layers and args.moe_mlp_glu_interleave_size and not args.moe_grouped_gemm,

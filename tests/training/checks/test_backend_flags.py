@@ -217,6 +217,11 @@ REFUSED = {
         "--num-experts 2 --moe-layer-freq [1,0] --recompute-activations --recompute-modules mlp",
         ["--recompute-modules mlp never ends", "Pass --disable-bias-linear"],
     ),
+    "sequential experts with biases": (
+        ON_TE,
+        "--num-experts 2 --no-moe-grouped-gemm",
+        ["experts that have biases fail on this Transformer Engine"],
+    ),
     "grouped experts with fused GELU": (
         ON_TE,
         "--num-experts 2 --moe-grouped-gemm",
