@@ -77,7 +77,8 @@ CASES = [
     ),
     case("Megatron's", "--rotary-percent 0.5", FULL, path="megatron-fused"),
     case("Megatron's, CP 2", "", EXCLUDE_SELF, f"{CP} p2p", ranks=2, path="megatron-fused"),
-    case("Megatron's, QK-norm", LLAMA, EXCLUDE_SELF, path="megatron-fused"),
+    # Its kernel runs a program for each token, which is slow in Triton's interpreter.
+    case("Megatron's, QK-norm", LLAMA, EXCLUDE_SELF, "--global-batch-size 16", path="megatron-fused"),
 ]
 
 
