@@ -61,7 +61,7 @@ UNUSED = (
         relative_attention_* vision_pretraining_type""",
         "for BERT, T5 or vision, and this script trains a GPT",
     ),
-    Unused("mamba_*", "only read with M in --hybrid-layer-pattern", lambda a: MAMBA in str(layer_pattern(a))),
+    Unused("mamba_*", "only read with M in --hybrid-layer-pattern", lambda a: MAMBA in layer_pattern(a)),
     Unused("linear_attention_freq", "only read with --experimental-attention-variant gdn",
         lambda a: a.get("experimental_attention_variant")),
     Unused("linear_* gdn_*", "only read in a model with recurrent layers",
