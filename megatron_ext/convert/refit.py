@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 from ..errors import DirgeoError
 from ..families.common.architecture import Architecture
 from ..families.common.attention import BY_PROJECTION, KV_DOWN, Q_DIRECT, Q_DOWN, Q_UP, QK_NORMS, QKV
+from ..families.common.delta_net import OUTPUT_NORM
 from ..families.common.family import ConvertibleFamily
 from ..families.common.mlp import ROUTER_STATE, SHARED
 from ..families.common.weights import Weight
@@ -136,6 +137,8 @@ class Refit:
             yield lambda _, tensor: tensor * (2 if new.moe_shared_expert_gate else 0.5)
 
     def _shift(self, weight: Weight) -> int:
+        if weight.module.name == OUTPUT_NORM and weight.kind == "weight":
+            return self.old.delta_net_zero_centered_gamma - self.model.delta_net_zero_centered_gamma
         is_gain = weight.is_norm and weight.kind == "weight"
         return is_gain * (self.old.layernorm_zero_centered_gamma - self.model.layernorm_zero_centered_gamma)
 

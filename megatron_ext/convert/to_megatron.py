@@ -33,7 +33,7 @@ from .huggingface import further_training
 from .huggingface.generation import origin_of
 from .huggingface.reader import FamilyReader
 from .huggingface.trained_as import trained_architecture
-from .megatron.keys import extra_state_key, place_to_write
+from .megatron.keys import extra_state_key, in_sections, place_to_write
 from .megatron.shard_writer import ShardWriter
 from .refit import Refit
 from .verify.comparison import Agreement, Verifier, verifying
@@ -68,13 +68,15 @@ def import_model(
     out = Path(out)
     earlier = FolderKind.holding_only("an earlier import", RELEASE, FLAGS_FILE, TEXT_TRACKER)
     check_output_folder(out, overwrite, earlier, [source])
-    config, edit = read_config(source)
-    _check_trainable(source, config, edit)
-    family, stored = architecture_of(config, implemented_as(config))
+    whole, edit = read_config(source)
+    _check_trainable(source, whole, edit)
+    family, stored = architecture_of(whole, implemented_as(whole))
+    config = whole.get_text_config()
     arguments_for(as_megatron_has_it(trained_architecture(config, stored)))  # refuse before any download
-    reader = FamilyReader(source, config, family, stored)
+    reader = FamilyReader(source, whole, family, stored)
     refit, notes = _refit_for_megatron(family, reader, trained_architecture(config, reader.model))
-    if (alias := stored_config(source)["model_type"]) != family.model_type and edit.is_none:
+    alias = stored_config(source)["model_type"]
+    if alias != family.model_type and config is whole and edit.is_none:
         notes.append(f"The model type {alias} is read as {family.name}. Any code of its own is not run.")
     model = refit.model
     if edit.value_site == VALUE_EXCLUDE_SELF:
@@ -92,7 +94,9 @@ def import_model(
         (folder := draft / RELEASE).mkdir(parents=True)
         writer = ShardWriter(folder)
         for weight in track(family.weights(model)):
-            writer.add_tensor(place_to_write(model, weight), _padded(weight, refit.read(weight), rows))
+            places = in_sections(place_to_write(model, weight), weight)
+            for place, part in zip(places, refit.read(weight).split(list(places.values())), strict=True):
+                writer.add_tensor(place, _padded(weight, part, rows))
             if key := extra_state_key(model, weight):
                 writer.add_object(key, None)
         writer.finish(_common_state(arguments, edit, origin_of(source, family.model_type, config, tokenizer)))

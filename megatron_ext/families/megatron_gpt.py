@@ -8,6 +8,7 @@ from ..formats import MEGATRON_GPT
 from .common.architecture import Architecture
 from .common.attention import GroupedAttention, LatentAttention
 from .common.config_rules import USUAL_KEYS, WINDOW_BY_LAYER, ConfigRule, Entries
+from .common.delta_net import DELTA_NET, DELTA_NET_POINTS, write_delta_net
 from .common.family import ConvertibleFamily
 from .common.mlp import ExpertMLP
 from .common.rotary_rules import partial_rotary
@@ -73,7 +74,7 @@ def _read_positions(config: Any) -> Entries:
 
 def _write_attention(model: Architecture) -> Entries:
     windows = WINDOW_BY_LAYER.write(model)
-    entries = {key: windows[key] for key in ("sliding_window", "layer_types")}
+    entries = {"sliding_window": windows["sliding_window"], **write_delta_net(model, windows["layer_types"])}
     entries |= {"attention_sinks": model.softmax_type != "vanilla", "head_dim": model.kv_channels}
     if model.multi_latent_attention:
         entries |= {"kv_lora_rank": model.kv_lora_rank, "v_head_dim": model.kv_channels}
@@ -82,7 +83,8 @@ def _write_attention(model: Architecture) -> Entries:
 
 
 def _read_attention(config: Any) -> Entries:
-    fields = {**WINDOW_BY_LAYER.read(config), "kv_channels": config.head_dim}
+    fields = {**WINDOW_BY_LAYER.read(config), **DELTA_NET.read(config), "kv_channels": config.head_dim}
+    fields["delta_net_zero_centered_gamma"] = bool(fields["delta_net_layers"] and config.zero_centered_gamma)
     fields["softmax_type"] = "learnable" if config.attention_sinks else "vanilla"
     if config.kv_lora_rank:
         fields |= {"multi_latent_attention": True, "kv_lora_rank": config.kv_lora_rank}
@@ -100,6 +102,7 @@ def _read_experts(config: Any) -> Entries:
 FAMILY = ConvertibleFamily(
     "Megatron GPT",
     "megatron_gpt",
+    DELTA_NET_POINTS,
     keys={**USUAL_KEYS, **{name: name for name in _SAME_NAME}, **_RENAMED},
     always={},
     rules=(

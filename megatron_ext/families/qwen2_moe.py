@@ -23,10 +23,12 @@ def _read_shared(config: Any) -> Entries:
     return {"moe_shared_expert_intermediate_size": size, "moe_shared_expert_gate": True}
 
 
+SHARED_EXPERT = ConfigRule(_write_shared, _read_shared)
+
 FAMILY = like_llama(
     "Qwen2-MoE",
     "qwen2_moe",
-    *(WINDOW_BY_LAYER, SOFTMAX_EXPERTS, ConfigRule(_write_shared, _read_shared)),
+    *(WINDOW_BY_LAYER, SOFTMAX_EXPERTS, SHARED_EXPERT),
     keys={"qkv_bias": "qkv_bias"},
     mlp=ExpertMLP(shared="mlp.shared_expert"),
 )

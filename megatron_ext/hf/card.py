@@ -14,9 +14,11 @@ import yaml
 from huggingface_hub import CardData, RepoCard
 
 from ..errors import DirgeoError, explaining
+from ..families.common.edit_points import DELTA_NET_LAYER
 from ..files import staged
 from ..geometry.edit import Edit
 from .carried.carried_code import OWN_TYPE
+from .carried.layers import POINTS_KEY
 from .model_files import find_file, read_json
 
 CARD = "README.md"
@@ -58,10 +60,12 @@ def write_card(
     edit: Edit,
     inherited: Mapping[str, Any],
     notes: Sequence[str] = (),
-    is_servable: bool = True,
 ) -> None:
-    """`about` says how the model was made. `is_servable` is False for a family that vLLM cannot edit."""
-    is_own = read_json(folder / "config.json").get("model_type", "").endswith(OWN_TYPE)
+    """`about` says how the model was made."""
+    config = read_json(folder / "config.json")
+    is_own, points = config.get("model_type", "").endswith(OWN_TYPE), config.get(POINTS_KEY, {})
+    is_hybrid = points.get("recurrent") or DELTA_NET_LAYER in (config.get("layer_types") or ())
+    is_servable = not (is_hybrid or points.get("is_found"))
     option = "" if edit.is_none and not is_own else ", trust_remote_code=True"
     text = f"""
 # {title}

@@ -137,16 +137,7 @@ def save_edited(
         if not edit.is_none:
             _attach(draft, model_type, entries)
             about = f"Made by dirgeo {__version__} from a stock model, whose weights are unchanged."
-            is_servable = not entries.get(POINTS_KEY, {}).get("is_found")
-            write_card(
-                draft,
-                f"Edited {model_type} model",
-                about,
-                edit,
-                inherited_from(path_or_name),
-                (),
-                is_servable,
-            )
+            write_card(draft, f"Edited {model_type} model", about, edit, inherited_from(path_or_name))
 
 
 def has_tokenizer(path_or_name: str | Path) -> bool:

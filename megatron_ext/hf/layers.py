@@ -5,7 +5,6 @@ from weakref import WeakKeyDictionary
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
-from ..families import EDIT_POINTS
 from ..families.common.edit_points import EditPoints
 from .carried.layers import POINTS_KEY, check_decoder, decoder_at, parts_of, stated_points
 from .proof.points import prove_points
@@ -24,7 +23,7 @@ def points_of(model: nn.Module) -> EditPoints:
     parts = parts_of(model)
     check_decoder(parts[0].config)
     in_use = (getattr(part, POINTS_KEY, None) or _proved.get(part) for part in parts)
-    stated = stated_points(parts[0].config) or EDIT_POINTS.get(implemented_as(parts[0].config))
+    stated = stated_points(parts[0].config) or stated_points(parts[0].config, implemented_as(parts[0].config))
     if points := stated or next(filter(None, in_use), None):
         return points
     points = prove_points(parts[0])

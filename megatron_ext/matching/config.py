@@ -30,6 +30,7 @@ def architecture_of(config: PreTrainedConfig, model_type: str = "") -> tuple[Con
         raise DirgeoError(
             f"dirgeo cannot import a model of type {config.model_type!r}, only {', '.join(CONVERTIBLE)}."
         )
+    config = config.get_text_config()
     for key, value in family.required.items():
         if getattr(config, key) != value:
             refuse(key, getattr(config, key), value)

@@ -17,6 +17,7 @@ REFITTED: dict[str, Callable[[Any, Any], bool]] = {
     "moe_shared_expert_intermediate_size": lambda old, new: (old or 0) < (new or 0),
     "q_lora_rank": lambda old, new: old is None,
     "softmax_type": lambda old, new: (old, new) == ("off-by-one", "learnable"),
+    "delta_net_zero_centered_gamma": lambda old, new: True,
     **dict.fromkeys(
         ("num_query_groups", "layernorm_zero_centered_gamma", "rotary_interleaved", "latent_norm_epsilon"),
         lambda old, new: True,
@@ -31,6 +32,7 @@ _ARGUMENTS = {
     "window_layers": "window_attn_skip_freq",
     "no_rope_layers": "no_rope_freq",
     "moe_layers": "moe_layer_freq",
+    "delta_net_layers": "linear_attention_freq",
     "rope_scaling_factor": "use_rope_scaling",
 }
 # Field -> how to name it on a command line, where its value is not what the flag was given.
@@ -49,6 +51,7 @@ _FLAGS = {
 _DETAILS = {
     "window_size": ("window_layers",),
     "num_experts": ("moe_",),
+    "delta_net_layers": ("linear_",),
     "moe_router_group_topk": ("moe_router_num_groups", "moe_experts_in"),
     "multi_latent_attention": ("q_lora", "kv_lora", "qk_head", "qk_pos", "no_query"),
     "position_embedding_type": ("rotary_base",),

@@ -31,6 +31,7 @@ def fsdp_obstacle(arguments: Mapping[str, Any]) -> str | None:
     """Say why the checkpoints of a run under Megatron-FSDP cannot be read, if they cannot."""
     flags = {
         "--num-experts": arguments.get("num_experts"),
+        "--experimental-attention-variant": arguments.get("experimental_attention_variant"),
         "--transformer-impl local": arguments.get("transformer_impl") == "local",
         "--pipeline-model-parallel-size": arguments.get("pipeline_model_parallel_size", 1) > 1,
     }

@@ -7,7 +7,8 @@ a gated delta net. In a `HybridModel`, each symbol of `--hybrid-layer-pattern` i
 from collections.abc import Mapping
 from typing import Any
 
-DELTA_NET_VARIANTS = ("gdn", "gdn2", "gated_delta_net")
+FIRST_DELTA_NET = ("gdn", "gated_delta_net")  # two names for the one that transformers has too
+DELTA_NET_VARIANTS = (*FIRST_DELTA_NET, "gdn2")
 MAMBA, DELTA_NET, KIMI_DELTA, ATTENTION, LATENT, MLP, EXPERTS = "MGK*+-E"
 RECURRENT = MAMBA + DELTA_NET + KIMI_DELTA
 

@@ -147,8 +147,7 @@ ROWS = (
         relative_attention_num_buckets"""),
     # What some site of the edit cannot run under
     *rows(FUNCTION, "experimental_attention_variant",
-        replace(_NO_CORE_ATTENTION, shown="{flag} {value}", when=has_other_attention),
-        exportable=False, zero_stages=()),
+        replace(_NO_CORE_ATTENTION, shown="{flag} {value}", when=has_other_attention), zero_stages=()),
     *rows(EXECUTION, "flash_decode cache_mla_latents", _NO_CORE_ATTENTION),
     *rows(EXECUTION, "use_kitchen_attention", Conflict(VALUE, "it replaces core attention")),
     *rows(EXECUTION, "fp8_multi_head_attention use_fused_mla_q_uproj use_fused_mla_kv_rope_quant",

@@ -33,6 +33,11 @@ LATENT = (
     "--qk-pos-emb-head-dim 8 --v-head-dim 6 --no-rope-fusion"
 )
 YARN = "--rotary-scaling-factor 4 --mscale 1.5 --rotary-base 50"
+DELTA_NET = (
+    "--experimental-attention-variant gdn --linear-attention-freq 2 --linear-key-head-dim 8 "
+    "--linear-value-head-dim 6 --linear-num-key-heads 2 --linear-num-value-heads 4 --linear-conv-kernel-dim 3"
+)
+_QWEN3_5 = f"{_QWEN3} {DELTA_NET} --attention-output-gate --rotary-percent 0.5"
 FAMILIES = {
     "gpt2": "--position-embedding-type learned_absolute --num-query-groups 4 --norm-epsilon 1e-2",
     "gpt_neox": "--num-query-groups 4 --rotary-percent 0.5 --no-bias-gelu-fusion --rotary-base 500 "
@@ -69,6 +74,9 @@ FAMILIES = {
     "--mup-embedding-mult 2 --apply-layernorm-1p --rotary-interleaved --rotary-percent 0.5 "
     "--moe-router-score-function sqrtsoftplus --moe-router-enable-expert-bias "
     "--moe-router-bias-update-rate 0.05 --activation-func-tanh-clamp-scale 1.5",
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_next": f"{_QWEN3_5} {EXPERTS} --apply-layernorm-1p --moe-shared-expert-intermediate-size 20 "
+    "--moe-shared-expert-gate",
 }
 COMMON = "--num-layers 2 --vocab-size 257 --null-tokenizer-eod-id 7 --train-iters 1 --global-batch-size 4"
 # What a launch needs beside the flags that an import prints.

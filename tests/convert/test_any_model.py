@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from megatron_ext.matching.obstacles import NotExportableError
-from tests.convert.conversions import YARN
+from tests.convert.conversions import DELTA_NET, YARN
 from tests.convert.shipping import largest_error, losses_alone, losses_in_training, there_and_back
 
 SITES = ("none", "value-full", "value-exclude-self", "residual-attn", "value-full residual-attn residual-mlp")
@@ -87,6 +87,10 @@ EXCEPTION = "--moe-expert-capacity-factor"
 QUICK = (0, 42)
 
 
+HYBRID_SEEDS = range(120, 140)
+QWEN = "--qk-layernorm --attention-output-gate"
+
+
 def random_flags(seed):
     generator = random.Random(seed)
     boldness = generator.choice([0.15, 0.4, 0.7])
@@ -94,6 +98,11 @@ def random_flags(seed):
     flags = [generator.choice(ROUTERS)] if generator.random() < 0.5 else []
     for usual, *others in lists + EXPERTS * len(flags):
         flags.append(generator.choice(others) if others and generator.random() < boldness else usual)
+    if seed in HYBRID_SEEDS:  # a delta net needs SiLU
+        flags = [flag for flag in flags if not re.search("relu|geglu", flag)]
+        is_qwen = generator.random() < 0.5 and not re.search("latent|l2-norm", " ".join(flags))
+        pattern = generator.choice(["2", "[0,1]"])
+        flags += [f"--swiglu {DELTA_NET} --linear-attention-freq {pattern}", QWEN * is_qwen]
     words = " ".join(filter(None, flags))
     sites = [site for site in SITES if not ("exclude" in site and "softcapping" in words)]
     is_plain = not re.search("experts|clamp|offset|relu|geglu", words)
@@ -118,7 +127,7 @@ def ship(train, folder, flags):
     "seeds",
     [
         pytest.param(QUICK, id="quick"),
-        *(pytest.param(range(x, x + 20), id=f"from {x}", marks=pytest.mark.slow) for x in range(0, 120, 20)),
+        *(pytest.param(range(x, x + 20), id=f"from {x}", marks=pytest.mark.slow) for x in range(0, 140, 20)),
     ],
 )
 def test_random_architectures(train, tmp_path, seeds):

@@ -233,3 +233,28 @@ def test_a_runs_training_settings_come_back(train, tmp_path, model, flags, coeff
     if coefficient:  # the user changes it
         rewrite(out, router_aux_loss_coef=0.125)
         assert "--moe-aux-loss-coeff 0.125 --padded" in flags_of(out, tmp_path / "again")
+
+
+@pytest.mark.parametrize(
+    ("family", "edit"),
+    [
+        ("qwen3_5_moe", Edit("none")),
+        pytest.param("qwen3_5", Edit(["value-full", "residual-attn"]), marks=pytest.mark.slow),
+    ],
+)
+def test_qwen3_5_as_published_is_imported_without_its_vision_tower(tmp_path, family, edit):
+    text, source = tiny_model(f"{family}_text").bfloat16(), tmp_path / "source"
+    vision = {"depth": 1, "hidden_size": 8, "num_heads": 2, "intermediate_size": 8, "out_hidden_size": 24}
+    config = transformers.AutoConfig.for_model(family, text_config=text.config, vision_config=vision)
+    whole = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    whole.model.language_model, whole.lm_head = text.model, text.lm_head
+    for parameter in (x for name, x in whole.named_parameters() if name.endswith("A_log")):
+        parameter.data = parameter.data.float() / 3  # published in float32, which nothing may round
+    whole.save_pretrained(source, save_original_format=False)
+    attach_edit(source, edit)
+    notes, weights = round_trip(source, verify=True)
+    assert "vision tower is left out" in notes and "is read as" not in notes
+    name = "layers.0.linear_attn.A_log"
+    assert torch.equal(weights[f"model.{name}"], weights_in(source)[f"model.language_model.{name}"])
+    first, back = (load_model(x, torch.float32)(tokens()).logits for x in (source, tmp_path / "back"))
+    assert torch.equal(first, back)

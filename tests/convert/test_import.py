@@ -23,7 +23,7 @@ from tests.convert.conversions import (
     logits_in_training,
     weights_in,
 )
-from tests.support.hf_models import save_tiny_model, tiny_model
+from tests.support.hf_models import HYBRIDS, save_tiny_model, tiny_model
 from tests.support.on_te.releases import CI_RELEASE
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500000.0, "factor": 32.0, "low_freq_factor": 1.0}
@@ -49,6 +49,7 @@ IMPORTABLE = {
     "gpt_oss": {},
     "deepseek_v2": {"rope_parameters": {**YARN, "mscale": 0.7, "mscale_all_dim": 0.7}},
     "megatron_gpt": {"learned_positions": False},
+    **{family: {} for family in HYBRIDS},
 }
 
 
@@ -88,8 +89,9 @@ def test_learned_positions_beside_rotary_ones_are_refused(tmp_path):
 def test_the_printed_flags_build_the_model(train_import, tmp_path, family):
     source = saved_model(tmp_path / "source", family)
     assert import_model(source, tmp_path / "a run", verify=ForkedVerifier()).agreement.difference < 1e-4
-    flags = "--dirgeo-site none" + " --dist-ckpt-strictness raise_all" * (family == "gpt_oss")
-    te = CI_RELEASE if family == "gpt_oss" else None  # one local rank cannot train experts with biases
+    # One local rank cannot train experts with biases. Transformer Engine also asks for its extra state.
+    te = CI_RELEASE if family in ("gpt_oss", "qwen3_next") else None
+    flags = "--dirgeo-site none" + " --dist-ckpt-strictness raise_all" * bool(te)
     result = train_import(tmp_path / "a run", flags, inspect=logits_in_training, te=te)
     assert distance(source, result.values[0]) < 1e-4
 

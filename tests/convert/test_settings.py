@@ -134,3 +134,16 @@ def test_tensors_that_contradict_the_arguments_are_named(checkpoint, tmp_path):
     change_arguments(checkpoint / LAST, num_layers=1, dirgeo_edit=None)
     with pytest.raises(DirgeoError, match=r"layer_norm_weight is torch.float32 of shape \(2, 24\)"):
         export(checkpoint, tmp_path / "out", verify=False)
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes", "obstacle"),
+    [("gdn2", {}, "variant gdn2"), ("dsa", {}, "variant dsa"), ("gdn", {"swiglu": False}, "Pass --swiglu")],
+)
+def test_a_hybrid_that_transformers_cannot_compute_is_refused(
+    checkpoint, tmp_path, variant, changes, obstacle
+):
+    hybrid = {"experimental_attention_variant": variant, "linear_attention_freq": 2, "activation_func": None}
+    change_arguments(checkpoint / LAST, **hybrid, **changes)
+    with pytest.raises(DirgeoError, match=obstacle):
+        export(checkpoint, tmp_path / "out", verify=False)

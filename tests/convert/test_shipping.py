@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from megatron_ext.convert import import_model
 from tests.convert.conversions import (
+    DELTA_NET,
     EXPERTS,
     FAMILIES,
     LATENT,
@@ -31,6 +32,10 @@ MODELS = {
     **{name: FAMILIES[name] for name in ("arcee", "nemotron", "smollm3")},
     **{name: FAMILIES[name] for name in ("mixtral", "qwen2_moe", "glm4_moe", "deepseek_v3")},
     **{name: FAMILIES[name] for name in ("deepseek_v2", "gpt_oss", "megatron_gpt")},
+    **{name: FAMILIES[name] for name in ("qwen3_5_text", "qwen3_next")},
+    "delta nets alone": f"{FAMILIES['qwen3_5_text']} --linear-attention-freq [1,1] "
+    "--dirgeo-site residual-attn",
+    "another hybrid": f"{DELTA_NET} --swiglu --apply-layernorm-1p --window-size 5,0",
     "an ungated shared expert": f"{PLAIN} {EXPERTS} --moe-shared-expert-intermediate-size 20",
     "a query with a norm and no rank": f"{LATENT} {SIGMOID} --moe-shared-expert-intermediate-size 16",
     "a query with neither": f"{LATENT} --dirgeo-no-query-norm {EXPERTS} --moe-router-score-function sigmoid",
@@ -73,7 +78,7 @@ def test_an_export_alone_has_the_loss_and_imports_to_the_same_tensors(train, tmp
         flags, ranks, te, _ = LAYOUTS[layout]
         (folder := tmp_path / f"{number} {model}, {layout}").mkdir()
         options = {"ranks": ranks, "te": te}
-        expected[folder], _ = losses_in_training(train, folder, MODELS[model], EDIT, flags, **options)
+        expected[folder], _ = losses_in_training(train, folder, EDIT, MODELS[model], flags, **options)
         there_and_back(folder)
         with monkeypatch.context() as patch:
             patch.setattr("megatron_ext.convert.to_hf.attach_edit", lambda *_: None)

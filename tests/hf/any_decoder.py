@@ -180,7 +180,8 @@ class _Additions(TorchFunctionMode):
         if function.__name__ not in ("add", "__add__") or not any(x is stream for x in args):
             return function(*args, **(kwargs or {}))
         update = args[1] if args[0] is stream else args[0]
-        if _attends(self.layer) or len(self.streams) > 1:
+        is_as_in_megatron = type(self.layer).__name__.startswith(("Qwen3Next", "Qwen3_5"))
+        if _attends(self.layer) or is_as_in_megatron or len(self.streams) > 1:
             update = reference.edit(update, stream, *self.scales)
         self.streams.append(stream + update)
         return self.streams[-1]

@@ -13,7 +13,7 @@ from megatron_ext import DirgeoError, Edit
 from megatron_ext.hf import attach_edit, load_model, refresh_code, save_edited
 from megatron_ext.hf.carried.modeling_megatron_gpt import MegatronGPTForCausalLM
 from tests.hf.exports import CLOSE, EDIT, remote
-from tests.support.hf_models import densely_edited, save_tiny_model, tiny_model, tokens
+from tests.support.hf_models import DELTA_NETS, densely_edited, save_tiny_model, tiny_model, tokens
 
 FAMILY = "megatron_gpt"
 LATENT = {"kv_lora_rank": 8, "qk_nope_head_dim": 4, "qk_rope_head_dim": 8, "v_head_dim": 6}
@@ -21,7 +21,9 @@ LATENT |= {"num_key_value_heads": 6, "attention_output_gate": False, "qk_l2_norm
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, pytest.param(LATENT, marks=pytest.mark.slow)], ids=["grouped", "latent"]
+    "changes",
+    [{}, *(pytest.param(x, marks=pytest.mark.slow) for x in (LATENT, DELTA_NETS))],
+    ids=["grouped", "latent", "hybrid"],
 )
 def test_it_generates_under_its_edit_and_lora_trains_it(tmp_path, changes):
     reference = densely_edited(save_tiny_model(tmp_path, FAMILY, **changes), EDIT)

@@ -8,10 +8,10 @@ from megatron_ext.geometry import reference
 from megatron_ext.hf import apply_edit
 from megatron_ext.hf.carried import masks
 from megatron_ext.hf.observe import observe
-from tests.support.hf_models import tiny_model, tokens
+from tests.support.hf_models import HYBRIDS, tiny_model, tokens
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in HYBRIDS])
 @torch.no_grad()
 def test_observations_agree_with_eager_attention_and_the_hidden_states(family, monkeypatch):
     monkeypatch.setattr(masks, "BLOCK_QUERIES", 5)

@@ -1,6 +1,7 @@
 """vLLM, with no dirgeo installed, computes an export's edit or refuses it. Its CPU kernels are a stand-in."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -11,7 +12,7 @@ from megatron_ext.families import CONVERTIBLE
 from megatron_ext.hf import load_model, refresh_code
 from tests.serving.environment import ROOT
 from tests.serving.models import LATENT, PROMPT, logprobs, save
-from tests.support.hf_models import CONFIGS
+from tests.support.hf_models import CONFIGS, DELTA_NETS, HYBRIDS
 
 pytestmark = pytest.mark.vllm
 
@@ -31,12 +32,15 @@ WHOLE_KEYS = {"variables": {"VLLM_MLA_DISABLE": "1"}}
 OWN_LATENTS = {**NO_SINKS, **LATENT, **LATENTS, "attention_output_gate": False, "qk_l2_norm": False}
 OWN_LATENTS |= {"layer_types": None, "sliding_window": None, "head_dim": 64, "softmax_scale": 0.05}
 NORMED = {"qk_layernorm": True, "q_lora_rank": 16}
+SERVED = [name for name in CONVERTIBLE if name not in HYBRIDS]
+NO_DELTA_NETS = {"layer_types": ["full_attention"] * 3}
 CASES = {
     **{site: ("llama", Edit(site), {}, {}) for site in ("value-full", "residual-attn", "residual-mlp")},
     "value-exclude-self": ("llama", EXCLUDE, {}, {}),
     "value-full, joint": ("llama", Edit("value-full", scope="joint"), {}, {}),
     "value-exclude-self, joint": ("llama", JOINT, {}, {}),
-    **{name: (name, (ALL, JOINT)[i % 2], {}, {}) for i, name in enumerate(CONVERTIBLE) if name != "llama"},
+    **{name: (name, (ALL, JOINT)[i % 2], {}, {}) for i, name in enumerate(SERVED) if name != "llama"},
+    **{f"{name} without delta nets": (name, ALL, NO_DELTA_NETS, {}) for name in HYBRIDS},
     "gpt_oss": ("gpt_oss", ALL, {}, ANY_SINKS),
     "megatron_gpt": ("megatron_gpt", ALL, {}, ANY_SINKS),
     "megatron_gpt, exclude-self": ("megatron_gpt", JOINT, NO_SINKS, {}),
@@ -134,6 +138,14 @@ def test_what_cannot_work_is_refused_at_load_with_a_remedy(engine, tmp_path, cas
     family, edit, changes, options = REFUSED[case]
     save(tmp_path, family, edit, **changes)
     assert remedy in engine(tmp_path, PROMPT, **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "edit"), [*((name, ALL) for name in HYBRIDS), ("megatron_gpt", Edit("none"))], ids=str
+)
+def test_a_hybrid_that_needs_its_own_code_is_refused_by_name(engine, tmp_path, family, edit):
+    save(tmp_path, family, edit, **DELTA_NETS)
+    assert re.search(f"vLLM cannot serve .* {family} model.*recurrent layers", engine(tmp_path, PROMPT))
 
 
 def test_a_layer_notices_when_vllm_no_longer_calls_the_edit(engine, tmp_path):

@@ -28,6 +28,11 @@ _UNUSUAL = {"attention_output_gate": True, "attention_sinks": True, "qk_l2_norm"
 _UNUSUAL |= {"learned_positions": True, "embedding_multiplier": 1.5, "logit_scale": 0.75}
 _UNUSUAL |= {"glu_linear_offset": 0.5, "num_moe_experts": 4, "moe_layers": [1], "num_experts_per_tok": 2}
 _UNUSUAL |= {"moe_intermediate_size": 8, "moe_router_score_function": "sqrtsoftplus"}
+DELTA_NETS = {"layer_types": ["linear_attention", "full_attention", "full_attention"]}
+DELTA_NETS |= {"linear_key_head_dim": 8, "linear_value_head_dim": 6, "linear_conv_kernel_dim": 3}
+DELTA_NETS |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_QWEN3_5 = {**_GROUPED, **DELTA_NETS, "partial_rotary_factor": 0.5}
+_QWEN3_NEXT = {**_QWEN3_5, **_EXPERTS, "shared_expert_intermediate_size": 12}
 CONFIGS = {
     "gpt2": {"n_embd": 24, "n_layer": 3, "n_head": 6, "scale_attn_by_inverse_layer_idx": True, **_NO_DROPOUT},
     "gpt_neox": {**_SHAPE, "rotary_pct": 0.5},
@@ -49,7 +54,11 @@ CONFIGS = {
     "gpt_oss": {**_GROUPED, **_MIXED, "num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.0},
     "megatron_gpt": {**_GROUPED, **_MIXED, **_UNUSUAL},
     "olmo2": {**_GROUPED, "rms_norm_eps": 0.1},
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_NEXT,
+    "qwen3_next": {**_QWEN3_NEXT, "mlp_only_layers": [1]},
 }
+HYBRIDS = [family for family, config in CONFIGS.items() if "linear_key_head_dim" in config]
 _VISION = {**_SHAPE, "num_hidden_layers": 1, "image_size": 8, "patch_size": 2}
 
 
@@ -66,7 +75,8 @@ def tiny_model(family, seed=0, **changes):
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
-        centre = float(parameter.dim() == 1 and name.endswith("weight"))
+        is_shifted = family in HYBRIDS and "linear_attn" not in name  # such a norm adds 1 to its weight
+        centre = float(parameter.dim() == 1 and name.endswith("weight") and not is_shifted)
         parameter.data = centre + 0.25 * torch.randn(parameter.shape, generator=generator)
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
@@ -111,7 +121,9 @@ def _rewrite(layer, edit, config):
     if config.model_type == "gpt2":
         attention, norms = layer.attn, (layer.ln_1, layer.ln_2)
     else:
-        attention = layer.attention if config.model_type == "gpt_neox" else layer.self_attn
+        attention = next(
+            getattr(layer, x) for x in ("attention", "linear_attn", "self_attn") if hasattr(layer, x)
+        )
         norms = getattr(layer, "input_layernorm", torch.clone), layer.post_attention_layernorm
     after = torch.clone, torch.clone
     if hasattr(layer, "post_feedforward_layernorm"):  # a norm ends each sub-layer, and one may begin it too
@@ -127,7 +139,8 @@ def _rewrite(layer, edit, config):
     def forward(stream, *args, **kwargs):
         if config.model_type == "gpt2":
             kwargs = {"attention_mask": args[1]}
-        first = scaled("residual-attn", after[0](attention(norms[0](stream), **kwargs)[0]), stream)
+        first = attention(norms[0](stream), **kwargs)
+        first = scaled("residual-attn", after[0](first[0] if isinstance(first, tuple) else first), stream)
         middle = stream if getattr(config, "use_parallel_residual", False) else stream + first
         second = layer.mlp(norms[1](middle))
         second = second[0] if isinstance(second, tuple) else second

@@ -22,6 +22,7 @@ from ..megatron.shard_reader import DTYPES
 
 # As transformers 5 holds a mixture in memory, whatever its family's files call these.
 _FUSED = re.compile(r"(.*\.\d+\.)\w+\.experts\.(gate_up|down)_proj")
+_VISION, _TEXT = "model.visual.", "language_model."  # the two parts of Qwen3.5
 
 
 class FamilyReader:
@@ -35,11 +36,14 @@ class FamilyReader:
     ) -> None:
         self.family, self.model, self.notes = family, model, list[str]()
         stored = stored_tensors(source, config)
-        if config.model_type != family.model_type:
+        if config.get_text_config().model_type != family.model_type:
             stored = _in_the_familys_names(source, config.model_type, stored)
         if predicting := of_prediction_layers(stored):
             self.notes.append("The multi-token prediction layers are left out.")
-        self.tensors = {self._full_name(name): x for name, x in stored.items() if name not in predicting}
+        if seeing := {name for name in stored if name.startswith(_VISION)}:
+            self.notes.append("The vision tower is left out. The model takes text only.")
+        left_out = predicting | seeing
+        self.tensors = {self._full_name(name): x for name, x in stored.items() if name not in left_out}
         if isinstance(family.mlp, ExpertMLP) and not family.mlp.stacked:
             self._split_fused_experts(family.mlp)
         embedding = f"{family.base}{family.embedding}.weight"
@@ -64,7 +68,8 @@ class FamilyReader:
     def _full_name(self, name: str) -> str:
         if name in ("lm_head.weight", output := f"{self.family.output_layer}.weight"):
             return output
-        return self.family.base + name.removeprefix(self.family.base)  # GPT-2's own files have no prefix
+        base = self.family.base  # GPT-2's own files lack it
+        return base + name.removeprefix(base).removeprefix(_TEXT)
 
     def _split_fused_experts(self, mlp: ExpertMLP) -> None:
         for found in [found for found in map(_FUSED.fullmatch, self.tensors) if found]:

@@ -29,8 +29,14 @@ def place_to_write(model: Architecture, weight: Weight) -> Place:
     Before experts, Transformer Engine has no linear layer to fuse the norm into, and looks for it under its
     own name only. The local backend tries both names.
     """
-    mixed = 0 < len(model.moe_layers) < model.num_layers
+    mixed = model.delta_net_layers or 0 < len(model.moe_layers) < model.num_layers
     return _place(model, weight, stack_layers=not mixed, stack_experts=True, fused=is_fused(model, weight))
+
+
+def in_sections(place: Place, weight: Weight) -> dict[Place, int]:
+    """Return the places of the runs of rows in which Megatron saves the weight, with their lengths."""
+    sections = {place._replace(key=f"{place.key}.{name}"): rows for name, rows in weight.module.sections}
+    return sections or {place: weight.shape[0]}
 
 
 def is_fused(model: Architecture, weight: Weight) -> bool:
@@ -40,7 +46,7 @@ def is_fused(model: Architecture, weight: Weight) -> bool:
 
 def extra_state_key(model: Architecture, weight: Weight) -> str | None:
     """The entry that Transformer Engine's module asks for beside this weight, even when it keeps no state."""
-    has_entry = weight.is_norm or ".linear_" in weight.module.name
+    has_entry = weight.is_norm or ".linear_" in weight.module.name or weight.module.name.endswith("_proj")
     if weight.module.name != CORE and (weight.kind != "weight" or not has_entry or is_fused(model, weight)):
         return None
     key, position, stack = place_to_write(model, weight)

@@ -20,7 +20,7 @@ from ...errors import DirgeoError
 from ...families.common.architecture import Architecture
 from ...families.common.weights import EMBEDDING, Weight
 from .checkpoint import Checkpoint
-from .keys import Place, possible_places
+from .keys import Place, in_sections, possible_places
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _ONLY_GPT = "Only Megatron's own GPT model can be exported."
@@ -68,12 +68,13 @@ class ShardReader:
     def _find(self, model: Architecture, weight: Weight) -> list[Place]:
         candidates = list(possible_places(model, weight))
         # With one key for each shard, the two halves of a gated MLP are stored apart.
-        halves = [[place._replace(key=f"{place.key}_{half}") for half in "wv"] for place in candidates]
-        for places in (*([place] for place in candidates), *halves):
+        half = weight.shape[0] // 2
+        halves = [{place._replace(key=f"{place.key}_{x}"): half for x in "wv"} for place in candidates]
+        for places in (*(in_sections(place, weight) for place in candidates), *halves):
             if all(place.key in self.entries for place in places):
-                for place in places:
-                    self._check(place, weight, rows=weight.shape[0] // len(places))
-                return places
+                for place, rows in places.items():
+                    self._check(place, weight, rows)
+                return list(places)
         raise DirgeoError(
             f"{self.checkpoint.folder} lacks the tensor {candidates[0].key}, which its saved arguments call "
             f"for. {_ONLY_GPT}"

@@ -28,6 +28,7 @@ from megatron.training.models.gpt import GPTModelBuilder, GPTModelConfig
 from torch.nn import functional
 
 from ...checkpoints.metadata import is_placeholder, read_common_state
+from ...settings.hybrids import has_delta_net
 from ...settings.retired import RETIRED
 from ...settings.setting import Effect
 from ...settings.table import SETTINGS
@@ -100,6 +101,8 @@ def _model_config(checkpoint: Checkpoint, saved: dict[str, Any], ignored: Collec
 
     arguments = vars(add_megatron_arguments(ArgumentParser()).parse_args([]))
     arguments |= {name: value for name, value in saved.items() if passes(name, value)} | _ON_ONE_CPU
+    if has_delta_net(arguments):  # these keep it from flash-linear-attention's kernels, which need a GPU
+        arguments |= {"gdn_kernel_backend": "torch", "deterministic_mode": True}
     arguments["padded_vocab_size"] = embedding_entry(checkpoint).size[0]
     config = gpt_config_from_args(Namespace(**arguments))
     # What a script set after the arguments had been turned into a config.

@@ -89,6 +89,16 @@ class Architecture:
     qk_pos_emb_head_dim: int = 0
     latent_norm_epsilon: float | None = None
 
+    delta_net_layers: tuple[int, ...] = ()
+    """The layers that have a gated delta net in place of attention."""
+    linear_conv_kernel_dim: int = 0
+    linear_key_head_dim: int = 0
+    linear_value_head_dim: int = 0
+    linear_num_key_heads: int = 0
+    linear_num_value_heads: int = 0
+    delta_net_zero_centered_gamma: bool = False
+    """Whether the delta net's output norm stores its gain minus 1. In Megatron it follows the other norms."""
+
     num_experts: int | None = None
     moe_layers: tuple[int, ...] = ()
     moe_ffn_hidden_size: int | None = None

@@ -6,6 +6,10 @@ from typing import Any
 
 from ...errors import DirgeoError
 from ...formats import FOUND_POINTS
+from ...geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP
+
+DELTA_NET_LAYER = "linear_attention"
+"""Its name in a config's `layer_types`."""
 
 
 @dataclass(frozen=True)
@@ -28,14 +32,20 @@ class EditPoints:
     attention: str = "self_attn"
     attention_branch: Branch = Branch("input_layernorm", "self_attn")
     mlp_branch: Branch = Branch("post_attention_layernorm", "mlp")
+    delta_net: str = ""
+    """The module that ends the attention branch in a delta-net layer."""
 
     is_found: bool = False
     """Whether these were found from a model, and not stated by a family's module."""
     recurrent: tuple[int, ...] = ()
-    """The layers of a hybrid that have no softmax attention. Only residual-mlp acts there."""
+    """The layers of a hybrid that have no softmax attention."""
     value_obstacle: str = ""
     """Why the value sites could not be proved, if so."""
     residual_obstacle: str = ""
+
+    def acts_in(self, site: str, layer: int) -> bool:
+        """As in Megatron's GPT, residual-attn also edits a delta net's update, but no other recurrent one."""
+        return layer not in self.recurrent or site in (RESIDUAL_MLP, self.delta_net and RESIDUAL_ATTN)
 
     def to_dict(self) -> dict[str, Any]:
         return FOUND_POINTS.stamp({**asdict(self), "recurrent": list(self.recurrent)})

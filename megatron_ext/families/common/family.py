@@ -12,6 +12,7 @@ from torch import Tensor
 from .architecture import Architecture
 from .attention import AttentionPart
 from .config_rules import ConfigRule
+from .delta_net import DeltaNet
 from .edit_points import EditPoints
 from .mlp import DenseMLP, ExpertMLP
 from .weights import EMBEDDING, OUTPUT_LAYER, Module, Weight
@@ -40,6 +41,7 @@ class ConvertibleFamily(Family):
     """Config keys of which Megatron has only this value."""
     attention: AttentionPart
     mlp: DenseMLP | ExpertMLP
+    delta_net: DeltaNet = field(default_factory=DeltaNet)
     base: str = "model."
     """How the names of all tensors but the output layer's begin."""
     embedding: str = "embed_tokens"
@@ -64,7 +66,8 @@ class ConvertibleFamily(Family):
             shape = model.max_position_embeddings, model.hidden_size
             weights += Module("embedding.position_embeddings", self.positions, shape).weights(self.base)
         for layer in range(model.num_layers):
-            for module in (*self.attention.modules(model), *self.mlp.modules(model, layer)):
+            mixer = self.delta_net if layer in model.delta_net_layers else self.attention
+            for module in (*mixer.modules(model), *self.mlp.modules(model, layer)):
                 weights += module.weights(self.base + self.layer.format(layer=layer), layer)
         weights += Module.norm(model, "decoder.final_layernorm", self.final_norm).weights(self.base)
         if not model.tied_embeddings:

@@ -40,6 +40,8 @@ class Module:
     stored_bias: str = field(default="bias", compare=False)
     is_stacked: bool = field(default=False, compare=False)
     """Whether the family stores all experts in one tensor, along a new first axis."""
+    sections: Sequence[tuple[str, int]] = field(default=(), compare=False)
+    """The name and the length of each run of rows that Megatron saves under a key of its own."""
 
     @classmethod
     def norm(
@@ -70,7 +72,7 @@ class Weight:
 
     @property
     def is_norm(self) -> bool:
-        return self.module.name.endswith("layernorm")
+        return self.module.name.endswith("norm")
 
     @property
     def spans_vocabulary(self) -> bool:

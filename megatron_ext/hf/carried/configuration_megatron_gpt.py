@@ -90,6 +90,13 @@ class MegatronGPTConfig(PreTrainedConfig):
     qk_rope_head_dim: int = 0
     v_head_dim: int = 0
 
+    linear_conv_kernel_dim: int = 4
+    """These five are the sizes of the gated delta net, in the layers whose type is `linear_attention`."""
+    linear_key_head_dim: int = 128
+    linear_value_head_dim: int = 128
+    linear_num_key_heads: int = 16
+    linear_num_value_heads: int = 32
+
     intermediate_size: int = 4096
     hidden_act: str = "silu"
     gated_linear_unit: bool = True

@@ -2,17 +2,18 @@
 
 import copy
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch import nn
 
 from ...errors import DirgeoError
-from ...families.common.edit_points import EditPoints
-from ...geometry.edit import RESIDUAL_MLP, Edit
+from ...families.common.edit_points import Branch, EditPoints
+from ...geometry.edit import Edit
 from .interface import IMPLEMENTATION, route_attention, set_until
 from .layer_edit import Arguments, LayerEdit
-from .layers import POINTS_KEY, check_edit, decoder_at
+from .layers import EDITED_PREFIX, POINTS_KEY, check_edit, decoder_at
 from .vllm_edit import IN_TRANSFORMERS, install_in_vllm, is_built_by_vllm
 
 
@@ -30,6 +31,11 @@ def install_at(model: nn.Module, points: EditPoints, edit: Edit) -> ExitStack:
     with ExitStack() as undo:
         if not is_built_by_vllm(decoder.config):
             _install_in_transformers(model, decoder, points, edit, undo)
+        elif points.recurrent:
+            raise DirgeoError(
+                f"vLLM cannot serve an edited {decoder.config.model_type.removeprefix(EDITED_PREFIX)} model: "
+                f"its Transformers backend keeps no state for recurrent layers. {IN_TRANSFORMERS}"
+            )
         elif points.is_found:
             raise DirgeoError(
                 f"vLLM replaces a layer's modules, and the edit of {decoder.config.model_type} was proved "
@@ -56,10 +62,13 @@ def _install_in_transformers(
     for index in edit.layer_indices(len(layers)):
         if index not in points.recurrent:
             edits.append(LayerEdit(edit, index, heads))
-        elif RESIDUAL_MLP in edit.sites:
-            edits.append(LayerEdit(Edit(RESIDUAL_MLP, edit.parallel_scale, edit.perp_scale), index, heads))
+        elif sites := [site for site in edit.sites if points.acts_in(site, index)]:
+            edits.append(LayerEdit(Edit(sites, edit.parallel_scale, edit.perp_scale), index, heads))
+    without_attention = replace(
+        points, attention_branch=Branch(points.attention_branch.start, points.delta_net)
+    )
     for each in edits:
-        each.attach(layers[each.index], points, undo)
+        each.attach(layers[each.index], without_attention if each.index in points.recurrent else points, undo)
     undo.enter_context(decoder.register_forward_pre_hook(partial(_begin_pass, edits)))
     undo.enter_context(decoder.register_forward_pre_hook(_keep_documents_apart, with_kwargs=True))
 

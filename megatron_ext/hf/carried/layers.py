@@ -1,5 +1,6 @@
 """Locate the layers of a transformers model by its edit points, and check that it can take an edit."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -7,7 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ...errors import DirgeoError
 from ...families import EDIT_POINTS
-from ...families.common.edit_points import EditPoints
+from ...families.common.edit_points import DELTA_NET_LAYER, EditPoints
 from ...geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, Edit
 from ...geometry.selection import ALL
 
@@ -17,11 +18,18 @@ POINTS_KEY = "dirgeo_edit_points"
 """In the config of a saved model whose points were found, and on the decoder of any edited model."""
 
 
-def stated_points(config: PreTrainedConfig) -> EditPoints | None:
-    """Return the points that the config or the family's module states, if either does."""
+def stated_points(config: PreTrainedConfig, model_type: str = "") -> EditPoints | None:
+    """Return the points that the config or the family's module states, if either does.
+
+    `model_type` names the family, if that is not the config's own.
+    """
     if (stored := getattr(config, POINTS_KEY, None)) is not None:
         return EditPoints.from_dict(stored)
-    return EDIT_POINTS.get(config.model_type.removeprefix(EDITED_PREFIX))
+    points = EDIT_POINTS.get(model_type or config.model_type.removeprefix(EDITED_PREFIX))
+    if points is None or not points.delta_net:
+        return points
+    kinds = enumerate(config.get_text_config().layer_types)
+    return replace(points, recurrent=tuple(index for index, kind in kinds if kind == DELTA_NET_LAYER))
 
 
 def cannot_edit(config: PreTrainedConfig, reason: str, where: str = "") -> DirgeoError:
@@ -55,7 +63,7 @@ def check_edit(config: PreTrainedConfig, edit: Edit, points: EditPoints | None =
         is_residual = site in (RESIDUAL_ATTN, RESIDUAL_MLP)
         if obstacle := points.residual_obstacle if is_residual else points.value_obstacle:
             raise cannot_edit(config, obstacle, f" at {site}")
-        if site != RESIDUAL_MLP and set(layers) <= set(points.recurrent):
+        if not any(points.acts_in(site, layer) for layer in layers):
             raise cannot_edit(config, f"layers {edit.layers} have no softmax attention", f" at {site}")
 
 

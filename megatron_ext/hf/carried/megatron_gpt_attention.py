@@ -1,9 +1,10 @@
-"""Compute Megatron GPT's attention, grouped or latent, through transformers' attention interface.
+"""Compute Megatron GPT's attention, grouped or latent, through transformers' interface, and its delta net.
 
 vLLM reads the source of each `forward`. It must look the interface up itself, call it once, and pass
 attributes of the module as `scaling` and `s_aux`.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, repeat_kv, rotate_half
 from transformers.models.nemotron.modeling_nemotron import NemotronLayerNorm1P
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 
 from ...errors import DirgeoError
 from .configuration_megatron_gpt import MegatronGPTConfig
@@ -55,6 +57,36 @@ def eager_attention(
         logits = torch.cat([logits, s_aux.float().view(-1, 1, 1).expand(*logits.shape[:-1], 1)], -1)
     weights = nn.functional.dropout(logits.softmax(-1)[..., : key.size(2)], dropout).to(value.dtype)
     return (weights @ value).transpose(1, 2).contiguous(), weights
+
+
+class _GatedNorm(nn.Module):
+    """The model's own kind of norm, then a SiLU gate."""
+
+    def __init__(self, config: MegatronGPTConfig, width: int) -> None:
+        super().__init__()
+        self.eps, self.offset = config.norm_eps, int(config.zero_centered_gamma)
+        self.weight = nn.Parameter(torch.full([width], 1.0 - self.offset))
+        self.bias = nn.Parameter(torch.zeros(width)) if config.normalization == "LayerNorm" else None
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        gain = self.weight.float() + self.offset
+        if self.bias is None:
+            normed = nn.functional.rms_norm(x.float(), gain.shape, gain, self.eps)
+        else:
+            normed = nn.functional.layer_norm(x.float(), gain.shape, gain, self.bias.float(), self.eps)
+        return (normed * nn.functional.silu(gate.float())).to(x.dtype)
+
+
+class MegatronGPTDeltaNet(Qwen3_5GatedDeltaNet):
+    def __init__(self, config: MegatronGPTConfig, layer_idx: int) -> None:
+        if config._attn_implementation in ("vllm", "vllm_mla"):
+            raise DirgeoError(
+                "vLLM cannot serve a megatron_gpt model with delta nets: its Transformers backend keeps no "
+                "state for recurrent layers. Run this model with transformers."
+            )
+        as_qwen: Any = SimpleNamespace(**config.to_dict(), rms_norm_eps=config.norm_eps)
+        super().__init__(as_qwen, layer_idx)
+        self.norm: Any = _GatedNorm(config, config.linear_value_head_dim)
 
 
 class _Attention(nn.Module):

@@ -16,7 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AutoModel, Cache, DynamicCache, GenerationMixin, PreTrainedModel, initialization
-from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
+from transformers.masking_utils import (
+    create_causal_mask,
+    create_recurrent_attention_mask,
+    create_sliding_window_causal_mask,
+)
 from transformers.modeling_layers import (
     GenericForSequenceClassification,
     GenericForTokenClassification,
@@ -34,6 +38,7 @@ from ...errors import DirgeoError
 from .configuration_megatron_gpt import AUTO_MAP, MegatronGPTConfig
 from .megatron_gpt_attention import (
     MegatronGPTAttention,
+    MegatronGPTDeltaNet,
     MegatronGPTLatentAttention,
     has_plain_softmax,
     norm_of,
@@ -46,7 +51,12 @@ from .megatron_gpt_mlp import (
     MegatronGPTRouter,
 )
 
-_MASKS = {"full_attention": create_causal_mask, "sliding_attention": create_sliding_window_causal_mask}
+_DELTA_NET = "linear_attention"
+_MASKS: dict[str, Any] = {
+    "full_attention": create_causal_mask,
+    "sliding_attention": create_sliding_window_causal_mask,
+    _DELTA_NET: create_recurrent_attention_mask,
+}
 _takes_past_key_values = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 
 
@@ -55,7 +65,11 @@ class MegatronGPTLayer(GradientCheckpointingLayer):
         super().__init__()
         attention = MegatronGPTLatentAttention if config.kv_lora_rank else MegatronGPTAttention
         self.input_layernorm = norm_of(config, config.hidden_size)
-        self.self_attn = attention(config, index)
+        self.has_delta_net = (config.layer_types or ())[index] == _DELTA_NET
+        if self.has_delta_net:
+            self.linear_attn = MegatronGPTDeltaNet(config, index)
+        else:
+            self.self_attn = attention(config, index)
         self.post_attention_layernorm = norm_of(config, config.hidden_size)
         has_experts = index in (config.moe_layers or ())
         self.mlp = (
@@ -64,7 +78,11 @@ class MegatronGPTLayer(GradientCheckpointingLayer):
         self.dropout = nn.Dropout(config.hidden_dropout)
 
     def forward(self, hidden_states: Tensor, cache: Cache | None = None, **kwargs: Any) -> Tensor:
-        update, _ = self.self_attn(self.input_layernorm(hidden_states), cache=cache, **kwargs)
+        if self.has_delta_net:
+            del kwargs["position_embeddings"]
+            update = self.linear_attn(self.input_layernorm(hidden_states), cache=cache, **kwargs)
+        else:
+            update, _ = self.self_attn(self.input_layernorm(hidden_states), cache=cache, **kwargs)
         hidden_states = hidden_states + self.dropout(update)
         return hidden_states + self.dropout(self.mlp(self.post_attention_layernorm(hidden_states)))
 
@@ -87,6 +105,10 @@ class MegatronGPTPreTrainedModel(PreTrainedModel):
         if isinstance(module, (MegatronGPTRouter, MegatronGPTExperts)):
             for parameter in module.parameters(recurse=False):
                 initialization.normal_(parameter, std=self.config.initializer_range)
+        elif isinstance(module, MegatronGPTDeltaNet):  # as in Megatron
+            initialization.ones_(module.dt_bias)
+            initialization.copy_(module.A_log, torch.empty_like(module.A_log).uniform_(1, 16).log())
+            initialization.constant_(module.norm.weight, 1 - module.norm.offset)
 
     def get_correct_attn_implementation(self, requested: str | None, *args: Any, **kwargs: Any) -> str:
         default = None if has_plain_softmax(self.config) else "eager"

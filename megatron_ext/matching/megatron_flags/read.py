@@ -6,6 +6,8 @@ from typing import Any
 
 from ...errors import DirgeoError
 from ...families.common.architecture import TANH_GELU, Architecture, Yarn
+from ...families.common.delta_net import SIZES
+from ...settings.hybrids import FIRST_DELTA_NET, delta_net_layers
 from ..obstacles import NotExportableError
 from ..saved_settings import target_of
 
@@ -41,6 +43,7 @@ def architecture_from(settings: Settings, vocab_size: int) -> Architecture:
             **_multipliers(settings),
             **(_latent(settings) if settings.get("multi_latent_attention") else _rotary(settings)),
             **_window(settings),
+            **_delta_net(settings),
             **_experts(settings),
         }
     except KeyError as error:
@@ -198,8 +201,22 @@ def _window(settings: Settings) -> dict[str, Any]:
     pattern, layers = settings.get("window_attn_skip_freq"), range(settings["num_layers"])
     if isinstance(pattern, int):
         pattern = [(layer + 1) % pattern for layer in layers]
-    windowed = tuple(layer for layer in layers if pattern is None or pattern[layer])
+    attending = sorted({*layers} - {*delta_net_layers(settings)})
+    windowed = tuple(layer for layer in attending if pattern is None or pattern[layer])
     return {"window_size": earlier, "window_layers": windowed} if earlier >= 0 and windowed else {}
+
+
+def _delta_net(settings: Settings) -> dict[str, Any]:
+    variant, layers = settings.get("experimental_attention_variant"), delta_net_layers(settings)
+    if variant not in (None, *FIRST_DELTA_NET):
+        obstacle = f"no Hugging Face family has --experimental-attention-variant {variant}"
+    elif layers and _activation(settings) != "silu":
+        obstacle = "transformers' delta net has only SiLU, and Megatron's follows the MLP. Pass --swiglu"
+    else:
+        fields = {"delta_net_layers": layers, **{name: settings[name] for name in SIZES if layers}}
+        is_shifted = bool(layers and settings.get("layernorm_zero_centered_gamma"))
+        return {**fields, "delta_net_zero_centered_gamma": is_shifted}
+    raise NotExportableError(f"dirgeo cannot export this model: {obstacle}.", obstacle)
 
 
 def _experts(settings: Settings) -> dict[str, Any]:

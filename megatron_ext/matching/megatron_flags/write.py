@@ -6,6 +6,7 @@ from typing import Any
 
 from ...families.common.architecture import TANH_GELU, Architecture, Yarn
 from ...families.common.config_rules import refuse
+from ...families.common.delta_net import SIZES
 from ...settings.setting import LATENT_BETAS, flag_of
 
 # (activation, gated) -> arguments. Megatron's fused GELU is the tanh form.
@@ -44,6 +45,8 @@ _OFF_FLAGS = {
 
 def as_megatron_has_it(model: Architecture) -> Architecture:
     """Return the nearest model that Megatron can build. Its one flag gives a bias to every linear layer."""
+    if model.delta_net_layers:
+        model = replace(model, delta_net_zero_centered_gamma=model.layernorm_zero_centered_gamma)
     if model.multi_latent_attention:
         epsilon = model.layernorm_epsilon if model.qk_layernorm else None
         return replace(model, latent_norm_epsilon=epsilon, rotary_interleaved=True)
@@ -79,6 +82,8 @@ def arguments_for(model: Architecture) -> dict[str, Any]:
     if model.window_size is not None:
         arguments["window_size"] = (model.window_size, 0)
         arguments["window_attn_skip_freq"] = _pattern(model.window_layers, model.num_layers)
+    if model.delta_net_layers:
+        arguments |= _delta_net(model)
     if model.num_experts:
         arguments |= _experts(model)
     return {name: value for name, value in arguments.items() if value is not None}
@@ -155,6 +160,16 @@ def _latent(model: Architecture) -> dict[str, Any]:
         "rope_type": "yarn",
         "original_max_position_embeddings": yarn.original_max_position_embeddings,
         **(partial if model.rotary_percent != 1 else {}),
+    }
+
+
+def _delta_net(model: Architecture) -> dict[str, Any]:
+    if model.activation != "silu":
+        refuse("hidden_act", model.activation, "SiLU in a model with delta nets")
+    return {
+        "experimental_attention_variant": "gdn",
+        "linear_attention_freq": [int(layer in model.delta_net_layers) for layer in range(model.num_layers)],
+        **{name: getattr(model, name) for name in SIZES},
     }
 
 
