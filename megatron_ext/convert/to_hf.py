@@ -22,8 +22,10 @@ from ..hf.carried.modeling_dirgeo import stock_architecture
 from ..hf.folder import attach_own_code
 from ..matching.choice import Match, match_family
 from ..matching.config import config_entries
+from ..matching.patterns import edit_of_gpt
 from ..matching.saved_settings import SavedSettings
 from ..matching.tokenizer import ASSETS, as_trained, find_tokenizer, real_vocabulary
+from ..settings.hybrids import decoder_symbols
 from .huggingface import further_training, trained_as
 from .huggingface.generation import Generation, generation_for
 from .huggingface.writer import write_safetensors
@@ -75,6 +77,7 @@ def export_checkpoint(
         settings, vocab_size, found if saved.edit.is_none else None, imported_as, ignore_settings
     )
     family, model = match.family, match.held
+    edit = edit_of_gpt(saved.edit, saved.arguments)
     predicts = bool(settings.merged().get("mtp_num_layers"))
     reader = ShardReader(saved, match.trained, family.weights(match.trained), skip_mtp=predicts)
     refit = Refit(family, reader, model, dtype)
@@ -82,6 +85,8 @@ def export_checkpoint(
     notes = [*match.notes, *vocabulary_notes, *tokenizer_notes, *generation.notes, *trained_as.notes(match)]
     if saved.edit.is_none and family.caveat and (caveat := family.caveat(model)):
         notes.append(caveat)
+    if symbols := decoder_symbols(saved.arguments):
+        notes.append(f"Each two symbols of the pattern {symbols} are one layer, also for the edit.")
     if predicts:
         notes.append("The multi-token prediction layers are left out. The next token does not use them.")
     if found is None:
@@ -102,7 +107,7 @@ def export_checkpoint(
         tensors = (x for w in track(weights) for x in family.from_megatron(model, w, refit.read(w)).items())
         write_safetensors(draft, plan, tensors)
         attach_own_code(draft)
-        attach_edit(draft, saved.edit)
+        attach_edit(draft, edit)
         agreement = (
             verifier.compare(saved.folder, draft, model, refit.dtype, ignore_settings) if verifier else None
         )
@@ -111,10 +116,8 @@ def export_checkpoint(
             f"{family.name} model with {parameters:,} parameters",
             saved.origin.card if saved.origin else {},
         )
-        write_card(draft, title, _history(saved, agreement), saved.edit, inherited, notes)
-    return Export(
-        saved.folder, out, family.name, parameters, dtype_name(refit.dtype), saved.edit, agreement, notes
-    )
+        write_card(draft, title, _history(saved, agreement), edit, inherited, notes)
+    return Export(saved.folder, out, family.name, parameters, dtype_name(refit.dtype), edit, agreement, notes)
 
 
 def _history(saved: Checkpoint, agreement: Agreement | None) -> str:

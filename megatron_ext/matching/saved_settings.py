@@ -7,6 +7,7 @@ from typing import Any
 from ..settings.retired import RETIRED
 from ..settings.table import ROWS, SETTINGS
 from .obstacles import NotExportableError, as_flag, listed
+from .patterns import as_gpt
 
 # Field of Megatron's model config -> the argument that it comes from.
 _ARGUMENT_OF = {
@@ -41,7 +42,7 @@ class SavedSettings:
         spec: Any = settings.get("transformer_layer_spec")
         if settings.get("spec") or (target_of(spec) == _OWN_SPEC and spec.get("base") is None):
             settings["transformer_layer_spec"] = None  # it says no more than `spec` does
-        return settings
+        return as_gpt(settings)
 
     def check(self, ignored: Collection[str]) -> list[str]:
         """Refuse every setting that the export would lose. Return notes on those that cannot be judged."""

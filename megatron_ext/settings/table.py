@@ -102,7 +102,7 @@ ROWS = (
         wide_residual_num_streams""", exportable=False),
     *rows(FUNCTION, "spec transformer_layer_spec yaml_cfg transformations restore_modelopt_state",
         exportable=False),
-    *rows(SHAPE, "hybrid_layer_pattern hybrid_override_pattern", exportable=False, zero_stages=()),
+    *rows(SHAPE, "hybrid_layer_pattern hybrid_override_pattern", zero_stages=()),
     *rows(FUNCTION, "_builder_", exportable=False, off=(None, _GPT_BUILDER)),
     *rows(SHAPE, "moe_latent_size moe_num_hash_layers", **_MOE_ONLY),
     *rows(FUNCTION, """

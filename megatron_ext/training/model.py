@@ -45,7 +45,7 @@ class EditedHybridConfig(HybridModelConfig):
 class EditedHybridBuilder(HybridModelBuilder):
     def build_model(self, *args: Any, **kwargs: Any) -> Any:
         model = copy.copy(self._model_config)
-        model.hybrid_stack_spec = _with_saved_edit(model, _unedited_stack(model))
+        model.hybrid_stack_spec = edited_stack_spec(model)
         return HybridModelBuilder(model).build_model(*args, **kwargs)
 
 
@@ -76,6 +76,10 @@ def edited_block_spec(
     """Add the edit that will be saved to Megatron's default spec, or to the user's `--spec`."""
     block = _get_block_submodules(model.transformer, _unedited(model, base, vp_stage), vp_stage)
     return _edited(model, block)
+
+
+def edited_stack_spec(model: HybridModelConfig) -> ModuleSpec:
+    return _with_saved_edit(model, _unedited_stack(model))
 
 
 def prediction_layer_spec(model: GPTModelConfig, *, base: Any = None) -> TransformerBlockSubmodules:

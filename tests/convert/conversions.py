@@ -33,10 +33,12 @@ LATENT = (
     "--qk-pos-emb-head-dim 8 --v-head-dim 6 --no-rope-fusion"
 )
 YARN = "--rotary-scaling-factor 4 --mscale 1.5 --rotary-base 50"
-DELTA_NET = (
-    "--experimental-attention-variant gdn --linear-attention-freq 2 --linear-key-head-dim 8 "
-    "--linear-value-head-dim 6 --linear-num-key-heads 2 --linear-num-value-heads 4 --linear-conv-kernel-dim 3"
+_DELTA_NET_SIZES = (
+    "--linear-key-head-dim 8 --linear-value-head-dim 6 --linear-num-key-heads 2 --linear-num-value-heads 4 "
+    "--linear-conv-kernel-dim 3"
 )
+DELTA_NET = f"{_DELTA_NET_SIZES} --experimental-attention-variant gdn --linear-attention-freq 2"
+PATTERN = f"{_DELTA_NET_SIZES} --swiglu --hybrid-layer-pattern"
 _QWEN3_5 = f"{_QWEN3} {DELTA_NET} --attention-output-gate --rotary-percent 0.5"
 FAMILIES = {
     "gpt2": "--position-embedding-type learned_absolute --num-query-groups 4 --norm-epsilon 1e-2",

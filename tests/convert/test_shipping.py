@@ -13,6 +13,7 @@ from tests.convert.conversions import (
     EXPERTS,
     FAMILIES,
     LATENT,
+    PATTERN,
     PLAIN,
     SIGMOID,
     ForkedVerifier,
@@ -35,6 +36,11 @@ MODELS = {
     **{name: FAMILIES[name] for name in ("qwen3_5_text", "qwen3_next")},
     "delta nets alone": f"{FAMILIES['qwen3_5_text']} --linear-attention-freq [1,1] "
     "--dirgeo-site residual-attn",
+    "a pattern": f"{PLAIN} {PATTERN} G-*- --qk-layernorm --attention-output-gate "
+    "--dirgeo-site value-full residual-attn",
+    "a pattern with experts": f"{PLAIN} {EXPERTS} {PATTERN} *EG-*E --window-size 3,0 --qk-l2-norm "
+    "--window-attn-skip-freq 5 --no-rope-freq [1,0,0,0,0,1] --use-mup --mup-base-hidden-size 16 "
+    "--apply-layernorm-1p --dirgeo-site value-full residual-mlp --dirgeo-layers 2:",
     "another hybrid": f"{DELTA_NET} --swiglu --apply-layernorm-1p --window-size 5,0",
     "an ungated shared expert": f"{PLAIN} {EXPERTS} --moe-shared-expert-intermediate-size 20",
     "a query with a norm and no rank": f"{LATENT} {SIGMOID} --moe-shared-expert-intermediate-size 16",
@@ -50,6 +56,7 @@ LAYOUTS = {
     "TE, EP 2, sequential": (f"{EP} {SEQUENTIAL}", 2, CI_RELEASE, True),
 }
 QUICK = {
+    "a pattern": "local",
     "deepseek_v3": "TE, EP 2, grouped",
     "an ungated shared expert": "local",
     "a query with a norm and no rank": "local",

@@ -1,6 +1,8 @@
 """Find the keys under which a torch_dist checkpoint stores a weight, whatever its parallel layout."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 from ...families.common.architecture import Architecture
@@ -21,6 +23,16 @@ def possible_places(model: Architecture, weight: Weight) -> Iterator[Place]:
     for stack_layers in (True, False):
         for variant in (True, False):
             yield _place(model, weight, stack_layers, stack_experts=variant, fused=variant)
+
+
+def places_in_pattern(model: Architecture, weight: Weight) -> Iterator[Place]:
+    """The same for a `HybridModel`, in which a layer's mixer and its MLP are two layers."""
+    if weight.layer is None:
+        yield Place(f"{weight.module.name}.{weight.kind}".replace("final_layernorm", "final_norm"))
+        return
+    weight = replace(weight, layer=2 * weight.layer + ("mlp" in weight.module.name))
+    for stack_experts, fused in product((True, False), repeat=2):
+        yield _place(model, weight, False, stack_experts, fused)
 
 
 def place_to_write(model: Architecture, weight: Weight) -> Place:

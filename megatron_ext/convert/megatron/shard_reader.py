@@ -19,8 +19,9 @@ from ...checkpoints.metadata import INDEX, damaged, reading
 from ...errors import DirgeoError
 from ...families.common.architecture import Architecture
 from ...families.common.weights import EMBEDDING, Weight
+from ...settings.hybrids import layer_pattern
 from .checkpoint import Checkpoint
-from .keys import Place, in_sections, possible_places
+from .keys import Place, in_sections, places_in_pattern, possible_places
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _ONLY_GPT = "Only Megatron's own GPT model can be exported."
@@ -66,7 +67,8 @@ class ShardReader:
                     self.pieces[key, position].append(piece)
 
     def _find(self, model: Architecture, weight: Weight) -> list[Place]:
-        candidates = list(possible_places(model, weight))
+        places_of = places_in_pattern if layer_pattern(self.checkpoint.arguments) else possible_places
+        candidates = list(places_of(model, weight))
         # With one key for each shard, the two halves of a gated MLP are stored apart.
         half = weight.shape[0] // 2
         halves = [{place._replace(key=f"{place.key}_{x}"): half for x in "wv"} for place in candidates]

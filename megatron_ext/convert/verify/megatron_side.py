@@ -29,8 +29,8 @@ def save_outputs(
     positions = torch.arange(ids.size(1)).expand_as(ids)
     stream = reference.load(None).embedding(ids, positions)
     save(EMBEDDING, {"stream": stream.transpose(0, 1)})
-    for index in range(reference.config.num_layers):
-        stream, of_experts = _run_layer(reference.load(index), index, ids, positions, stream)
+    for index in range(reference.layers):
+        stream, of_experts = _run_layer(reference.load(index), ids, positions, stream)
         save(index, {"stream": stream.transpose(0, 1), **of_experts})
     last = slice(-LENGTH, None)  # the logits of a long sequence would take more memory than a layer
     logits = reference.load(None)(ids[:, last], positions[:, last], None, decoder_input=stream[last])
@@ -38,9 +38,9 @@ def save_outputs(
 
 
 def _run_layer(
-    model: Any, index: int, ids: Tensor, positions: Tensor, stream: Tensor
+    model: Any, ids: Tensor, positions: Tensor, stream: Tensor
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    mlp, calls = model.decoder.layers[index].mlp, []
+    mlp, calls = [layer.mlp for layer in model.decoder.layers if hasattr(layer, "mlp")][-1], []
     if hasattr(mlp, "router"):
         mlp.router.register_forward_hook(lambda _, inputs, routed: calls.append((inputs[0], *routed)))
     model.set_input_tensor(stream)

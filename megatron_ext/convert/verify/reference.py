@@ -19,20 +19,28 @@ from megatron.core.dist_checkpointing.state_dict_utils import load_preprocess
 from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
 from megatron.core.dist_checkpointing.utils import add_prefix_for_sharding
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
+from megatron.core.models.hybrid.hybrid_block import HybridStack
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 from megatron.training import checkpointing
-from megatron.training.argument_utils import gpt_config_from_args
 from megatron.training.arguments import add_megatron_arguments
 from megatron.training.models.gpt import GPTModelBuilder, GPTModelConfig
+from megatron.training.models.hybrid import HybridModelBuilder, HybridModelConfig
 from torch.nn import functional
 
 from ...checkpoints.metadata import is_placeholder, read_common_state
-from ...settings.hybrids import has_delta_net
+from ...settings.hybrids import decoder_symbols, has_delta_net
 from ...settings.retired import RETIRED
 from ...settings.setting import Effect
 from ...settings.table import SETTINGS
-from ...training.model import NO_QUERY_NORM, edited_block_spec, put_edit, put_metadata
+from ...training.model import (
+    NO_QUERY_NORM,
+    edited_block_spec,
+    edited_stack_spec,
+    model_config,
+    put_edit,
+    put_metadata,
+)
 from ..megatron.checkpoint import Checkpoint
 from ..megatron.shard_reader import embedding_entry
 
@@ -58,16 +66,38 @@ class Reference:
         saved = {**self.checkpoint.arguments, **(self.checkpoint.model_config.get("transformer") or {})}
         _start_one_rank()
         self.config = _model_config(self.checkpoint, saved, ignored)
-        self.block = edited_block_spec(self.config)
+        self.is_hybrid = isinstance(self.config, HybridModelConfig)
+        self.spec = edited_stack_spec(self.config) if self.is_hybrid else edited_block_spec(self.config)
+        self.layers = self.config.num_layers // (1 + self.is_hybrid)
+        """In a `HybridModel`, a mixer and the MLP after it count as one."""
 
     def load(self, layer: int | None) -> Any:
         """Return a model that has only this layer, or for None only what is outside the layers."""
-        specs = [spec if i == layer else ModuleSpec(_Absent) for i, spec in enumerate(self.block.layer_specs)]
-        self.config.transformer_layer_spec = replace(self.block, layer_specs=specs)
+        builder = self._hybrid_builder(layer) if self.is_hybrid else self._gpt_builder(layer)
         groups, has_ends = ProcessGroupCollection.use_mpu_process_groups(), layer is None
-        model = GPTModelBuilder(self.config).build_model(groups, has_ends, has_ends).eval()
+        model = builder.build_model(groups, has_ends, has_ends).eval()
         _load_weights(model, self.checkpoint, self.dtype)
         return model
+
+    def _gpt_builder(self, layer: int | None) -> GPTModelBuilder:
+        specs = [spec if i == layer else ModuleSpec(_Absent) for i, spec in enumerate(self.spec.layer_specs)]
+        self.config.transformer_layer_spec = replace(self.spec, layer_specs=specs)
+        return GPTModelBuilder(self.config)
+
+    def _hybrid_builder(self, layer: int | None) -> HybridModelBuilder:
+        class OnlyThePair:
+            """A stack has one spec for each kind of layer, so the choice falls when a layer is built."""
+
+            def __new__(cls, spec: ModuleSpec, layer_number: int, **rest: Any) -> Any:
+                spec = spec if (layer_number - 1) // 2 == layer else ModuleSpec(_Absent)
+                return build_module(spec, layer_number=layer_number, **rest)
+
+        slots = {name: x for name, x in vars(self.spec.submodules).items() if isinstance(x, ModuleSpec)}
+        layers = {name: ModuleSpec(OnlyThePair, params={"spec": spec}) for name, spec in slots.items()}
+        # Not the edited stack, which would refuse a pair that the edit does not reach.
+        stack = ModuleSpec(HybridStack, submodules=replace(self.spec.submodules, **layers))
+        self.config.hybrid_stack_spec = stack
+        return HybridModelBuilder(self.config)
 
 
 class _Absent(torch.nn.Module):
@@ -104,9 +134,15 @@ def _model_config(checkpoint: Checkpoint, saved: dict[str, Any], ignored: Collec
     if has_delta_net(arguments):  # these keep it from flash-linear-attention's kernels, which need a GPU
         arguments |= {"gdn_kernel_backend": "torch", "deterministic_mode": True}
     arguments["padded_vocab_size"] = embedding_entry(checkpoint).size[0]
-    config = gpt_config_from_args(Namespace(**arguments))
+    if symbols := decoder_symbols(arguments):  # without its pipeline stages and its prediction layers
+        arguments |= {"hybrid_layer_pattern": symbols, "hybrid_override_pattern": None}
+    config = model_config(Namespace(**arguments))
     # What a script set after the arguments had been turned into a config.
-    names = {field.name for field in fields(config)} - {"vocab_size", "should_pad_vocab"}
+    names = {field.name for field in fields(config)} - {
+        "vocab_size",
+        "should_pad_vocab",
+        "hybrid_layer_pattern",
+    }
     # Setting a field that both configs have, such as latent attention's rotary base, sets the inner one.
     names -= {field.name for field in fields(config.transformer)}
     for name, value in checkpoint.model_config.items():

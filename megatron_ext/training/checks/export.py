@@ -11,6 +11,7 @@ from ...errors import DirgeoError
 from ...geometry.edit import Edit
 from ...matching.choice import match_family
 from ...matching.obstacles import NotExportableError, fsdp_obstacle
+from ...matching.patterns import edit_of_gpt
 from ...matching.saved_settings import SavedSettings
 from ...matching.tokenizer import as_trained, find_tokenizer, tokens_without_rows
 
@@ -39,6 +40,7 @@ def export_forecast(args: Namespace, run: PretrainConfigContainer, edit: Edit, o
             stock_tokenizer=tokenizer if edit.is_none else None,
             preferred=origin.model_type if origin else None,
         )
+        edit_of_gpt(edit, vars(args))
     except NotExportableError as error:
         return f"export: NOT POSSIBLE: {error.obstacle}. See docs/reference/families.md."
     line = ", ".join([f"export: as {match.family.name}", *conditions])
