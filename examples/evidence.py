@@ -28,7 +28,7 @@ LADDERS = {
     "none": {"none": "", "value-full": EDIT, "ramp-out": f"{EDIT} --dirgeo-ramp-out 65% 85%"},
     "qk-norm": {"qk-norm": QK_NORM, "qk-norm+value-full": f"{QK_NORM} {EDIT}"},
 }
-FIRST_RATE = 0.008
+FIRST_RATE = 0.002
 CONTEXT = 128
 OVERHEAD = "1.5%"  # predicted for a GPU, since a shared CPU's step times are noise
 

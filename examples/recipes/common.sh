@@ -5,6 +5,7 @@
 # shellcheck source=examples/recipes/environment.sh
 source "$(dirname -- "${BASH_SOURCE[0]}")/environment.sh"
 
+read -ra EDIT <<<"--dirgeo-site ${SITE:-value-full}"
 CONTEXT=2048
 # The paper names no norm, activation, positions or tokenizer. These are Llama's, so the export is a Llama.
 MODEL=(
@@ -91,8 +92,7 @@ run_or_print() {
 
 # Usage: launch FLAG...
 launch() {
-  local data=(--mock-data) common sites program output=${OUTPUT_DIR:-}
-  read -ra sites <<<"${SITE:-value-full}"
+  local data=(--mock-data) common program output=${OUTPUT_DIR:-}
   if is_on COUNT_PARAMETERS; then
     program=(python "$ROOT/examples/recipes/count_parameters.py")
     : "${output:=unused}"
@@ -104,7 +104,7 @@ launch() {
     program+=("$ROOT/pretrain_gpt_dirgeo.py")
   fi
   common_flags "$@"
-  run_or_print "${program[@]}" --dirgeo-site "${sites[@]}" "${common[@]}" \
+  run_or_print "${program[@]}" "${EDIT[@]}" "${common[@]}" \
     --data-cache-path "$output/data-cache" --save "$output/checkpoints" --load "$output/checkpoints" \
     --tensorboard-dir "$output/tensorboard" "$@"
 }

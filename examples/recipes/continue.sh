@@ -19,4 +19,11 @@ if [[ -d $PRETRAINED/release/tokenizer ]]; then
   model+=(--tokenizer-model "${TOKENIZER:=$PRETRAINED/release/tokenizer}")
 fi
 
+# The default is the edit that a trained model takes best: docs/how-to/branching.md has the measurement.
+if [[ -z ${SITE:-} && ! " $* " =~ \ --dirgeo-(site|scope|layers|parallel-scale|perp-scale)[\ =] ]]; then
+  EDIT=(--dirgeo-site value-exclude-self --dirgeo-scope joint --dirgeo-layers 1:)
+  # A run that has begun keeps its edit, which may be an earlier release's default.
+  [[ ! -e ${OUTPUT_DIR:-}/checkpoints/latest_checkpointed_iteration.txt ]] || EDIT=()
+fi
+
 launch "${model[@]}" --seq-length "$context" "${SHORT_RUN[@]}" --lr 5e-5 --min-lr 5e-6 --dirgeo-ramp-steps 500 "$@"

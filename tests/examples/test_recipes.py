@@ -118,9 +118,11 @@ def test_continues_an_imported_model_after_it_has_moved(real_run, questions, tmp
 
     on_ranks(make)
     imported = (tmp_path / AWKWARD).rename(tmp_path / "moved here")
-    variables = real_run | {"PRETRAINED": imported, "TOKENIZER": "", "SITE": "value-exclude-self"}
-    train("continue", *SHORT[2:], **variables)  # the context follows the model's
-    assert export_and_evaluate(real_run["OUTPUT_DIR"], questions).edit.sites == ("value-exclude-self",)
+    variables = real_run | {"PRETRAINED": imported, "TOKENIZER": "", "SITE": ""}
+    train("continue", *SHORT[2:], "--exit-interval", "1", **variables)  # the context follows the model's
+    train("continue", *SHORT[2:], **variables)
+    edit = export_and_evaluate(real_run["OUTPUT_DIR"], questions).edit
+    assert (edit.sites, edit.scope, edit.layers) == (("value-exclude-self",), "joint", "1:")
     counted = printed_command(RECIPES / "continue.sh", COUNT_PARAMETERS=1, PRETRAINED=imported)
     assert " parameters, " in Job(lambda: run_script(counted)).wait().checked().log
 
@@ -194,6 +196,20 @@ def test_a_folder_is_its_shards_by_size_with_their_tokenizer(tmp_path):
 def test_a_mistake_gets_one_line(name, changes, message, tmp_path):
     result = run(RECIPES / f"{name}.sh", cwd=tmp_path, DRY_RUN=1, **SOME | changes)
     assert result.returncode == 1 and message in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_continue_chooses_its_edit_only_for_a_new_run_that_names_none(tmp_path):
+    def edit(*flags, **variables):
+        variables = SOME | {"PRETRAINED": tmp_path, "OUTPUT_DIR": tmp_path} | variables
+        words = printed_command(RECIPES / "continue.sh", *flags, **variables)
+        return " ".join(words[2 : words.index("--seed")])
+
+    (tmp_path / "flags.txt").write_text("--num-layers 2\n")
+    assert edit() == "--dirgeo-site value-exclude-self --dirgeo-scope joint --dirgeo-layers 1:"
+    assert edit("--dirgeo-layers=2:") == edit("--dirgeo-site", "none") == "--dirgeo-site value-full"
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints/latest_checkpointed_iteration.txt").write_text("500")
+    assert (edit(), edit(SITE="none")) == ("", "--dirgeo-site none")
 
 
 def test_triton_gets_a_private_cache_on_the_node(tmp_path):
