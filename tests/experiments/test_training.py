@@ -171,7 +171,7 @@ def test_a_ramp_out_is_an_arm_like_any_other(ab, tmp_path):
     assert (out["label"], out["edit"]["sites"], out["jump"]) == ("out", ["none"], None)
     assert "changes by" in out["verdict_sentence"] and out["loss_difference"]["mean"]
     assert "never came fully out" in late["verdict_sentence"] and late["edit"]["sites"] == ["value-full"]
-    assert "ramped out after step 1" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert "ramped out after step 2" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
 
 
 def test_a_rank_that_is_killed_is_named_and_its_steps_are_kept(ab, tmp_path):

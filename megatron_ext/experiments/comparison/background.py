@@ -73,7 +73,7 @@ def _arm(result: ArmResult) -> list[str]:
     arm, run = result.arm, result.arm.example
     edit = run.ramp.start if run.ramp and run.ramps_out else arm.edit
     what = ". ".join(_SITES.get(site, site) for site in edit.sites) + ("" if edit.is_none else f": {edit}")
-    what += f". It is ramped out after step {run.ramp.after}" if run.ramp and run.ramps_out else ""
+    what += f". It is ramped out after step {run.ramp.after + 1}" if run.ramp and run.ramps_out else ""
     flags = entry.arm_flags if (entry := arm.example.entry) and entry.is_named else []
     return [
         arm.baseline.label if arm.baseline else "",

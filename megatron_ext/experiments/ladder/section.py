@@ -66,7 +66,8 @@ def _figure(sizes: Sequence[Size], trends: Sequence[Trend]) -> Figure:
         losses.plot(along, law.baseline_loss(along), color=GREY, linewidth=0.8)
     multipliers.axhline(1, color=GREY, linewidth=0.8)
     for index, trend in enumerate(trends):
-        style, aside = series_style(index), 1.04 ** (index - (len(trends) - 1) / 2)
+        style = series_style(index + 1)  # as in the loss curves, where the baseline comes first
+        aside = 1.04 ** (index - (len(trends) - 1) / 2)
         ends = [np.mean([rung.losses[seed] + gap for seed, gap in rung.gaps.items()]) for rung in trend.rungs]
         costs = [rung.compute * rung.time_ratio for rung in trend.rungs]
         losses.plot(costs, ends, linestyle="", label=f" {drawable(trend.name)}", **style)

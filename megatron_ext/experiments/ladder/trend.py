@@ -187,7 +187,8 @@ class Trend:
         found = self.scaling.multiplier()
         meaning = "a gain" if self.is_gain else "a loss" if found.high < 1 else "no clear gain"
         yield (
-            f"To match {self.name}, the baseline needs {shown(found)} times its compute, which is {meaning}."
+            f"To match {self.name}, the baseline needs {shown(found)} times its compute on average over the "
+            f"sizes, which is {meaning}."
         )
         for where, word in (("with size", self.with_size), ("in the second half of a run", self.along_a_run)):
             yield (
