@@ -25,7 +25,7 @@ from ..quiet import quiet_transformers
 from ..tokenizer import read_tokenizer
 from .carried.carried_code import OWN_TYPE
 from .carried.guards import EDIT_KEY
-from .carried.layers import EDITED_PREFIX, POINTS_KEY, check_edit
+from .carried.layers import EDITED_PREFIX, POINTS_KEY, check_edit, stated_points
 from .carried.modeling_dirgeo import CAUSAL, edited_classes, identity, stock_architecture
 from .carried.modeling_megatron_gpt import CLASSES, MegatronGPTConfig
 from .model_files import COMPILED, refuse_unread, tensor_names
@@ -96,7 +96,7 @@ def check_editable(path_or_name: str | Path, edit: Edit) -> PreTrainedConfig:
             f"{path_or_name} already has the edit {present}, and edits do not stack. "
             "Start from the unedited model."
         )
-    check_edit(config, edit)
+    check_edit(config, edit, stated_points(config))
     return config
 
 

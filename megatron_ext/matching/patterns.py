@@ -60,4 +60,8 @@ def edit_of_gpt(edit: Edit, arguments: Mapping[str, Any]) -> Edit:
         f"mixers than the other sites do. Drop {RESIDUAL_MLP}, or let --dirgeo-layers choose whole pairs "
         f"that begin with {ATTENTION}"
     )
-    raise NotExportableError(f"dirgeo cannot export the edit {edit}: {obstacle}.", obstacle)
+    raise NotExportableError(
+        f"dirgeo cannot export the edit {edit}: {obstacle}. That changes the model, so train on from this "
+        "checkpoint with the new edit and --dirgeo-change-edit.",
+        obstacle,
+    )

@@ -87,6 +87,15 @@ def test_the_multiplier_pays_for_the_step_time_and_is_forecast():
     assert change.value == pytest.approx(law(4.2e20 * 1.5 / 1.02) - law(4.2e20), rel=0.05)
 
 
+def test_noisy_step_times_at_one_size_do_not_tilt_the_forecast():
+    noisy = {"value-full-1-0": 1.1, "value-full-1-1": 1.3, "value-full-1-2": 1.6}
+    timed = {seconds: ladder(lambda compute: 2, seconds) for seconds in (1, *noisy.values())}
+    found = trend([timed[noisy.get(x.folder.name, 1)][i] for i, x in enumerate(timed[1])])
+    (charged,) = {rung.time_ratio for rung in found.rungs}
+    assert charged >= 1.1 and f"the most that any showed, {charged - 1:+.1%}" in found.sentence()
+    assert found.forecast[0].value == pytest.approx(2 / charged, rel=0.02)
+
+
 @pytest.mark.parametrize(("power", "word"), [(0.1, "grows"), (-0.1, "shrinks")])
 def test_it_says_which_way_the_gain_moves(power, word):
     runs = ladder(lambda compute: 1.5 * (compute / 1e18) ** power)

@@ -55,7 +55,7 @@ def test_a_gain_must_outlast_the_step_time_that_it_costs():
 
 
 def test_a_cost_that_falls_before_the_first_validation_is_never_forgiven():
-    assert "by at least +0.450" in (twice := verdict(arms(seconds=2.1))).sentence and twice.word == "hurts"
+    assert "by at best +0.450" in (twice := verdict(arms(seconds=2.1))).sentence and twice.word == "hurts"
     once = {"steps": [1000]}
     assert verdict(arms(seconds=1.5, base=once, **once)).word == "cannot tell"
     # With the training loss of every step, a single validation is enough.

@@ -203,3 +203,11 @@ def test_other_folders_are_refused(tmp_path):
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(DirgeoError, match="is truncated or damaged"):
         load_model(tmp_path)
+
+
+def test_an_edit_that_reaches_no_attention_of_a_hybrid_is_refused_before_it_is_saved(tmp_path):
+    save_tiny_model(tmp_path, "qwen3_next")
+    before = contents(tmp_path)
+    with pytest.raises(DirgeoError, match="layers 0 have no softmax attention"):
+        attach_edit(tmp_path, Edit(["value-full", "residual-mlp"], layers="0"))
+    assert contents(tmp_path) == before

@@ -97,6 +97,11 @@ def run(args: argparse.Namespace) -> None:
     experiment = _experiment(args)
     overheads, target = Overheads.parse(args.overhead), Target.parse(args.target) if args.target else None
     overheads.check_names([arm.name for arm in experiment.arms if arm.name != experiment.baseline])
+    if args.size and (len(args.size) < 3 or args.seeds < 2):
+        console.note(
+            "Warning: A compute multiplier needs two sizes and two seeds, and a forecast three sizes. "
+            "You can add them later."
+        )
     if args.dry_run:
         _print_plan(experiment, args.json)
     elif args.slurm is None or not _print_jobs(experiment, options, launcher, args.json):

@@ -45,7 +45,7 @@ def _judge(contrast: Contrast, cost: Cost, account: Account) -> Verdict:
     by_cost = cost.difference()
     found = f"the {contrast.loss_name} changes by {by_tokens.shown('+.3f')} at equal tokens"
     if by_cost:
-        bound = "" if cost.is_readable(cost.least) else "at least " if cost.least > 1 else "at most "
+        bound = "" if cost.is_readable(cost.least) else "at best " if cost.least > 1 else "at worst "
         found += f", and by {bound}{by_cost.shown('+.3f')} at equal cost"
     gain, loss = (cost.difference(ratio) or by_tokens for ratio in (cost.least, cost.surely))
     word = HELPS if by_tokens.side == gain.side == -1 else HURTS if loss.side == 1 else CANNOT_TELL

@@ -105,6 +105,10 @@ class Trend:
         ]
         self.left_out = [size.name for size in sizes if size not in self.sizes]
         self.rungs = [_rung(size, self.results[size.name]) for size in self.sizes]
+        self.untimed = [x.name for x in self.sizes if (cost := self.results[x.name].cost) and not cost.ratio]
+        if self.untimed:  # a cost that noise put on one size alone would tilt the trend
+            highest = max(rung.time_ratio for rung in self.rungs)
+            self.rungs = [rung._replace(time_ratio=highest) for rung in self.rungs]
         largest = max(size.compute for size in sizes)
         self.target = target.amount * largest if target.is_multiple else target.amount
 
@@ -141,7 +145,8 @@ class Trend:
                 f"and needs {NARROWEST_SPAN}"
             )
         if not smallest <= self.target <= FURTHEST_REACH * largest:
-            return f"it reaches only from {smallest:.1e} to {FURTHEST_REACH * largest:.1e} FLOPs"
+            reach = f"{FURTHEST_REACH * largest:.1e} FLOPs, which is {FURTHEST_REACH} times its largest size"
+            return f"it reaches only from {smallest:.1e} to {reach}"
         found = self._scaling.forecast(self.target)[0]
         if not found.is_bounded or found.high > WIDEST_INTERVAL * found.low:
             return "the interval would be too wide to mean anything. Add seeds, or a larger size"
@@ -209,10 +214,10 @@ class Trend:
     def _reservations(self) -> Iterator[str]:
         if self.left_out:
             yield f"It leaves out {listing(self.left_out)}, where the comparison is not finished or not fair."
-        if untimed := [x.name for x in self.sizes if (cost := self.results[x.name].cost) and not cost.ratio]:
+        if self.untimed:
             yield (
-                f"The step times at {listing(untimed)} are unusable, "
-                "so pass --overhead to count the cost there."
+                f"The step times at {listing(self.untimed)} are unusable, so every size is charged the most "
+                f"that any showed, {self.rungs[0].time_ratio - 1:+.1%}. Pass the true cost as --overhead."
             )
         broken = [run.folder.name for x in self.results.values() for run in Account(x.contrast).faults()]
         if broken:
