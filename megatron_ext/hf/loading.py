@@ -1,7 +1,7 @@
 """Read a stock or an edited model with the installed package. A folder's own code is never run."""
 
 import re
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +24,18 @@ from ..geometry.edit import NONE, Edit
 from ..quiet import quiet_transformers
 from ..tokenizer import read_tokenizer
 from .carried.carried_code import OWN_TYPE
+from .carried.configuration_megatron_gpt import MegatronGPTConfig
 from .carried.guards import EDIT_KEY
 from .carried.layers import EDITED_PREFIX, POINTS_KEY, check_edit, stated_points
-from .carried.modeling_dirgeo import CAUSAL, edited_classes, identity, stock_architecture
-from .carried.modeling_megatron_gpt import CLASSES, MegatronGPTConfig
+from .carried.modeling_dirgeo import CAUSAL, edited_classes, identity, own_family, stock_architecture
 from .model_files import COMPILED, refuse_unread, tensor_names
 
 # With this, every tool reads the family of last resort as it does a stock one, by the installed code.
 AutoConfig.register(OWN_TYPE, MegatronGPTConfig, exist_ok=True)
-for _auto in CLASSES.keys() - {"AutoConfig"}:
-    getattr(transformers, _auto).register(MegatronGPTConfig, CLASSES[_auto], exist_ok=True)
+with suppress(DirgeoError):  # under an older transformers, which llmcompressor needs, the other families work
+    for _auto, _head in own_family().CLASSES.items():
+        if _auto != "AutoConfig":
+            getattr(transformers, _auto).register(MegatronGPTConfig, _head, exist_ok=True)
 
 
 def read_config(path_or_name: str | Path) -> tuple[PreTrainedConfig, Edit]:
@@ -125,6 +127,8 @@ def model_class(path_or_name: str | Path) -> type[PreTrainedModel]:
     config, edit = read_config(path_or_name)
     if not edit.is_none:
         return edited_classes(config.model_type)[CAUSAL]
+    if config.model_type == OWN_TYPE:
+        return own_family().CLASSES[CAUSAL]
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise DirgeoError(
             f"{path_or_name} is a {config.model_type} model, which is no causal language model."

@@ -1,6 +1,8 @@
 """The family of last resort is a transformers model like any other."""
 
 import json
+import runpy
+import sys
 from pathlib import Path
 
 import peft
@@ -42,7 +44,7 @@ def test_it_generates_under_its_edit_and_lora_trains_it(tmp_path, changes):
     assert_close(output.logits, reference(tokens()).logits, **CLOSE)
     with pytest.raises(ValueError, match="this model is edited"):
         MegatronGPTForCausalLM.from_pretrained(tmp_path)
-    with pytest.raises(DirgeoError, match="this model is edited"):
+    with pytest.raises(ValueError, match="this model is edited"):  # the folder's own DirgeoError, or ours
         MegatronGPTForCausalLM(model.config)
 
 
@@ -78,3 +80,15 @@ def test_the_eager_experts_are_the_grouped_ones(is_gated):
         loss = model(tokens(), labels=tokens()).loss
         results.append(torch.autograd.grad(loss, [*model.parameters()]))
     assert_close(*results, **CLOSE)
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_an_older_transformers_refuses_only_this_family(tmp_path, monkeypatch):
+    save_tiny_model(tmp_path / "own", FAMILY)
+    save_tiny_model(tmp_path / "stock")
+    monkeypatch.delitem(sys.modules, MegatronGPTForCausalLM.__module__)
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "5.21.0")
+    loading = runpy.run_module("megatron_ext.hf.loading")
+    assert loading["load_model"](tmp_path / "stock").config.model_type == "llama"
+    with pytest.raises(DirgeoError, match=r"pip install 'transformers>=5\.27'"):
+        loading["load_model"](tmp_path / "own")

@@ -45,16 +45,19 @@ _PEFT_CONVERSION = "peft.utils.transformers_weight_conversion"
 _LORA_TARGETS = ["q_proj", "v_proj", "q_b_proj", "kv_b_proj"]
 
 
-def _own_family() -> Any:
+def own_family() -> Any:
     """Import it by name, since a model of another family does not carry its code."""
-    return import_module(f".{OWN_ENTRY}", __package__)
+    try:
+        return import_module(f".{OWN_ENTRY}", __package__)
+    except ImportError as error:
+        raise DirgeoError(f"A Megatron GPT model cannot be built here. {error}") from None
 
 
 @cache
 def _stock_classes(model_type: str) -> dict[str, Any]:
     """Return the family's unedited classes, by the auto class that loads each."""
     if model_type == OWN_TYPE:
-        return _own_family().CLASSES
+        return own_family().CLASSES
     config = transformers.CONFIG_MAPPING[model_type]
     found = {auto: getattr(transformers, table).get(config, None) for auto, table in _HEADS.items()}
     found = {auto: head[0] if isinstance(head, tuple) else head for auto, head in found.items()}
@@ -115,7 +118,7 @@ def __getattr__(name: str) -> type:
         stock_name.partition("Config")[0] + "Config",
         stock_name.replace("ForSequenceClassification", "Model"),
     )
-    library = _own_family() if name.startswith("DirgeoMegatronGPT") else transformers
+    library = own_family() if name.startswith("DirgeoMegatronGPT") else transformers
     for candidate in (its_config, stock_name, its_base):
         if stock_name != name and (stock := getattr(library, candidate, None)):
             for edited in edited_classes(getattr(stock, "config_class", stock).model_type).values():
