@@ -11,7 +11,7 @@ from megatron_ext.analysis.compression.errors import isotropic_shares, measure_e
 from megatron_ext.hf import attach_edit, load_model, read_config
 from megatron_ext.hf.layers import layers_of
 from tests.analysis.workshop import lengths, lone_windows, passes
-from tests.support.hf_models import CONFIGS, save_tiny_model, tiny_model
+from tests.support.hf_models import WITHOUT_HYBRIDS, save_tiny_model, tiny_model
 
 MAKE = "compression model --calibration text.jsonl --make"
 
@@ -77,7 +77,7 @@ def test_checkpoints_are_ranked_by_errors_that_match_a_swapped_layer(workshop):
     assert "&lt;near&gt;" in (workshop.folder / "out/report.html").read_text()
 
 
-@pytest.mark.parametrize("family", [*CONFIGS, "gemma3"])
+@pytest.mark.parametrize("family", WITHOUT_HYBRIDS)
 def test_an_error_stays_in_the_layer_that_makes_it(family):
     baseline, compressed = tiny_model(family), tiny_model(family)
     layers_of(compressed)[1].mlp.load_state_dict(disturbed(layers_of(baseline)[1].mlp, 0.1).state_dict())

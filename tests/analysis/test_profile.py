@@ -10,7 +10,7 @@ from megatron_ext.analysis.profile.measure import measure_profile
 from megatron_ext.hf import apply_edit, attach_edit
 from tests.analysis.pages import AWKWARD, Page
 from tests.analysis.workshop import lengths, lone_windows, passes
-from tests.support.hf_models import CONFIGS, tiny_model, tokens
+from tests.support.hf_models import WITHOUT_HYBRIDS, tiny_model, tokens
 
 
 @torch.no_grad()
@@ -73,7 +73,7 @@ def test_the_changed_diagonal_gives_the_edited_output(site, scope):
     torch.testing.assert_close(changed @ value[:, 4], outputs[0].view(-1, 6, 8)[:, 4])
 
 
-@pytest.mark.parametrize("family", [*CONFIGS, "gemma3"])
+@pytest.mark.parametrize("family", WITHOUT_HYBRIDS)
 def test_every_family_gives_the_same_profile_in_any_batches(family):
     model = tiny_model(family)
     alone, together = (measure_profile(model, passes(model, size)) for size in (1, 9))

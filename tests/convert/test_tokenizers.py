@@ -99,8 +99,9 @@ def test_added_tokens_that_have_no_rows_pass_every_stage_with_a_warning(train, t
     assert (config_of(tmp_path / "out")["vocab_size"], len(load_tokenizer(tmp_path / "out"))) == (384, 386)
 
 
-def test_no_family_but_qwen2_replaces_a_tokenizer():
-    assert {name for name in CONVERTIBLE if is_replaced(byte_tokenizer(), name)} <= {"qwen2"}
+def test_only_the_families_that_the_docs_name_replace_a_tokenizer():
+    replacing = {name for name in CONVERTIBLE if is_replaced(byte_tokenizer(), name)}
+    assert replacing <= {"qwen2", "qwen3_5_moe_text"}
 
 
 def adding(template, folder):

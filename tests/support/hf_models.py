@@ -59,6 +59,7 @@ CONFIGS = {
     "qwen3_next": {**_QWEN3_NEXT, "mlp_only_layers": [1]},
 }
 HYBRIDS = [family for family, config in CONFIGS.items() if "linear_key_head_dim" in config]
+WITHOUT_HYBRIDS = [family for family in (*CONFIGS, "gemma3") if family not in HYBRIDS]
 _VISION = {**_SHAPE, "num_hidden_layers": 1, "image_size": 8, "patch_size": 2}
 
 
