@@ -17,9 +17,11 @@ REFITTED: dict[str, Callable[[Any, Any], bool]] = {
     "moe_shared_expert_intermediate_size": lambda old, new: (old or 0) < (new or 0),
     "q_lora_rank": lambda old, new: old is None,
     "softmax_type": lambda old, new: (old, new) == ("off-by-one", "learnable"),
-    "delta_net_zero_centered_gamma": lambda old, new: True,
     **dict.fromkeys(
-        ("num_query_groups", "layernorm_zero_centered_gamma", "rotary_interleaved", "latent_norm_epsilon"),
+        (
+            *("num_query_groups", "layernorm_zero_centered_gamma", "delta_net_zero_centered_gamma"),
+            *("rotary_interleaved", "latent_norm_epsilon"),
+        ),
         lambda old, new: True,
     ),
 }

@@ -101,7 +101,7 @@ def test_added_tokens_that_have_no_rows_pass_every_stage_with_a_warning(train, t
 
 def test_only_the_families_that_the_docs_name_replace_a_tokenizer():
     replacing = {name for name in CONVERTIBLE if is_replaced(byte_tokenizer(), name)}
-    assert replacing <= {"qwen2", "qwen3_5_moe_text"}
+    assert replacing == {"qwen2", "qwen3_5_moe_text"}
 
 
 def adding(template, folder):

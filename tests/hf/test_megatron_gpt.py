@@ -44,8 +44,9 @@ def test_it_generates_under_its_edit_and_lora_trains_it(tmp_path, changes):
     assert_close(output.logits, reference(tokens()).logits, **CLOSE)
     with pytest.raises(ValueError, match="this model is edited"):
         MegatronGPTForCausalLM.from_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="this model is edited"):  # the folder's own DirgeoError, or ours
+    with pytest.raises(ValueError, match="this model is edited") as refusal:
         MegatronGPTForCausalLM(model.config)
+    assert refusal.typename == "DirgeoError"  # the folder's copy of the class, or ours
 
 
 def test_without_an_edit_it_carries_only_its_own_code_and_names_its_version(tmp_path):

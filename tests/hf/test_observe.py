@@ -3,15 +3,14 @@ import torch
 from torch.testing import assert_close
 
 from megatron_ext import Edit
-from megatron_ext.families import FAMILIES
 from megatron_ext.geometry import reference
 from megatron_ext.hf import apply_edit
 from megatron_ext.hf.carried import masks
 from megatron_ext.hf.observe import observe
-from tests.support.hf_models import HYBRIDS, tiny_model, tokens
+from tests.support.hf_models import WITHOUT_HYBRIDS, tiny_model, tokens
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in HYBRIDS])
+@pytest.mark.parametrize("family", WITHOUT_HYBRIDS)
 @torch.no_grad()
 def test_observations_agree_with_eager_attention_and_the_hidden_states(family, monkeypatch):
     monkeypatch.setattr(masks, "BLOCK_QUERIES", 5)

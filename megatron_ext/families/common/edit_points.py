@@ -45,7 +45,8 @@ class EditPoints:
 
     def acts_in(self, site: str, layer: int) -> bool:
         """As in Megatron's GPT, residual-attn also edits a delta net's update, but no other recurrent one."""
-        return layer not in self.recurrent or site in (RESIDUAL_MLP, self.delta_net and RESIDUAL_ATTN)
+        without_attention = (RESIDUAL_MLP, RESIDUAL_ATTN) if self.delta_net else (RESIDUAL_MLP,)
+        return layer not in self.recurrent or site in without_attention
 
     def to_dict(self) -> dict[str, Any]:
         return FOUND_POINTS.stamp({**asdict(self), "recurrent": list(self.recurrent)})

@@ -79,6 +79,7 @@ class _GatedNorm(nn.Module):
 
 class MegatronGPTDeltaNet(Qwen3_5GatedDeltaNet):
     def __init__(self, config: MegatronGPTConfig, layer_idx: int) -> None:
+        # Not `is_built_by_vllm`, whose module would bring the edit's code into an unedited model.
         if config._attn_implementation in ("vllm", "vllm_mla"):
             raise DirgeoError(
                 "vLLM cannot serve a megatron_gpt model with delta nets: its Transformers backend keeps no "

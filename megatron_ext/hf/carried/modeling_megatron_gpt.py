@@ -51,7 +51,7 @@ from .megatron_gpt_mlp import (
     MegatronGPTRouter,
 )
 
-_DELTA_NET = "linear_attention"
+_DELTA_NET = "linear_attention"  # as in edit_points.py, which an unedited model does not carry
 _MASKS: dict[str, Any] = {
     "full_attention": create_causal_mask,
     "sliding_attention": create_sliding_window_causal_mask,
