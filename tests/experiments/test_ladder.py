@@ -12,11 +12,13 @@ from megatron_ext import DirgeoError, Edit
 from megatron_ext.cli.main import main
 from megatron_ext.experiments.comparison.health import count_spikes
 from megatron_ext.experiments.comparison.study import Study
+from megatron_ext.experiments.folder import Entry
 from megatron_ext.experiments.ladder.scaling import Rung, Scaling
+from megatron_ext.experiments.ladder.section import ladder_table
 from megatron_ext.experiments.ladder.trend import Target, sizes_of, trends_of
 from megatron_ext.experiments.probes import probe_model, round_weight
 from tests.examples.scripts import RECIPES, printed_command
-from tests.experiments.simulated import run, write_launch
+from tests.experiments.simulated import run, verdicts, write_launch
 
 
 def law(compute, exponent=0.15):
@@ -196,3 +198,28 @@ def test_the_recipe_plans_the_papers_three_small_sizes(tmp_path, capsys):
         ("436m-none", 10_000),
         ("528m-none", 20_000),
     ]
+
+
+def planned(runs):
+    """As `dirgeo ab --arm --size` plans them, which declares that the arms' flags are meant to differ."""
+    entries = (
+        Entry(x.folder.name.rsplit("-", 2)[0], [], x.seed, None, 0, True, "", f"w{x.settings['hidden_size']}")
+        for x in runs
+    )
+    return [replace(x, entry=entry) for x, entry in zip(runs, entries, strict=True)]
+
+
+def test_an_arm_is_never_judged_against_the_baseline_of_another_size():
+    runs = [x for x in planned(ladder(lambda compute: 1)) if not x.folder.name.startswith("none-3")]
+    found = verdicts(runs)["value-full (w3)"]
+    assert (found.word, found.is_fair) == ("cannot tell", False)
+    assert "it has the size w3, and its baseline the size w1" in found.sentence
+
+
+def test_a_size_that_has_not_trained_shows_no_figures():
+    runs = [
+        replace(x, curves={}, settings={}, flops_per_token=None) if x.entry.size == "w3" else x
+        for x in planned(ladder(lambda compute: 1.5))
+    ]
+    sizes = sizes_of(Study(runs))
+    assert ladder_table(sizes, trends_of(sizes, Target())).rows[-1] == ["w3", "", "", "", "", "n/a"]

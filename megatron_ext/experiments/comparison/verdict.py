@@ -82,6 +82,11 @@ def _obstacles(contrast: Contrast, account: Account) -> Iterator[str]:
     """Yield the reasons why the losses say nothing about the arm, whichever way they point."""
     arm, names = contrast.arm, account.differences
     override = "If that makes no difference, pass --ignore-setting with each name."
+    if arm.size and contrast.baseline.size not in (None, arm.size):
+        yield (
+            f"it has the size {arm.size}, and its baseline the size {contrast.baseline.size}. "
+            f"Include the baseline's runs of the size {arm.size}."
+        )
     if texts := of_measured_text(names, arm.example):
         yield (
             "its loss and the baseline's are not of the same text, "

@@ -35,11 +35,8 @@ def ladder_table(sizes: Sequence[Size], trends: Sequence[Trend]) -> Table:
     rows = []
     for size in sizes:
         parameters, loss = size.baseline.arm.example.parameters, size.baseline.loss()
-        facts = [
-            f"{parameters:,}" if parameters else "",
-            f"{size.baseline.contrast.tokens:,.0f}",
-            f"{size.compute:.1e}",
-        ]
+        work = [f"{size.baseline.contrast.tokens:,.0f}", f"{size.compute:.1e}"] if size.compute else ["", ""]
+        facts = [f"{parameters:,}" if parameters else "", *work]
         cells = [shown(each[size.name]) if size.name in each else "n/a" for each in by_size]
         rows.append([size.name, *facts, f"{loss.mean:.4f}" if loss else "", *cells])
     columns = ["size", "parameters", "tokens", "FLOPs", "baseline's loss", *(x.name for x in trends)]
