@@ -124,9 +124,12 @@ def test_a_step_on_packed_documents_is_a_step_on_each_alone(tmp_path, make_train
 def test_a_classifier(tmp_path, family):
     stock, reference = saved_with_reference(tmp_path / "model", family)
     auto, ids = transformers.AutoModelForSequenceClassification, tokens(batch=1)
-    remote(tmp_path / "model", auto, num_labels=3).save_pretrained(tmp_path / "classifier")
+    first = remote(tmp_path / "model", auto, num_labels=3)
+    # A new head is random, and so small that it could hide the edit.
+    first.score.weight.normal_(generator=torch.Generator().manual_seed(0))
+    first.save_pretrained(tmp_path / "classifier")
     model = remote(tmp_path / "classifier", auto)
-    expected, unedited = (model.score(100 * x.base_model(ids)[0][:, -1]) / 100 for x in (reference, stock))
+    expected, unedited = (model.score(x.base_model(ids)[0][:, -1]) for x in (reference, stock))
     assert_edited(model(ids).logits, expected, unedited)
 
 
