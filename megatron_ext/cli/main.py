@@ -40,7 +40,12 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a `dirgeo` command, and return its exit status."""
-    args = build_parser().parse_args(argv)
+    parser = build_parser()
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        hint = "Megatron's flags go last, after a -- of its own" if args.command == "ab" else "See --help"
+        flags = [word for word in unknown if word.startswith("-")] or unknown
+        parser.exit(2, f"dirgeo {args.command}: unrecognized arguments: {' '.join(flags)}. {hint}.\n")
     # Unwinding removes half-written output and stops child processes. Under nohup, SIGHUP stays ignored.
     previous = {
         number: signal.signal(number, lambda received, _: sys.exit(128 + received))

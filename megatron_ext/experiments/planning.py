@@ -20,6 +20,8 @@ from .folder import CHECKPOINTS, PLAN, TENSORBOARD, Entry, Plan
 from .reading import launches_of
 
 FIRST_SEED = 1234  # Megatron's default
+_STEPS_WORTH_SAVING = 1000
+_SAVING = ("--save-interval", "--persistent-save-interval", "--non-persistent-save-interval")
 
 
 class PlannedRun(NamedTuple):
@@ -172,9 +174,12 @@ def _has_trained(folder: Path) -> bool:
 
 
 def _about_length(run: PlannedRun, first_step: int) -> Iterator[str]:
-    """Refuse a branch that has no step left, and warn of a ramp that cannot end."""
+    """Refuse a branch that has no step left. Warn of a long run with no saves, or a ramp that cannot end."""
     flags = Flags(run.flags)
     last, ramp = flags.value("--train-iters") or "", flags.value(RAMP) or ""
+    is_long = int(last) - first_step > _STEPS_WORTH_SAVING if last.isdecimal() else "--train-samples" in flags
+    if is_long and not any(x in flags for x in _SAVING):
+        yield "Warning: a run saves only at its end, so an interruption would lose it. Add --save-interval."
     if not last.isdecimal():
         return
     if first_step >= int(last) > 0:

@@ -38,7 +38,9 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
     found: list[Path] = []
     for folder in folders:
         if not folder.is_dir():
-            raise DirgeoError(f"{folder} is not a folder. Name the OUTPUT_DIR of each run.")
+            raise DirgeoError(
+                f"{folder} is not a folder. Name a run's folder, or the --output of `dirgeo ab`."
+            )
         inside = [folder] if _is_run(folder) else _runs_inside(folder)
         if not inside:
             raise DirgeoError(

@@ -111,7 +111,8 @@ def stored_config(path_or_name: str | Path) -> dict[str, Any]:
         if (path / TEXT_TRACKER).exists():
             raise DirgeoError(f"{path} is a Megatron checkpoint. Convert it with `dirgeo export` first.")
         raise DirgeoError(f"{path} is not a folder with a config.json. Name a Hugging Face model.")
-    with _reading("config", path_or_name):
+    missing = f"{path_or_name} is not a folder here, and cannot be read from the Hub"
+    with _reading("config", path_or_name) if is_path else explaining(missing, kinds=(OSError, ValueError)):
         return PreTrainedConfig.get_config_dict(str(path_or_name))[0]
 
 

@@ -260,6 +260,7 @@ def test_a_bad_line_is_named(line, message):
     ("arguments", "message"),
     [
         ("stock ./absent", "absent is not a folder"),
+        ("stock no--such", "no--such is not a folder here, and cannot be read from the Hub"),
         ("stock edited --site value-full", "edited already has the edit"),
         ("stock --layers 1:", "need --site"),
         ("stock --paper-table --site value-full", "Drop --site"),

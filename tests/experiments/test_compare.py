@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 
 import pytest
@@ -257,3 +258,14 @@ def test_real_runs_that_differ_only_in_their_edit_and_a_restart_raise_no_alarm(t
         logged = compare(capsys, tmp_path / "runs")
         assert logged["warnings"] == result["warnings"]
         assert logged["arms"][1]["loss_curve"] == pytest.approx(result["arms"][1]["loss_curve"])
+
+
+def test_tokens_to_match_is_a_bound_if_the_first_validation_is_already_there(tmp_path, capsys):
+    for seed in 1, 2:
+        write_run(tmp_path / f"none{seed}", Edit("none"), seed, [5, 4])
+        write_run(tmp_path / f"early{seed}", Edit("value-full"), seed, [3, 2])
+        write_run(tmp_path / f"late{seed}", Edit("residual-mlp"), seed, [4.5, 3.5])
+    arms = {arm["label"]: arm["tokens_to_match_is_bound"] for arm in compare(capsys, tmp_path)["arms"]}
+    assert arms == {"none": None, "value-full": True, "residual-mlp": False}
+    assert main(["compare", str(tmp_path)]) == 0
+    assert len(re.findall(r"at most \d+%", capsys.readouterr().out)) == 1

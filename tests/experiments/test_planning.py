@@ -182,3 +182,23 @@ def test_mistakes_are_named_and_write_nothing(tmp_path, capsys, options, flags, 
 def test_someone_elses_folder_is_left_alone(tmp_path, capsys):
     (tmp_path / "notes.txt").touch()
     assert "Choose another output" in refusal(capsys, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "warns"),
+    [
+        ("--train-iters 5000", True),
+        ("--train-samples 5000", True),
+        ("--train-iters 5000 --save-interval 500", False),
+        ("--train-iters 300", False),
+    ],
+)
+def test_a_long_run_that_could_not_be_resumed_is_named_before_it_trains(tmp_path, capsys, flags, warns):
+    assert main(["ab", "--dry-run", "--output", str(tmp_path), "--", *flags.split()]) == 0
+    assert capsys.readouterr().err.count("Add --save-interval") == warns
+
+
+def test_megatrons_flags_without_the_separator_get_the_remedy(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["ab", "--output", str(tmp_path), "--num-layers", "2", "--hidden-size", "64"])
+    assert "--num-layers --hidden-size. Megatron's flags go last, after a --" in capsys.readouterr().err

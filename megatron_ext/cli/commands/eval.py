@@ -1,6 +1,6 @@
 """Score models with lm-evaluation-harness, side by side.
 
-Prints each score with its standard error, the mean, and the paired difference from the first model. Given the
+Prints each score with its 95% interval, the mean, and the paired difference from the first model. Given the
 folders of runs, it scores each of their checkpoints, and plots the scores against tokens.
 """
 

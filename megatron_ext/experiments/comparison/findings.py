@@ -15,7 +15,7 @@ from ..ladder.trend import Target, sizes_of, trends_of
 from . import background
 from .figures import geometry_figure, geometry_over_training, loss_figure, rates_figure
 from .health import health_of, health_table
-from .paired import Paired
+from .paired import Contrast, Paired
 from .probed import probe_blocks, probe_data
 from .study import ArmResult, Study
 
@@ -93,11 +93,11 @@ def _summary_table(results: Sequence[ArmResult]) -> Table:
         loss, against, cost = result.loss(), result.against, result.cost
         row = [result.arm.label, str(len(result.runs)), f"{loss.mean:.4f}" if loss else "", "", "", "", ""]
         if against and cost and (difference := against.loss_difference()):
-            tokens, by_cost = against.tokens_to_match(), cost.difference()
+            by_cost = cost.difference()
             row[3:] = [
                 difference.shown("+.4f"),
                 by_cost.shown("+.4f") if by_cost and cost.is_readable(cost.least) else "n/a",
-                tokens.shown(".0%") if tokens else "not reached",
+                _tokens_to_match(against),
                 _step_time(result),
             ]
         rows.append(row)
@@ -113,6 +113,12 @@ def _summary_table(results: Sequence[ArmResult]) -> Table:
         f"{CONFIDENCE:.0%} confidence interval."
     )
     return Table(columns, rows, caption)
+
+
+def _tokens_to_match(contrast: Contrast) -> str:
+    if not (share := contrast.tokens_to_match()):
+        return "not reached"
+    return f"at most {share.mean:.0%}" if contrast.matches_before_validation else share.shown(".0%")
 
 
 def _step_time(result: ArmResult) -> str:
@@ -156,6 +162,7 @@ def _arm_data(result: ArmResult, has_rates: bool) -> dict[str, Any]:
             cost.difference() if cost and cost.is_readable(cost.least) else None
         ),
         "tokens_to_match": _stored(against.tokens_to_match() if against else None),
+        "tokens_to_match_is_bound": against and against.matches_before_validation,
         "step_time_ratio": _stored(cost.measured if cost else None),
         "step_time_ratio_used": cost and cost.ratio,
         "jump": jump and {"loss": jump[0], "recovered": jump[1]},

@@ -154,6 +154,12 @@ class Contrast:
 
         return self.over_pairs(share)
 
+    @property
+    def matches_before_validation(self) -> bool:
+        """Whether a run had that loss when it was first validated, so that the share is only a bound."""
+        pairs = self.pairs.values()
+        return any(self.points[run][1][0] <= (self.loss(base) or math.nan) for run, base in pairs)
+
     def _tokens_to_reach(self, run: Run, target: float) -> float | None:
         points = [(x, loss) for x, loss in zip(*self.points[run], strict=True) if x < self.tokens]
         points.append((self.tokens, self.loss(run)))
