@@ -68,10 +68,12 @@ SITE_DIR ?= site
 	.venv-site/bin/pip install --quiet --requirement docs/requirements.txt
 	touch $@
 
+# Some shells leave the tilde of SITE_DIR=~/site as it is.
+site: DESTINATION = $(patsubst ~/%,$(HOME)/%,$(SITE_DIR))
 site: .venv-site/.ready
 	.venv-site/bin/zensical build --clean --strict
-	mkdir -p "$(SITE_DIR)"
-	cp -R build/site/. "$(SITE_DIR)"
+	mkdir -p "$(DESTINATION)"
+	cp -R build/site/. "$(DESTINATION)"
 
 # These three measure the machine's own torch and Transformer Engine, so in the container they need no .venv.
 # On an offline machine, the bundle adds what its Python lacks.

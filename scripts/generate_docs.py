@@ -106,8 +106,9 @@ def _listed(names: list[str]) -> str:
 
 
 def _code(message: str) -> str:
-    """Set the flags of a terminal's message in code font."""
-    return re.sub(r"--[\w-]+", r"`\g<0>`", message)
+    """Set the flags of a terminal's message in code font, with their values."""
+    flag = r"--[\w-]+( (?!(or|and|to|in|for|with|on|is|has|if|as|too|alone)\b)[\w.]*\w)?"
+    return re.sub(rf"{flag}( {flag})*", r"`\g<0>`", message)
 
 
 def updated_pages() -> dict[Path, str]:

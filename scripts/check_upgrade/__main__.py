@@ -28,7 +28,12 @@ LIBRARIES = {"megatron-core": "megatron", "deepspeed": "deepspeed", "transformer
 
 
 def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        "check-upgrade",
+        usage="make check-upgrade ARGS='PACKAGE[==VERSION] [--source FOLDER] [--json]'",
+        description=__doc__,
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
     parser.add_argument("release", type=Requirement, help="a package, with or without ==VERSION")
     parser.add_argument("--source", type=Path, help="the folder that holds the library's Python package")
     parser.add_argument("--json", action="store_true", help="print the lists as JSON")

@@ -94,6 +94,7 @@ def folder(tmp_path_factory):
     files = {
         "wikitext-2/test.txt": "\n\n".join(paragraphs),
         "wikitext-2/valid.txt": "\n\n".join(paragraphs),
+        "books/emma.txt": "\n\n".join(paragraphs),
         "corpus.jsonl": "\n".join(json.dumps({"text": text}) for text in paragraphs),
         "piqa.jsonl": "\n".join(map(json.dumps, quiz)),
         "tasks/piqa.yaml": TASK,
