@@ -7,6 +7,7 @@ holds, and the run trains on zeros.
 from functools import cache
 from typing import Any
 
+import torch
 from megatron.training import get_args, get_run_config, get_tokenizer
 
 from ...compat.fixes.data import on_each_batch
@@ -41,5 +42,9 @@ def check_ids_as_they_load() -> None:
 
 
 def _check_batch(batch: Any) -> None:
-    for samples in batch if isinstance(batch, list) else [batch]:  # a packing scheduler is given a list
-        check_ids(samples["tokens"], "A sample")
+    """A packing scheduler is given a list of samples. It overwrites their padding, which may be -1."""
+    for samples in batch if isinstance(batch, list) else [batch]:
+        ids = samples["tokens"]
+        if (lengths := samples.get("original_seq_len")) is not None:
+            ids = ids[torch.arange(ids.shape[-1]) < lengths]
+        check_ids(ids, "A sample")
