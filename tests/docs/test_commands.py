@@ -109,6 +109,7 @@ def folder(tmp_path_factory):
 
 def adapted(line, tokens):
     line = line.replace(" /data/", " data/").replace("=/data/", "=data/").replace(" | grep '^|'", "")
+    line = re.sub(r"--seeds \d+", "--seeds 1", line)  # each run spends far longer on imports than on training
     tokenizer = "--tokenizer-type HuggingFaceTokenizer --tokenizer-model openai-community/gpt2"
     line = line.replace("<Megatron flags>", f"{' '.join(TINY.split())} --data-path {tokens} {tokenizer}")
     line = re.sub(r"\b(deepspeed|torchrun) (?=\S*[ .])", rf"\1 --master_port {free_port()} ", line, count=1)
