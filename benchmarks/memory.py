@@ -1,6 +1,8 @@
 """Peak memory, of a call's tensors or of a whole process."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 
@@ -21,5 +23,24 @@ def peak_tensor_bytes(call: Callable[[], object], device: str) -> int:
 
 def peak_resident_mib(pid: int) -> int:
     """The kernel's own high-water mark of resident memory, so that no spike falls between two polls."""
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) // 1024
+    return _status_mib(pid, "VmHWM")
+
+
+@contextmanager
+def sampling_allocated_mib() -> Iterator[list[int]]:
+    """Sample how far this process's anonymous memory has grown. The kernel keeps no high-water mark of it."""
+    start, samples, done = _status_mib("self", "RssAnon"), [0], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.01):
+            samples.append(_status_mib("self", "RssAnon") - start)
+
+    threading.Thread(target=sample).start()
+    try:
+        yield samples
+    finally:
+        done.set()
+
+
+def _status_mib(pid: int | str, field: str) -> int:
+    return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) // 1024
