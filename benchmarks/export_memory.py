@@ -1,7 +1,7 @@
 """Memory and time of an export and of its import, for synthetic bfloat16 checkpoints of growing depth.
 
-The dense model is Llama 3.2 1B with more layers, and is not verified. Its embedding is a fifth of it, the
-hardest case for streaming. The largest needs 9 GB of scratch disk. With --experts the model is a Mixtral of
+The dense model is Llama 3.2 1B at several depths, and is not verified. Its embedding is one large tensor, the
+hardest case for streaming. The deepest needs 9 GB of scratch disk. With --experts the model is a Mixtral of
 64 experts and 100 million parameters per layer, and is verified. This runs on Linux only.
 """
 
