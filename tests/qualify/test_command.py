@@ -41,8 +41,10 @@ def test_a_cpu_passes_and_gives_no_verdict_on_speed(tmp_path):
     assert (code, verdict) == (0, "passed on a CPU"), checks
     stages = {status: {name.partition(":")[0] for name in names} for status, names in checks.items()}
     assert stages["measured"] == {"kernels", "step"}
-    assert stages["passed"] == {s.name for s in STAGES if s.name.startswith(("doctor", "torch-", "train-"))}
-    assert {"graphs-torch", "cudnn-bf16", "launches"} <= stages["unavailable"]
+    in_graphs = {stage.name for stage in STAGES if "graphs" in stage.name}
+    on_torch = {stage.name for stage in STAGES if stage.name.startswith(("doctor", "torch-", "train-"))}
+    assert stages["passed"] == on_torch - in_graphs
+    assert {*in_graphs, "cudnn-bf16", "launches"} <= stages["unavailable"]
 
 
 @pytest.mark.slow
