@@ -66,7 +66,7 @@ def test_the_documented_bytes_moved():
 
         return traffic.table()
 
-    assert_documented(*on_ranks(table, te=CI_RELEASE), "kernels.md")
+    assert_documented(*on_ranks(table, te=CI_RELEASE), "explanation/kernels.md")
 
 
 @pytest.mark.slow
