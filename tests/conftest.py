@@ -31,6 +31,13 @@ def pytest_collection():
         atexit.register(gc.unfreeze)  # or Triton's bindings report what is frozen as leaked
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _end_rare_servers():
+    yield
+    if ranks := sys.modules.get("tests.support.ranks"):
+        ranks.end_rare_servers()
+
+
 @pytest.fixture(scope="session")
 def test_data():
     """The folder of real text and expected results, which is not part of the repository."""

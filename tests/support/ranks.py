@@ -7,13 +7,13 @@ from a server that has imported that release too: see `tests.support.on_te`.
 
 import os
 import secrets
+import signal
 import socket
 import sys
 import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
@@ -26,6 +26,7 @@ from tests.support.on_te import releases
 
 CONTEXT = multiprocess.get_context("forkserver")
 ROOT = Path(__file__).parents[2]
+_SERVERS = {}
 
 
 @dataclass
@@ -55,7 +56,9 @@ class Job:
     """The running ranks. `wait` ends the others when one fails, as a launcher does."""
 
     def __init__(self, function, ranks=1, te=None):
-        server = _server(te)
+        if te not in _SERVERS:
+            _SERVERS[te] = _start_server(te)
+        server = _SERVERS[te]
         self.scratch = tempfile.TemporaryDirectory()
         self.folder = Path(self.scratch.name)
         shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -96,12 +99,19 @@ def on_ranks(function, ranks=1, te=None):
     return Job(function, ranks, te).wait().checked().values
 
 
+def end_rare_servers():
+    """A server holds 1 GB, and only a few files use any release but CI's."""
+    for te in _SERVERS.keys() - {None, releases.CI_RELEASE}:
+        server = _SERVERS.pop(te)
+        os.kill(server._forkserver_pid, signal.SIGKILL)  # or it would wait for a rank's stray children
+        server._stop()
+
+
 def _preloads(te):
     return [*(["tests.support.on_te.preload"] if te else []), "tests.support.preload"]
 
 
-@cache
-def _server(te):
+def _start_server(te):
     if te:
         releases.unpacked_or_skip(te)
     # The server takes its import path from the environment, not from this process.
