@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.utils import unwrap_model
 from megatron.training.checkpointing import load_args_from_checkpoint
 from megatron.training.global_vars import get_train_state
@@ -49,6 +51,7 @@ class CheckedLoad:
         self.args, self.start, self.changes, self.say = args, start, changes, say
         is_anew = start is not None and (start.finetune or start.is_release)
         self.loads_optimizer = not (is_anew or args.no_load_optim or args.skip_train)
+        self.loads_generators = not (is_anew or args.no_load_rng)
         self.has_loaded = False
         self.model: list[Any] = []
         self.settings: OptimizerSettings | None = None
@@ -107,10 +110,23 @@ class CheckedLoad:
             )
         elif is_whole and any(folder.glob("mp_rank_*")):
             self._judge(compare_state(state, self.model), folder)
+        if is_whole and self.loads_generators:
+            self._keep_own_generators(state)
         if self.settings:
             self.settings.check_schedule(state)
             if not self.settings.match_groups(state):
                 raise optimizer_misfit(folder or Path(self.args.load), self.changes)
+
+    def _keep_own_generators(self, state: dict[str, Any]) -> None:
+        """A CPU and a GPU have different random generators, and Megatron would fail on the other's state."""
+        saved, own = state.get("rng_state"), torch.cuda.get_rng_state()
+        if not isinstance(saved, list):  # it is missing, or from FSDP, which runs only on GPUs
+            return
+        foreign = [entry for entry in saved if entry["cuda_rng_state"].shape != own.shape]
+        for entry in foreign:
+            entry.update(cuda_rng_state=own, rng_tracker_states=get_cuda_rng_tracker().get_states())
+        if foreign:
+            self.say("The checkpoint is from another kind of device, so dropout starts again from --seed.")
 
     def _judge(self, found: Comparison, folder: Path) -> None:
         may_miss = self.args.dist_ckpt_strictness in _MAY_MISS

@@ -121,3 +121,26 @@ def test_a_move_fails_without_its_patch(train, tmp_path, patch, error):
     resume = "--train-iters 2 --ckpt-step 1 --load", tmp_path / "saved"
     outcome = train.outcome("local", *resume, before=without_it)
     assert outcome.failed and re.search(rf"(Error|Exception).*({error})", outcome.log)
+
+
+@pytest.mark.parametrize("kind", ["torch_dist", pytest.param("torch", marks=slow)])
+def test_a_checkpoint_with_a_gpus_random_state_resumes_on_a_cpu(train, tmp_path, kind):
+    def save_as_a_gpu_does():
+        import torch
+        from megatron.training import checkpointing
+
+        from megatron_ext.compat.patching import wrap
+
+        @wrap(checkpointing, "get_rng_state")
+        def seeds_and_offsets(original, *args, **options):
+            saved, philox = original(*args, **options), torch.zeros(16, dtype=torch.uint8)
+            for entry in getattr(saved, "data", saved):
+                entry["cuda_rng_state"] = philox
+                entry["rng_tracker_states"] = dict.fromkeys(entry["rng_tracker_states"], philox)
+            return saved
+
+    flags = f"--ckpt-format {kind} --save-interval 2"
+    whole = train("no TE", flags, "--save", tmp_path / "saved", before=save_as_a_gpu_does)
+    rest = train("no TE", flags, "--ckpt-step 2 --load", tmp_path / "saved")
+    assert rest.losses == whole.losses[2:]
+    assert rest.log.count("another kind of device") == 1
