@@ -39,6 +39,11 @@ FAILED = Conclusion("failed", 1, "A check gave a wrong result or crashed. Do not
 INCOMPLETE = Conclusion("incomplete", 3, "No check failed, but some were not measured.")
 MISSED = Conclusion("missed target", 4, "The results are correct, but a speed or memory target was missed.")
 PASSED = Conclusion("passed", 0, "The results are correct, and the targets are met.")
+PASSED_IN_PART = Conclusion(
+    "passed",
+    0,
+    "The checks that ran are correct and meet their targets. Others were unavailable or left out.",
+)
 CPU_ONLY = Conclusion(
     "passed on a CPU", 0, "No GPU was used, so this says nothing about a GPU or about speed."
 )
@@ -108,7 +113,9 @@ class Report:
             return INCOMPLETE
         if Status.MISSED in found:
             return MISSED
-        return PASSED if self.machine.get("gpu") else CPU_ONLY
+        if not self.machine.get("gpu"):
+            return CPU_ONLY
+        return PASSED_IN_PART if self.left_out or Status.UNAVAILABLE in found else PASSED
 
     def as_json(self) -> dict[str, Any]:
         return QUALIFICATION.stamp({}) | {
@@ -142,7 +149,7 @@ class Report:
         self.screen.print_table(["stage", "check", "result", "detail"], rows)
         if self.left_out:
             print(f"Left out by --stages: {', '.join(self.left_out)}.")
-        if self.summary and self.machine.get("gpu"):
+        if self.summary and self.machine.get("gpu") and versions.get("transformer-engine"):
             print(f"Train with --dirgeo-qkv-path {self.summary['path']}: it was fastest here.")
         print(f"Verdict: {self.verdict.name}. {self.verdict.meaning}")
 

@@ -53,10 +53,20 @@ def test_a_step_is_judged_against_stock_megatron_on_the_faster_path(context, nam
     assert targets.step_checks(context, timings, "1.4B", "H100")[f"1.4B step's {name}"]().status == status
 
 
+def test_without_te_a_step_is_compared_with_none_and_not_judged():
+    timings = {Variant(name, "plain"): timed(1.03, 1030) for name in EDITS} | {
+        Variant("none", "plain"): timed()
+    }
+    results = [check() for check in targets.step_checks(GPU, timings, "1.4B", "H100").values()]
+    assert {result.status for result in results} == {Status.MEASURED}
+    assert "targets need Transformer Engine" in results[0].detail
+    assert all(result.detail.startswith("+3.0%") and "`none`" in result.detail for result in results[1:])
+
+
 @pytest.mark.parametrize(("plain", "path", "overhead"), [(1.5, "fused", 0.25), (0.9, "plain", 0)])
 def test_the_report_names_the_path_and_the_overhead_over_none_on_it(tmp_path, plain, path, overhead):
     report = Report(tmp_path, ["step"], console)
-    report.machine = {"gpu": "H100", "kernels": "Triton's"}
+    report.machine = {"gpu": "H100", "kernels": "Triton's", "versions": {"transformer-engine": "2.19.0"}}
     for name, check in targets.step_checks(GPU, steps(1.0, 0.8, plain), "1.4B", "H100").items():
         report.record("step", name, check())
     stored = json.loads(report.json_path.read_text())

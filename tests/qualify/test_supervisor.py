@@ -71,6 +71,7 @@ def test_a_stage_that_never_starts_is_cut(tmp_path):
 @pytest.mark.parametrize(
     ("found", "gpu", "verdict", "exit_status"),
     [
+        ([PASSED, Status.MEASURED], "H100", "passed", 0),
         ([PASSED, Status.MEASURED, Status.UNAVAILABLE], "H100", "passed", 0),
         ([PASSED, Status.MEASURED, Status.UNAVAILABLE], None, "passed on a CPU", 0),
         ([PASSED, Status.MISSED], "H100", "missed target", 4),
@@ -89,3 +90,4 @@ def test_the_verdict_on_disk_is_true_after_every_result(tmp_path, found, gpu, ve
     stored = json.loads(report.json_path.read_text())["verdict"]
     assert (stored["name"], stored["exit_status"]) == (verdict, exit_status)
     assert f"Verdict: {verdict}." in report.table_path.read_text()
+    assert ("the targets are met" in stored["meaning"]) == (found == [PASSED, Status.MEASURED])

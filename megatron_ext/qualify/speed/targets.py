@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ...versions import version_of
 from ..stages import Checks, Context, Result, Status, Unavailable
 from . import operation, timing
 from .step import EDITS, STOCK, Variant, flags_of, step_call, variants, with_model
@@ -23,6 +24,7 @@ MEMORY_TARGETS = dict.fromkeys(["value-full", "value-exclude-self"], 0.01)
 MIN_ROUNDS = 5
 """With fewer, a median is too noisy to hold against a target."""
 QKV = "the fused QKV path"
+WITHOUT_TE = "The other path and the step's targets need Transformer Engine"
 FEW_TOKENS = 64
 """So few that a GPU is always ahead of the host."""
 
@@ -56,7 +58,11 @@ def step(context: Context) -> Checks:
     shape, rounds = ("1.4B", 20) if context.on_gpu else ("tiny", MIN_ROUNDS)
 
     def measure(launched: Any) -> Timings:
-        calls = {variant: step_call(launched, layers) for variant, layers in variants(launched).items()}
+        built = variants(launched)
+        if not version_of("transformer-engine"):
+            # Megatron's own attention then builds a T×T matrix, and any edit would seem to save time.
+            del built[STOCK]
+        calls = {variant: step_call(launched, layers) for variant, layers in built.items()}
         return timing.compare(calls, context.device, rounds, context.deadline)
 
     device = torch.cuda.get_device_name() if context.on_gpu else "a CPU"
@@ -92,9 +98,10 @@ def _advice(timings: Timings, path: str, device: str) -> Result:
     }
     baselines = {v.path: t.ratio.median - 1 for v, t in timings.items() if v.path and v.edit == "none"}
     figures = ", ".join(f"{name} {share:+.1%}" for name, share in baselines.items())
+    reason = f"With no edit, against stock Megatron: {figures}" if STOCK in timings else WITHOUT_TE
     return Result(
         Status.MEASURED,
-        f"--dirgeo-qkv-path {path}. With no edit, against stock Megatron: {figures}",
+        f"--dirgeo-qkv-path {path}. {reason}",
         {
             "summary": {"device": device, "path": path, "overhead": overhead},
             "timings": {str(variant): asdict(timed) for variant, timed in timings.items()},
@@ -103,30 +110,39 @@ def _advice(timings: Timings, path: str, device: str) -> Result:
 
 
 def step_time(context: Context, timings: Timings, name: str, path: str) -> Result:
-    edited, stock = timings[Variant(name, path)], timings[STOCK]
-    ratio, own_cost = edited.over(stock), edited.over(timings[Variant("none", path)])
+    edited, unedited = timings[Variant(name, path)], timings[Variant("none", path)]
+    own_cost, rounds = edited.over(unedited), f"in {edited.rounds} rounds"
+    values = {"path": path, "over_none": asdict(own_cost)}
+    if not (stock := timings.get(STOCK)):
+        detail = f"{_growth(own_cost)} on the {unedited.milliseconds.median:.0f} ms of `none`, {rounds}"
+        return Result(Status.MEASURED, detail, values)
+    ratio = edited.over(stock)
     others = {v.path: t.ratio.median - 1 for v, t in timings.items() if v.edit == name and v.path != path}
     detail = (
-        f"{ratio.median - 1:+.1%} (quartiles {ratio.low - 1:+.1%} to {ratio.high - 1:+.1%}) on stock "
-        f"Megatron's {stock.milliseconds.median:.0f} ms, and {own_cost.median - 1:+.1%} on `none`, in "
-        f"{edited.rounds} rounds"
+        f"{_growth(ratio)} on stock Megatron's {stock.milliseconds.median:.0f} ms, and "
+        f"{own_cost.median - 1:+.1%} on `none`, {rounds}"
     ) + "".join(f"; {other} path: {share:+.1%} on stock" for other, share in others.items())
-    values = {"path": path, "over_stock": asdict(ratio), "over_none": asdict(own_cost)}
+    values["over_stock"] = asdict(ratio)
     if (target := STEP_TIME_TARGETS.get(name)) is None:
         return Result(Status.MEASURED, detail, values)
     met = ratio.median <= 1 + target
     return _judge(context, met, f"at most {target:+.1%} on stock", detail, values, edited.rounds)
 
 
+def _growth(ratio: timing.Spread) -> str:
+    return f"{ratio.median - 1:+.1%} (quartiles {ratio.low - 1:+.1%} to {ratio.high - 1:+.1%})"
+
+
 def step_memory(context: Context, timings: Timings, name: str, path: str) -> Result:
     """Without the weights and the optimizer's state, which no edit changes and which would hide a growth."""
-    edited, unedited = timings[Variant(name, path)], timings[STOCK]
+    baseline, whose = (STOCK, "stock Megatron's") if STOCK in timings else (Variant("none", path), "`none`'s")
+    edited, unedited = timings[Variant(name, path)], timings[baseline]
     if edited.peak_bytes is None or unedited.peak_bytes is None:
         raise Unavailable("needs a GPU")
     growth, target = edited.peak_bytes / unedited.peak_bytes - 1, MEMORY_TARGETS.get(name)
-    detail = f"{growth:+.1%} on stock Megatron's {unedited.peak_bytes / 2**30:.2f} GiB of activations"
+    detail = f"{growth:+.1%} on {whose} {unedited.peak_bytes / 2**30:.2f} GiB of activations"
     values = {"edited_bytes": edited.peak_bytes, "unedited_bytes": unedited.peak_bytes}
-    if target is None:
+    if target is None or baseline != STOCK:
         return Result(Status.MEASURED, detail, values)
     return _judge(context, growth <= target, f"at most {target:+.1%}", detail, values)
 
