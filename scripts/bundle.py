@@ -36,6 +36,8 @@ PACKAGES = {
     "pluggy": "pluggy",
     "hypothesis": "hypothesis",
     "sortedcontainers": "sortedcontainers",
+    "multiprocess": "multiprocess",
+    "dill": "dill",
 }
 """Each package, and the module by which `run.py` finds out whether a machine has it already."""
 BUNDLE = FolderKind.holding_only("a bundle", "*.whl", "manifest.json", "run.py")

@@ -15,6 +15,7 @@ PRIVATE_NAMES = {
     "megatron.core.optimizer": "_get_param_groups",
     "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer": "_common_group_step",
     "megatron.core.optimizer.optimizer:MegatronOptimizer": "_filter_and_reorder_param_groups",
+    "megatron.core.ssm.gated_delta_net.common": "_TorchL2Norm",
     "megatron.core.tensor_parallel.random": "_set_cuda_rng_state",
     "megatron.core.transformer.attention:Attention": "_get_core_attention_extra_kwargs",
     "megatron.core.transformer.multi_latent_attention:MLASelfAttention": (

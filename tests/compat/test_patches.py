@@ -73,6 +73,7 @@ OTHER_TESTS = {
         "test_with_no_gpu_megatron_never_imports_the_gpu_libraries",
     ),
     "install_engine": (HERE, "test_megatrons_loop_takes_no_optimizer_from_its_caller"),
+    "keep_the_norms_gradient": ("gpu/test_megatron_compiled.py", "test_the_delta_nets_norm_has_a_gradient"),
     "move_after_cpu_initialization": (HERE, "test_a_model_initialised_on_the_cpu_is_sent_to_the_device"),
     "name_divergence": ("training/test_record.py", "test_megatron_has_no_error_of_its_own_for_a_nan"),
     "on_each_batch": (HERE, "test_megatron_has_no_callback_for_a_batch"),

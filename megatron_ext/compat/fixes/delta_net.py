@@ -1,4 +1,4 @@
-"""Let Megatron's gated delta net run without flash-linear-attention (FLA)."""
+"""Let Megatron's gated delta net train in plain torch, without flash-linear-attention (FLA)."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from megatron.core.ssm.gated_delta_net import common, gdn, gdn2
 from torch import Tensor
 from torch.nn import functional
 
+from ...geometry.functional import as_output
 from ..patching import patch
 
 
@@ -21,6 +22,20 @@ def allow_delta_net_without_fla() -> None:
             patch(variant, causal_conv1d=_convolve_with_silu)
 
 
+def keep_the_norms_gradient() -> None:
+    """Give the delta net's queries and keys their gradients in fp32, where Megatron compiles their norm.
+
+    Upstream: the norm returns the result of a cast. In fp32 the cast does nothing, and torch 2.11's compiler
+    then passes zeros to the backward. See `as_output`.
+    """
+    forward = common._TorchL2Norm.forward
+
+    def forward_with_own_output(ctx: Any, x: Tensor, eps: float) -> Tensor:
+        return as_output(forward(ctx, x, eps))
+
+    patch(common._TorchL2Norm, forward=staticmethod(forward_with_own_output))
+
+
 def _convolve_with_silu(
     x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, **_: Any
 ) -> tuple[Tensor, None]:
@@ -31,4 +46,4 @@ def _convolve_with_silu(
     return functional.silu(mixed).mT, None
 
 
-PATCHES = [allow_delta_net_without_fla]
+PATCHES = [allow_delta_net_without_fla, keep_the_norms_gradient]
