@@ -71,9 +71,7 @@ class Counter(TorchDispatchMode):
             self.add((args[1:] if function.overloadpacket is aten.copy_ else args, kwargs, result))
         return result
 
-    def launch(
-        self, kernel: Any, heads: Tensor, groups: Tensor, whole_tokens: bool, *arguments: object
-    ) -> None:
+    def launch(self, kernel: Any, heads: Tensor, groups: Tensor, program: object, *arguments: object) -> None:
         for name, tensor in zip(kernel.arg_names[1:], arguments, strict=True):
             self.add(tensor, PASSES_OVER.get(kernel.fn.__name__, {}).get(name, 1))
 

@@ -52,7 +52,8 @@ def call(source=None, kernel=probe, groups=None, whole_tokens=False, number=0.5,
     """The arguments of `launch`, with new tensors."""
     source = rows() if source is None else source
     target = target.get("target", torch.empty(source.shape, dtype=source.dtype))
-    return kernel, source, source if groups is None else groups, whole_tokens, source, target, number, flag
+    program = tiles.Program(whole_tokens=whole_tokens)
+    return kernel, source, source if groups is None else groups, program, source, target, number, flag
 
 
 def repeated(driver, arguments):
@@ -98,7 +99,8 @@ CASES = {
     "three groups": lambda: call(rows(32, 2, 3, 16)),
     "whole tokens": lambda: call(rows(32, 2, 3, 16), whole_tokens=True),
     "grouped heads": lambda: call(groups=rows(32, 2, 2, 16)),
-    "other heads": lambda: (probe, rows(32, 2, 8, 16), rows(), False, rows(), rows(), 0.5, False),
+    "other heads": lambda: (probe, rows(32, 2, 8, 16), rows(), tiles.USUAL, rows(), rows(), 0.5, False),
+    "a small program": lambda: (probe, rows(), rows(), tiles.SMALL, rows(), rows(), 0.5, False),
     "the flag": lambda: call(flag=True),
     "a flag that is a float": lambda: call(flag=0.5),
     "a flag that is another float": lambda: call(flag=1.5),

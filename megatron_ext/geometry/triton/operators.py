@@ -12,7 +12,11 @@ from torch import Tensor
 
 from ..projection import substitute_limits
 from . import kernels
-from .tiles import launch
+from .tiles import SMALL, USUAL, launch
+
+# By whether the scope is joint.
+_FORWARD = {False: USUAL, True: USUAL._replace(whole_tokens=True)}
+_BACKWARD = {False: SMALL, True: USUAL._replace(whole_tokens=True, registers=128)}
 
 
 def _operator[**P](*outputs: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
@@ -50,7 +54,7 @@ def edit_forward(
 ) -> None:
     tensors = update, bias, reference, query, key, lse, sums, weights, edited
     numbers = map(float, (logit_scale, perp, shift, add))
-    launch(kernels.forward, update, reference, joint, *tensors, *numbers, joint, summed)
+    launch(kernels.forward, update, reference, _FORWARD[joint], *tensors, *numbers, joint, summed)
 
 
 @_operator("grad_sums", "d_update", "d_reference", "kernel_output", "d_logit")
@@ -77,7 +81,8 @@ def edit_backward(
     inputs = grad, kept, bias, reference, sums, weights, grad_sums
     tensors = *inputs, d_update, d_reference, kernel_output, d_logit, loan
     numbers = map(float, (perp, shift, add, *substitute_limits(kept.dtype)))
-    launch(kernels.backward, grad, reference, joint, *tensors, *numbers, kept_is_edited, joint, summed)
+    constants = kept_is_edited, joint, summed
+    launch(kernels.backward, grad, reference, _BACKWARD[joint], *tensors, *numbers, *constants)
 
 
 @_operator("d_query", "d_key", "d_value")
@@ -96,4 +101,4 @@ def add_own_grads(
 ) -> None:
     heads = next(x for x in (query, lent, d_value) if x is not None)
     tensors = own_d_value, d_logit, query, key, d_query, d_key, d_value, loan, lent, value
-    launch(kernels.add_own_grads, heads, d_value, False, *tensors, float(logit_scale))
+    launch(kernels.add_own_grads, heads, d_value, USUAL, *tensors, float(logit_scale))

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..projection import KernelNeeds, Loan, Projection, ValueGrads
 from ..qkv.passes import FactoredGrads, Norm, OwnGrads, Rotary, Split
 from . import passes, qkv_kernels
-from .tiles import launch, plan
+from .tiles import LARGE, USUAL, launch, plan
 
 
 def split(mixed: Tensor, groups: int, rotary: Rotary, norm: Norm | None, with_dots: bool) -> Split:
@@ -19,7 +19,7 @@ def split(mixed: Tensor, groups: int, rotary: Rotary, norm: Norm | None, with_do
     dots = mixed.new_empty(*query.shape[:-1], 1, dtype=torch.float32) if with_dots else None
     before_norm = () if norm is None else (torch.empty_like(query), torch.empty_like(key))
     tensors = mixed, query, key, value, dots
-    launch(qkv_kernels.split, query, key, False, *tensors, *_shared(rotary, norm, before_norm))
+    launch(qkv_kernels.split, query, key, USUAL, *tensors, *_shared(rotary, norm, before_norm))
     return Split(query, key, value, dots, before_norm)
 
 
@@ -42,7 +42,7 @@ def value_backward(
         return passes.value_backward(grad, kept, value, saved, projection, kept_is_edited, needs)
     d_output = kept.new_empty(kept.shape)
     undone, c, b = (torch.empty_like(saved[0]) for _ in range(3))
-    launch(qkv_kernels.factor, grad, value, False, grad, kept, value, saved[0], d_output, undone, c, b)
+    launch(qkv_kernels.factor, grad, value, USUAL, grad, kept, value, saved[0], d_output, undone, c, b)
     return FactoredGrads(d_output, kept, Loan(kept, value, undone), c, b)
 
 
@@ -56,10 +56,13 @@ def join(
     d_query, d_key, _ = totals
     *tokens, heads, dim = d_query.shape
     d_mixed, d_gains = d_query.new_empty(*tokens, heads + 2 * d_key.size(-2), dim), None
+    # With grouped heads, each row of a tile stands for several already.
+    program = LARGE if norm is not None and d_query.shape == d_key.shape else USUAL
     if norm is not None:  # a row for each program, so that the sum needs no atomics
-        d_gains = d_query.new_empty(plan(d_query, d_key, dim).programs * 2 * dim, dtype=torch.float32)
+        programs = plan(d_query, d_key, dim, program).programs
+        d_gains = d_query.new_empty(programs * 2 * dim, dtype=torch.float32)
     arguments = d_mixed, d_gains, *totals, *_own_arguments(own), *_shared(rotary, norm, before_norm)
-    launch(qkv_kernels.join, d_query, d_key, False, *arguments)
+    launch(qkv_kernels.join, d_query, d_key, program, *arguments)
     return d_mixed, None if d_gains is None else d_gains.view(-1, 2, dim).sum(0)
 
 

@@ -19,10 +19,27 @@ from torch import Tensor
 from . import launch_cache
 from .launch_cache import KnownLaunch
 
-# Two 16-byte loads a thread from each 16-bit tensor. With four, the backward fills its registers.
-ELEMENTS_PER_WARP = 512
-MIN_WARPS, MAX_WARPS = 4, 16
-REGISTERS_PER_THREAD, REGISTERS_PER_PROGRAM = 255, 65536
+MAX_WARPS, REGISTERS_PER_PROGRAM = 16, 65536
+WIDE_TILE = 4096
+"""A tile of this many elements is given to a `LARGE` program. In more warps, it would be alone on its SM."""
+
+
+class Program(NamedTuple):
+    """How much of the GPU a kernel's program takes. The sizes here were the fastest on an H100."""
+
+    elements_per_warp: int = 512
+    min_warps: int = 4
+    registers: int = 255
+    """For each thread. Given no limit, ptxas aims at a low one of its own, and may spill to meet it."""
+    whole_tokens: bool = False
+    """Its tile holds every group, so that it can sum over them."""
+
+
+USUAL = Program()
+SMALL = Program(256, 2, 80)
+"""For long chains of sums. Memory stays busy only if many programs fit on an SM."""
+LARGE = Program(1024)
+"""For a sum over the tile's rows, whose cost is then shared by more of them."""
 
 
 class View(NamedTuple):
@@ -54,35 +71,36 @@ class Tiling(NamedTuple):
         return -(-self.tokens // self.token_block.value) * self.programs_per_token.value
 
 
-def launch(kernel: Any, heads: Tensor, groups: Tensor, whole_tokens: bool, *arguments: object) -> None:
+def launch(kernel: Any, heads: Tensor, groups: Tensor, program: Program, *arguments: object) -> None:
     """Run `kernel(tiling, *arguments)` over the tokens of `heads`, which has a row for each query head.
 
-    With `whole_tokens`, a tile holds every group, so that a program can sum over them. An argument of one
-    dimension is a table that all tokens share: it must be contiguous, and the kernel gets a plain pointer.
+    An argument of one dimension is a table that all tokens share: it must be contiguous, and the kernel gets
+    a plain pointer.
     """
     if heads.dim() > 4:  # before the key is made, since a copy has its own strides and address
         token_shape = heads.shape[:-2]
         arguments = tuple(_merge_tokens(x, token_shape) if _has_tokens(x) else x for x in arguments)
         heads = _merge_tokens(heads, token_shape)
-    work = kernel, heads.get_device(), heads.shape, groups.size(-2), whole_tokens
+    work = kernel, heads.get_device(), heads.shape, groups.size(-2), program
     key = (*work, *launch_cache.describe(arguments))
     with torch.cuda.device_of(heads):  # Triton launches on the current device, wherever the tensors are
         if known := launch_cache.known.get(key):
             known.repeat(arguments)
-        elif first := launch_through_triton(kernel, heads, groups, whole_tokens, *arguments):
+        elif first := launch_through_triton(kernel, heads, groups, program, *arguments):
             launch_cache.remember(key, first)
 
 
 def launch_through_triton(
-    kernel: Any, heads: Tensor, groups: Tensor, whole_tokens: bool, *arguments: object
+    kernel: Any, heads: Tensor, groups: Tensor, program: Program, *arguments: object
 ) -> KnownLaunch | None:
     """Plan the tiles and launch in Triton's ordinary way. Return how to repeat that, unless interpreted."""
     views = [_view(x, heads.shape[:-2]) if _has_tokens(x) else x for x in arguments]
     block = max(view.block.value for view in views if isinstance(view, View))
-    tiling = plan(heads, groups, block, whole_tokens)
-    warps = min(MAX_WARPS, tiling.token_block.value * tiling.group_block.value * block // ELEMENTS_PER_WARP)
-    # The hardware's limit. Given none, ptxas aims at a lower one of its own, and may spill to meet it.
-    registers = min(REGISTERS_PER_THREAD, REGISTERS_PER_PROGRAM // (32 * warps))
+    tiling = plan(heads, groups, block, program)
+    elements = tiling.token_block.value * tiling.group_block.value * block
+    program = LARGE if elements >= WIDE_TILE else program
+    warps = min(MAX_WARPS, elements // program.elements_per_warp)
+    registers = min(program.registers, REGISTERS_PER_PROGRAM // (32 * warps))
     grid = tiling.programs, 1, 1
     compiled = kernel[grid](tiling, *views, num_warps=warps, maxnreg=registers, enable_fp_fusion=True)
     if compiled is None:
@@ -90,12 +108,12 @@ def launch_through_triton(
     return KnownLaunch(compiled[grid], tiling, [x[1:] if isinstance(x, View) else None for x in views])
 
 
-def plan(heads: Tensor, groups: Tensor, width: int, whole_tokens: bool = False) -> Tiling:
+def plan(heads: Tensor, groups: Tensor, width: int, program: Program) -> Tiling:
     """The tiles of a launch whose longest rows have `width` elements."""
     token_shape, group_count = heads.shape[:-2], groups.size(-2)
-    rows = max(1, MIN_WARPS * ELEMENTS_PER_WARP // _power_of_two(width))
+    rows = max(1, program.min_warps * program.elements_per_warp // _power_of_two(width))
     # Otherwise the largest power of two that divides the groups, so that no row of a tile is idle.
-    group_block = _power_of_two(group_count) if whole_tokens else math.gcd(group_count, rows)
+    group_block = _power_of_two(group_count) if program.whole_tokens else math.gcd(group_count, rows)
     token_block = max(1, rows // group_block)
     programs_per_token = -(-group_count // group_block)
     return Tiling(

@@ -21,7 +21,13 @@ from ...geometry.qkv.fused import split_qkv
 from ...geometry.qkv.passes import Rotary
 from .timing import Call
 
-SHAPES = {"small": (6, 6, 64), "1.4B": (16, 16, 128), "2.7B": (20, 20, 128), "grouped": (32, 8, 128)}
+SHAPES = {
+    "small": (6, 6, 64),
+    "1.4B": (16, 16, 128),
+    "2.7B": (20, 20, 128),
+    "grouped": (32, 8, 128),
+    "wide": (40, 8, 128),
+}
 """Query heads, key-value heads and the size of a head."""
 TRAFFIC = {"value-full": (5, 6), "value-exclude-self": (10, 10), "residual": (8, 0)}
 """How many times a tensor of the queries' size, and one of the keys' size, is read or written."""

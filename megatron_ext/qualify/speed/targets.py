@@ -33,11 +33,16 @@ type Timings = Mapping[Variant, timing.Timing]
 
 def kernels(context: Context) -> Checks:
     """Compiling is slow and may fail, so all the comparisons with a copy come first."""
-    return {f"{QKV} against a copy": partial(_against_a_copy, context, QKV)} | {
-        f"{site} against {baseline}": partial(check, context, site)
-        for baseline, check in (("a copy", _against_a_copy), ("torch.compile", _against_torch_compile))
-        for site in operation.TRAFFIC
-    }
+    checks: Checks = {}
+    for site in (QKV, *operation.TRAFFIC):
+        checks[f"{site} against a copy"] = partial(_against_a_copy, context, site, "1.4B")
+        # Grouped heads have more arithmetic for each byte, and a wide row takes more registers.
+        shape = "wide" if site == "residual" else "grouped"
+        if context.on_gpu:
+            checks[f"{site}, {shape}, against a copy"] = partial(_against_a_copy, context, site, shape)
+    for site in operation.TRAFFIC:
+        checks[f"{site} against torch.compile"] = partial(_against_torch_compile, context, site)
+    return checks
 
 
 def launches(context: Context) -> Checks:
@@ -147,8 +152,8 @@ def step_memory(context: Context, timings: Timings, name: str, path: str) -> Res
     return _judge(context, growth <= target, f"at most {target:+.1%}", detail, values)
 
 
-def _against_a_copy(context: Context, site: str) -> Result:
-    copy, ours, moved = _time_beside(context, site, operation.COPY)
+def _against_a_copy(context: Context, site: str, shape: str) -> Result:
+    copy, ours, moved = _time_beside(context, site, shape, operation.COPY)
     share, bandwidth = 1 / ours.ratio.median, moved / copy.milliseconds.median / 1e6
     detail = f"{share:.0%} of the copy's {bandwidth:,.0f} GB/s, in {ours.milliseconds.median:.2f} ms"
     values = {"bytes": moved, "copy": asdict(copy), "dirgeo": asdict(ours)}
@@ -159,15 +164,17 @@ def _against_a_copy(context: Context, site: str) -> Result:
 def _against_torch_compile(context: Context, site: str) -> Result:
     if not (context.on_gpu or shutil.which(os.environ.get("CXX", "g++"))):
         raise Unavailable("on a CPU, torch.compile needs a C++ compiler")
-    compiled, ours, _ = _time_beside(context, site, operation.COMPILED)
+    compiled, ours, _ = _time_beside(context, site, "1.4B", operation.COMPILED)
     detail = f"{ours.ratio:.2f} times its {compiled.milliseconds.median:.2f} ms"
     values = {"torch.compile": asdict(compiled), "dirgeo": asdict(ours)}
     return _judge(context, ours.ratio.median < 1, "below 1", detail, values, ours.rounds)
 
 
-def _time_beside(context: Context, site: str, baseline: str) -> tuple[timing.Timing, timing.Timing, int]:
+def _time_beside(
+    context: Context, site: str, shape: str, baseline: str
+) -> tuple[timing.Timing, timing.Timing, int]:
     """The baseline's timing, dirgeo's, and the bytes that dirgeo moves."""
-    shape, tokens = ("1.4B", operation.GPU_TOKENS) if context.on_gpu else ("small", 512)
+    shape, tokens = (shape, operation.GPU_TOKENS) if context.on_gpu else ("small", 512)
     if site == QKV:
         calls, moved = operation.qkv_variants(shape, tokens, torch.bfloat16, context.device)
     else:

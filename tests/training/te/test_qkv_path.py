@@ -25,11 +25,17 @@ SHORT = "--bf16 --num-layers 1 --train-iters 1 --global-batch-size 2"
 
 
 def interpret():
-    from megatron_ext.geometry.triton import tiles
+    from megatron_ext.geometry.triton import qkv_passes, tiles
     from tests.support.triton_interpreter import interpret_megatrons_kernels
 
     interpret_megatrons_kernels()
-    tiles.ELEMENTS_PER_WARP *= 4  # the interpreter's time goes by the number of programs
+    plan = tiles.plan
+
+    def larger_tiles(heads, groups, width, program):
+        """The interpreter's time goes by the number of programs."""
+        return plan(heads, groups, width, program._replace(elements_per_warp=2048, min_warps=4))
+
+    tiles.plan = qkv_passes.plan = larger_tiles
 
 
 def paths_of_layers(context):
