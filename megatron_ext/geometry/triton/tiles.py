@@ -19,9 +19,7 @@ from torch import Tensor
 from . import launch_cache
 from .launch_cache import KnownLaunch
 
-MAX_WARPS, REGISTERS_PER_PROGRAM = 16, 65536
-WIDE_TILE = 4096
-"""A tile of this many elements is given to a `LARGE` program. In more warps, it would be alone on its SM."""
+MAX_WARPS = 16
 
 
 class Program(NamedTuple):
@@ -40,6 +38,8 @@ SMALL = Program(256, 2, 80)
 """For long chains of sums. Memory stays busy only if many programs fit on an SM."""
 LARGE = Program(1024)
 """For a sum over the tile's rows, whose cost is then shared by more of them."""
+WIDE = Program(1024, 4, 128)
+"""For a row or a token that overfills four warps of another size. At least two then fit on an SM."""
 
 
 class View(NamedTuple):
@@ -98,11 +98,11 @@ def launch_through_triton(
     block = max(view.block.value for view in views if isinstance(view, View))
     tiling = plan(heads, groups, block, program)
     elements = tiling.token_block.value * tiling.group_block.value * block
-    program = LARGE if elements >= WIDE_TILE else program
-    warps = min(MAX_WARPS, elements // program.elements_per_warp)
-    registers = min(program.registers, REGISTERS_PER_PROGRAM // (32 * warps))
+    if elements > WIDE.min_warps * program.elements_per_warp:
+        program = WIDE
+    warps = min(MAX_WARPS, max(program.min_warps, elements // program.elements_per_warp))
     grid = tiling.programs, 1, 1
-    compiled = kernel[grid](tiling, *views, num_warps=warps, maxnreg=registers, enable_fp_fusion=True)
+    compiled = kernel[grid](tiling, *views, num_warps=warps, maxnreg=program.registers, enable_fp_fusion=True)
     if compiled is None:
         return None
     return KnownLaunch(compiled[grid], tiling, [x[1:] if isinstance(x, View) else None for x in views])

@@ -157,15 +157,7 @@ def eager_error(case: Case) -> float:
 def graph_error(case: Case) -> float:
     """Capture forward and backward in a CUDA graph, and replay it on inputs that it has never seen."""
     solve, captured_inputs = case.solver(), case.inputs()
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):  # compiling and planning cannot be captured
-        for _ in range(2):
-            solve(*captured_inputs)
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=side):
-        results = solve(*captured_inputs)
+    graph, results = capture(partial(solve, *captured_inputs))
     errors = []
     for seed in (1, 2):  # the second replay finds what the first left behind
         inputs = case.inputs(seed)
@@ -174,6 +166,20 @@ def graph_error(case: Case) -> float:
         graph.replay()
         errors.append(relative_error(results, case.expected(inputs)))
     return max(errors)
+
+
+def capture[Results](call: Callable[[], Results]) -> tuple[torch.cuda.CUDAGraph, Results]:
+    """A CUDA graph of `call`, and the tensors that each replay writes. The inputs must be kept alive."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):  # compiling and planning cannot be captured
+        for _ in range(2):
+            call()
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        results = call()
+    return graph, results
 
 
 @true_fp32()

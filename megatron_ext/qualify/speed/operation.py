@@ -33,7 +33,7 @@ TRAFFIC = {"value-full": (5, 6), "value-exclude-self": (10, 10), "residual": (8,
 """How many times a tensor of the queries' size, and one of the keys' size, is read or written."""
 REMOVAL = Projection()
 GPU_TOKENS = 65536
-"""So many that the host's time for the launches does not count."""
+"""So many that each tensor is several times the size of the GPU's cache."""
 COPY, OURS, COMPILED, EAGER = "copy of the same bytes", "dirgeo", "plain, torch.compile", "plain, eager"
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ...versions import version_of
+from ..correctness.cases import capture
 from ..stages import Checks, Context, Result, Status, Unavailable
 from . import operation, timing
 from .step import EDITS, STOCK, Variant, flags_of, step_call, variants, with_model
@@ -181,6 +182,8 @@ def _time_beside(
         calls = operation.variants(site, shape, tokens, torch.bfloat16, context.device)
         moved = tokens * operation.bytes_per_token(site, shape, torch.bfloat16)
     pair = {name: calls[name] for name in (baseline, operation.OURS)}
+    if context.on_gpu:  # on a slow host the launches take as long as the kernels; `launches` times those
+        pair = {name: capture(call)[0].replay for name, call in pair.items()}
     timings = timing.compare(pair, context.device, 15, context.deadline)
     return timings[baseline], timings[operation.OURS], moved
 
