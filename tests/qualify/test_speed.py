@@ -81,8 +81,8 @@ def test_the_report_names_the_path_and_the_overhead_over_none_on_it(tmp_path, pl
     [
         ("a copy", 1.24, Status.PASSED),
         ("a copy", 1.26, Status.MISSED),
-        ("torch.compile", 0.99, Status.PASSED),
-        ("torch.compile", 1.01, Status.MISSED),
+        ("torch.compile", 1.01, Status.PASSED),
+        ("torch.compile", 1.03, Status.MISSED),
     ],
 )
 def test_kernels(baseline, ratio, status, monkeypatch):

@@ -65,7 +65,7 @@ def eager(context: Context, *sites: str) -> Checks:
 def in_graphs(context: Context, graph: str, path: str, *sites: str) -> Checks:
     """Train and save under one kind of CUDA graph, and compare the losses with those of a run without."""
     if not (context.on_gpu and version_of("transformer-engine")):
-        raise Unavailable("needs a GPU and Transformer Engine")
+        raise Unavailable("needs Transformer Engine" if context.on_gpu else "needs a GPU")
     write_tokens(context.scratch / "tokens")
     return {f"{graph}, {path} path, {' '.join(sites)}": partial(_follows_eager, context, graph, path, sites)}
 
