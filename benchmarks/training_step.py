@@ -8,6 +8,7 @@ import torch
 
 from megatron_ext.qualify.speed import step
 from megatron_ext.qualify.speed.timing import Timing
+from megatron_ext.versions import version_of
 
 from . import timing
 
@@ -28,7 +29,8 @@ def main() -> None:
     flags = step.flags_of(shape)
 
     def measure(context: Any) -> dict[str, dict[str, Timing]]:
-        built = {str(variant): layers for variant, layers in step.variants(context).items()}
+        names = {} if version_of("transformer-engine") else {step.STOCK: "stock Megatron's T×T attention"}
+        built = {names.get(each, str(each)): layers for each, layers in step.variants(context).items()}
         return {
             case: timing.compare(case, {name: call(context, x) for name, x in built.items()}, options)
             for case, call in CASES.items()
