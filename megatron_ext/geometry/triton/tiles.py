@@ -39,7 +39,7 @@ SMALL = Program(256, 2, 80)
 LARGE = Program(1024)
 """For a sum over the tile's rows, whose cost is then shared by more of them."""
 WIDE = Program(1024, 4, 128)
-"""For a row or a token that overfills four warps of another size. At least two then fit on an SM."""
+"""For a row or a token that overfills four warps of another size. Two tiles of 8,192 then fit on an SM."""
 
 
 class View(NamedTuple):
