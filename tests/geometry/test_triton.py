@@ -121,11 +121,12 @@ def test_machine_code_is_vectorised_with_few_spills_and_no_atomics(case, capabil
     kernels = compile_launches((QUICK | SLOW)[case], capability)
     assert len(kernels) >= 2
     for kernel in kernels:
-        # The backward's registers are capped, so that more programs fit on an SM. It is faster so.
-        assert kernel.stack_bytes <= (64 if kernel.name == "backward" else 0), kernel.name
+        # So that more programs fit on an SM, the backward has few registers and one load for each input.
+        most_spilled, fewest_loads = (64, 3) if kernel.name == "backward" else (0, 4)
+        assert kernel.stack_bytes <= most_spilled, kernel.name
         assert kernel.count(r"(ATOM|RED)G?\..*") == 0, kernel.name
         # 32-bit accesses remain, for the scalars that each head has.
-        assert kernel.count(r"LDG.*\.128.*") >= 3, kernel.name
+        assert kernel.count(r"LDG.*\.128.*") >= fewest_loads, kernel.name
         assert kernel.count(r"LDG.*\.[US]16.*|STG.*\.([US]16|64).*") == 0, kernel.name
         # A norm's gain is one row that all tokens share, so it comes from the cache.
         assert kernel.count(r"LDG.*\.64.*") <= ("with norms" in case), kernel.name

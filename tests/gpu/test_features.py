@@ -1,11 +1,13 @@
 """Architectures train on a GPU as on a CPU, and graphs and sharding as in a plain run on the GPU."""
 
 import json
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
 import torch
 
+from tests.support.comparisons import Distance, distance
 from tests.support.layouts import DISTRIBUTED, EVERYTHING, FULL_RECOMPUTE, MODELS, zero
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -15,8 +17,7 @@ COMMON = "--transformer-impl local --init-method-std 0.08 --use-cpu-initializati
 FULL = "--dirgeo-site value-full residual-attn"
 EXCLUDE_SELF = "--dirgeo-site value-exclude-self residual-mlp"
 SAVING, ON_CPU = "--save-interval 3 --save", {"CUDA_VISIBLE_DEVICES": ""}
-FP32_LIMITS, SIXTEEN_BIT_LIMITS = (1e-4, 1e-3), (2e-2, 3e-2)
-"""Absolute for the loss, and relative for the gradient norm and telemetry."""
+FP32_LIMITS, SIXTEEN_BIT_LIMITS = Distance(1e-4, 1e-3, 1e-3), Distance(2e-2, 3e-2, 3e-2)
 
 ARCHITECTURES = {
     "Llama": f"{MODELS['Llama']} {EVERYTHING} --dirgeo-log-interval 2",
@@ -40,15 +41,11 @@ WAYS_TO_RUN = [
 
 def assert_follows(result, expected, flags, from_step=0):
     assert "backend: torch's fused attention on NVIDIA" in result.log
-    loss = max(abs(a - b) for a, b in zip(result.losses, expected.losses[from_step:], strict=True))
-    norm = max(
-        abs(a / b - 1) for a, b in zip(result.grad_norms, expected.grad_norms[from_step:], strict=True)
-    )
-    print(f"The loss differs by {loss:.0e}, and the gradient norm by {norm:.0e}.")
-    loss_limit, limit = SIXTEEN_BIT_LIMITS if "--bf16" in flags or "--fp16" in flags else FP32_LIMITS
-    assert loss < loss_limit and norm < limit
-    for tag, curve in expected.geometry.items():
-        assert result.geometry[tag][6] == pytest.approx(curve[6], rel=limit), tag
+    rest = {tag: {s: x for s, x in curve.items() if s > from_step} for tag, curve in expected.curves.items()}
+    found = distance(result, replace(expected, curves=rest))
+    print(found)
+    assert found.within(SIXTEEN_BIT_LIMITS if "--bf16" in flags or "--fp16" in flags else FP32_LIMITS)
+    assert all(6 in result.geometry[tag] for tag in expected.geometry)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

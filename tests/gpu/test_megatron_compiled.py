@@ -8,10 +8,11 @@ from tests.gpu.launches import python
 ERROR_OF_THE_COMPILED_NORM = """
 import sys, torch
 from megatron_ext.compat import prepare_megatron
+from tests.support.patches import leave_out
+for patch in sys.argv[1:]:
+    leave_out(patch)
 prepare_megatron()
 from megatron.core.ssm.gated_delta_net import common
-if sys.argv[1:]:  # the function that keep_the_norms_gradient replaced
-    common._TorchL2Norm.forward = staticmethod(common._TorchL2Norm.forward.__closure__[0].cell_contents)
 torch.compiler.set_stance("default")
 x, incoming = torch.randn(2, 4, 8, generator=torch.Generator().manual_seed(0))
 compiled = torch.compile(lambda x: 1 * common.torch_l2norm(x), backend="aot_eager", fullgraph=True)
@@ -27,4 +28,4 @@ print(float((got - wanted).norm() / wanted.norm()))
 def test_the_delta_nets_norm_has_a_gradient():
     assert float(python("-c", ERROR_OF_THE_COMPILED_NORM)) < 1e-5
     if torch.__version__.startswith("2.11."):
-        assert float(python("-c", ERROR_OF_THE_COMPILED_NORM, "without the patch")) == 1
+        assert float(python("-c", ERROR_OF_THE_COMPILED_NORM, "keep_the_norms_gradient")) == 1
