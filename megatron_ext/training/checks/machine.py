@@ -3,6 +3,7 @@
 import os
 import resource
 import shutil
+import socket
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from ...precision import TF32_VARIABLE, uses_tf32
 from ...versions import version_of
 from ..cluster import cuda_connections
 from ..cluster.process_limits import MORE_OPEN_FILES
+from ..cluster.triton_cache import use_local_triton_cache
 
 ADAPTERS, DEVICES = Path("/sys/class/infiniband"), Path("/dev/infiniband")
 PROCESS, SHARED_MEMORY = Path("/proc/self"), Path("/dev/shm")
@@ -154,15 +156,15 @@ def _shared_memory() -> Finding:
 
 
 def _triton_cache() -> Finding:
+    use_local_triton_cache()  # as a launch would
     home = Path(os.environ.get("TRITON_HOME") or "~")
     folder = Path(os.environ.get("TRITON_CACHE_DIR") or home / ".triton/cache").expanduser()
     name = "Triton's cache"
-    remedy = (
-        "Set TRITON_CACHE_DIR to a writable folder on the node's own disk. The recipes do, if it is unset."
-    )
+    remedy = "Set TRITON_CACHE_DIR to a writable folder on the node's own disk."
     if not _is_writable(folder):
         return Finding(name, f"{folder}, which is not writable", remedy)
-    if (kind := _file_system(folder)).startswith(NETWORK_FILE_SYSTEMS):
+    is_for_this_node = socket.gethostname() in folder.name
+    if not is_for_this_node and (kind := _file_system(folder)).startswith(NETWORK_FILE_SYSTEMS):
         return Finding(name, f"{folder}, on {kind}, where the nodes would race to write it", remedy)
     return Finding(name, str(folder))
 

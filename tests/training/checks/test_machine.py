@@ -11,8 +11,10 @@ import psutil
 import pytest
 import torch
 
-from megatron_ext.training.checks import machine
-from megatron_ext.training.cluster import cuda_connections, network
+from megatron_ext import DirgeoError
+from megatron_ext.training.checks import delta_kernels, machine
+from megatron_ext.training.cluster import cuda_connections, network, triton_cache
+from megatron_ext.training.cluster.gpu_choice import choose_gpu
 from tests.support.ranks import Job
 
 CONNECTIONS = cuda_connections.VARIABLE
@@ -105,10 +107,77 @@ def test_tritons_cache_must_not_be_shared(monkeypatch, tmp_path):
     kinds = {"/": "ext4", tmp_path: "nfs4", tmp_path / "local": "xfs"}
     mounts = [SimpleNamespace(mountpoint=path, fstype=kind) for path, kind in kinds.items()]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
-    os.environ["HOME"] = str(tmp_path)
+    os.environ["TRITON_HOME"] = str(tmp_path)
     assert "on nfs4" in finding("Triton's cache").found
     os.environ["TRITON_HOME"] = str(tmp_path / "local")
     assert finding("Triton's cache").remedy is None
+
+
+def test_triton_gets_a_private_cache_on_the_node(monkeypatch, tmp_path):
+    def cache(**variables):
+        with mock.patch.dict(os.environ, TMPDIR=str(tmp_path), **variables):
+            triton_cache.use_local_triton_cache()
+            return os.environ.get("TRITON_CACHE_DIR")
+
+    monkeypatch.setattr(triton_cache, "TEMPORARY_FOLDERS", [tmp_path / "absent", tmp_path / "spare"])
+    assert cache(TRITON_CACHE_DIR="/chosen") == "/chosen" and cache(TRITON_HOME="/chosen") is None
+    chosen = cache()
+    (folder,) = tmp_path.iterdir()
+    assert chosen == cache() == str(folder) and folder.stat().st_mode & 0o777 == 0o700
+    with mock.patch.object(socket, "gethostname", lambda: "another-node"):
+        assert cache() != chosen
+    with mock.patch.object(os, "statvfs", lambda path: SimpleNamespace(f_flag=os.ST_NOEXEC)):
+        assert cache() is None
+    folder.chmod(0o777)
+    assert cache() is None
+    folder.chmod(0o700)
+    folder.symlink_to(folder.rename(tmp_path / "spare"))
+    assert cache() == str(tmp_path / "spare" / folder.name)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "local_rank", "variables", "expected"),
+    [
+        (8, 5, {}, 5),
+        (1, 5, {}, 0),  # --ntasks-per-gpu 1, or --gpus-per-task 1
+        (1, 0, {"LOCAL_WORLD_SIZE": "1"}, 0),
+        (2, 3, {}, "--ntasks-per-node and --gpus-per-node"),
+        (1, 0, {"LOCAL_WORLD_SIZE": "2"}, "--nproc-per-node 1"),
+        (4, 1, {"LOCAL_SIZE": "8"}, "--num_gpus 4"),
+    ],
+)
+def test_each_rank_gets_a_gpu_that_it_can_see(gpus, local_rank, variables, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    os.environ.update(variables)
+    args = SimpleNamespace(local_rank=local_rank, external_gpu_device_mapping=False)
+    if isinstance(expected, int):
+        choose_gpu(args)
+        assert args.local_rank == expected
+    else:
+        with pytest.raises(DirgeoError, match=expected):
+            choose_gpu(args)
+        choose_gpu(SimpleNamespace(local_rank=local_rank, external_gpu_device_mapping=True))
+
+
+@pytest.mark.parametrize(
+    ("release", "imports", "gpu", "triton", "fault", "extras"),
+    [
+        (None, False, 9, "3.8.0", "is not installed", "cuda"),
+        ("0.6.2", False, 9, "3.6.0", "flash-linear-attention 0.6.2", "cuda,tilelang"),
+        ("0.6.0", True, 9, "3.7.0+git1", "tilelang is not installed", "cuda,tilelang"),
+        ("0.6.0", True, 9, "3.7.1", None, "cuda"),
+        ("0.6.0", True, 10, "3.6.0", None, "cuda"),
+    ],
+)
+def test_the_advice_on_the_delta_rules_kernels(release, imports, gpu, triton, fault, extras, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (gpu, 0))
+    monkeypatch.setattr(delta_kernels, "version_of", lambda package: triton)
+    monkeypatch.setattr(delta_kernels, "_installed_release", lambda: release)
+    found = delta_kernels.why_no_delta_kernels(imports)
+    assert found is None if fault is None else fault in found
+    assert f"'flash-linear-attention[{extras}]==0.6.0'" in delta_kernels.how_to_install()
 
 
 @pytest.mark.parametrize(("files", "memory", "is_wrong"), [(1024, 2**26, True), (524288, 2**36, False)])

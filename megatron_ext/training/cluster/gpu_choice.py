@@ -1,0 +1,32 @@
+"""Choose each rank's GPU. Megatron takes the one whose number is the rank's own number on its node."""
+
+import os
+from argparse import Namespace
+
+import torch
+
+from ...errors import DirgeoError
+
+RANKS_OF_A_LAUNCHER = {"LOCAL_WORLD_SIZE": "--nproc-per-node", "LOCAL_SIZE": "--num_gpus"}
+"""torchrun and deepspeed show the same GPUs to every rank that they start. Each sets one of these."""
+
+
+def choose_gpu(args: Namespace) -> None:
+    """Use the one visible GPU where a scheduler shows each rank only its own, and refuse too few GPUs."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else None
+    if gpus is None or args.external_gpu_device_mapping:
+        return
+    for variable, flag in RANKS_OF_A_LAUNCHER.items():
+        if (ranks := int(os.environ.get(variable, 0))) > gpus:
+            raise DirgeoError(
+                f"The launcher started {ranks} ranks on a node that shows {gpus} GPUs, and each rank needs "
+                f"its own. Give the launcher {flag} {gpus}."
+            )
+    if gpus == 1:
+        # Not Megatron's --external-gpu-device-mapping, which a checkpoint would pass on to other jobs.
+        args.local_rank = 0
+    elif args.local_rank >= gpus:
+        raise DirgeoError(
+            f"This is rank {args.local_rank} of its node, and it sees only {gpus} GPUs. Start one rank for "
+            "each GPU: under Slurm, give --ntasks-per-node and --gpus-per-node the same number."
+        )
