@@ -5,11 +5,14 @@ The refused settings are in `settings/table.py`.
 
 from collections.abc import Iterator
 from functools import cache
+from itertools import product
+from typing import Any
 
 import torch
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from ..errors import DirgeoError, Refusal, refuse_all
+from .. import log
+from ..errors import Refusal, refuse_all
 from ..geometry.dispatch import why_not_triton
 from ..geometry.edit import VALUE_EXCLUDE_SELF, VALUE_SITES, Edit
 from ..settings.hybrids import delta_net_layers
@@ -17,33 +20,43 @@ from ..settings.table import ROWS, uses_te_attention, value_name
 
 
 def check_supported(config: TransformerConfig, edit: Edit) -> None:
-    if edit.is_for_analysis_only:
-        raise DirgeoError("drop-diagonal and chosen heads are for analysis. Use them with `apply_edit`.")
     has_no_attention = set(edit.layer_indices(config.num_layers)) <= set(delta_net_layers(vars(config)))
-    if has_no_attention and edit.value_site:
-        raise DirgeoError(
-            f"No layer of this hybrid gets {edit.value_site} from {edit}: they all have a delta net. "
-            "Choose layers that have softmax attention."
-        )
-    if config.cuda_graph_impl == "transformer_engine" and not uses_te_attention(config):
-        raise DirgeoError(
-            "--cuda-graph-impl transformer_engine replays torch's attention with an empty mask, which shows "
-            "it later tokens. Use Transformer Engine's attention, or --cuda-graph-impl local."
-        )
-    if edit.value_site == VALUE_EXCLUDE_SELF and getattr(config, "hybrid_context_parallel", False):
-        raise DirgeoError(
-            "value-exclude-self cannot run with --hybrid-context-parallel of Megatron 0.20 and older. "
-            "Turn it off, or choose another site."
-        )
-    refuse_all(refusal for site in edit.sites for refusal in _refusals(config, site))
+    reaches_no_layer = Refusal(
+        has_no_attention and edit.value_site,
+        f"No layer of this hybrid gets {edit.value_site} from {edit}: they all have a delta net",
+        "Choose layers that have softmax attention",
+    )
+    refuse_all([reaches_no_layer, *config_refusals(config, edit)])
 
 
-def _refusals(config: TransformerConfig, site: str) -> Iterator[Refusal]:
-    for setting in (row for row in ROWS if hasattr(config, row.name)):  # an older Megatron lacks some
+def config_refusals(config: TransformerConfig, edit: Edit) -> Iterator[Refusal]:
+    yield Refusal(
+        edit.is_for_analysis_only,
+        "drop-diagonal and chosen heads are for analysis",
+        "Use them with `apply_edit`",
+    )
+    yield Refusal(
+        config.cuda_graph_impl == "transformer_engine" and not uses_te_attention(config),
+        "--cuda-graph-impl transformer_engine replays torch's attention with an empty mask, which shows it "
+        "later tokens",
+        "Use Transformer Engine's attention, or --cuda-graph-impl local",
+    )
+    yield Refusal(
+        edit.value_site == VALUE_EXCLUDE_SELF and getattr(config, "hybrid_context_parallel", False),
+        "value-exclude-self cannot run with --hybrid-context-parallel of Megatron 0.20 and older",
+        "Turn it off, or choose another site",
+    )
+    yield from setting_refusals(config, edit)
+
+
+def setting_refusals(settings: Any, edit: Edit) -> Iterator[Refusal]:
+    """Apply the table's conflicts to a `TransformerConfig`, or to the arguments that it is made from."""
+    rows = [row for row in ROWS if row.conflicts and hasattr(settings, row.name)]  # older releases lack some
+    for site, setting in product(edit.sites, rows):
         for conflict in (conflict for conflict in setting.conflicts if site in conflict.sites):
-            value = getattr(config, setting.name)
+            value = getattr(settings, setting.name)
             yield Refusal(
-                conflict.when(config) if conflict.when else value not in setting.off,
+                conflict.when(settings) if conflict.when else value not in setting.off,
                 f"{site} cannot run with {setting.label(conflict, value_name(value))}: {conflict.reason}",
                 f"{conflict.remedy}, or choose another site",
             )
@@ -63,6 +76,5 @@ def report_slow_passes(config: TransformerConfig, edit: Edit, fused_qkv: bool = 
 
 @cache
 def _say_once(reason: str, on_gpu: bool) -> None:
-    if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
-        start = "dirgeo: WARNING: the" if on_gpu else "dirgeo: the"
-        print(f"{start} Triton kernels are not used, and the edit runs in plain torch: {reason}", flush=True)
+    say = log.warn if on_gpu else log.info
+    say(f"the Triton kernels are not used, and the edit runs in plain torch: {reason}")

@@ -7,6 +7,8 @@ a gated delta net. In a `HybridModel`, each symbol of `--hybrid-layer-pattern` i
 from collections.abc import Mapping
 from typing import Any
 
+from ..geometry.edit import RESIDUAL_MLP, VALUE_SITES, Edit
+
 FIRST_DELTA_NET = ("gdn", "gated_delta_net")  # two names for the one that transformers has too
 DELTA_NET_VARIANTS = (*FIRST_DELTA_NET, "gdn2")
 MAMBA, DELTA_NET, KIMI_DELTA, ATTENTION, LATENT, MLP, EXPERTS = "MGK*+-E"
@@ -40,6 +42,21 @@ def has_delta_net(arguments: Mapping[str, Any]) -> bool:
 
 def has_recurrent_layers(arguments: Mapping[str, Any]) -> bool:
     return has_delta_net(arguments) or any(symbol in RECURRENT for symbol in layer_pattern(arguments))
+
+
+def layers_of_sites(arguments: Mapping[str, Any], edit: Edit) -> dict[str, list[int]]:
+    """Return the layers of a hybrid in which each site acts, and nothing for any other model."""
+    symbols, delta_nets = decoder_symbols(arguments), delta_net_layers(arguments)
+    if edit.is_none or not (symbols or delta_nets):
+        return {}
+
+    def acts(site: str, layer: int) -> bool:
+        if not symbols:
+            return site not in VALUE_SITES or layer not in delta_nets
+        return symbols[layer] not in RECURRENT and (symbols[layer] in MLP + EXPERTS) == (site == RESIDUAL_MLP)
+
+    chosen = edit.layer_indices(arguments["num_layers"])
+    return {site: [layer for layer in chosen if acts(site, layer)] for site in edit.sites}
 
 
 def has_other_attention(settings: Any) -> bool:

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from megatron.core.extensions.transformer_engine import HAVE_TE
@@ -14,23 +14,27 @@ from megatron.core.transformer.enums import AttnBackend
 from ..geometry.edit import VALUE_EXCLUDE_SELF, Edit
 from ..precision import TF32_VARIABLE, turn_tf32_off, uses_tf32
 from ..settings.hybrids import has_delta_net, layer_pattern
-from .checks.backend_flags import Backend, check_backend
 
 type Picks = dict[str, tuple[str, Any]]
 """What each pick looks like as a flag -> the argument and its value."""
 
 
+class Backend(NamedTuple):
+    """How much of the run is Transformer Engine's (TE). Each field implies the one before it."""
+
+    te_installed: bool
+    te_layers: bool
+    te_attention: bool
+
+    @classmethod
+    def of(cls, args: Namespace) -> Self:
+        layers = HAVE_TE and args.transformer_impl != "local"
+        return cls(HAVE_TE, layers, layers and args.attention_backend != AttnBackend.local)
+
+
 def pick_backend(args: Namespace, edit: Edit) -> list[str]:
-    """Refuse what the backend cannot do, change the flags that only choose kernels, and say what was picked.
-
-    No pick changes the model.
-    """
-    gpu = torch.cuda.is_available()
-    layers = HAVE_TE and args.transformer_impl != "local"
-    backend = Backend(HAVE_TE, layers, layers and args.attention_backend != AttnBackend.local)
-    _accept_megatrons_spellings(args)
-    check_backend(args, backend)
-
+    """Change the flags that only choose kernels, and say what was picked. No pick changes the model."""
+    gpu, backend = torch.cuda.is_available(), Backend.of(args)
     picks = _for_the_machine(args, gpu) | _for_the_backend(args, backend, edit)
     changed = [flag for flag, (name, value) in picks.items() if getattr(args, name) != value]
     vars(args).update(picks.values())
@@ -64,7 +68,7 @@ def local_attention_allowed(args: Namespace) -> Iterator[None]:
         args.attention_backend = chosen
 
 
-def _accept_megatrons_spellings(args: Namespace) -> None:
+def accept_megatrons_spellings(args: Namespace) -> None:
     """Megatron's help and messages ask for two values that it then fails on."""
     args.cp_comm_type = ["all_gather" if kind == "allgather" else kind for kind in args.cp_comm_type]
     if args.attention_backend == AttnBackend.local and args.spec == ["local"]:

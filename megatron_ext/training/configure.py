@@ -17,16 +17,13 @@ from megatron.training.global_vars import set_args
 from ..checkpoints.guard import admit_edited_checkpoints
 from ..checkpoints.origin import ORIGIN_KEY
 from ..checkpoints.record import RAMP_KEY, record_in_arguments
-from ..errors import DirgeoError, listed, refuse_all
 from ..geometry.edit import Edit
 from ..geometry.ramp import Ramp
-from ..mcore.refusals import check_supported
-from ..settings.hybrids import decoder_symbols, layer_pattern
+from ..settings.hybrids import decoder_symbols, layer_pattern, layers_of_sites
 from ..settings.setting import latent_betas
-from .backend import local_attention_allowed, pick_backend
+from .backend import accept_megatrons_spellings, local_attention_allowed, pick_backend
 from .checks.data import check_data
 from .checks.export import export_forecast
-from .checks.hybrids import reach_of_edit
 from .checks.saving import check_model_can_be_saved, check_outputs, check_saving
 from .command_line import CommandLine, read_command_line
 from .megatron_errors import as_users_mistake
@@ -38,10 +35,11 @@ from .resume.edit_plan import EditPlan, follow_branch, plan_edit
 from .resume.loading import take_checkpoint_arguments
 from .resume.model_changes import Changes
 from .resume.start import Start, check_save_folder, find_start, start_notes
+from .rules import after_validation, before_validation
+from .rules.report import Refusals
 from .step.batch import allow_packing_in_a_pipeline
 from .telemetry import check_telemetry
 from .zero.config import plan_engine
-from .zero.flags import check_zero_flags
 
 
 @dataclass(frozen=True)
@@ -66,32 +64,34 @@ def configure() -> RunPlan:
     These are the steps of Megatron's `parse_and_validate_args`, which leaves no room between the two.
     """
     line = read_command_line()
-    try:
-        run = _plan(line)
-    except DirgeoError as later:
-        if not line.refusals:
-            raise
-        raise DirgeoError(f"{listed(line.refusals)}\nAnd with those left out: {later}") from later
-    refuse_all(line.refusals)
-    return run
+    with Refusals() as refusals:
+        refusals.add(line.refusals)
+        return _plan(line, refusals)
 
 
-def _plan(line: CommandLine) -> RunPlan:
+def _plan(line: CommandLine, refusals: Refusals) -> RunPlan:
     """Go through the stages. Each relies on what the one before it has put into the arguments."""
     args = line.args
-    check_zero_flags(args)
     with as_users_mistake():
         start, plan = _find_start_and_edit(args)
-        notes = [*line.notes, *(start_notes(start, args) if start else ()), *plan.notes]
-        engine = _complete_arguments(line, plan.edit, notes)
-        notes += reach_of_edit(args, plan.edit)
-        config = _build_config(args, start, plan)
-        notes += choose_qkv_path(args, config, engine)
+    notes = [*line.notes, *(start_notes(start, args) if start else ()), *plan.notes]
+    notes += _prepare_arguments(args)
+    refusals.add(before_validation(args))
+    config = None
+    try:
+        with as_users_mistake():
+            engine = _complete_arguments(line, plan.edit, notes, refusals)
+            config = _build_config(args, start, plan, refusals)
+    finally:  # also where Megatron refuses the flags
+        refusals.add(after_validation(args, plan.edit, config))
+    notes += choose_qkv_path(args, config)
     changes = Changes.between(start.arguments if start else None, args, line.actions, line.changed)
     run = RunPlan(
         args, config, plan.edit, start, engine, notes, plan.ramp if plan.is_ramping else None, changes
     )
-    _check(run, plan.ramp.end if plan.ramp else plan.edit)
+    _check(run, refusals)
+    if not refusals.messages:
+        _describe(run, plan.ramp.end if plan.ramp else plan.edit)
     return run
 
 
@@ -114,15 +114,25 @@ def _find_start_and_edit(args: Namespace) -> tuple[Start | None, EditPlan]:
     return start, plan
 
 
-def _complete_arguments(line: CommandLine, edit: Edit, notes: list[str]) -> dict[str, Any] | None:
+def _prepare_arguments(args: Namespace) -> list[str]:
+    """Derive what the rules read before Megatron's validation."""
+    accept_megatrons_spellings(args)
+    notes = _follow_layer_pattern(args)
+    vars(args).update(latent_betas(vars(args)))
+    return notes
+
+
+def _complete_arguments(
+    line: CommandLine, edit: Edit, notes: list[str], refusals: Refusals
+) -> dict[str, Any] | None:
     """Pick the backend, let Megatron derive the rest, and register the arguments. Return the engine's."""
     args = line.args
-    notes += _follow_layer_pattern(args)
-    vars(args).update(latent_betas(vars(args)))
     notes += pick_backend(args, edit)
     with local_attention_allowed(args):
         validate_args(args)
-    notes += line.unused_flags() + check_saving(args)
+    notes += line.unused_flags()
+    with refusals.going_on():
+        notes += check_saving(args)
     allow_packing_in_a_pipeline(args)
     engine, engine_notes = plan_engine(args)
     notes += engine_notes
@@ -143,12 +153,14 @@ def _follow_layer_pattern(args: Namespace) -> list[str]:
     return [f"--num-layers has no effect: --hybrid-layer-pattern has {args.num_layers} layers"]
 
 
-def _build_config(args: Namespace, start: Start | None, plan: EditPlan) -> PretrainConfigContainer:
+def _build_config(
+    args: Namespace, start: Start | None, plan: EditPlan, refusals: Refusals
+) -> PretrainConfigContainer:
     """Make Megatron's config, with the edit and the records that every checkpoint will save."""
     model = model_config(args)
-    check_supported(model.transformer, plan.edit)
     if args.save or start:
-        check_model_can_be_saved(model)
+        with refusals.going_on():
+            check_model_can_be_saved(model)
     if args.dirgeo_no_query_norm:
         put_metadata(model, NO_QUERY_NORM, True)
     if plan.ramp:
@@ -161,15 +173,27 @@ def _build_config(args: Namespace, start: Start | None, plan: EditPlan) -> Pretr
     return config
 
 
-def _check(run: RunPlan, final_edit: Edit) -> None:
+def _check(run: RunPlan, refusals: Refusals) -> None:
     """Refuse what would fail late. These checks change nothing but the notes."""
     args, start = run.args, run.start
-    check_data(run.config)
-    check_outputs(args)
+    with refusals.going_on():
+        check_data(run.config)
+    with refusals.going_on():
+        check_outputs(args)
     if start:
-        check_checkpoint_fits(start, args, zero=run.engine is not None)
-    run.notes.extend([*check_save_folder(start, run.edit, args), *layout_note(args, start)])
+        with refusals.going_on():
+            check_checkpoint_fits(start, args, zero=run.engine is not None)
+    with refusals.going_on():
+        run.notes.extend([*check_save_folder(start, run.edit, args), *layout_note(args, start)])
     if args.dirgeo_log_interval:
-        run.notes.extend(check_telemetry(run.config))
+        with refusals.going_on():
+            run.notes.extend(check_telemetry(run.config))
+
+
+def _describe(run: RunPlan, final_edit: Edit) -> None:
+    """Add the notes that only a run which is not refused can give."""
+    args, start = run.args, run.start
+    for site, layers in layers_of_sites(vars(args), run.edit).items():
+        run.notes.append(f"hybrid: {site} acts in layers {','.join(map(str, layers))}")
     if args.rank == 0:
         run.notes.insert(0, export_forecast(args, run.config, final_edit, start.origin if start else None))

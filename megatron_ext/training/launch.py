@@ -20,7 +20,6 @@ from megatron.training.losses import build_loss_func
 from ..errors import DirgeoError, summarize
 from ..files import CANNOT_WRITE
 from .checks.data import check_enough_samples, samples_to_build
-from .checks.features import check_features
 from .checks.machine import infiniband
 from .checks.preflight import Preflight
 from .cluster import rendezvous
@@ -47,7 +46,6 @@ def launch(started: float, callbacks: Sequence[Callback], notes: Sequence[str] =
     rendezvous.adopt_scheduler_ranks()
     run = configure()
     shutdown = Shutdown(run.args)
-    check_features(run.args)
     for line in (f"edit: {run.edit}", *notes, *run.notes):
         print_rank_0(f"dirgeo: {line}")
     allow_locked_memory()

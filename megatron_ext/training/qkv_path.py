@@ -1,26 +1,21 @@
 """Choose a run's QKV path from its flags alone, so that a resume and an A/B's arms take the same one."""
 
 from argparse import Namespace
-from typing import Any
 
 from megatron.training.config import PretrainConfigContainer
 
-from ..errors import DirgeoError
 from ..mcore.qkv.paths import AUTO, FUSED, MEGATRON_FUSED, PLAIN, obstacle
 from ..settings.table import uses_cuda_graphs, uses_te_attention
 from .model import QKV_PATH, put_metadata
 from .step.batch import is_packed
+from .zero.config import zero_stage
 
 
-def choose_qkv_path(
-    args: Namespace, run: PretrainConfigContainer, engine: dict[str, Any] | None
-) -> list[str]:
-    """Put the path into the model's config, and say which it is. `engine` is DeepSpeed's settings."""
+def choose_qkv_path(args: Namespace, run: PretrainConfigContainer) -> list[str]:
+    """Put the path into the model's config, and say which it is."""
     config, asked = run.model.transformer, args.dirgeo_qkv_path
     path = FUSED if asked == AUTO else asked
-    reason = None if path == PLAIN else obstacle(config, path) or _launch_obstacle(args, run, engine, path)
-    if reason and asked != AUTO:
-        raise DirgeoError(f"--dirgeo-qkv-path {asked} is not possible here: {reason}. Leave the flag out.")
+    reason = path_obstacle(args, run, path)
     if asked == AUTO and not reason and uses_cuda_graphs(config):
         reason = f"it is untested under CUDA graphs; --dirgeo-qkv-path {FUSED} takes it regardless"
     path = PLAIN if reason else path
@@ -31,17 +26,21 @@ def choose_qkv_path(
     return [f"QKV path: {path}" + (f", not {FUSED}: {reason}" if reason else "")]
 
 
-def _launch_obstacle(
-    args: Namespace, run: PretrainConfigContainer, engine: dict[str, Any] | None, path: str
-) -> str | None:
+def path_obstacle(args: Namespace, run: PretrainConfigContainer, path: str) -> str | None:
+    """Say why a run cannot take `path`, if it cannot."""
+    if path == PLAIN:
+        return None
+    return obstacle(run.model.transformer, path) or _launch_obstacle(args, run, path)
+
+
+def _launch_obstacle(args: Namespace, run: PretrainConfigContainer, path: str) -> str | None:
     """What the model's config does not tell."""
     model, config = run.model, run.model.transformer
-    gathers_by_module = engine is not None and engine["zero_optimization"]["stage"] == 3
     unsupported = {
         "--spec": args.spec,
         "ModelOpt's layers": model.transformations is not None or model.restore_modelopt_state,
         "FSDP": args.use_megatron_fsdp or args.use_torch_fsdp2,
-        "--qk-layernorm under ZeRO-3": config.qk_layernorm and gathers_by_module,
+        "--qk-layernorm under ZeRO-3": config.qk_layernorm and zero_stage(args) == 3,
     }
     if path == MEGATRON_FUSED:
         unsupported["packed batches"] = is_packed(run)

@@ -14,7 +14,6 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.training.callbacks import Callback, CallbackContext
 
-from ...errors import DirgeoError
 from ...settings.table import uses_cuda_graphs
 
 SECONDS_TO_EXIT_AFTER_A_FAILURE = 60
@@ -26,11 +25,6 @@ class Shutdown(Callback):
     def __init__(self, args: Namespace) -> None:
         self.uses_graphs = uses_cuda_graphs(args) or args.optimizer_cuda_graph
         self.has_trained = self.loop_ended = False
-        if self.uses_graphs and args.exit_signal_handler_for_training:
-            raise DirgeoError(
-                "--exit-signal-handler-for-training hangs under CUDA graphs: it destroys the process group "
-                "while they hold it. Use --exit-signal-handler, which also saves a checkpoint."
-            )
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         self.has_trained = True

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from megatron.core.optimizer import OptimizerConfig
 
+from ...errors import Refusal
 from ...settings.foreign import RECOMPUTE
 from ...settings.setting import flag_of
 from .config_file import ConfigFile, nested
-from .flags import check_engine_supports
 
 ZERO = "zero_optimization"
 
@@ -45,24 +45,40 @@ FIXED = {
     "offload_optimizer.ratio": 1,
     "offload_optimizer.super_offload": False,
 }
+# These are compared with arguments that Megatron's validation derives.
+DERIVED = (
+    *("train_batch_size", "gradient_accumulation_steps"),
+    *("data_types.grad_accum_dtype", "communication_data_type"),
+)
 DTYPES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "bfp16": "bf16", "float16": "fp16"}
 
 
 class EnginePlan(NamedTuple):
-    config: dict[str, Any] | None
-    """What DeepSpeed is given; None where Megatron's own optimizer trains."""
-    notes: list[str]
+    stage: int
+    """0 where Megatron's own optimizer trains."""
+    config: dict[str, Any]
+    """What DeepSpeed is given."""
+    arguments: dict[str, Any]
+    """What the engine needs of Megatron's arguments."""
+    refusals: list[Refusal]
+
+    @property
+    def offloaded(self) -> list[str]:
+        return [part for part in ("optimizer", "param") if self.stage and is_offloaded(self.config, part)]
 
 
-def plan_engine(args: Namespace) -> EnginePlan:
-    """Check the JSON against validated arguments, and set the arguments that the engine needs."""
-    if not args.deepspeed:
-        return EnginePlan(None, [])
+def read_engine(args: Namespace, is_validated: bool = True) -> EnginePlan:
+    """Check the JSON against the arguments. Without Megatron's validation, some keys cannot be compared."""
+    if not (args.deepspeed and args.deepspeed_config):
+        return EnginePlan(0, {}, {}, [])
     file = ConfigFile(Path(args.deepspeed_config))
+    if not is_validated:
+        for key in DERIVED:
+            file.take(key)
     stage = _stage(file, args)
     _check_batch(file, args)
     _check_optimizer(file, args)
-    _adopt_loss_scaling(file, args)
+    arguments = _loss_scaling(file, args)
     settings = _precision(file, args)
     for section in PASSED:
         settings |= file.take_section(section)
@@ -70,10 +86,9 @@ def plan_engine(args: Namespace) -> EnginePlan:
     _refuse_the_rest(file)
     if stage:
         settings |= _checked_zero(file, zero | {f"{ZERO}.stage": stage})
-    file.raise_problems()
-    if not stage:
-        return EnginePlan(None, ["engine: Megatron's own, since ZeRO stage 0 partitions nothing"])
-
+        arguments["gradient_accumulation_fusion"] = False  # it writes to buffers of Megatron's own wrapper
+        if args.rerun_mode == "validate_results":  # ZeRO would add a rerun's gradients to the first run's
+            arguments["rerun_mode"] = "disabled"
     config: dict[str, Any] = nested(settings) | {
         "train_micro_batch_size_per_gpu": args.micro_batch_size,
         "gradient_clipping": args.clip_grad,
@@ -81,15 +96,24 @@ def plan_engine(args: Namespace) -> EnginePlan:
         "gradient_accumulation_steps": 1,
         "managed_gradient_accumulation": False,
     }
-    offloaded = [part for part in ("optimizer", "param") if is_offloaded(config, part)]
-    check_engine_supports(args, stage, bool(offloaded))
-    args.gradient_accumulation_fusion = False  # it writes to buffers that only Megatron's wrapper has
-    args.rerun_mode = "disabled"  # ZeRO would add a rerun's gradients to the first run's
-    details = "".join(f", {part} offload" for part in offloaded)
-    accumulation = config["data_types"]["grad_accum_dtype"]
-    return EnginePlan(
-        config, [f"engine: DeepSpeed ZeRO-{stage}{details}, gradients summed in {accumulation}"]
-    )
+    return EnginePlan(stage, config, arguments, file.refusals)
+
+
+def plan_engine(args: Namespace) -> tuple[dict[str, Any] | None, list[str]]:
+    """Set the arguments that the engine needs. Return its settings, or None for Megatron's own, and notes."""
+    plan = read_engine(args)
+    vars(args).update(plan.arguments)
+    if not plan.stage:
+        return None, [
+            "engine: Megatron's own, since ZeRO stage 0 partitions nothing"
+        ] if args.deepspeed else []
+    details = "".join(f", {part} offload" for part in plan.offloaded)
+    accumulation = plan.config["data_types"]["grad_accum_dtype"]
+    return plan.config, [f"engine: DeepSpeed ZeRO-{plan.stage}{details}, gradients summed in {accumulation}"]
+
+
+def zero_stage(args: Namespace) -> int:
+    return read_engine(args).stage
 
 
 def is_offloaded(config: dict[str, Any], part: str) -> bool:
@@ -99,13 +123,13 @@ def is_offloaded(config: dict[str, Any], part: str) -> bool:
 def _stage(file: ConfigFile, args: Namespace) -> int:
     key = f"{ZERO}.stage"
     if file.take(ZERO):
-        file.refuse(ZERO, 'must be an object, such as {"stage": 1}')
+        file.refuse(ZERO, "must be an object", 'Write it as {"stage": 1}')
     if args.zero_stage is not None:
         file.agree(key, args.zero_stage, "--zero-stage")
         return args.zero_stage
     stage = file.take(key, 0)
     if stage not in range(4):
-        file.refuse(key, f"is {stage!r}. Write 0, 1, 2 or 3")
+        file.refuse(key, f"is {stage!r}", "Write 0, 1, 2 or 3")
         return 0
     return int(stage)
 
@@ -113,17 +137,18 @@ def _stage(file: ConfigFile, args: Namespace) -> int:
 def _check_batch(file: ConfigFile, args: Namespace) -> None:
     file.agree("train_batch_size", args.global_batch_size, "--global-batch-size")
     file.agree("train_micro_batch_size_per_gpu", args.micro_batch_size, "--micro-batch-size")
-    file.agree(
-        "gradient_accumulation_steps",
-        args.global_batch_size // (args.micro_batch_size * args.data_parallel_size),
-        f"--global-batch-size, at a data-parallel size of {args.data_parallel_size},",
-    )
+    if "gradient_accumulation_steps" in file.rest:
+        file.agree(
+            "gradient_accumulation_steps",
+            args.global_batch_size // (args.micro_batch_size * args.data_parallel_size),
+            f"--global-batch-size, at a data-parallel size of {args.data_parallel_size},",
+        )
     file.agree("gradient_clipping", args.clip_grad, "--clip-grad")
 
 
 def _check_optimizer(file: ConfigFile, args: Namespace) -> None:
     if str(kind := file.take("optimizer.type", "adamw")).lower() not in ("adam", "adamw", "fusedadam"):
-        file.refuse("optimizer.type", f'is "{kind}", and the engine runs AdamW. Remove "optimizer"')
+        file.refuse("optimizer.type", f'is "{kind}", and the engine runs AdamW', 'Remove "optimizer"')
     file.agree("optimizer.params.lr", args.lr, "--lr")
     file.agree("optimizer.params.betas", [args.adam_beta1, args.adam_beta2], "--adam-beta1 with --adam-beta2")
     file.agree("optimizer.params.eps", args.adam_eps, "--adam-eps")
@@ -133,8 +158,9 @@ def _check_optimizer(file: ConfigFile, args: Namespace) -> None:
     file.take("optimizer.params.torch_adam")
 
 
-def _adopt_loss_scaling(file: ConfigFile, args: Namespace) -> None:
+def _loss_scaling(file: ConfigFile, args: Namespace) -> dict[str, Any]:
     """Megatron-DeepSpeed's users keep these in the JSON alone, so it stands in for a flag not given."""
+    adopted: dict[str, Any] = {}
     arguments = {name: name for name in ("loss_scale", "loss_scale_window", "hysteresis", "min_loss_scale")}
     for name, argument in (arguments | {"initial_scale_power": "initial_loss_scale"}).items():
         key, flag, power = f"fp16.{name}", getattr(args, argument), name == "initial_scale_power"
@@ -143,9 +169,10 @@ def _adopt_loss_scaling(file: ConfigFile, args: Namespace) -> None:
         elif flag != getattr(OptimizerConfig, argument):
             file.agree(key, math.log2(flag) if power else flag, flag_of(argument))
         elif not isinstance(value := file.take(key), int | float) or value < 0:
-            file.refuse(key, f"is {value!r}. Write a number that is not negative")
+            file.refuse(key, f"is {value!r}", "Write a number that is not negative")
         elif power or value:  # a loss_scale of 0 means dynamic, as does no flag
-            setattr(args, argument, 2.0**value if power else value)
+            adopted[argument] = 2.0**value if power else value
+    return adopted
 
 
 def _precision(file: ConfigFile, args: Namespace) -> dict[str, Any]:
@@ -181,10 +208,10 @@ def _refuse_the_rest(file: ConfigFile) -> None:
     for key in dict.fromkeys(k if k.startswith(halves) else k.partition(".")[0] for k in keys):
         known = (ZERO, "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping", *PASSED)
         if close := [name for name in get_close_matches(key, known, 1, 0.8) if name != key]:
-            file.refuse(key, f'is not a DeepSpeed key. Write "{close[0]}"')
+            file.refuse(key, "is not a DeepSpeed key", f'Write "{close[0]}"')
         else:
             alternative = f". {ALTERNATIVES[key]}" if key in ALTERNATIVES else ""
-            file.refuse(key, f"is not supported. Remove it{alternative}")
+            file.refuse(key, "is not supported", f"Remove it{alternative}")
 
 
 def _checked_zero(file: ConfigFile, zero: dict[str, Any]) -> dict[str, Any]:
@@ -196,12 +223,12 @@ def _checked_zero(file: ConfigFile, zero: dict[str, Any]) -> dict[str, Any]:
             zero[f"{ZERO}.offload_{part}.device"] = "cpu"
     for name, value in FIXED.items():
         if zero.pop(f"{ZERO}.{name}", value) != value:
-            file.refuse(f"{ZERO}.{name}", "is not supported. Remove it")
+            file.refuse(f"{ZERO}.{name}", "is not supported", "Remove it")
     for key, value in zero.items():
         if value == "nvme":
-            file.refuse(key, 'is "nvme", from where no checkpoint can be written. Write "cpu"')
+            file.refuse(key, 'is "nvme", from where no checkpoint can be written', 'Write "cpu"')
         elif key.startswith((f"{ZERO}.zenflow", f"{ZERO}.reflow")):
-            file.refuse(key, "is not supported. Remove it")
+            file.refuse(key, "is not supported", "Remove it")
     stage = zero[f"{ZERO}.stage"]
     if stage == 1:
         zero[f"{ZERO}.overlap_comm"] = False  # it reduces once per step, after the last backward
@@ -212,5 +239,5 @@ def _checked_zero(file: ConfigFile, zero: dict[str, Any]) -> dict[str, Any]:
     except ValidationError as error:
         for problem in error.errors():
             key = ".".join(map(str, (ZERO, *problem["loc"])))
-            file.refuse(key, f"is refused by DeepSpeed: {problem['msg']}. Correct it or remove it")
+            file.refuse(key, f"is refused by DeepSpeed: {problem['msg']}", "Correct it or remove it")
     return zero

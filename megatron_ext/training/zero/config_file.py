@@ -7,7 +7,7 @@ from typing import Any
 
 import hjson
 
-from ...errors import DirgeoError
+from ...errors import Refusal
 
 # The keys that hold a name or a path. Their text stays text, even if it is "007", "true" or "auto".
 TEXT_KEYS = {
@@ -21,8 +21,8 @@ class ConfigFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.problems: list[str] = []
-        self.rest = _flatten(_parse(path))
+        self.refusals: list[Refusal] = []
+        self.rest = _flatten(self._parse())
         """What has not been taken yet. A key that says "auto" or null is as good as absent."""
 
     def take(self, key: str, default: Any = None) -> Any:
@@ -35,16 +35,28 @@ class ConfigFile:
         if (value := self.take(key, expected)) != expected:
             self.refuse(
                 key,
-                f"is {json.dumps(value)}, but {source} makes it {json.dumps(expected)}. "
+                f"is {json.dumps(value)}, but {source} makes it {json.dumps(expected)}",
                 'Write "auto", or make the two agree',
             )
 
-    def refuse(self, key: str, problem: str) -> None:
-        self.problems.append(f'{self.path}: "{key}" {problem}.')
+    def refuse(self, key: str, fault: str, remedy: str) -> None:
+        self.refusals.append(Refusal(True, f'{self.path}: "{key}" {fault}', remedy))
 
-    def raise_problems(self) -> None:
-        if self.problems:
-            raise DirgeoError("\n".join(self.problems))
+    def _parse(self) -> dict[str, Any]:
+        """With Hjson, as DeepSpeed does, which allows comments and trailing commas."""
+        try:
+            raw = self.path.read_bytes()
+            config = hjson.loads(raw.decode(json.detect_encoding(raw), "replace"), object_pairs_hook=_unique)
+        except OSError as error:
+            fault = f"--deepspeed_config {self.path}: {error.strerror}"
+        except ValueError as error:
+            fault = f"{self.path} is not valid JSON: {error}"
+        else:
+            if isinstance(config, dict) and config:
+                return config
+            fault = f'{self.path} must hold an object, such as {{"zero_optimization": {{"stage": 2}}}}'
+        self.refusals.append(Refusal(True, fault, "There are examples in examples/deepspeed"))
+        return {}
 
 
 def nested(flat: dict[str, Any]) -> dict[str, Any]:
@@ -57,20 +69,6 @@ def nested(flat: dict[str, Any]) -> dict[str, Any]:
             section = section.setdefault(part, {})
         section[name] = value
     return result
-
-
-def _parse(path: Path) -> dict[str, Any]:
-    """With Hjson, as DeepSpeed does, which allows comments and trailing commas."""
-    try:
-        raw = path.read_bytes()
-        config = hjson.loads(raw.decode(json.detect_encoding(raw), "replace"), object_pairs_hook=_unique)
-    except OSError as error:
-        raise DirgeoError(f"--deepspeed_config {path}: {error.strerror}.") from None
-    except ValueError as error:
-        raise DirgeoError(f"{path} is not valid JSON: {error}.") from None
-    if not (isinstance(config, dict) and config):
-        raise DirgeoError(f'{path} must hold an object, such as {{"zero_optimization": {{"stage": 2}}}}.')
-    return config
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

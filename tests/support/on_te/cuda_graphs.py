@@ -209,7 +209,7 @@ def install():
     from megatron.core.transformer import cuda_graphs as megatron_graphs
     from transformer_engine.pytorch import distributed, graph, utils
 
-    from megatron_ext.training.checks import features
+    from megatron_ext.training.rules import features
     from tests.support.on_te import gpu
 
     features._without_gpu = lambda args: ()

@@ -36,7 +36,7 @@ def install():
     from megatron.core.distributed.fsdp.src.megatron_fsdp import param_and_grad_buffer
     from megatron.core.distributed.fsdp.src.megatron_fsdp.experimental import context
 
-    from megatron_ext.training.checks import features
+    from megatron_ext.training.rules import features
 
     features._without_gpu = lambda args: ()
     for name, module in list(sys.modules.items()):

@@ -56,9 +56,9 @@ def without_the_transformer_engine_checks():
     prepare_megatron()
     from megatron.core.transformer import transformer_config
 
-    from megatron_ext.training import backend
+    from megatron_ext.training import rules
 
-    backend.check_backend = lambda *args: None
+    rules.backend_rules = lambda args: ()
     version_check = transformer_config.is_te_min_version
     transformer_config.is_te_min_version = lambda v, *args: v == "2.9.0" or version_check(v, *args)
 

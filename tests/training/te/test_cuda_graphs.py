@@ -170,9 +170,9 @@ def test_a_growing_batch_is_refused(train):
 @pytest.mark.parametrize(("graph", "flags", "message", "error"), REFUSED)
 def test_each_refusal_is_needed(train, graph, flags, message, error):
     def allow_it():
-        from megatron_ext.training.checks import features
+        from megatron_ext.training import rules
 
-        features.graph_refusals = lambda args: ()
+        rules.graph_rules = lambda args: ()
 
     if error:
         with pytest.raises(AssertionError, match=error):

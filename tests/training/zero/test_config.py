@@ -106,8 +106,9 @@ def plan_all(folder):
     prepare_megatron()
     from megatron.training.arguments import parse_args, validate_args
 
-    from megatron_ext.errors import DirgeoError
+    from megatron_ext.errors import listed
     from megatron_ext.training.flags import add_flags
+    from megatron_ext.training.rules.zero import zero_rules
     from megatron_ext.training.zero.config import plan_engine
 
     sys.argv = ["pretrain_gpt_dirgeo.py", *shlex.split(TINY), "--deepspeed"]
@@ -119,10 +120,8 @@ def plan_all(folder):
             content = json.dumps(content) if isinstance(content, dict) else content
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         vars(args).update(changes, deepspeed_config=str(path))
-        try:
-            results[name] = plan_engine(args).config, args.initial_loss_scale, args.loss_scale_window
-        except DirgeoError as error:
-            results[name] = str(error)
+        refused = listed(zero_rules(args, run=object()))
+        results[name] = refused or (plan_engine(args)[0], args.initial_loss_scale, args.loss_scale_window)
     return results
 
 

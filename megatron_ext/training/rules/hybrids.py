@@ -1,7 +1,4 @@
-"""Refuse what a model with recurrent layers, or a `HybridModel`, would ignore or fail on.
-
-Also say in which of its layers the edit acts.
-"""
+"""Refuse what a model with recurrent layers, or a `HybridModel`, would ignore or fail on."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -10,10 +7,9 @@ import torch
 from megatron.core.ssm import mamba_mixer
 from megatron.core.ssm.gated_delta_net import HAVE_FLA, HAVE_FLA_GDN2, HAVE_FLA_KDA
 
-from ...errors import Refusal, refuse_all
-from ...geometry.edit import RESIDUAL_MLP, VALUE_SITES, Edit
+from ...errors import Refusal
 from ...settings import hybrids
-from ...settings.hybrids import ATTENTION, DELTA_NET, EXPERTS, KIMI_DELTA, LATENT, MAMBA, MLP, RECURRENT
+from ...settings.hybrids import ATTENTION, DELTA_NET, EXPERTS, KIMI_DELTA, LATENT, MAMBA, MLP
 from ...settings.table import uses_cuda_graphs
 
 PATTERN = "--hybrid-layer-pattern"
@@ -117,28 +113,3 @@ def _pattern_rules(args: Namespace) -> Iterator[Refusal]:
         yield from (
             Refusal(used, f"{flag} {fault} {PATTERN}", "Drop the flag") for flag, used in flags.items()
         )
-
-
-def reach_of_edit(args: Namespace, edit: Edit) -> list[str]:
-    """Say where each site acts, and refuse one that acts nowhere. A pipeline stage alone could not tell."""
-    symbols, delta_nets = hybrids.decoder_symbols(vars(args)), hybrids.delta_net_layers(vars(args))
-    if edit.is_none or not (symbols or delta_nets):
-        return []
-
-    def acts(site: str, layer: int) -> bool:
-        if not symbols:
-            return site not in VALUE_SITES or layer not in delta_nets
-        return symbols[layer] not in RECURRENT and (symbols[layer] in MLP + EXPERTS) == (site == RESIDUAL_MLP)
-
-    chosen = edit.layer_indices(args.num_layers)
-    reach = {site: [layer for layer in chosen if acts(site, layer)] for site in edit.sites}
-    refuse_all(
-        Refusal(
-            not layers,
-            f"No layer of this hybrid gets {site} from {edit}",
-            "--dirgeo-layers counts all layers from 0: choose some that have "
-            + ("an MLP" if site == RESIDUAL_MLP else "softmax attention"),
-        )
-        for site, layers in reach.items()
-    )
-    return [f"hybrid: {site} acts in layers {','.join(map(str, layers))}" for site, layers in reach.items()]

@@ -10,13 +10,19 @@ from collections.abc import Iterator
 from megatron.core import optimizer
 
 from ...errors import Refusal
-from ...settings.table import uses_cuda_graphs
+from ...settings.table import uses_cuda_graphs, value_name
 
 EITHER = "Drop one of the two"
 
 
-def graph_refusals(args: Namespace) -> Iterator[Refusal]:
-    """`args` have been validated, so the older flags for graphs have been translated."""
+def graph_rules(args: Namespace) -> Iterator[Refusal]:
+    """Megatron's validation translates the older flags for graphs, so these rules come after it."""
+    yield Refusal(
+        args.exit_signal_handler_for_training and (uses_cuda_graphs(args) or args.optimizer_cuda_graph),
+        "--exit-signal-handler-for-training hangs under CUDA graphs: it destroys the process group while "
+        "they hold it",
+        "Use --exit-signal-handler, which also saves a checkpoint",
+    )
     if uses_cuda_graphs(args):
         yield from _shape_rules(args)
     if args.cuda_graph_impl == "full_iteration":
@@ -27,7 +33,7 @@ def graph_refusals(args: Namespace) -> Iterator[Refusal]:
 
 def _shape_rules(args: Namespace) -> Iterator[Refusal]:
     """Documents and the experts' shares of tokens have other sizes in each batch."""
-    kind, parts = args.cuda_graph_impl, {module.name for module in args.cuda_graph_modules}
+    kind, parts = args.cuda_graph_impl, set(map(value_name, args.cuda_graph_modules or ()))
     # Megatron's own graphs hold a whole layer, whichever of its two halves is asked for.
     holds_layers = not parts or (kind == "local" and parts <= {"attn", "mlp"})
     # Transformer Engine's graphs expect a row for each sample, and a packed micro-batch is one row.

@@ -6,15 +6,15 @@ These hold under every edit, `none` included. The rules of the edits are in `set
 from argparse import Namespace
 from collections.abc import Iterator
 from itertools import combinations
-from typing import NamedTuple
 
 from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.utils import is_layer_window_attention
 from megatron.core.utils import is_te_min_version
 
-from ...errors import Refusal, refuse_all
+from ...errors import Refusal
 from ...settings.hybrids import has_other_attention, layer_pattern
 from ...settings.table import uses_cuda_graphs
+from ..backend import Backend
 from ..step.documents import context_ranks, pads_documents
 from .hybrids import hybrid_rules
 
@@ -23,19 +23,14 @@ CONTEXT = "--context-parallel-size"
 FLASH, FUSED, UNFUSED = AttnBackend.flash, AttnBackend.fused, AttnBackend.unfused
 
 
-class Backend(NamedTuple):
-    """How much of the run is Transformer Engine's (TE). Each field implies the one before it."""
-
-    te_installed: bool
-    te_layers: bool
-    te_attention: bool
-
-
-def check_backend(args: Namespace, backend: Backend) -> None:
-    attention = _te_attention_rules(args) if backend.te_attention else _torch_attention_rules(args)
-    for_layers = *_te_only_features(args, backend), *_mlp_rules(args, backend), *_latent_rules(args)
-    for_hybrids = hybrid_rules(args, backend.te_layers, _packing_flag(args))
-    refuse_all([*for_layers, *for_hybrids, *_mask_rules(args, backend), *attention])
+def backend_rules(args: Namespace) -> Iterator[Refusal]:
+    backend = Backend.of(args)
+    yield from _te_only_features(args, backend)
+    yield from _mlp_rules(args, backend)
+    yield from _latent_rules(args)
+    yield from hybrid_rules(args, backend.te_layers, _packing_flag(args))
+    yield from _mask_rules(args, backend)
+    yield from _te_attention_rules(args) if backend.te_attention else _torch_attention_rules(args)
 
 
 def _te_only_features(args: Namespace, backend: Backend) -> Iterator[Refusal]:

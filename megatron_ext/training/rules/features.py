@@ -6,14 +6,15 @@ from collections.abc import Iterator
 import torch
 from megatron.core.optimizer.emerging_optimizers import HAVE_EMERGING_OPTIMIZERS
 
-from ...errors import Refusal, refuse_all
+from ...errors import Refusal
 from ...settings.table import uses_cuda_graphs
-from .cuda_graphs import graph_refusals
 
 
-def check_features(args: Namespace) -> None:
-    of_the_machine = () if torch.cuda.is_available() else _without_gpu(args)
-    refuse_all([*_flag_rules(args), *_fsdp_rules(args), *graph_refusals(args), *of_the_machine])
+def feature_rules(args: Namespace) -> Iterator[Refusal]:
+    yield from _flag_rules(args)
+    yield from _fsdp_rules(args)
+    if not torch.cuda.is_available():
+        yield from _without_gpu(args)
 
 
 def _flag_rules(args: Namespace) -> Iterator[Refusal]:
