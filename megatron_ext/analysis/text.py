@@ -12,6 +12,8 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..data.documents import Documents, HubDataset, ReadOptions
 from ..errors import DirgeoError
+from ..hf.as_trained import TextEncoder, trained_context
+from ..redaction import redacted
 
 DEFAULT_CONTEXT = 2048
 UNSCORED = -100
@@ -30,7 +32,7 @@ class Corpus:
     @classmethod
     def of(cls, documents: Documents) -> "Corpus":
         first, *others = documents.inputs
-        return cls(f"{first} and {len(others)} more" if others else str(first), documents)
+        return cls(redacted(f"{first} and {len(others)} more" if others else str(first)), documents)
 
 
 def wikitext() -> Corpus:
@@ -102,17 +104,16 @@ class Reader:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig, context: int | None = None
     ) -> None:
-        config = config.get_text_config()
-        longest = getattr(config, "max_position_embeddings", None) or context or DEFAULT_CONTEXT
+        longest = trained_context(config) or context or DEFAULT_CONTEXT
         self.context = context or min(DEFAULT_CONTEXT, longest)
         if not 2 <= self.context <= longest:
             raise DirgeoError(f"--context must be from 2 to this model's {longest:,}, not {self.context:,}.")
-        self.tokenizer, self._vocabulary = tokenizer, config.vocab_size
-        self._start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-        if self._start is None:
+        self.tokenizer, self._vocabulary = tokenizer, config.get_text_config().vocab_size
+        if not (encoder := TextEncoder(tokenizer)).start:
             raise DirgeoError("The tokenizer has no BOS or EOS token to begin a document with. Give it one.")
+        self._start = encoder.start[0]
         # A model whose tokenizer adds BOS has never seen a sequence without it, and Gemma falls apart on one.
-        self._always_starts = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+        self._always_starts = bool(encoder.added)
 
     def text(self, corpus: Corpus, max_tokens: int) -> Text:
         """Every token is predicted once, in the rolling windows of lm-evaluation-harness."""

@@ -19,17 +19,8 @@ from .carried.layers import POINTS_KEY, check_edit, stated_points
 from .carried.modeling_dirgeo import edited_name, identity
 from .layers import points_of
 from .loading import check_editable, load_model, load_tokenizer, read_config
-from .model_files import find_file, read_json, weight_files
+from .model_files import CONFIGS, TOKENIZER_FILES, find_file, read_json, weight_files
 
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "spiece.model",
-    "tiktoken.model",
-    "vocab.json",
-    "vocab.txt",
-)
-CONFIGS = ("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json")
 # What earlier releases carried, and this one does not.
 _RETIRED_CODE = {"continuous_batching.py", "decoding.py", "handover.py", "peft_defaults.py"}
 

@@ -28,7 +28,7 @@ from .carried.configuration_megatron_gpt import MegatronGPTConfig
 from .carried.guards import EDIT_KEY
 from .carried.layers import EDITED_PREFIX, POINTS_KEY, check_edit, stated_points
 from .carried.modeling_dirgeo import CAUSAL, edited_classes, identity, own_family, stock_architecture
-from .model_files import COMPILED, refuse_unread, tensor_names
+from .model_files import COMPILED, refuse_unread, tensor_names, weight_files
 
 # With this, every tool reads the family of last resort as it does a stock one, by the installed code.
 AutoConfig.register(OWN_TYPE, MegatronGPTConfig, exist_ok=True)
@@ -139,9 +139,11 @@ def model_class(path_or_name: str | Path) -> type[PreTrainedModel]:
 
 def check_weights(path_or_name: str | Path) -> None:
     """Refuse what `load_model` would, and keep no weights. A quantized model is judged only on loading."""
-    if not getattr(read_config(path_or_name)[0], "quantization_config", None):
-        with quiet_transformers():
-            load_weights(model_class(path_or_name), path_or_name, None, device_map="meta", use_kernels=False)
+    if getattr(read_config(path_or_name)[0], "quantization_config", None):
+        weight_files(path_or_name)
+        return
+    with quiet_transformers():
+        load_weights(model_class(path_or_name), path_or_name, None, device_map="meta", use_kernels=False)
 
 
 def load_weights(

@@ -4,6 +4,8 @@ import json
 import re
 import zipfile
 from collections.abc import Collection
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,19 @@ from transformers.utils import cached_file
 from ..errors import DirgeoError, explaining
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_WEIGHT_SETS = tuple(name + ending for name in WEIGHTS for ending in ("", ".index.json"))
+"""In the order in which transformers looks for them."""
+ADAPTER = "adapter_config.json"
+CONFIGS = ("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json")
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "tiktoken.model",
+    "vocab.json",
+    "vocab.txt",
+)
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
 COMPILED = "_orig_mod."
 """What `torch.compile` puts into the names of the module that it wraps."""
 # Constants that older releases of transformers saved among the weights.
@@ -34,16 +49,71 @@ _UNREAD = {
 
 
 def weight_files(path_or_name: str | Path) -> list[Path]:
-    """The weights and their index, if any. A missing or truncated shard is an error."""
-    for name in WEIGHTS:
-        if whole := find_file(path_or_name, name):
-            return [_checked(whole, path_or_name, name)]
-        if index := find_file(path_or_name, f"{name}.index.json"):
-            shards = sorted(set(read_json(index).get("weight_map", {}).values()))
-            if not shards or any(Path(shard).name != shard for shard in shards):
-                raise DirgeoError(f"{index} must list weight files of its own folder. Fetch it again.")
-            return [index, *(_checked(find_file(path_or_name, s), path_or_name, s) for s in shards)]
+    """Return the weights and their index, if any.
+
+    A missing or truncated shard is an error. So is a second set of weights that differs from the first.
+    """
+    for name in _WEIGHT_SETS:
+        if files := _weight_set(path_or_name, name):
+            if Path(path_or_name).is_dir():  # on the Hub, a second set would have to be downloaded
+                _refuse_other_weights(Path(path_or_name), files)
+            return files
     raise DirgeoError(f"{path_or_name} has no {' or '.join(WEIGHTS)}, whole or in shards.")
+
+
+def defining_files(path_or_name: str | Path) -> list[Path]:
+    """Return the files that decide what a model computes from a text."""
+    names = *CONFIGS, *TOKENIZER_FILES, *_TOKENIZER_SETTINGS
+    return [*weight_files(path_or_name), *filter(None, (find_file(path_or_name, name) for name in names))]
+
+
+def _weight_set(path_or_name: str | Path, name: str) -> list[Path]:
+    if (found := find_file(path_or_name, name)) is None:
+        return []
+    if not name.endswith(".json"):
+        return [_checked(found, path_or_name, name)]
+    shards = sorted(set(read_json(found).get("weight_map", {}).values()))
+    if not shards or any(Path(shard).name != shard for shard in shards):
+        raise DirgeoError(f"{found} must list weight files of its own folder. Fetch it again.")
+    return [found, *(_checked(find_file(path_or_name, shard), path_or_name, shard) for shard in shards)]
+
+
+def _refuse_other_weights(folder: Path, files: list[Path]) -> None:
+    """A second save into a folder can leave the first one's files, and transformers may prefer those."""
+    if (folder / ADAPTER).exists():
+        raise DirgeoError(
+            f"{folder} holds an adapter beside its weights, and only some tools would apply it. Call "
+            "merge_and_unload() and save the result, or move the adapter's files to a folder of their own."
+        )
+    for name in (name for name in _WEIGHT_SETS if name != files[0].name):
+        with suppress(DirgeoError):  # an index without its shards, or Git LFS's pointer, is no set of weights
+            other = _weight_set(folder, name)
+            if other and _differ(_stamped(files), _stamped(other)):
+                break
+    else:
+        return
+    raise DirgeoError(
+        f"{folder} holds two different sets of weights, {files[0].name} and {name}. "
+        "Delete the one that is out of date."
+    )
+
+
+def _stamped(files: list[Path]) -> tuple[tuple[Path, int], ...]:
+    return tuple((path.absolute(), path.stat().st_ctime_ns) for path in files if path.suffix != ".json")
+
+
+@cache
+def _differ(*sets: tuple[tuple[Path, int], ...]) -> bool:
+    """Many published models have the same weights in both formats, at times with tied ones stored twice."""
+    first, second = ({k: x for path, _ in files for k, x in _mapped(path).items()} for files in sets)
+    shared = first.keys() & second.keys()
+    own = {name for name in first.keys() ^ second.keys() if not _BUFFERS.fullmatch(name)}
+    return len(own) > 1 or not shared or not all(_is_same(first[name], second[name]) for name in shared)
+
+
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    coarser = min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
+    return torch.equal(first.to(coarser), second.to(coarser))
 
 
 def mapped_tensors(path_or_name: str | Path) -> dict[str, Tensor]:

@@ -1,6 +1,5 @@
 import json
 import os
-import random
 import subprocess
 import sys
 from functools import partial
@@ -20,6 +19,7 @@ from megatron_ext.analysis.evaluation.run import evaluate_models
 from megatron_ext.analysis.evaluation.settings import PRESETS
 from megatron_ext.cli.main import main
 from megatron_ext.hf import attach_edit
+from tests.analysis.eval_tasks import questions, write_lines, write_yaml_task
 from tests.support.hf_models import byte_tokenizer, densely_edited, save_tiny_model, tiny_model
 
 EDIT = Edit(["value-exclude-self", "residual-attn"])
@@ -46,37 +46,6 @@ metric_list:
   - {metric: "4096", aggregation: !function needle.aggregate_metrics, higher_is_better: true}
   - {metric: "8192", aggregation: !function needle.aggregate_metrics, higher_is_better: true}
 """
-
-
-def questions(count=24):
-    generator = random.Random(0)
-
-    def word():
-        return "".join(generator.choices("abcdefgh", k=generator.randint(2, 5)))
-
-    queries = ["{{ 7 * 7 }}", "42", *(" ".join(word() for _ in range(n % 3 + 1)) for n in range(count - 2))]
-    return [
-        {"query": q, "choices": [word(), word(), word()], "gold": generator.randrange(3)} for q in queries
-    ]
-
-
-def write_lines(path, records):
-    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
-
-
-def write_yaml_task(path, data="quiz.jsonl", **changes):
-    config = {
-        "task": Path(path).stem,
-        "dataset_path": "json",
-        "dataset_kwargs": {"data_files": {"test": str(Path(data).absolute())}},
-        "test_split": "test",
-        "output_type": "multiple_choice",
-        "doc_to_text": "query",
-        "doc_to_choice": "choices",
-        "doc_to_target": "gold",
-        "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],
-    }
-    Path(path).write_text(json.dumps(config | changes))
 
 
 @torch.no_grad()

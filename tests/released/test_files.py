@@ -129,7 +129,7 @@ def test_a_refreshed_export_computes_the_same_and_has_todays_classes(private_cod
 
 def test_scores_open_and_come_out_the_same():
     released = json.loads(Path("runs/edited/zero-shot.json").read_text())
-    assert Evaluation.load("runs/edited/zero-shot.json").to_dict() == released
+    assert_holds(Evaluation.load("runs/edited/zero-shot.json").to_dict(), released)
     assert main(["eval", "runs/edited/hf", "--tasks", "quiz.jsonl", "--output", "again.json"]) == 0
     assert_holds(json.loads(Path("again.json").read_text())["rows"], released["rows"])
 

@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from ..report.plots import drawable, legend_above, panels, paper_style, series_style
-from .results import Evaluation, margin_of
+from .results import Evaluation
 
 _MOST_COLUMNS = 3
 
@@ -21,12 +21,11 @@ def scores_figure(evaluation: Evaluation) -> Figure:
             for index, run in enumerate(dict.fromkeys(row.model for row in evaluation.rows)):
                 rows = [row for row in evaluation.rows if row.model == run]
                 estimates = [evaluation.score(row, name) for row in rows]
-                values, errors = (
-                    [scale * (x or 0) for x in column]
-                    for column in zip(
-                        *((e.value, e.stderr and margin_of(e.stderr)) for e in estimates), strict=True
-                    )
-                )
+                values = [scale * x.value for x in estimates]
+                errors = [
+                    [scale * abs(x.interval[end] - x.value) if x.interval else 0 for x in estimates]
+                    for end in (0, 1)
+                ]
                 label = drawable(f" {run}")  # matplotlib would hide a name that begins with an underscore
                 axes.errorbar(
                     [row.tokens or 0 for row in rows],

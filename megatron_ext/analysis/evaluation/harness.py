@@ -1,24 +1,26 @@
 """Run one model through lm-evaluation-harness."""
 
 import hashlib
-import logging
 import math
 import os
 import random
 import statistics
+from contextlib import AbstractContextManager
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
+from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.evaluator import evaluate
-from lm_eval.models.huggingface import HFLM
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from tqdm import tqdm
 
-from ...errors import DirgeoError
+from ...compat.patching import patched
+from ...errors import DirgeoError, summarize
 from .results import Score
 from .settings import Settings
+from .shots import keep_answers_out_of_shots
 from .suite import Suite
 
 SEED = 1234
@@ -31,10 +33,37 @@ def seed_like_the_harness() -> None:
     torch.manual_seed(SEED)
 
 
+def no_progress_bars() -> AbstractContextManager[None]:
+    """Hide tqdm's bars. The harness draws nine for each model, and has no switch for most of them."""
+    create = tqdm.__init__
+    return patched(tqdm, __init__=lambda *args, **options: create(*args, **options | {"disable": True}))
+
+
+def build_requests(suite: Suite, settings: Settings) -> list[Instance]:
+    """Build every prompt, once for all models."""
+    for name, task in suite.tasks.items():
+        if getattr(task, "MULTIMODAL", False):
+            raise DirgeoError(f"{name} needs images or sound. Take it out of --tasks.")
+        task.set_fewshot_seed(SEED)
+        keep_answers_out_of_shots(task)
+        try:
+            task.build_all_requests(limit=settings.limit)
+        except Exception as error:  # a task is arbitrary code and data
+            remedy = "Lower --num-fewshot" if task.config.num_fewshot else "Check its definition"
+            raise DirgeoError(
+                f"Cannot build the prompts of {name}: {summarize(error)}\n"
+                f"{remedy}, or take it out of --tasks."
+            ) from error
+        task.build_all_requests = lambda **options: None  # the harness would build them again for each model
+    return [request for task in suite.tasks.values() for request in task.instances]
+
+
 def score_model(model: LM, suite: Suite, settings: Settings) -> dict[str, Score]:
+    """Score the requests that `build_requests` made."""
     seed_like_the_harness()
     for task in suite.tasks.values():
-        task.set_fewshot_seed(SEED)
+        for request in task.instances:
+            request.resps, request.filtered_resps = [], {}
     # The harness would fork a pool for its one chunk of resamples, and wait forever for a worker that
     # inherited our handler of SIGTERM and missed that signal.
     os.environ.setdefault("DISABLE_MULTIPROC", "1")
@@ -50,44 +79,6 @@ def score_model(model: LM, suite: Suite, settings: Settings) -> dict[str, Score]
     except torch.OutOfMemoryError:
         raise DirgeoError(f"Out of memory at --batch-size {settings.batch_size}. Lower it.") from None
     return {name: _score(results, name, metric) for name, metric in suite.metrics.items()}
-
-
-class CheckedAnswers:
-    """Mixed into a backend of the harness, it refuses what that would score wrongly."""
-
-    shown_as: str
-    max_length: int
-
-    def _loglikelihood_tokens(self, requests: list[Any], **options: Any) -> list[tuple[float, bool]]:
-        for texts, _, answer in requests:
-            if not 0 < len(answer) <= self.longest_answer():
-                raise DirgeoError(
-                    f"The answer {texts[1][:40]!r} has {len(answer)} tokens of its own, and "
-                    f"{self.shown_as} scores 1 to {self.longest_answer()}. Change or drop that example."
-                )
-        scores = super()._loglikelihood_tokens(requests, **options)  # type: ignore[misc]
-        # The harness would pick the first choice, and report what looks like chance.
-        if any(math.isnan(score) for score, _ in scores):
-            raise DirgeoError(f"{self.shown_as} gives NaN. Try --dtype float32, then check its weights.")
-        return scores
-
-    def longest_answer(self) -> int:
-        return self.max_length
-
-
-class TransformersBackend(CheckedAnswers, HFLM):
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, batch_size: int) -> None:
-        self.shown_as = model.name_or_path
-        # It warns twice that it was handed a loaded model.
-        log = logging.getLogger(HFLM.__module__)
-        level = log.level
-        log.setLevel(logging.ERROR)
-        try:
-            super().__init__(
-                model, "causal", tokenizer=tokenizer, batch_size=batch_size, softmax_dtype="float32"
-            )
-        finally:
-            log.setLevel(level)
 
 
 def _score(results: dict[str, Any], task: str, metric: str) -> Score:

@@ -3,8 +3,8 @@
 import json
 import math
 import statistics
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ MEAN = "mean"
 
 
 CONFIDENCE = 0.95
-"""Of the interval that ± stands for, in every table and figure."""
+"""Of every interval, in every table and figure."""
 
 
 def margin_of(stderr: float) -> float:
@@ -30,6 +30,32 @@ class Estimate:
     value: float
     stderr: float | None
     """Over the choice of examples; None where there is no way to tell."""
+    interval: tuple[float, float] | None = None
+    """The confidence interval. For a fraction it stays within what is possible, and is never one point."""
+
+    @classmethod
+    def normal(cls, value: float, stderr: float | None) -> "Estimate":
+        interval = None if stderr is None else (value - margin_of(stderr), value + margin_of(stderr))
+        return cls(value, stderr, interval)
+
+    @classmethod
+    def bounded(
+        cls, value: float, stderr: float | None, examples: Sequence[float], extremes: Sequence[float]
+    ) -> "Estimate":
+        """Take the interval as if the `extremes` had been seen too, so that it is never a single point.
+
+        For right and wrong answers, this is Agresti and Coull's interval, and Bonett and Price's for pairs.
+        """
+        padded = [*examples, *extremes]
+        centre = statistics.fmean(padded)
+        margin = margin_of(math.dist(padded, [centre] * len(padded)) / len(padded))
+        low, high = min(value, centre - margin), max(value, centre + margin)
+        return cls(value, stderr, (max(low, min(extremes)), min(high, max(extremes))))
+
+    @property
+    def margin(self) -> float | None:
+        """The distance from the value to the farther end of its interval."""
+        return self.interval and max(abs(end - self.value) for end in self.interval)
 
 
 @dataclass(frozen=True)
@@ -52,13 +78,24 @@ class Score:
         """Whether it is an accuracy or the like, which can be averaged with others."""
         return self.examples is not None and all(0 <= x <= 1 for x in self.examples)
 
+    @property
+    def estimate(self) -> Estimate:
+        if not (self.examples and self.is_fraction):
+            return Estimate.normal(self.value, self.stderr)
+        estimate = Estimate.bounded(self.value, self.stderr, self.examples, (0.0, 0.0, 1.0, 1.0))
+        # Where all examples agree, their standard error is 0, which would claim certainty.
+        return estimate if self.stderr else replace(estimate, stderr=(estimate.margin or 0) / margin_of(1))
+
     def minus(self, other: "Score") -> Estimate:
-        """With the standard error of the differences example by example."""
-        paired = self.prompts == other.prompts and self.count > 1
+        """With the standard error and the interval of the differences example by example."""
+        value, paired = self.value - other.value, self.prompts == other.prompts and self.count > 1
         if not (paired and self.examples and other.examples):
-            return Estimate(self.value - other.value, None)
+            return Estimate(value, None)
         differences = [a - b for a, b in zip(self.examples, other.examples, strict=True)]
-        return Estimate(self.value - other.value, statistics.stdev(differences) / math.sqrt(self.count))
+        stderr = statistics.stdev(differences) / math.sqrt(self.count)
+        if self.is_fraction and other.is_fraction:
+            return Estimate.bounded(value, stderr, differences, (-1.0, 1.0))
+        return Estimate.normal(value, stderr)
 
 
 @dataclass(frozen=True)
@@ -72,6 +109,16 @@ class Row:
     step: int | None = None
     """With `tokens`, how far a run had come, if the model is one of its checkpoints."""
     tokens: int | None = None
+    exported_step: int | None = None
+    """The training step, if the model is a folder that `dirgeo export` wrote."""
+    context: int | None = None
+    """The most tokens that the model read at once."""
+    model_digest: str | None = None
+    """With `tasks_digest`, what the scores were made from: see `digests`. Older results have neither."""
+    tasks_digest: str | None = None
+
+
+_OPTIONAL = ("step", "tokens", "exported_step", "context", "model_digest", "tasks_digest")
 
 
 @dataclass(frozen=True)
@@ -89,7 +136,7 @@ class Evaluation:
         return [*self.rows[0].scores, *self.averages]
 
     def score(self, row: Row, name: str = MEAN) -> Estimate:
-        return self._combine(name, {task: Estimate(s.value, s.stderr) for task, s in row.scores.items()})
+        return self._combine(name, {task: row.scores[task].estimate for task in self._weights(name)})
 
     def difference(self, row: Row, name: str = MEAN, baseline: Row | None = None) -> Estimate:
         """Subtract `baseline`, by default the first row, from `row`, example by example."""
@@ -108,7 +155,7 @@ class Evaluation:
                 "model": row.model,
                 "edit": row.edit.to_dict(),
                 "dtype": row.dtype,
-                **({} if row.step is None else {"step": row.step, "tokens": row.tokens}),
+                **{key: value for key in _OPTIONAL if (value := getattr(row, key)) is not None},
                 "summary": {name: self._summary(row, name) for name in self.names},
                 "scores": {task: asdict(score) for task, score in row.scores.items()},
             }
@@ -135,9 +182,18 @@ class Evaluation:
 
     def _combine(self, name: str, by_task: Mapping[str, Estimate]) -> Estimate:
         terms = [(weight, by_task[task]) for task, weight in self._weights(name).items()]
+        if len(terms) == 1:
+            return terms[0][1]
         errors = [weight * term.stderr for weight, term in terms if term.stderr is not None]
         value = math.fsum(weight * term.value for weight, term in terms)
-        return Estimate(value, math.hypot(*errors) if len(errors) == len(terms) else None)
+        if len(errors) < len(terms):
+            return Estimate(value, None)
+        # The tasks are independent, so their distances to each end add in squares.
+        below, above = (
+            math.hypot(*(weight * (x.interval[end] - x.value) for weight, x in terms if x.interval))
+            for end in (0, 1)
+        )
+        return Estimate(value, math.hypot(*errors), (value - below, value + above))
 
     def _summary(self, row: Row, name: str) -> dict[str, Any]:
         baseline = self.baseline_of(row)
@@ -147,11 +203,5 @@ class Evaluation:
 
 def _read_row(stored: Mapping[str, Any]) -> Row:
     scores = {task: Score(**score) for task, score in stored["scores"].items()}
-    return Row(
-        stored["model"],
-        Edit.from_dict(stored["edit"]),
-        stored["dtype"],
-        scores,
-        stored.get("step"),
-        stored.get("tokens"),
-    )
+    optional = {key: stored.get(key) for key in _OPTIONAL}
+    return Row(stored["model"], Edit.from_dict(stored["edit"]), stored["dtype"], scores, **optional)

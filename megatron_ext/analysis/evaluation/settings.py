@@ -1,6 +1,6 @@
 """Define the options of an evaluation, and the paper's choices of tasks and edits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...errors import DirgeoError
@@ -39,7 +39,7 @@ class Settings:
     ruler_length: int = RULER_LENGTHS[0]
     confirm_run_unsafe_code: bool = False
     backend: str = TRANSFORMERS
-    vllm_args: dict[str, Any] | None = None
+    vllm_args: dict[str, Any] | None = field(default=None, repr=False)  # it may hold an access token
     """Arguments of vLLM's engine, such as `tensor_parallel_size`. vLLM ignores `device` and `batch_size`."""
 
     def __post_init__(self) -> None:

@@ -2,16 +2,19 @@
 
 import difflib
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import datasets
 from lm_eval.api.group import Group
 from lm_eval.api.task import Task
 from lm_eval.tasks import TaskManager
 from transformers import PreTrainedTokenizerBase
 
+from ...compat.patching import patched
 from ...errors import DirgeoError, summarize
 from .jsonl_tasks import JsonLinesTask
 from .results import MEAN, Score
@@ -19,6 +22,7 @@ from .settings import PLAIN_ACCURACY, PRESETS, RULER_LENGTHS, Settings
 
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 YAML = (".yaml", ".yml")
+_FILE_READERS = ("json", "csv", "text", "parquet", "arrow")
 
 
 @dataclass
@@ -29,9 +33,13 @@ class Suite:
     parts: list[Task | Group] = field(default_factory=list)
     """What was asked for. Each counts once in the mean."""
 
+    @property
+    def groups(self) -> list[Group]:
+        return [part for part in self.parts if isinstance(part, Group)]
+
     def averages(self, scores: Mapping[str, Score]) -> dict[str, dict[str, float]]:
         """Each task's weight in each group, as the harness weighs them, and in the mean."""
-        averages = {part.name: _weights(part, scores) for part in self.parts if isinstance(part, Group)}
+        averages = {part.name: _weights(part, scores) for part in self.groups}
         averages[MEAN] = _blend([_weights(part, scores) for part in self.parts], [1] * len(self.parts))
         return {name: w for name, w in averages.items() if all(scores[task].is_fraction for task in w)}
 
@@ -93,7 +101,8 @@ def _load(name: str, manager: TaskManager, settings: Settings) -> list[Task | Gr
     if Path(name).suffix.lower() in JSON_LINES:
         return [JsonLinesTask(Path(name), settings.answer_cue)]
     try:
-        loaded = manager.load([name])
+        with patched(datasets, load_dataset=partial(_load_dataset, datasets.load_dataset)):
+            loaded = manager.load([name])
     except Exception as error:  # a task is arbitrary code and data, and fails in any way that it likes
         cause = f"{type(error).__name__}: {summarize(error)}"
         if isinstance(error, ImportError):
@@ -103,6 +112,14 @@ def _load(name: str, manager: TaskManager, settings: Settings) -> list[Task | Gr
         raise DirgeoError(f"Cannot load the task {name} ({cause}).\n{remedy}") from error
     inner = {child for children in loaded["group_map"].values() for child in children}
     return [part for key, part in (loaded["groups"] | loaded["tasks"]).items() if key not in inner]
+
+
+def _load_dataset(load: Callable[..., Any], path: str, *args: Any, **options: Any) -> Any:
+    """Read a task's own files anew. `datasets` knows a cached file by its time, and not by its content."""
+    if path not in _FILE_READERS and not Path(path).is_dir():
+        return load(path, *args, **options)
+    with tempfile.TemporaryDirectory() as cache:
+        return load(path, *args, **options | {"cache_dir": cache, "keep_in_memory": True})
 
 
 def _add(suite: Suite, task: Task, group_metrics: list[str], shots: int | None, settings: Settings) -> None:

@@ -1,12 +1,13 @@
 """Format an evaluation as the rows of one table."""
 
-from .results import Estimate, Evaluation, margin_of
+from ...geometry.edit import Edit
+from .results import Estimate, Evaluation
 
 COLUMNS = ("task", "metric", "model", "edit", "score", "difference")
 
 
 def table_rows(evaluation: Evaluation) -> list[tuple[str, ...]]:
-    """A line for each task and model. Fractions are in percent, and ± is the confidence interval."""
+    """A line for each task and model. Fractions are in percent, with the confidence interval in brackets."""
     first = evaluation.rows[0]
     lines: list[tuple[str, ...]] = []
     for name in evaluation.names:
@@ -21,11 +22,21 @@ def table_rows(evaluation: Evaluation) -> list[tuple[str, ...]]:
             difference = _cell(evaluation.difference(row, name, baseline), percent, "+") if baseline else ""
             model = row.model if row.step is None else f"{row.model}, step {row.step} ({row.tokens:,} tokens)"
             heading = (name, metric) if row is first else ("", "")
-            lines.append((*heading, model, " + ".join(row.edit.sites), value, difference))
+            lines.append((*heading, model, _edit_label(row.edit), value, difference))
     return lines
+
+
+def _edit_label(edit: Edit) -> str:
+    """Name the sites, and the scale where it is not full removal, as in the middle of a ramp."""
+    sites = " + ".join(edit.sites)
+    return (
+        sites
+        if edit.is_none or not edit.parallel_scale
+        else f"{sites}, parallel scale {edit.parallel_scale:.3g}"
+    )
 
 
 def _cell(estimate: Estimate, percent: bool, sign: str) -> str:
     scale, digits = (100, 2) if percent else (1, 3)
-    value = f"{scale * estimate.value:{sign}z.{digits}f}"
-    return value if estimate.stderr is None else f"{value} ± {scale * margin_of(estimate.stderr):.{digits}f}"
+    value, *ends = (f"{scale * x:{sign}z.{digits}f}" for x in (estimate.value, *(estimate.interval or ())))
+    return f"{value} ({ends[0]} to {ends[1]})" if ends else value

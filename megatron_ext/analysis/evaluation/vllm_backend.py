@@ -1,27 +1,42 @@
 """Score through lm-evaluation-harness's own vLLM backend. Importing this imports vLLM."""
 
 import gc
+import logging
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from lm_eval.models.vllm_causallms import VLLM
 
-from ...errors import explaining
+from ...errors import DirgeoError, explaining
 from ...families import CONVERTIBLE
 from ...geometry.edit import Edit
 from ...hf import read_config
+from ...hf.as_trained import TextEncoder
 from ...hf.folder import link_with_own_code
 from ...matching.config import architecture_of
-from .harness import CheckedAnswers
+from ...redaction import redacted
+from .backend import AsTrained, Likelihood, TokenRequest
 from .settings import Settings
 
 
-class VllmBackend(CheckedAnswers, VLLM):
+class VllmBackend(AsTrained, VLLM):
+    def __init__(self, folder: str, encoder: TextEncoder, context: int, **options: Any) -> None:
+        self.encoder = encoder
+        super().__init__(folder, trust_remote_code=True, **options)
+        self.context = min(context, self.model.llm_engine.model_config.max_model_len)
+
+    @property
     def longest_answer(self) -> int:
         return self.max_length - 2  # vLLM needs room for one token before it and one after
+
+    def likelihoods(self, requests: Sequence[TokenRequest], share: float) -> list[Likelihood]:
+        scores = VLLM._loglikelihood_tokens(self, list(requests), disable_tqdm=True)
+        self.advance(share * len(requests))
+        return scores
 
     @property
     def dtype_name(self) -> str:
@@ -29,18 +44,21 @@ class VllmBackend(CheckedAnswers, VLLM):
 
 
 @contextmanager
-def served(name: str | Path, edit: Edit, settings: Settings) -> Iterator[VllmBackend]:
+def served(
+    name: str | Path, edit: Edit, encoder: TextEncoder, context: int, settings: Settings
+) -> Iterator[VllmBackend]:
     """Start an engine for a model under `edit`. It runs the installed code, and never the folder's."""
     with tempfile.TemporaryDirectory() as folder:
         link_with_own_code(name, Path(folder), edit)
         options = {"dtype": settings.dtype or "auto", **_implementation(name), **(settings.vllm_args or {})}
         with (
+            _without_secrets(options),
             explaining(
                 f"vLLM could not start {name}", "Its log above has the cause. See docs/how-to/serving.md."
             ),
             _output_to_stderr(),
         ):
-            backend = VllmBackend(folder, trust_remote_code=True, **options)
+            backend = VllmBackend(folder, encoder, context, **options)
         backend.shown_as = str(name)
         try:
             yield backend
@@ -56,6 +74,24 @@ def _implementation(name: str | Path) -> dict[str, str]:
     if (family := CONVERTIBLE.get(config.model_type)) is None or family.caveat is None:
         return {}
     return {"model_impl": "transformers"} if family.caveat(architecture_of(config)[1]) else {}
+
+
+@contextmanager
+def _without_secrets(options: dict[str, Any]) -> Iterator[None]:
+    """Hide the secrets among the engine's arguments, which vLLM logs, and may quote in an error."""
+
+    def hide(record: logging.LogRecord) -> bool:
+        record.msg, record.args = redacted(record.getMessage(), options), None
+        return True
+
+    with ExitStack() as undo:
+        for handler in logging.getLogger("vllm").handlers:
+            handler.addFilter(hide)
+            undo.callback(handler.removeFilter, hide)
+        try:
+            yield
+        except DirgeoError as error:
+            raise DirgeoError(redacted(str(error), options)) from None
 
 
 @contextmanager

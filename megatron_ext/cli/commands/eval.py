@@ -7,6 +7,7 @@ folders of runs, it scores each of their checkpoints, and plots the scores again
 import argparse
 import json
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from ..shared.model_flags import (
     device_and_dtype,
     given_frozen_edit_flags,
 )
+from ..shared.progress import ProgressDisplay
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -84,14 +86,16 @@ def run(args: argparse.Namespace) -> None:
             refuse_existing(plot, args.overwrite)
         evaluation = score_checkpoints(args.models, _tasks(args), settings, console.note)
     else:
-        evaluation = evaluate_models(args.models, _tasks(args), edits, settings, console.note)
+        with ProgressDisplay() as display:
+            progress = partial(display.stage, "Scoring")
+            evaluation = evaluate_models(args.models, _tasks(args), edits, settings, display.note, progress)
     if args.json:
         console.print_json(evaluation.to_dict())
     else:
         console.print_table(COLUMNS, table_rows(evaluation))
         against = "the first run at the same step" if are_runs else "the first line"
         print(
-            "Accuracies are in percent, ± the 95% confidence interval. "
+            "Accuracies are in percent, with the 95% confidence interval in brackets. "
             f"Differences are from {against}, paired."
         )
         if args.limit:

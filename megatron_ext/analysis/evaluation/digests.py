@@ -1,0 +1,87 @@
+"""Identify tasks, models and checkpoints by their content, so that no score outlives a change to them."""
+
+import dataclasses
+import inspect
+import json
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from xxhash import xxh3_128
+
+from ...redaction import redacted
+from ...versions import version_of
+from .settings import Settings
+
+if TYPE_CHECKING:
+    from .suite import Suite
+
+METHOD = 1
+"""Raise it when a change to dirgeo changes a score. Stored scores are then taken again."""
+
+_WHERE_THE_DATA_IS = ("dataset_path", "dataset_kwargs", "metadata")
+_BLOCK, _SAMPLES = 1 << 12, 64
+
+
+def suite_digest(suite: "Suite", settings: Settings) -> str:
+    """Digest all that decides a score but the model. The suite's prompts must have been built."""
+    backend = settings.backend, settings.dtype, redacted(settings.vllm_args)
+    groups = [(getattr(part, "aggregate_metric_list", None), part.name) for part in suite.groups]
+    digest = xxh3_128(_encoded([METHOD, version_of("lm_eval"), backend, suite.metrics, groups]))
+    for task in suite.tasks.values():
+        definition = {key: value for key, value in vars(task.config).items() if key not in _WHERE_THE_DATA_IS}
+        digest.update(_encoded(definition))
+        for request in task.instances:
+            digest.update(_encoded([request.args, None if request.idx else request.doc]))
+    return digest.hexdigest()
+
+
+def model_digest(path_or_name: str | Path) -> str:
+    """Digest a Hugging Face model's weights, configs and tokenizer, all of each file."""
+    from ...hf.model_files import defining_files
+
+    return _files_digest(defining_files(path_or_name), sampled="")
+
+
+def checkpoint_digest(folder: Path) -> str:
+    """Digest an iteration folder. It takes moments at any size, since the shards are only sampled.
+
+    Training changes the weights throughout a shard. The index and the other small files are read whole.
+    """
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".DS_Store")
+    return _files_digest(sorted(files), sampled=".distcp")
+
+
+def _files_digest(files: Iterable[Path], sampled: str) -> str:
+    digest = xxh3_128()
+    for path in files:
+        size = path.stat().st_size
+        digest.update(_encoded([path.name, size]))
+        with path.open("rb", buffering=0) as file:
+            if sampled and path.suffix == sampled:
+                for offset in range(0, size, max(size // _SAMPLES, _BLOCK)):
+                    file.seek(offset)
+                    digest.update(file.read(_BLOCK))
+            else:
+                for block in iter(partial(file.read, 1 << 20), b""):
+                    digest.update(block)
+    return digest.hexdigest()
+
+
+def _encoded(value: object) -> bytes:
+    return json.dumps(value, default=_content, skipkeys=True).encode()
+
+
+def _content(value: Any) -> object:
+    """Give a function as its whole file, since a change to a helper changes what it computes."""
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if inspect.isfunction(value) or inspect.isclass(value):
+        try:
+            return value.__qualname__, Path(inspect.getfile(value)).read_text(errors="replace")
+        except (TypeError, OSError):
+            return value.__qualname__
+    if dataclasses.is_dataclass(value):
+        return vars(value)
+    return sorted(map(str, value)) if isinstance(value, set) else str(value)
