@@ -50,20 +50,6 @@ find_data() {
   fi
 }
 
-# Triton's default is in the home folder, which nodes share and race to write, and a container may lack.
-use_local_triton_cache() {
-  local folder
-  folder=${TMPDIR:-/tmp}/dirgeo-triton-$UID-$(uname -n) # TMPDIR can be on a shared disk
-  [[ -z ${TRITON_CACHE_DIR:-}${TRITON_HOME:-} ]] || return 0
-  # Triton loads code from there, so the folder must be this user's own, on a disk that may hold programs.
-  if mkdir -p -- "$folder" && [[ -O $folder && ! -L $folder ]] && chmod 700 -- "$folder" &&
-    touch -- "$folder/program" && chmod +x -- "$folder/program" && [[ -x $folder/program ]]; then
-    export TRITON_CACHE_DIR=$folder
-  else
-    note "Triton cannot keep its cache in $folder. Set TRITON_CACHE_DIR to a folder on the node's own disk."
-  fi
-}
-
 # Usage: common_flags FLAG... Fills `common` with what every run has, apart from its edit and its folders.
 common_flags() {
   local sharding=()
@@ -85,7 +71,6 @@ run_or_print() {
     quote "$@"
   else
     use_dirgeo
-    use_local_triton_cache
     exec "$@"
   fi
 }

@@ -210,19 +210,3 @@ def test_continue_chooses_its_edit_only_for_a_new_run_that_names_none(tmp_path):
     (tmp_path / "checkpoints").mkdir()
     (tmp_path / "checkpoints/latest_checkpointed_iteration.txt").write_text("500")
     assert (edit(), edit(SITE="none")) == ("", "--dirgeo-site none")
-
-
-def test_triton_gets_a_private_cache_on_the_node(tmp_path):
-    def cache(**variables):
-        launcher = """sh -c 'printf %s "$TRITON_CACHE_DIR"'"""
-        result = run(RECIPES / "296m.sh", LAUNCHER=launcher, TMPDIR=tmp_path, **SOME, **variables)
-        assert result.returncode == 0, result.stderr
-        return result.stdout
-
-    assert cache(TRITON_CACHE_DIR="/chosen") == "/chosen" and cache(TRITON_HOME="/chosen") == ""
-    chosen = cache()
-    (folder,) = tmp_path.iterdir()
-    assert chosen == cache() == str(folder) and folder.stat().st_mode & 0o777 == 0o700
-    folder.rename(tmp_path / "elsewhere")
-    folder.symlink_to("elsewhere")
-    assert cache() == ""
