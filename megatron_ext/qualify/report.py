@@ -18,6 +18,7 @@ from ..formats import QUALIFICATION
 from .stages import Result, Status
 
 WHOLE_STAGE = "(whole stage)"
+FEW_ROWS = 4
 UNFINISHED = Result(Status.NOT_MEASURED, "the run did not get this far")
 
 
@@ -70,7 +71,7 @@ class Report:
         self.stages, self.left_out = {name: _StageRecord() for name in stages}, left_out
         self.machine: dict[str, Any] = {}
         self.summary: dict[str, Any] = {}
-        """What the step's timing found: the `device`, the `path` to use, and each site's `overhead`."""
+        """The `job` that `layouts` ran on, and what the step's timing found, such as each `overhead`."""
         self.started = datetime.now(UTC).isoformat(timespec="seconds")
         self._write()
         self.log_path.write_text("")
@@ -90,6 +91,11 @@ class Report:
         self.stages[stage].results[check] = result
         self.summary |= result.values.get("summary", {})
         self._write()
+
+    def result(self, stage: str, check: str) -> Result:
+        """That of the whole stage, if it never got as far as naming its checks."""
+        results = self.stages[stage].results
+        return results.get(check) or results.get(WHOLE_STAGE) or UNFINISHED
 
     def abandon(self, stage: str, result: Result) -> None:
         """Give `result` to each check of the stage that has none."""
@@ -141,6 +147,8 @@ class Report:
         if self.machine:
             print(f"GPU: {self.machine['gpu'] or 'none'}. The edit's kernels: {self.machine['kernels']}.")
             print(", ".join(f"{name} {version}" for name, version in versions.items() if version))
+        if "job" in self.summary:
+            print(f"The job: {self.summary['job']['text']}.")
         rows = [
             (stage, *row)
             for stage, record in self.stages.items()
@@ -148,8 +156,8 @@ class Report:
         ]
         self.screen.print_table(["stage", "check", "result", "detail"], rows)
         if self.left_out:
-            print(f"Left out by --stages: {', '.join(self.left_out)}.")
-        if self.summary and self.machine.get("gpu") and versions.get("transformer-engine"):
+            print(f"Stages left out: {', '.join(self.left_out)}.")
+        if "path" in self.summary and self.machine.get("gpu") and versions.get("transformer-engine"):
             print(f"Train with --dirgeo-qkv-path {self.summary['path']}: it was fastest here.")
         print(f"Verdict: {self.verdict.name}. {self.verdict.meaning}")
 
@@ -179,6 +187,7 @@ def _brief_rows(record: _StageRecord) -> list[tuple[str, str, str]]:
         detail = "within the limit of error" if within_limit else result.detail
         alike.setdefault((result.status, detail), []).append(name)
     return [
-        (names[0] if len(names) == 1 else f"{len(names)} checks", status, detail)
+        (name, status, detail)
         for (status, detail), names in alike.items()
+        for name in (names if len(names) <= FEW_ROWS else [f"{len(names)} checks"])
     ]

@@ -32,6 +32,24 @@ type Checks = dict[str, Callable[[], Result]]
 """A stage's checks by name, in the order in which they run."""
 
 
+LAYOUT_KINDS = ("tensor", "pipeline", "optimizer", "context", "experts", "zero")
+
+
+@dataclass(frozen=True)
+class Job:
+    """The ranks that the `layouts` stage trains on."""
+
+    ranks: int
+    hang_seconds: float
+    """How long a launch may make no progress."""
+    kinds: Sequence[str] = LAYOUT_KINDS
+    processes: int = 1
+    """How many ranks this machine may run at once, over all launches."""
+    rank: int | None = None
+    """Under srun or torchrun, the rank of this task. None where this process starts all the ranks."""
+    local_rank: int = 0
+
+
 @dataclass(frozen=True)
 class Context:
     device: str
@@ -40,6 +58,7 @@ class Context:
     scratch: Path
     python: Sequence[str] = ()
     """The command that runs a script, for a stage that needs a second process."""
+    job: Job | None = None
 
     @property
     def on_gpu(self) -> bool:
@@ -60,12 +79,18 @@ class Stage:
     """Its share of the time limit, as the seconds that it may take on a GPU with cold caches."""
     timed: bool = False
     """A timed stage has the GPU to itself. The others check correctness, and may run side by side."""
+    whole_job: bool = False
+    """It runs on every rank of the job, and with no other stage beside it."""
 
 
 _CORRECTNESS = f"{__package__}.correctness.backends"
 _TRAINING = f"{__package__}.correctness.training"
 _SPEED = f"{__package__}.speed.targets"
 _OTHER_SITES = ("value-exclude-self", "residual-attn", "residual-mlp")
+
+LAYOUTS = Stage("layouts", f"{__package__}.layouts.stage:check_layouts", weight=1200, whole_job=True)
+MEETING = "the ranks meet"
+"""The first check of `LAYOUTS`."""
 
 STAGES = (
     Stage("doctor", f"{_CORRECTNESS}:doctor"),
@@ -89,6 +114,7 @@ STAGES = (
     Stage("torch-fp32", f"{_CORRECTNESS}:torch_attention", ("float32",)),
     Stage("cudnn-fp16", f"{_CORRECTNESS}:cudnn_attention", ("float16",)),
     Stage("te-without-cudnn", f"{_CORRECTNESS}:transformer_engine_without_cudnn"),
+    LAYOUTS,
     Stage("kernels", f"{_SPEED}:kernels", weight=90, timed=True),
     Stage("launches", f"{_SPEED}:launches", weight=25, timed=True),
     # Last, because it alone can use whatever time the others leave.

@@ -14,19 +14,22 @@ from itertools import batched
 from pathlib import Path
 
 from .report import Report
-from .stages import Result, Stage, Status
+from .stages import Job, Result, Stage, Status
 
 WORKER = Path(__file__).with_name("worker.py")
 PACKAGES = Path(__file__).parents[2]
 """The folder that holds this package: a checkout, or site-packages."""
 POLL_SECONDS = 0.1
-STAGE_ENVIRONMENT = {
-    # One rank, whatever job this runs inside, and no network.
+ONE_RANK = {
+    # Whatever job this runs inside, and with no network.
     "RANK": "0",
     "LOCAL_RANK": "0",
     "WORLD_SIZE": "1",
+    "LOCAL_WORLD_SIZE": "1",
     "NCCL_SOCKET_IFNAME": "lo",
     "GLOO_SOCKET_IFNAME": "lo",
+}
+STAGE_ENVIRONMENT = {
     # One core a stage.
     "OMP_NUM_THREADS": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
@@ -42,14 +45,13 @@ class Workers:
     """The command that runs a script."""
     jobs: int
     require_gpu: bool
+    job: Job | None = None
 
 
 def run_stages(stages: Sequence[Stage], report: Report, deadline: float, workers: Workers) -> None:
     """Finish by `deadline`. Time that a stage does not use is shared among the later ones."""
-    groups = [
-        *batched((stage for stage in stages if not stage.timed), workers.jobs),
-        *((stage,) for stage in stages if stage.timed),
-    ]
+    alone = [stage for stage in stages if stage.timed or stage.whole_job]
+    groups = [*batched((stage for stage in stages if stage not in alone), workers.jobs), *zip(alone)]
     weights = [max(stage.weight for stage in group) for group in groups]
     for index, group in enumerate(groups):
         seconds = max(deadline - time.monotonic(), 0) * weights[index] / sum(weights[index:])
@@ -64,7 +66,13 @@ class _Process:
 
     def __init__(self, stage: Stage, seconds: float, report: Report, workers: Workers) -> None:
         self.stage, self.seconds, self.report = stage, seconds, report
-        self.scratch = tempfile.TemporaryDirectory(prefix="dirgeo-qualify-", ignore_cleanup_errors=True)
+        # The tasks of a job save their checkpoints in the scratch folder of rank 0, so all must see it.
+        is_shared = stage.whole_job and workers.job and workers.job.rank == 0
+        self.scratch = tempfile.TemporaryDirectory(
+            prefix="dirgeo-qualify-",
+            dir=report.json_path.parent.resolve() if is_shared else None,
+            ignore_cleanup_errors=True,
+        )
         self.events, self.log = Path(self.scratch.name, "events"), Path(self.scratch.name, "log")
         self.events.touch()
         self.events_read, self.has_planned, self.is_closed = 0, False, False
@@ -76,10 +84,12 @@ class _Process:
             "events": str(self.events),
             "require_gpu": workers.require_gpu,
             "python": workers.python,
+            "job": workers.job and asdict(workers.job),
         }
         # On PYTHONPATH, site-packages would come before the standard library.
         checkout = None if str(PACKAGES) in site.getsitepackages() else str(PACKAGES)
         path = os.pathsep.join(filter(None, [checkout, os.environ.get("PYTHONPATH")]))
+        environment = os.environ | ({} if stage.whole_job else ONE_RANK) | STAGE_ENVIRONMENT
         report.start(stage.name, seconds)
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
@@ -87,7 +97,7 @@ class _Process:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=os.environ | STAGE_ENVIRONMENT | {"PYTHONPATH": path},
+                env=environment | {"PYTHONPATH": path},
                 start_new_session=True,
             )
 

@@ -21,14 +21,16 @@ import torch
 
 # Absolute imports, since this file runs as a script.
 from megatron_ext.geometry.dispatch import why_not_triton
-from megatron_ext.qualify.stages import Context, Result, Stage, Status, Unavailable
+from megatron_ext.qualify.stages import Context, Job, Result, Stage, Status, Unavailable
 from megatron_ext.versions import installed_versions
 
 
 def main(order: dict[str, Any]) -> None:
     stage, scratch = Stage(**order["stage"]), Path(order["scratch"])
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    context = Context(device, order["deadline"], scratch, order["python"])
+    context = Context(
+        device, order["deadline"], scratch, order["python"], order["job"] and Job(**order["job"])
+    )
     _prepare_for_a_hang(context.deadline)
 
     def send(**event: object) -> None:

@@ -81,7 +81,7 @@ def cudnn_attention_in_graphs(context: Context) -> Checks:
 
 def transformer_engine_without_cudnn(context: Context) -> Checks:
     """`value-full` on flash-attn, or on the unfused attention where flash-attn is absent or refuses."""
-    if not _has_transformer_engine():
+    if not has_transformer_engine():
         raise Unavailable("needs Transformer Engine")
     os.environ.update(NVTE_FLASH_ATTN="1", NVTE_FUSED_ATTN="0", NVTE_UNFUSED_ATTN="1")
 
@@ -99,7 +99,7 @@ def transformer_engine_without_cudnn(context: Context) -> Checks:
 
 def fused_qkv_path(context: Context) -> Checks:
     """Against Megatron's plain path, which the other stages have compared with the reference."""
-    if not _has_transformer_engine():
+    if not has_transformer_engine():
         raise Unavailable("needs Transformer Engine")
     from ...mcore.qkv.paths import FUSED
     from ...mcore.qkv.selfcheck import Preparation, distance_from_plain
@@ -126,7 +126,7 @@ def _require_gpu(context: Context) -> None:
         raise Unavailable("needs a GPU")
 
 
-def _has_transformer_engine() -> bool:
+def has_transformer_engine() -> bool:
     prepare_megatron()
     from megatron.core.extensions.transformer_engine import HAVE_TE
 
@@ -135,7 +135,7 @@ def _has_transformer_engine() -> bool:
 
 def _cudnn_case(context: Context, dtype: torch.dtype) -> Case:
     """Unedited attention on cuDNN: through Transformer Engine, or else through torch."""
-    if _has_transformer_engine():
+    if has_transformer_engine():
         # As under --attention-backend fused.
         os.environ.update(NVTE_FLASH_ATTN="0", NVTE_FUSED_ATTN="1", NVTE_UNFUSED_ATTN="0")
         return Case(TRANSFORMER_ENGINE, context.device, dtype, Edit(NONE))

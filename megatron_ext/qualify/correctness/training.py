@@ -17,7 +17,7 @@ from ...training import main as launch
 from ...versions import version_of
 from ..stages import Checks, Context, Result, Status, Unavailable
 
-VOCABULARY, STEPS = 96, 30
+VOCABULARY, DOCUMENT, STEPS = 96, 200, 30
 REQUIRED_FALL = 0.5
 """The last loss must be below this share of the first. Tokens are equally frequent, so counts cannot help."""
 CLOSER = 0.3
@@ -70,15 +70,15 @@ def in_graphs(context: Context, graph: str, path: str, *sites: str) -> Checks:
     return {f"{graph}, {path} path, {' '.join(sites)}": partial(_follows_eager, context, graph, path, sites)}
 
 
-def write_tokens(prefix: Path | str) -> None:
+def write_tokens(prefix: Path | str, tokens: int = 20000) -> None:
     """Write an indexed dataset in which each token is followed by one of the next three."""
     prepare_megatron()
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
     random = numpy.random.default_rng(0)
     builder = IndexedDatasetBuilder(f"{prefix}.bin", numpy.uint16)
-    for _ in range(100):
-        walk = random.integers(VOCABULARY) + random.integers(1, 4, 200).cumsum()
+    for _ in range(math.ceil(tokens / DOCUMENT)):
+        walk = random.integers(VOCABULARY) + random.integers(1, 4, DOCUMENT).cumsum()
         builder.add_document(torch.from_numpy(walk % VOCABULARY), [len(walk)])
     builder.finalize(f"{prefix}.idx")
 

@@ -1,0 +1,135 @@
+"""Run one rank of the launch script in a child process, and tell how far it got and why it stopped."""
+
+import faulthandler
+import os
+import re
+import signal
+import sys
+import time
+from multiprocessing.context import ForkContext, ForkServerContext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...errors import summarize
+
+LOG_CHARACTERS = 6000
+FRAME = re.compile(r'File "(?P<path>.+)", line (?P<line>\d+) in (?P<function>.+)')
+
+
+class Ending(NamedTuple):
+    """How a rank ended. One that was stopped has a `place` and no `fault`."""
+
+    phase: str
+    time: float
+    fault: str | None = None
+    place: str | None = None
+    log: str = ""
+
+
+class Rank:
+    def __init__(
+        self, starter: ForkContext | ForkServerContext, flags: list[str], environment: dict, folder: Path
+    ) -> None:
+        folder.mkdir(parents=True)
+        self.folder = folder
+        self.process = starter.Process(target=_train, args=(flags, environment, folder))
+        self.process.start()
+
+    @property
+    def phase(self) -> str:
+        return (self._read("phases").splitlines() or ["while starting"])[-1]
+
+    def ending(self) -> Ending | None:
+        """None while it runs."""
+        if (code := self.process.exitcode) is None:
+            return None
+        if code == 0:
+            return Ending(self.phase, time.time())
+        # A rank that had no chance to say why it ended counts as the first: the others only noticed it.
+        how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        return self._own_fault() or Ending(self.phase, 0, how, log=self._log())
+
+    def ask_for_stack(self) -> None:
+        if self.process.is_alive() and self.process.pid:
+            os.kill(self.process.pid, signal.SIGUSR1)
+
+    def stop(self) -> Ending:
+        self.process.kill()
+        self.process.join(3)  # a process can be stuck inside the GPU's driver
+        stack = self._read("stack")
+        return self._own_fault() or Ending(self.phase, time.time(), None, _place(stack), self._log() + stack)
+
+    def _own_fault(self) -> Ending | None:
+        if not (fault := self._read("fault")):
+            return None
+        return Ending(self.phase, (self.folder / "fault").stat().st_mtime, fault, log=self._log())
+
+    def _log(self) -> str:
+        return self._read("log")[-LOG_CHARACTERS:]
+
+    def _read(self, name: str) -> str:
+        path = self.folder / name
+        return path.read_text(errors="replace") if path.exists() else ""
+
+
+def _place(stack: str) -> str:
+    """The innermost call outside torch. On a GPU, the backward pass has a thread of its own."""
+    frames = [
+        frame for frame in FRAME.finditer(stack) if re.search("megatron|deepspeed|_engine/", frame["path"])
+    ]
+    return f"{frames[0]['function']} ({Path(frames[0]['path']).name}:{frames[0]['line']})" if frames else "?"
+
+
+def _train(flags: list[str], environment: dict[str, str], folder: Path) -> None:
+    os.environ.clear()
+    os.environ.update(environment)
+    with (folder / "log").open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1, (folder / "stack").open("w"))
+    try:
+        _launch(flags, folder / "phases")
+    except BaseException as error:
+        if not isinstance(error, SystemExit):
+            (folder / "fault").write_text(f"{type(error).__name__}: {summarize(error)}")
+        elif isinstance(error.code, str):
+            (folder / "fault").write_text(summarize(error).removeprefix("dirgeo: "))
+        raise
+
+
+def _launch(flags: list[str], phases: Path) -> None:
+    from ...training import main
+
+    sys.argv[1:] = flags
+    try:
+        main([_Progress(phases)])
+    finally:
+        if (training := sys.modules.get("megatron.training")) and (
+            writer := training.get_tensorboard_writer()
+        ):
+            writer.close()  # a forked process runs no exit handlers
+
+
+class _Progress:
+    """A callback of Megatron's. It has no base class: the launch must be the first to import Megatron."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.steps = path, 0
+
+    def on_setup_start(self, context: Any) -> None:
+        self._reach("while building and loading the model")
+
+    def on_train_step_start(self, context: Any) -> None:
+        self.steps += 1
+        self._reach(f"in its step {self.steps}")
+
+    def on_train_step_end(self, context: Any) -> None:
+        self._reach(f"while logging or saving after its step {self.steps}")
+
+    def on_train_end(self, context: Any) -> None:
+        self._reach("while shutting down")
+
+    def _reach(self, phase: str) -> None:
+        with self.path.open("a") as phases:
+            print(phase, file=phases)
