@@ -22,7 +22,7 @@ from ...geometry.qkv.fused import Link
 from .head_exchange import HeadExchange
 from .statistics import Statistics
 
-OLDEST_TE, NEWEST_TE = (2, 15), (2, 21)
+OLDEST_TE, NEWEST_TE = (2, 15), (2, 22)
 
 # Every keyword that TE passes to the child is in one of these. An unknown one might change the logits.
 _MUST_BE_OFF = {

@@ -64,12 +64,12 @@ def check_settings_are_refused_when_the_model_is_built():
 
 
 def check_the_version_range():
-    for version in ("2.15.0.dev0", "2.17.1+4329ff84", "2.21.3"):
+    for version in ("2.15.0.dev0", "2.17.1+4329ff84", "2.22.3"):
         transformer_engine.__version__ = version
         edited()
-    for version in ("2.14.1", "2.22.0.dev0+abc", "3.0"):
+    for version in ("2.14.1", "2.23.0.dev0+abc", "3.0"):
         transformer_engine.__version__ = version
-        with pytest.raises(DirgeoError, match=r"2\.15 to 2\.21"):
+        with pytest.raises(DirgeoError, match=r"2\.15 to 2\.22"):
             edited()
         edited("value-full")
 

@@ -55,6 +55,7 @@ def show_to_transformer_engine():
     torch.cuda.is_available = _te_is_asking
     torch.Tensor.is_cuda = property(_te_is_asking)
     torch.cuda.Event = lambda *args, **kwargs: torch.cpu.Event()
+    torch.cuda.current_device = _current_device
     _dummy_weight_gradients_on_the_cpu()
     _masks_and_generators_on_the_cpu()
 
@@ -63,11 +64,16 @@ def _te_is_asking(tensor=None):
     return sys._getframe(1).f_globals.get("__name__", "").startswith(SHOWN_TO)
 
 
+def _current_device():
+    """Most callers make a tensor on it. These build a device from its number."""
+    needs_a_number = "get_dummy_wgrad", "canonicalize_device", "devices_match"
+    return 0 if sys._getframe(1).f_code.co_name in needs_a_number else CPU
+
+
 def _dummy_weight_gradients_on_the_cpu():
     """TE 2.21 makes them on `torch.device("cuda", index)`, with a factory that `cuda_calls` leaves alone."""
     zeros = torch._efficientzerotensor
     torch._efficientzerotensor = lambda *args, device=None, **kwargs: zeros(*args, **kwargs)
-    torch.cuda.current_device = lambda: 0 if sys._getframe(1).f_code.co_name == "get_dummy_wgrad" else CPU
 
 
 def _masks_and_generators_on_the_cpu():

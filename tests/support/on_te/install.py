@@ -36,9 +36,13 @@ def _import_transformer_engine():
     if not hasattr(torch.jit, "script"):  # torch 2.16 has dropped it, and TE up to 2.19 names it
         torch.jit.script = lambda function: function
     common = _import_common_without_libraries()
+    spec = importlib.util.find_spec("transformer_engine")
+    package = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    package.common = common
+    package.TE_DEVICE_TYPE = "cpu"  # from 2.22, TE asks this, and no longer a tensor's `is_cuda`
     with _optional_packages():
-        importlib.import_module("transformer_engine.pytorch")
-    sys.modules["transformer_engine"].common = common
+        spec.loader.exec_module(package)
+        importlib.import_module("transformer_engine.pytorch")  # the package hides an ImportError
 
 
 def _import_common_without_libraries():

@@ -13,7 +13,7 @@ from filelock import FileLock
 
 OLDEST = "2.15.0"
 CI_RELEASE = "2.19.0"  # that of the image in the Dockerfile
-NEWEST = "2.21.0"
+NEWEST = "2.22.0"
 VARIABLE = "DIRGEO_TEST_TE"
 
 

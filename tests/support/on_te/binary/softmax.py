@@ -48,11 +48,11 @@ def scaled_upper_triang_masked_softmax_forward(logits, scale):
 
 
 @kernel
-def scaled_softmax_backward(gradient, weights, scale):
+def scaled_softmax_backward(gradient, weights, scale, overwrite_output_grads=RELEASE < (2, 16)):
     require_dtype(SIXTEEN_BITS, gradient, weights)
     gradient, weights = gradient.contiguous(), weights.float()
     d_logits = float(scale) * weights * (gradient - (gradient * weights).sum(-1, keepdim=True))
-    return write(gradient, d_logits) if RELEASE < (2, 16) else fresh(d_logits, gradient.dtype)
+    return write(gradient, d_logits) if overwrite_output_grads else fresh(d_logits, gradient.dtype)
 
 
 scaled_masked_softmax_backward = scaled_softmax_backward
