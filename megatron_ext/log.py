@@ -7,6 +7,8 @@ import logging
 import os
 import sys
 
+from .redaction import redacted
+
 _logger = logging.getLogger("dirgeo")
 _warnings: list[str] = []
 
@@ -29,12 +31,12 @@ _logger.propagate = False  # Megatron gives the root logger a handler, which wou
 def info(message: str) -> None:
     """Print a line, on the job's first rank."""
     if _is_first_rank():
-        _logger.info(message)
+        _logger.info(redacted(message))
 
 
 def warn(message: str, *, every_rank: bool = False) -> None:
     """Print a warning once. Pass `every_rank` for what only this rank can know, such as its node's faults."""
-    if message in _warnings:
+    if (message := redacted(message)) in _warnings:
         return
     _warnings.append(message)
     if every_rank or _is_first_rank():

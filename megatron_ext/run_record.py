@@ -5,12 +5,13 @@ line. Any rank that fails adds a line to `faults.jsonl`, since the rank that wri
 """
 
 import argparse
+import ast
 import json
 import math
 import os
 import secrets
-import sys
 import time
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -20,10 +21,12 @@ from itertools import batched
 from pathlib import Path
 from typing import Any
 
+from . import log
 from .errors import DirgeoError, Diverged, explaining, summarize
 from .formats import RUN_RECORD
 from .geometry.edit import NONE, Edit
 from .geometry.ramp import Ramp
+from .redaction import redacted
 
 RECORD, FLAG = "dirgeo-record", "--dirgeo-record"
 _LAUNCHES, _FAULTS = "launch-*.jsonl", "faults.jsonl"
@@ -69,6 +72,14 @@ class LaunchRecord:
     last_step: int | None = None
     """The step at which the run is meant to end."""
     arguments: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Megatron's arguments and dirgeo's, in JSON's types. `RunDefinition.of` reads them."""
+    id: str | None = None
+    resumed: str | None = None
+    """The id of the launch that saved the checkpoint which this one went on from, if that has one."""
+    warnings: list[str] = field(default_factory=list)
+    path: Path | None = None
+    """Its file in the record. None if it was read from a TensorBoard log."""
     edit: Edit = field(default_factory=lambda: Edit(NONE))
     """The one that it trains toward."""
     ramp: Ramp | None = None
@@ -88,7 +99,19 @@ class LaunchRecord:
 
     @property
     def has_trained(self) -> bool:
-        return TRAINING_LOSS in self.curves and bool(self.arguments)
+        return TRAINING_LOSS in self.curves and bool(self.arguments or self.settings)
+
+    @property
+    def is_running(self) -> bool:
+        """Tell whether its process is alive: that holds a lock on the file. False without file locks."""
+        if self.ending or not self.path:
+            return False
+        with suppress(OSError), self.path.open("rb") as file:
+            try:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+            except (BlockingIOError, PermissionError):
+                return True
+        return False
 
 
 class RecordWriter:
@@ -101,6 +124,8 @@ class RecordWriter:
                 "*", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
             )
             self._file = self.path.open("ab", buffering=0)
+        with suppress(OSError):  # some file systems have no locks
+            os.lockf(self._file.fileno(), os.F_TLOCK, 0)
         self.write(**RUN_RECORD.stamp({"time": time.time(), **header}))
 
     def write(self, **entry: Any) -> None:
@@ -109,7 +134,7 @@ class RecordWriter:
         try:
             self._file.write(_line(entry))
         except OSError as error:
-            print(f"dirgeo: WARNING: the record {self.path} ends here: {error}", file=sys.stderr)
+            log.warn(f"the record {self.path} ends here: {error}", every_rank=True)
             with suppress(OSError):
                 self._file.close()
 
@@ -135,7 +160,7 @@ def record_fault(folder: Path, started: float, error: BaseException) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / _FAULTS).open("ab", buffering=0) as file:
             # It starts a new line, since a killed rank may have left half of one.
-            file.write(b"\n" + _line(RUN_RECORD.stamp({**entry, "ending": ending, "cause": cause})))
+            file.write(b"\n" + _line(RUN_RECORD.stamp({**entry, "ending": ending, "cause": redacted(cause)})))
 
 
 @contextmanager
@@ -161,14 +186,16 @@ def read_launches(folder: Path) -> list[LaunchRecord]:
     with explaining(f"The record {folder} is damaged", "Restore it.", (KeyError, TypeError, ValueError)):
         launches = [launch for path in sorted(folder.glob(_LAUNCHES)) if (launch := _read_launch(path))]
         faults = [RUN_RECORD.upgrade(entry, folder / _FAULTS) for entry in _entries(folder / _FAULTS)]
+        launches.sort(key=lambda launch: launch.time)
         # The first rank to fail has the cause. The others fail because it has gone.
         for fault in sorted(faults, key=lambda fault: fault["time"]):
-            own = [launch for launch in launches if fault["started"] <= launch.time <= fault["time"]]
-            if not own:
-                launches += (own := [LaunchRecord(fault["time"])])
-            if own[-1].ending is None:
-                own[-1].ending, own[-1].cause = Ending(fault["ending"]), fault["cause"]
-    return sorted(launches, key=lambda launch: launch.time)
+            place = bisect_right(launches, fault["time"], key=lambda launch: launch.time)
+            if not place or launches[place - 1].time < fault["started"]:
+                launches.insert(place, LaunchRecord(fault["time"]))
+                place += 1
+            if (own := launches[place - 1]).ending is None:
+                own.ending, own.cause = Ending(fault["ending"]), fault["cause"]
+    return launches
 
 
 def _entries(path: Path) -> Iterator[dict[str, Any]]:
@@ -189,6 +216,7 @@ def _read_launch(path: Path) -> LaunchRecord | None:
         return None
     header = RUN_RECORD.upgrade(first, path)
     launch = LaunchRecord(header["time"], hardware=header["hardware"], event_file=header["event_file"])
+    launch.path = path
     curves: dict[str, Curve] = defaultdict(dict)
     for entry in entries:
         if "loss" in entry:
@@ -204,8 +232,15 @@ def _read_launch(path: Path) -> LaunchRecord | None:
             launch.last_step, launch.parameters = entry["last_step"], entry["parameters"]
             launch.flops_per_token = entry.get("flops_per_token")
             launch.arguments = {name: str(value) for name, value in entry["settings"].items()}
+            launch.id, launch.resumed = entry.get("launch"), entry.get("resumed")
+            launch.settings = entry["settings"] if launch.id else _with_containers(entry["settings"])
+            launch.warnings += [
+                x.removeprefix("WARNING: ") for x in entry.get("notes", ()) if "WARNING: " in x
+            ]
             launch.edit = Edit.from_dict(entry["edit"])
             launch.ramp = entry["ramp"] and Ramp.from_dict(entry["ramp"])
+        elif "warnings" in entry:
+            launch.warnings += entry["warnings"]
         elif "first_losses" in entry:
             launch.first_losses |= {tag: float(value) for tag, value in entry["first_losses"].items()}
         elif "peak_memory" in entry:
@@ -214,6 +249,16 @@ def _read_launch(path: Path) -> LaunchRecord | None:
             launch.ending, launch.cause = Ending(entry["ending"]), entry["cause"]
     launch.curves = dict(curves)
     return launch
+
+
+def _with_containers(settings: dict[str, Any]) -> dict[str, Any]:
+    """A launch that has no id stored its tuples, its dicts and most lists as Python prints them."""
+    parsed = dict(settings)
+    for name, value in settings.items():
+        if isinstance(value, str) and value.startswith(("(", "[", "{")):
+            with suppress(ValueError, SyntaxError):
+                parsed[name] = ast.literal_eval(value)
+    return parsed
 
 
 def latest_step(folder: Path, since: float) -> tuple[int, int, float] | None:
@@ -231,26 +276,65 @@ def latest_step(folder: Path, since: float) -> tuple[int, int, float] | None:
 
 
 def surviving(launches: Iterable[LaunchRecord]) -> list[LaunchRecord]:
-    """Leave out the launches that trained no step, and those whose every step a later one trained again."""
-    kept: list[LaunchRecord] = []
-    for launch in launches:
-        if launch.has_trained:
-            kept = [*(earlier for earlier in kept if earlier.start < launch.start), launch]
-    return kept
+    """Return the launches that trained a run's last weights: its line of descent. Both come oldest first."""
+    every = list(launches)
+    places = {launch.id: place for place, launch in enumerate(every) if launch.id}
+    line: list[LaunchRecord] = []
+    place = _last_of_the_run(every)
+    while place is not None:
+        launch = every[place]
+        if launch.has_trained and (not line or launch.start < line[-1].start):
+            line.append(launch)
+        parent = places.get(launch.resumed) if launch.resumed else _parent_by_step(every, place)
+        place = parent if parent is not None and parent < place else None
+    return line[::-1]
+
+
+def _last_of_the_run(launches: Sequence[LaunchRecord]) -> int | None:
+    """A launch without --save leaves no weights, so it does not displace one that does."""
+    trained = [place for place, launch in enumerate(launches) if launch.has_trained]
+    if not trained:
+        return None
+    last = max(trained, key=lambda place: (bool(launches[place].settings.get("save")), place))
+    # A later launch that found the run further on shows that this one was a false start.
+    reached = _last_step(launches[last])
+    later = range(len(launches) - 1, last, -1)
+    return next((place for place in later if launches[place].start > reached), last)
+
+
+def _parent_by_step(launches: Sequence[LaunchRecord], place: int) -> int | None:
+    """Find the launch that saved a checkpoint which does not name it: the last one to train that step."""
+    step, nearest = launches[place].start, None
+    for earlier in reversed(range(place if step else 0)):
+        launch = launches[earlier]
+        if launch.has_trained and launch.start < step:
+            # A TensorBoard log may lack a launch's last steps.
+            if launch.path is None or _last_step(launch) >= step:
+                return earlier
+            nearest = earlier if nearest is None else nearest
+    return nearest
+
+
+def _last_step(launch: LaunchRecord) -> int:
+    return max(launch.curves[TRAINING_LOSS], default=launch.start)
 
 
 def joined_curves(launches: Iterable[LaunchRecord]) -> dict[str, Curve]:
     """Return the steps that led to a run's last weights. A resume discards what lay beyond its start."""
-    curves: dict[str, Curve] = {}
-    for launch in launches:
-        if not launch.has_trained:
-            # As when a finished run is launched again, and validates once more on other batches.
-            curves |= {tag: curve | curves.get(tag, {}) for tag, curve in launch.curves.items()}
-            continue
-        curves = {tag: {s: x for s, x in curve.items() if s <= launch.start} for tag, curve in curves.items()}
-        own = launch.curves
-        # A launch counts the earlier samples at its own sequence length.
-        if shift := curves.get(TOKENS, {}).get(launch.start, launch.start_tokens) - launch.start_tokens:
-            own = own | {TOKENS: {step: count + shift for step, count in own.get(TOKENS, {}).items()}}
-        curves |= {tag: curves.get(tag, {}) | curve for tag, curve in own.items()}
+    every = list(launches)
+    line = surviving(every)
+    curves: dict[str, Curve] = defaultdict(dict)
+    for launch, end in zip(line, [*(later.start for later in line[1:]), math.inf], strict=False):
+        # Earlier releases counted all samples before a launch at its own sequence length.
+        shift = curves[TOKENS].get(launch.start, launch.start_tokens) - launch.start_tokens
+        for tag, curve in launch.curves.items():
+            added = shift if tag == TOKENS else 0
+            curves[tag].update((step, value + added) for step, value in curve.items() if step <= end)
+    ids = {None, *(launch.id for launch in line)}
+    for launch in every:
+        if not launch.has_trained and launch.resumed in ids:
+            # It can only add a validation that is missing, as when a kill came just after the last save.
+            for tag, curve in launch.curves.items():
+                for step, value in curve.items():
+                    curves[tag].setdefault(step, value)
     return {tag: dict(sorted(curve.items())) for tag, curve in curves.items() if curve}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..errors import DirgeoError
+from .history import history_of
 from .metadata import reading, saved_arguments, saved_state
 
 TEXT_TRACKER = "latest_checkpointed_iteration.txt"
@@ -45,8 +46,10 @@ def train_state_of(folder: Path) -> dict[str, Any]:
 
 def tokens_of(folder: Path) -> int:
     """Count the tokens that a run had trained on when it saved an iteration folder."""
-    state = vars(saved_arguments(folder) or Namespace()) | train_state_of(folder)
-    return int(state.get("consumed_train_samples", 0)) * int(state.get("seq_length") or 0)
+    arguments = saved_arguments(folder)
+    state = vars(arguments or Namespace()) | train_state_of(folder)
+    samples, length = int(state.get("consumed_train_samples", 0)), int(state.get("seq_length") or 0)
+    return history_of(folder, arguments).tokens_at(samples, length)
 
 
 def saved_iterations(root: Path) -> list[int]:

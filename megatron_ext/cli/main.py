@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..errors import DirgeoError, debug_traceback
 from ..files import CANNOT_WRITE
+from ..redaction import redacted
 
 # Each is a module of `commands`. One that is named after a Python keyword ends in an underscore.
 COMMANDS = (
@@ -55,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args.run(args)
     except (DirgeoError, OSError) as error:
-        print(f"{debug_traceback(error)}dirgeo {args.command}: {_in_words(error)}", file=sys.stderr)
+        print(f"{debug_traceback(error)}dirgeo {args.command}: {redacted(_in_words(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(f"dirgeo {args.command}: interrupted", file=sys.stderr)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from ..errors import DirgeoError
-from ..tokenizer import end_of_document_id, read_tokenizer, vocabulary_size
+from ..tokenizer import TokenizerDigest, Vocabulary, end_of_document_id, read_tokenizer, vocabulary_size
 
 
 class Encoded(NamedTuple):
@@ -28,6 +28,7 @@ class Encoder:
     before: list[int]
     after: list[int]
     appended: list[int]
+    digest: TokenizerDigest
 
     def encode(self, texts: list[str]) -> Encoded:
         if isinstance(self.tokenizer, tokenizers.Tokenizer):
@@ -53,6 +54,7 @@ def load_encoder(name: str, append_eod: bool, special_tokens: bool, trust_remote
             "Save a copy with `eos_token` set and train with that copy, or pass --no-append-eod."
         )
     return Encoder(
+        digest=Vocabulary.of(tokenizer, special_tokens).digest(),
         tokenizer=_lightest_equivalent(tokenizer),
         vocab_size=vocabulary_size(tokenizer),
         special_tokens=special_tokens,

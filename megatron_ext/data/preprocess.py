@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ..errors import DirgeoError
 from ..files import sole_writer, staged
+from ..shard_record import SUFFIX, ShardRecord
 from ..tokenizer import resolve_tokenizer
 from .documents import Documents
 from .encoder import Encoded, Encoder, load_encoder
@@ -86,20 +87,28 @@ def preprocess(
     with ExitStack() as stack:
         for output in outputs:  # or the tokens of one run could end up under the index of another
             stack.enter_context(sole_writer(output.prefix))
-        # The stack unwinds backwards, so each index appears after its tokens.
+        # The stack unwinds backwards, so each index appears after its tokens and their record.
+        # A record that has lost its tokens describes nothing, and is replaced unasked.
+        files = {".idx": overwrite, ".bin": overwrite, SUFFIX: True}
         drafts = [
-            [stack.enter_context(staged(_file(output, suffix), overwrite)) for suffix in (".idx", ".bin")]
+            [
+                stack.enter_context(staged(_file(output, suffix), replaces))
+                for suffix, replaces in files.items()
+            ]
             for output in outputs
         ]
         # Most mistakes show in the first batch, so it is read before the slow imports.
         streams = [_started(_batches(stack.enter_context(closing(iter(r)))), r) for r in readers]
         encoder = load_encoder(tokenizer, append_eod, special_tokens, trust_remote_code)
         dtype = token_dtype(encoder.vocab_size)
-        for reader, batches, output, (idx, tokens) in zip(readers, streams, outputs, drafts, strict=True):
+        record = ShardRecord(encoder.digest, _tokenizer_flags(tokenizer, encoder, trust_remote_code))
+        for reader, batches, output, draft in zip(readers, streams, outputs, drafts, strict=True):
+            idx, tokens, record_path = draft
             with closing(encode_in_order(encoder, batches, workers)) as encoded:
                 _write(_counted(encoded, reader, output, on_progress), output, tokens, idx, dtype)
+            record.write(record_path, tokens)
         _retire_previous(outputs, overwrite)
-    flags = _training_flags(outputs, tokenizer, encoder, trust_remote_code)
+    flags = ["--data-path", *(str(output.prefix) for output in outputs), *record.tokenizer_flags]
     after = encoder.after + encoder.appended
     return Preprocessed(outputs, encoder.vocab_size, dtype, encoder.before, after, flags)
 
@@ -181,9 +190,8 @@ def _retire_previous(outputs: list[Output], overwrite: bool) -> None:
         _file(output, ".idx").resolve().unlink(missing_ok=True)
 
 
-def _training_flags(outputs: list[Output], tokenizer: str, encoder: Encoder, remote_code: bool) -> list[str]:
+def _tokenizer_flags(tokenizer: str, encoder: Encoder, remote_code: bool) -> list[str]:
     return [
-        *("--data-path", *(str(output.prefix) for output in outputs)),
         *("--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", tokenizer),
         *([] if encoder.special_tokens else ["--tokenizer-hf-no-include-special-tokens"]),
         *(["--trust-remote-code"] if remote_code else []),

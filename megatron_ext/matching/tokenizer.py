@@ -10,7 +10,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, GPT2Tokenizer, PreTrainedTokenizerFast
 
 from ..errors import DirgeoError
-from ..tokenizer import read_tokenizer, resolve_tokenizer, vocabulary_size
+from ..tokenizer import PROBE, read_tokenizer, resolve_tokenizer, vocabulary_size
 from .obstacles import NotExportableError
 
 ASSETS = "tokenizer"  # the folder in which Megatron keeps a copy, beside the shards
@@ -19,8 +19,6 @@ NULL = "NullTokenizer"
 HUGGING_FACE = "HuggingFaceTokenizer"
 # Megatron's own tokenizers that put nothing around a text.
 _WITHOUT_SPECIAL_TOKENS = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "TikTokenizer")
-# Text on which tokenizers' rules for splitting and normalising differ.
-PROBE = "It's 2024, and THEY'LL pay $1000.50.\n\n    def f(x):\treturn x  # cafe\u0301 世界"
 
 
 def find_tokenizer(arguments: Mapping[str, Any], assets: Path | None, given: str | None = None) -> Any:

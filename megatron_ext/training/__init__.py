@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import DirgeoError, debug_traceback
+from ..redaction import redacted
 from ..run_record import recording_faults
 
 
@@ -15,7 +16,9 @@ def main(callbacks: Sequence[Any] = ()) -> None:
     try:
         with recording_faults(sys.argv[1:], started):
             from .cluster.cuda_connections import limit_connections
+            from .cluster.triton_cache import use_local_triton_cache
 
+            use_local_triton_cache()
             notes = limit_connections(sys.argv[1:])  # before any import can start CUDA
             from ..compat import prepare_megatron, require_pinned_megatron
             from .checks.machine import require_importable_transformer_engine
@@ -28,4 +31,4 @@ def main(callbacks: Sequence[Any] = ()) -> None:
             launch(started, callbacks, notes)
     except DirgeoError as error:
         # On every rank: the launcher kills the others as soon as one exits, so none can be left to print.
-        sys.exit(f"{debug_traceback(error)}dirgeo: {error}")
+        sys.exit(f"{debug_traceback(error)}dirgeo: {redacted(str(error))}")

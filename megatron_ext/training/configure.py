@@ -25,6 +25,7 @@ from .backend import accept_megatrons_spellings, local_attention_allowed, pick_b
 from .checks.data import check_data
 from .checks.export import export_forecast
 from .checks.saving import check_model_can_be_saved, check_outputs, check_saving
+from .cluster.gpu_choice import choose_gpu
 from .command_line import CommandLine, read_command_line
 from .megatron_errors import as_users_mistake
 from .model import NO_QUERY_NORM, model_config, put_edit, put_metadata
@@ -127,6 +128,7 @@ def _complete_arguments(
 ) -> dict[str, Any] | None:
     """Pick the backend, let Megatron derive the rest, and register the arguments. Return the engine's."""
     args = line.args
+    choose_gpu(args)
     notes += pick_backend(args, edit)
     with local_attention_allowed(args):
         validate_args(args)

@@ -18,10 +18,11 @@ from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.global_vars import get_train_state
 from megatron.training.training import num_floating_point_operations
 
-from .. import __version__
+from .. import __version__, log
 from ..checkpoints.record import RAMP_KEY
 from ..compat.fixes.reporting import name_divergence, on_each_validation
 from ..geometry.ramp import scales_of
+from ..redaction import redacted
 from ..run_record import (
     RECORD,
     TRAINING_LOSS,
@@ -82,6 +83,7 @@ class Recorder(Callback):
         self.validation_sets_done = 0
         self.diverted: dict[str, float] | None = None
         self.on_gpu = False
+        self.warnings_written = 0
         name_divergence()
         on_each_validation(self._validated)
 
@@ -95,6 +97,7 @@ class Recorder(Callback):
                 record_fault(self.folder, self.started, error)
         elif self.writer:
             self._write_steps()
+            self._write_warnings()
             self.writer.write(ending=ending[0], cause=ending[1], time=time.time())
             self.writer.sync()
 
@@ -125,13 +128,14 @@ class Recorder(Callback):
             last_step=run.config.train.train_iters,
             edit=ramp["end"] if ramp else run.edit.to_dict(),
             ramp=ramp,
-            notes=run.notes,
+            notes=redacted(run.notes),
             started_from=source,
             parameters=_count_parameters(context.model, run.args),
             flops_per_token=num_floating_point_operations(run.config.model, 1, sequence_length=length)
             / length,
-            settings={name: _plain(value) for name, value in vars(run.args).items()},
+            settings=redacted(_plain(vars(run.args))),
         )
+        self._write_warnings()
 
     def on_train_step_start(self, context: CallbackContext) -> None:
         if self.writer:
@@ -163,6 +167,7 @@ class Recorder(Callback):
         self.on_eval_end(context)
         if self.writer:
             self._write_steps()
+            self._write_warnings()
             self.writer.write(peak_memory=self._peak_memory())
             self.writer.sync()
 
@@ -203,6 +208,11 @@ class Recorder(Callback):
             self.diverted[tag] = loss
         else:
             self.measured(get_train_state().iteration, {tag: loss})
+
+    def _write_warnings(self) -> None:
+        if self.writer and (new := log.warnings_so_far()[self.warnings_written :]):
+            self.writer.write(warnings=new)
+            self.warnings_written += len(new)
 
     def _write_steps(self) -> None:
         """Write the steps whose numbers have arrived. Megatron counts a step's samples after its end."""
@@ -280,6 +290,8 @@ def _plain(value: Any) -> Any:
     """Return JSON's own types as they are, and anything else as Megatron logs it."""
     if isinstance(value, float):
         return stored_number(value)
-    if isinstance(value, list) and all(type(item) in (str, int) for item in value):
-        return value
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
     return value if value is None or type(value) in (str, int, bool) else str(value)
