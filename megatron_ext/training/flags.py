@@ -35,6 +35,11 @@ def add_flags(parser: ArgumentParser) -> ArgumentParser:
         "Each is a step, or a share of --train-iters such as 80%%"
     )
     add("--dirgeo-ramp-out", type=_step_or_share, nargs=2, metavar=("START", "END"), help=about)
+    about = (
+        "validate on this many tokens, the same ones every time (default: those of --eval-iters batches). "
+        "With 0, each validation reads new samples, as in stock Megatron"
+    )
+    add("--dirgeo-validation-tokens", type=_interval, metavar="N", help=about)
     about = "save checkpoints that plain Megatron will load, and run without their edit"
     add("--dirgeo-allow-stock-load", action="store_true", help=about)
     about = "load a checkpoint that holds Python objects, which can run any code"
@@ -50,7 +55,7 @@ def add_flags(parser: ArgumentParser) -> ArgumentParser:
 
 def _interval(text: str) -> int:
     if not text.isdecimal():
-        raise ArgumentTypeError(f"expected a number of steps, or 0 for off, not {text!r}")
+        raise ArgumentTypeError(f"expected a whole number, or 0 for off, not {text!r}")
     return int(text)
 
 

@@ -35,6 +35,7 @@ from .resume.start import FirstSaveMarker
 from .step.forward import ForwardStep
 from .step.vocabulary import check_ids_as_they_load
 from .telemetry import Telemetry
+from .validation_set import fixed_validation, is_fixed, settle_validation
 
 _built: dict[int | None, Any] = {}
 """The datasets of each virtual pipeline stage."""
@@ -45,6 +46,7 @@ def launch(started: float, callbacks: Sequence[Callback], notes: Sequence[str] =
     set_startup_timestamps(program_start=started, main_entry=time.time())
     rendezvous.adopt_scheduler_ranks()
     run = configure()
+    settle_validation(run.args, run.config, run.start)
     shutdown = Shutdown(run.args)
     for line in (f"edit: {run.edit}", *notes, *run.notes):
         print_rank_0(f"dirgeo: {line}")
@@ -96,10 +98,10 @@ def _datasets(sample_counts: Sequence[int], vp_stage: int | None = None) -> Any:
         packed = is_packed_sequence or get_run_config().data.has_cu_seqlens()
         return is_dataset_built_on_rank(vp_stage, packed)
 
-    counts = samples_to_build(get_run_config(), sample_counts)
+    counts = samples_to_build(get_run_config(), sample_counts, is_fixed())
     try:
-        training, *others = build_gpt_datasets(counts, vp_stage, built_on_rank=built_on_rank)
-        datasets = lengthened(training), *others
+        training, validation, test = build_gpt_datasets(counts, vp_stage, built_on_rank=built_on_rank)
+        datasets = lengthened(training), fixed_validation(validation), test
     except FileNotFoundError as error:
         raise DirgeoError(f"A data path names a missing file: {summarize(error)}") from error
     except Exception as error:
@@ -110,7 +112,7 @@ def _datasets(sample_counts: Sequence[int], vp_stage: int | None = None) -> Any:
             f"Megatron cannot keep its index of the data in {cause.filename}: the folder is not writable. "
             "Pass --data-cache-path with a folder that every node can read and write."
         ) from error
-    check_enough_samples(get_run_config(), datasets, counts)
+    check_enough_samples(get_run_config(), datasets, [counts[0], 0 if is_fixed() else counts[1], counts[2]])
     _built[vp_stage] = datasets
     return datasets
 

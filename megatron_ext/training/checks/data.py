@@ -48,7 +48,9 @@ def _validation_rules(run: PretrainConfigContainer) -> Iterator[Refusal]:
     )
 
 
-def samples_to_build(run: PretrainConfigContainer, counts: Sequence[int]) -> list[int]:
+def samples_to_build(
+    run: PretrainConfigContainer, counts: Sequence[int], repeats_validation: bool
+) -> list[int]:
     """Build the training data for the order that was settled.
 
     Megatron counts validation samples too low after a change of flags, or a late first validation.
@@ -56,7 +58,7 @@ def samples_to_build(run: PretrainConfigContainer, counts: Sequence[int]) -> lis
     if order := recorded_order():
         counts = [order.size, *counts[1:]]
     validation, state = run.validation, get_train_state()
-    if validation.skip_train or validation.full_validation:
+    if validation.skip_train or validation.full_validation or repeats_validation:
         return list(counts)
     steps = range(max(state.iteration + 1, validation.start_eval_at_iter or 0), run.train.train_iters + 1)
     interval = validation.eval_interval

@@ -39,7 +39,7 @@ def copy(tokens, prefix):
         ("--split 900,99,1 --eval-iters 1", "gives the test split none"),
         ("--split 100,0,0 --eval-iters 1", "no validation data"),
         ("--split 0,100,0", "no training data"),
-        ("--data-path {0} {0} --eval-iters 50", "The validation data has 4"),
+        ("--data-path {0} {0} --eval-iters 50 --dirgeo-validation-tokens 0", "The validation data has 4"),
         ("--data-path {0} {0} --split 50,49,1 --eval-iters 2", "The test data has"),
         ("--multiple-validation-sets --eval-iters 1", "Add --full-validation"),
         ("--vocab-size 90 --padded-vocab-size 32", "has the token id 95, and the vocabulary has 32"),
