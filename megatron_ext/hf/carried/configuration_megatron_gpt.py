@@ -18,7 +18,21 @@ AUTO_MAP = {
         for task in ("CausalLM", "SequenceClassification", "TokenClassification")
     },
 }
-_COLUMNS = ("q_proj", "k_proj", "v_proj", "g_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj")
+_TENSOR_PARALLEL_PLAN = {
+    **{f"layers.*.self_attn.{x}_proj": "colwise" for x in ("q", "k", "v", "g", "q_b", "kv_b")},
+    "layers.*.self_attn.o_proj": "rowwise",
+    **{
+        f"layers.*.{mlp}.{x}_proj": "rowwise" if x == "down" else "colwise"
+        for mlp in ("mlp", "mlp.shared_experts")
+        for x in ("gate", "up", "down")
+    },
+    # All heads share these, so each rank has only a part of their gradient.
+    **{f"layers.*.self_attn.{x}_norm": "replicated_with_grad_allreduce" for x in "qk"},
+    "layers.*.self_attn.kv_a_proj_with_mqa": "mla_kv_a_proj",
+    "layers.*.self_attn.sinks": "colwise",
+    # It hands the kernel a rank's own sinks. It comes last, since vLLM takes the first prefix that matches.
+    "layers.*.self_attn": "local_params",
+}
 
 
 @strict
@@ -27,12 +41,7 @@ class MegatronGPTConfig(PreTrainedConfig):
 
     model_type = OWN_TYPE
     keys_to_ignore_at_inference = ("cache",)
-    base_model_tp_plan = {  # noqa: RUF012
-        f"layers.*.{owner}.{name}": "colwise" if name in _COLUMNS else "rowwise"
-        for owner in ("self_attn", "mlp", "mlp.shared_experts")
-        for name in (*_COLUMNS, "o_proj", "down_proj")
-        if (owner == "self_attn") != (name in ("gate_proj", "up_proj", "down_proj"))
-    }
+    base_model_tp_plan = _TENSOR_PARALLEL_PLAN
     base_model_pp_plan = {  # noqa: RUF012
         "embed_tokens": (["input_ids"], ["inputs_embeds"]),
         "layers": (["hidden_states", "attention_mask"], ["hidden_states"]),

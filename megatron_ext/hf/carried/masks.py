@@ -49,6 +49,8 @@ class Mask:
     """The whole mask, `[batch or 1, 1, queries, keys]`, in place of `rows` and `first_own_key`."""
     own_keys: Tensor | None = None
     """Beside `visible`, where each query's own key is; None if the own keys are the last ones."""
+    keys: int | None = None
+    """How many keys it was made for, if that is known."""
     _seen: dict[int, tuple[int, int]] = field(default_factory=dict)
 
     # transformers passes on a mask of four dimensions as it is.
@@ -56,6 +58,25 @@ class Mask:
 
     def contiguous(self) -> "Mask":
         return self
+
+    def __getitem__(self, index: Any) -> "Mask":
+        """Keep the last queries, by `mask[:, :, -count:]`. Gemma 4 does so where layers share their keys."""
+        parts = index if isinstance(index, tuple) else (index,)
+        kept = range(self.queries)[parts[2]] if len(parts) > 2 and isinstance(parts[2], slice) else range(0)
+        takes_all_else = all(isinstance(x, slice) and x == slice(None) for x in (*parts[:2], *parts[3:]))
+        if not (takes_all_else and kept and kept.step == 1 and kept.stop == self.queries):
+            raise DirgeoError(
+                "This model takes a part of its attention mask that a value edit cannot follow."
+            )
+        first, rows = kept.start, self.rows
+        return Mask(
+            len(kept),
+            self.first_own_key + first,
+            rows and (lambda start, stop: rows(first + start, first + stop)),
+            None if self.visible is None else self.visible[:, :, first:],
+            None if self.own_keys is None else self.own_keys[first:],
+            self.keys,
+        )
 
     def blocks(self, device: torch.device, explicit: bool = False) -> Iterator[Block]:
         """Yield the blocks. `explicit` asks for a `visible` tensor even where a kernel would need none."""
@@ -131,17 +152,20 @@ def describe_mask(
     )
     # `local_size` may be a chunk's, whose start a full cache has passed.
     if allow_is_causal_skip and unpadded and (local_size is None or end <= local_size):
-        return Mask(q_length, position - kv_offset)
+        return Mask(q_length, position - kv_offset, keys=options["kv_length"])
     if is_whole:
         return _whole_mask(q_length, position, options)
-    return Mask(q_length, position - kv_offset, partial(_built_rows, position, options))
+    return Mask(
+        q_length, position - kv_offset, partial(_built_rows, position, options), keys=options["kv_length"]
+    )
 
 
 def _whole_mask(queries: int, position: int | Tensor, options: dict[str, Any]) -> Mask:
     visible, first = _built_rows(position, options, 0, queries), position - options["kv_offset"]
     if not isinstance(first, Tensor) and first + queries == visible.size(-1):
-        return Mask(queries, 0, visible=visible)
-    return Mask(queries, 0, visible=visible, own_keys=torch.arange(queries, device=visible.device) + first)
+        return Mask(queries, 0, visible=visible, keys=visible.size(-1))
+    own_keys = torch.arange(queries, device=visible.device) + first
+    return Mask(queries, 0, visible=visible, own_keys=own_keys, keys=visible.size(-1))
 
 
 def paged_mask(given: Tensor) -> Mask:
@@ -154,7 +178,7 @@ def paged_mask(given: Tensor) -> Mask:
 def as_mask(given: Mask | Tensor | None, queries: int, keys: int) -> Mask:
     """Also accept a 4-D mask that the caller made, for queries that are the last tokens."""
     if isinstance(given, Mask):
-        return given
+        return given if torch.compiler.is_compiling() or given.keys in (None, keys) else _resized(given, keys)
     if given is None and torch.compiler.is_exporting():
         return Mask(queries, 0, visible=causal_mask(queries, keys, torch.device("cpu"))[None, None])
     if given is None:
@@ -170,6 +194,16 @@ def as_mask(given: Mask | Tensor | None, queries: int, keys: int) -> Mask:
     if is_mask is not None:
         torch._assert_async(is_mask, _NO_BIAS)
     return Mask(queries, 0, visible=visible)
+
+
+def _resized(mask: Mask, keys: int) -> Mask:
+    """Mend a mask of a pipeline's later stage, which transformers sizes by the empty cache of layer 0."""
+    if mask.queries > 1 or mask.rows is not None or mask.visible is not None:
+        raise DirgeoError(
+            f"transformers made a mask for {mask.keys} keys, and this layer has {keys}. In a pipeline, "
+            "generate from prompts without padding, or pass use_cache=False."
+        )
+    return Mask(1, keys - 1)
 
 
 def _built_rows(position: int | Tensor, options: dict[str, Any], start: int, stop: int) -> Tensor:

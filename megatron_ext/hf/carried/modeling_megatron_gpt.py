@@ -155,22 +155,29 @@ class MegatronGPTModel(MegatronGPTPreTrainedModel):
         stream = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         if use_cache and cache is None:
             cache = DynamicCache(config=config)
+        # In a pipeline, the layers of other stages are identities, and their part of the cache stays empty.
+        here = [index for index, layer in enumerate(self.layers) if not isinstance(layer, nn.Identity)]
+        first_of = {config.layer_types[index]: index for index in reversed(here)}
         if position_ids is None:
-            seen = 0 if cache is None else cache.get_seq_length()
+            attending = [index for kind, index in first_of.items() if kind != _DELTA_NET]
+            seen = 0 if cache is None else cache.get_seq_length(*attending[:1])
             position_ids = torch.arange(stream.size(1), device=stream.device)[None] + seen
         masks: Any = attention_mask
         if not isinstance(masks, dict):  # `generate` makes them ahead of the pass for a static cache
             given = {"attention_mask": attention_mask, "cache": cache, "position_ids": position_ids}
-            kinds = (kind for kind in _MASKS if kind in config.layer_types)
-            masks = {kind: _MASKS[kind](config=config, inputs_embeds=stream, **given) for kind in kinds}
-        if self.embed_positions is not None:
-            stream = stream + self.embed_positions(position_ids)
-        stream = self.dropout(stream * config.embedding_multiplier)
+            masks = {
+                kind: _MASKS[kind](config=config, inputs_embeds=stream, layer_idx=index, **given)
+                for kind, index in first_of.items()
+            }
+        if 0 in here:  # a later stage gets hidden states as `inputs_embeds`
+            if self.embed_positions is not None:
+                stream = stream + self.embed_positions(position_ids)
+            stream = self.dropout(stream * config.embedding_multiplier)
         rotation = self.rotary_emb(stream, position_ids.float() / (config.position_interpolation_factor or 1))
         for layer, kind in zip(self.layers, config.layer_types, strict=True):
             stream = layer(
                 stream,
-                attention_mask=masks[kind],
+                attention_mask=masks.get(kind),
                 position_embeddings=rotation,
                 position_ids=position_ids,
                 cache=cache,
