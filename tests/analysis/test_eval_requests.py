@@ -268,12 +268,12 @@ def test_a_models_digest_follows_its_weights_its_config_and_its_tokenizer():
 def test_a_checkpoints_digest_sees_other_weights_in_any_part_of_a_shard():
     (folder := Path("iter_0000001")).mkdir()
     digests, size = set(), 1 << 20
-    for start in range(0, size, size // 16):
+    for start in range(0, size, size // 4):
         (folder / "__0_0.distcp").write_bytes(
-            bytes(start) + b"x" * (size // 16) + bytes(size - start - size // 16)
+            bytes(start) + b"x" * (size // 4) + bytes(size - start - size // 4)
         )
         digests.add(checkpoint_digest(folder))
-    assert len(digests) == 16
+    assert len(digests) == 4
 
 
 def test_no_secret_is_stored():

@@ -1,15 +1,16 @@
 """Identify tasks, models and checkpoints by their content, so that no score outlives a change to them."""
 
 import dataclasses
+import hashlib
 import inspect
 import json
-from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_128
 
+from ...digests import digest_of, sampled_digest
 from ...redaction import redacted
 from ...versions import version_of
 from .settings import Settings
@@ -21,7 +22,6 @@ METHOD = 1
 """Raise it when a change to dirgeo changes a score. Stored scores are then taken again."""
 
 _WHERE_THE_DATA_IS = ("dataset_path", "dataset_kwargs", "metadata")
-_BLOCK, _SAMPLES = 1 << 12, 64
 
 
 def suite_digest(suite: "Suite", settings: Settings) -> str:
@@ -41,7 +41,7 @@ def model_digest(path_or_name: str | Path) -> str:
     """Digest a Hugging Face model's weights, configs and tokenizer, all of each file."""
     from ...hf.model_files import defining_files
 
-    return _files_digest(defining_files(path_or_name), sampled="")
+    return digest_of([(path.name, _whole_digest(path)) for path in defining_files(path_or_name)])
 
 
 def checkpoint_digest(folder: Path) -> str:
@@ -49,24 +49,15 @@ def checkpoint_digest(folder: Path) -> str:
 
     Training changes the weights throughout a shard. The index and the other small files are read whole.
     """
-    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".DS_Store")
-    return _files_digest(sorted(files), sampled=".distcp")
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != ".DS_Store")
+    return digest_of(
+        [(x.name, sampled_digest(x) if x.suffix == ".distcp" else _whole_digest(x)) for x in files]
+    )
 
 
-def _files_digest(files: Iterable[Path], sampled: str) -> str:
-    digest = xxh3_128()
-    for path in files:
-        size = path.stat().st_size
-        digest.update(_encoded([path.name, size]))
-        with path.open("rb", buffering=0) as file:
-            if sampled and path.suffix == sampled:
-                for offset in range(0, size, max(size // _SAMPLES, _BLOCK)):
-                    file.seek(offset)
-                    digest.update(file.read(_BLOCK))
-            else:
-                for block in iter(partial(file.read, 1 << 20), b""):
-                    digest.update(block)
-    return digest.hexdigest()
+def _whole_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 def _encoded(value: object) -> bytes:
