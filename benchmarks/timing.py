@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -65,8 +66,9 @@ def report(
     stem = options.output / name
     with staged(Path(f"{stem}.json"), overwrite=True) as draft:
         draft.write_text(json.dumps(result, indent=2, default=str) + "\n")
-    with staged(Path(f"{stem}.png"), overwrite=True) as draft:
-        _plot(cases, f"{name} on {machine}").savefig(draft, dpi=130)
+    if can_plot := find_spec("matplotlib"):  # the offline bundle has no room for it
+        with staged(Path(f"{stem}.png"), overwrite=True) as draft:
+            _plot(cases, f"{name} on {machine}").savefig(draft, dpi=130)
     if options.json:
         console.print_json(result)
     else:
@@ -78,7 +80,7 @@ def report(
                 for variant, t in timings.items()
             ),
         )
-    console.note(f"Measured on {machine}. Wrote {stem}.json and {stem}.png")
+    console.note(f"Measured on {machine}. Wrote {stem}.json" + (f" and {stem}.png" if can_plot else ""))
 
 
 def _rounds(text: str) -> int:

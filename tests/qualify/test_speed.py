@@ -50,14 +50,16 @@ def steps(edited, unedited=0.98, plain=1.5, peak_bytes=1000, rounds=15):
     ],
 )
 def test_a_step_is_judged_against_stock_megatron_on_the_faster_path(context, name, timings, status):
-    assert targets.step_checks(context, timings, "1.4B", "H100")[f"1.4B step's {name}"]().status == status
+    assert (
+        targets.step_checks(context, timings, "1.4B", "H100", 7e14)[f"1.4B step's {name}"]().status == status
+    )
 
 
 def test_without_te_a_step_is_compared_with_none_and_not_judged():
     timings = {Variant(name, "plain"): timed(1.03, 1030) for name in EDITS} | {
         Variant("none", "plain"): timed()
     }
-    results = [check() for check in targets.step_checks(GPU, timings, "1.4B", "H100").values()]
+    results = [check() for check in targets.step_checks(GPU, timings, "1.4B", "H100", 7e14).values()]
     assert {result.status for result in results} == {Status.MEASURED}
     assert "targets need Transformer Engine" in results[0].detail
     assert all(result.detail.startswith("+3.0%") and "`none`" in result.detail for result in results[1:])
@@ -67,11 +69,12 @@ def test_without_te_a_step_is_compared_with_none_and_not_judged():
 def test_the_report_names_the_path_and_the_overhead_over_none_on_it(tmp_path, plain, path, overhead):
     report = Report(tmp_path, ["step"], console)
     report.machine = {"gpu": "H100", "kernels": "Triton's", "versions": {"transformer-engine": "2.19.0"}}
-    for name, check in targets.step_checks(GPU, steps(1.0, 0.8, plain), "1.4B", "H100").items():
+    for name, check in targets.step_checks(GPU, steps(1.0, 0.8, plain), "1.4B", "H100", 7e14).items():
         report.record("step", name, check())
     stored = json.loads(report.json_path.read_text())
     sites = "value-full", "value-exclude-self", "residual-attn", "residual-mlp"
     assert stored["overhead"] == pytest.approx(dict.fromkeys(sites, overhead))
+    assert stored["flops_per_second"] == pytest.approx(1e15 / (0.8 if path == "fused" else plain))
     assert stored["device"] == "H100, 1.4B model"
     assert f"Train with --dirgeo-qkv-path {path}" in report.table_path.read_text()
 
@@ -101,7 +104,7 @@ def test_each_copy_moves_the_bytes_that_its_kernels_move():
                 operation.variants(site, *problem),
                 operation.bytes_per_token(site, "grouped", torch.bfloat16),
             )
-            for site in operation.TRAFFIC
+            for site in operation.TRAFFIC | operation.JOINT_TRAFFIC
         }
         for site, (variants, moved) in {**cases, "QKV": operation.qkv_variants(*problem)}.items():
             for name in (operation.OURS, operation.COPY):

@@ -31,6 +31,8 @@ SHAPES = {
 """Query heads, key-value heads and the size of a head."""
 TRAFFIC = {"value-full": (5, 6), "value-exclude-self": (10, 10), "residual": (8, 0)}
 """How many times a tensor of the queries' size, and one of the keys' size, is read or written."""
+JOINT_TRAFFIC = {"value-full, joint": (6, 6), "value-exclude-self, joint": (10, 10)}
+"""The same for the joint scope, which has no plain version here."""
 REMOVAL = Projection()
 GPU_TOKENS = 65536
 """So many that each tensor is several times the size of the GPU's cache."""
@@ -84,7 +86,7 @@ def plain_residual(update: Tensor, stream: Tensor) -> Tensor:
 
 def bytes_per_token(site: str, shape: str, dtype: torch.dtype) -> int:
     heads, groups, dim = SHAPES[shape]
-    query_sized, key_sized = TRAFFIC[site]
+    query_sized, key_sized = (TRAFFIC | JOINT_TRAFFIC)[site]
     return (query_sized * heads + key_sized * groups) * dim * dtype.itemsize
 
 
@@ -130,21 +132,23 @@ def variants(site: str, shape: str, tokens: int, dtype: torch.dtype, device: str
         kernel = ReadyAttention(
             random(heads), lse, (random(heads), random(groups), random(groups)), dim**-0.5
         )
-        incoming, plain, exclude_self = random(heads), plain_value, site == "value-exclude-self"
+        incoming, plain, exclude_self = random(heads), plain_value, site.startswith("value-exclude-self")
+        projection = Projection(joint=site in JOINT_TRAFFIC)
 
         def forward(edit: Callable[..., Tensor] | None) -> Tensor:
             if not edit:
-                return edited_attention(q, k, v, kernel, REMOVAL, exclude_self)
+                return edited_attention(q, k, v, kernel, projection, exclude_self)
             output, lse = Attend.apply(kernel, q, k, v)
             return edit(output, v, (q, k, lse, kernel.scale) if exclude_self else None)
 
     def both_ways(edit: Callable[..., Tensor] | None) -> Call:
         return lambda: torch.autograd.grad(forward(edit), inputs, incoming)
 
+    calls = {COPY: _copy(tokens * bytes_per_token(site, shape, dtype), device), OURS: both_ways(None)}
+    if site in JOINT_TRAFFIC:
+        return calls
     torch.compiler.reset()
-    return {
-        COPY: _copy(tokens * bytes_per_token(site, shape, dtype), device),
-        OURS: both_ways(None),
+    return calls | {
         COMPILED: both_ways(torch.compile(plain, fullgraph=True, dynamic=False)),
         EAGER: both_ways(plain),
     }

@@ -5,10 +5,11 @@ turns in Megatron's own `train_step`.
 """
 
 import contextlib
+import copy
 import itertools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -22,9 +23,16 @@ COMMON = """
 --dirgeo-site none --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear
 --attention-dropout 0 --hidden-dropout 0 --lr 1e-5 --lr-decay-style constant --train-iters 1000
 --eval-iters 0 --eval-interval 1000 --mock-data --tokenizer-type NullTokenizer --num-workers 0
---dirgeo-qkv-path plain --attention-backend fused --max-position-embeddings 2048
+--dirgeo-qkv-path plain --attention-backend fused --max-position-embeddings 8192
 """
 _LARGE = "--seq-length 2048 --vocab-size 50304 --global-batch-size 16 --bf16"
+_GROUPS_OF_4 = "--num-attention-heads 32 --group-query-attention --num-query-groups 8"
+# A quarter of Llama 3 8B's layers and of its vocabulary, so that the output layer keeps its share of a step.
+_8B = (
+    f"--num-layers 8 --hidden-size 4096 --ffn-hidden-size 14336 {_GROUPS_OF_4} --seq-length 8192 "
+    "--vocab-size 32000 --micro-batch-size 1 --global-batch-size 4 --bf16"
+)
+_1_4B = f"--num-layers 24 --hidden-size 2048 --num-attention-heads 16 {_LARGE}"
 SHAPES = {
     "tiny": "--num-layers 2 --hidden-size 128 --num-attention-heads 2 --seq-length 64 --vocab-size 128 "
     "--micro-batch-size 2 --global-batch-size 4 --bf16",
@@ -33,8 +41,11 @@ SHAPES = {
     "--micro-batch-size 4 --global-batch-size 4",
     # The recipe's micro-batch where it fits in 80 GB beside an unsharded optimizer. With a small one, the GPU
     # waits for the host, and the time says little about the kernels.
-    "1.4B": f"--num-layers 24 --hidden-size 2048 --num-attention-heads 16 --micro-batch-size 4 {_LARGE}",
+    "1.4B": f"{_1_4B} --micro-batch-size 4",
     "2.7B": f"--num-layers 32 --hidden-size 2560 --num-attention-heads 20 --micro-batch-size 2 {_LARGE}",
+    "1.4B-one-sequence": f"{_1_4B} --micro-batch-size 1",
+    "8B-layers": _8B,
+    "8B-layers-qk-norm": f"{_8B} --qk-layernorm",
 }
 EDITS = {
     "none": Edit("none"),
@@ -56,6 +67,8 @@ class Variant(NamedTuple):
 
 
 STOCK = Variant("none", None)
+MEGATRONS_FUSED_QKV = Variant("none", "megatron-fused")
+EVERY_EDIT = (STOCK, *(Variant(name, path) for path in ("plain", "fused") for name in EDITS))
 
 
 def flags_of(shape: str) -> list[str]:
@@ -84,30 +97,41 @@ def with_model[Outcome](flags: list[str], measure: Callable[[Any], Outcome]) -> 
     return outcomes[0]
 
 
-def variants(context: Any) -> dict[Variant, torch.nn.ModuleList]:
-    """Stock Megatron's layers, and then those of each edit on each path that can run here."""
+def variants(context: Any, wanted: Iterable[Variant] = EVERY_EDIT) -> dict[Variant, torch.nn.ModuleList]:
+    """The layers of each wanted variant whose path can run here."""
     from megatron.core.transformer.transformer_block import TransformerBlock
     from megatron.core.utils import unwrap_model
     from megatron.training import get_run_config
     from megatron.training.models.gpt import default_layer_spec
 
     from ...mcore import add_edit
-    from ...mcore.qkv.paths import FUSED, PLAIN, obstacle
+    from ...mcore.qkv.paths import FUSED, MEGATRON_FUSED, obstacle
 
     model, stock = unwrap_model(context.model[0]), default_layer_spec(get_run_config().model, None)
-    specs = {STOCK: stock} | {
-        Variant(name, path): add_edit(stock, edit, fused_qkv=path == FUSED)
-        for path in (PLAIN, FUSED)
-        for name, edit in EDITS.items()
-        if not obstacle(model.config, path)
-    }
     built = {}
-    for variant, spec in specs.items():
-        built[variant] = TransformerBlock(model.config, spec, pg_collection=model.pg_collection).layers
+    for variant in wanted:
+        if variant.path and obstacle(model.config, variant.path):
+            continue
+        config, spec = model.config, stock
+        if variant.path == MEGATRON_FUSED:
+            config = copy.copy(config)
+            config.fused_single_qkv_rope = True
+        if variant not in (STOCK, MEGATRONS_FUSED_QKV):
+            spec = add_edit(stock, EDITS[variant.edit], fused_qkv=variant.path == FUSED)
+        built[variant] = TransformerBlock(config, spec, pg_collection=model.pg_collection).layers
         for path, parameter in model.decoder.layers.named_parameters():
             owner, _, attribute = path.rpartition(".")
             setattr(built[variant].get_submodule(owner), attribute, parameter)
     return built
+
+
+def step_flops() -> float:
+    """By Megatron's count, for the model that `with_model` has launched."""
+    from megatron.training import get_args, get_run_config
+    from megatron.training.training import num_floating_point_operations
+
+    batch, length = get_args().global_batch_size, get_args().seq_length
+    return float(num_floating_point_operations(get_run_config().model, batch, sequence_length=length))
 
 
 def layer_call(context: Any, layers: torch.nn.ModuleList) -> Call:

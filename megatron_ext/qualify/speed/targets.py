@@ -16,7 +16,7 @@ from ...versions import version_of
 from ..correctness.cases import capture
 from ..stages import Checks, Context, Result, Status, Unavailable
 from . import operation, timing
-from .step import EDITS, STOCK, Variant, flags_of, step_call, variants, with_model
+from .step import EDITS, STOCK, Variant, flags_of, step_call, step_flops, variants, with_model
 
 COPY_BANDWIDTH_TARGET = 0.8
 COMPILED_TIME_TARGET = 1.02
@@ -45,6 +45,8 @@ def kernels(context: Context) -> Checks:
             checks[f"{site}, {shape}, against a copy"] = partial(_against_a_copy, context, site, shape)
     for site in operation.TRAFFIC:
         checks[f"{site} against torch.compile"] = partial(_against_torch_compile, context, site)
+    for site in operation.JOINT_TRAFFIC:
+        checks[f"{site}, against a copy"] = partial(_against_a_copy, context, site, "1.4B")
     return checks
 
 
@@ -65,21 +67,22 @@ def launches(context: Context) -> Checks:
 def step(context: Context) -> Checks:
     shape, rounds = ("1.4B", 20) if context.on_gpu else ("tiny", MIN_ROUNDS)
 
-    def measure(launched: Any) -> Timings:
+    def measure(launched: Any) -> tuple[Timings, float]:
         built = variants(launched)
         if not version_of("transformer-engine"):
             # Megatron's own attention then builds a T×T matrix, and any edit would seem to save time.
             del built[STOCK]
         calls = {variant: step_call(launched, layers) for variant, layers in built.items()}
-        return timing.compare(calls, context.device, rounds, context.deadline)
+        return timing.compare(calls, context.device, rounds, context.deadline), step_flops()
 
     device = torch.cuda.get_device_name() if context.on_gpu else "a CPU"
-    return step_checks(context, with_model(flags_of(shape), measure), shape, device)
+    timings, flops = with_model(flags_of(shape), measure)
+    return step_checks(context, timings, shape, device, flops)
 
 
-def step_checks(context: Context, timings: Timings, shape: str, device: str) -> Checks:
+def step_checks(context: Context, timings: Timings, shape: str, device: str, flops: float) -> Checks:
     path = faster_path(timings)
-    checks: Checks = {"the path to use": partial(_advice, timings, path, f"{device}, {shape} model")}
+    checks: Checks = {"the path to use": partial(_advice, timings, path, f"{device}, {shape} model", flops)}
     for quantity, check in ("time", step_time), ("peak memory", step_memory):
         for name in list(EDITS)[1:]:
             checks[f"{shape} step's {quantity}, {name}"] = partial(check, context, timings, name, path)
@@ -94,7 +97,7 @@ def faster_path(timings: Timings) -> str:
     )
 
 
-def _advice(timings: Timings, path: str, device: str) -> Result:
+def _advice(timings: Timings, path: str, device: str, flops: float) -> Result:
     """The report copies `summary` to its top level, where `dirgeo ab --overhead` reads it."""
     unedited = timings[Variant("none", path)]
     if unedited.rounds < MIN_ROUNDS:
@@ -104,6 +107,7 @@ def _advice(timings: Timings, path: str, device: str) -> Result:
         for name, edit in EDITS.items()
         if edit.sites == (name,) and not edit.is_none
     }
+    speed = flops / (unedited.milliseconds.median / 1e3)
     baselines = {v.path: t.ratio.median - 1 for v, t in timings.items() if v.path and v.edit == "none"}
     figures = ", ".join(f"{name} {share:+.1%}" for name, share in baselines.items())
     reason = f"With no edit, against stock Megatron: {figures}" if STOCK in timings else WITHOUT_TE
@@ -111,7 +115,7 @@ def _advice(timings: Timings, path: str, device: str) -> Result:
         Status.MEASURED,
         f"--dirgeo-qkv-path {path}. {reason}",
         {
-            "summary": {"device": device, "path": path, "overhead": overhead},
+            "summary": {"device": device, "path": path, "overhead": overhead, "flops_per_second": speed},
             "timings": {str(variant): asdict(timed) for variant, timed in timings.items()},
         },
     )
@@ -160,6 +164,8 @@ def _against_a_copy(context: Context, site: str, shape: str) -> Result:
     share, bandwidth = 1 / ours.ratio.median, moved / copy.milliseconds.median / 1e6
     detail = f"{share:.0%} of the copy's {bandwidth:,.0f} GB/s, in {ours.milliseconds.median:.2f} ms"
     values = {"bytes": moved, "copy": asdict(copy), "dirgeo": asdict(ours)}
+    if site in operation.JOINT_TRAFFIC:  # known to be slower, which says nothing about this GPU
+        return Result(Status.MEASURED, detail, values)
     target = f"at least {COPY_BANDWIDTH_TARGET:.0%}"
     return _judge(context, share >= COPY_BANDWIDTH_TARGET, target, detail, values, ours.rounds)
 
