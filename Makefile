@@ -102,9 +102,10 @@ bench-memory: $(READY)
 	$(BIN)/python -m benchmarks.export_memory --experts
 
 bundle: $(READY)
-	$(BIN)/python scripts/bundle.py
+	UV=$(UV) $(BIN)/python -m scripts.bundle $(ARGS)
 
-test-bundle: bundle
+# The bundle that is there is tested as it is, unless ARGS asks for a new one.
+test-bundle: $(READY) $(if $(ARGS),bundle,$(if $(BUNDLED),,bundle))
 	UV=$(UV) scripts/test_bundle.sh
 
 constraints: $(READY)

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -47,10 +48,22 @@ def _unpack(folder: str) -> None:
     found = f"Python {sys.version_info[0]}.{sys.version_info[1]} on {platform.system()} {platform.machine()}"
     if found != wanted:
         sys.exit(f"dirgeo: The bundle is for {wanted}, and {sys.executable} is {found}.")
+    if "torch" in manifest and not _is_installed("transformer_engine"):
+        _require_torch(manifest["torch"])
     for module, name in manifest["wheels"].items():
         if not _is_installed(module):
             with zipfile.ZipFile(BUNDLE / name) as wheel:
                 wheel.extractall(folder)
+
+
+def _require_torch(wanted: str) -> None:
+    """With another release, the extension would fail on a missing symbol, or misread torch's tensors."""
+    found = metadata.version("torch").partition("+")[0] if _is_installed("torch") else "none"
+    if found != wanted:
+        sys.exit(
+            f"dirgeo: The bundle's Transformer Engine is compiled for torch {wanted}, and {sys.executable} "
+            f"has {found}. Install that torch, or run `make bundle` without --te."
+        )
 
 
 def _is_installed(module: str) -> bool:

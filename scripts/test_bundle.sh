@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 environment=$(realpath -m "${OFFLINE_ENV:-.venv-offline}")
 [ -x "$environment/bin/python" ] || "$UV" venv --python 3.12 "$environment"
 "$UV" pip install --python "$environment" --exact --compile-bytecode \
-  'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'
+  'torch==2.11.0' 'triton==3.6.*' 'transformers==5.17.*'
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -20,6 +20,10 @@ offline() {
     env -i HOME="$scratch" PATH="$environment/bin" "$@"
 }
 
-offline "$(command -v make)" qualify
+if compgen -G 'bundle/transformer_engine-*.zip' >/dev/null; then
+  offline python3 bundle/run.py -m scripts.check_bundled_te
+  offline python3 bundle/run.py -m pytest -m slow --quiet tests/stand_ins/test_real_extension.py
+fi
+offline "$(command -v make)" qualify ARGS='--ranks 2 --minutes 60'
 # The GPU cases are collected and skip. The rest of the folder runs.
 offline python3 bundle/run.py -m pytest -m '' --quiet -r fE tests/gpu

@@ -29,7 +29,7 @@ ARCHITECTURES = {
     "packed": f"--bf16 --dataloader-inter-document-masking --micro-batch-size 1 {EXCLUDE_SELF}",
     "fp16": f"--fp16 --loss-scale 1024 {DISTRIBUTED} {FULL}",
 }
-NEEDS_DEEPSPEED = pytest.mark.skipif(not find_spec("deepspeed"), reason="the bundle does not hold DeepSpeed")
+NEEDS_DEEPSPEED = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
 WAYS_TO_RUN = [
     "--cuda-graph-impl local",
     "--cuda-graph-impl full_iteration --no-check-for-nan-in-loss-and-grad",

@@ -1,22 +1,24 @@
 """The bundle's two scripts, on made-up wheels. `make test-bundle` proves the real bundle."""
 
 import os
+import struct
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 from megatron_ext import DirgeoError
-from scripts import bundle
+from scripts import bundle, small_te
 
 PACKAGES = {"absent-here": "absent.here", "psutil": "psutil"}
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    def download(draft):
+    def download(draft, packages):
         draft.mkdir()
         for name, module in PACKAGES.items():
             with zipfile.ZipFile(draft / f"{name.replace('-', '_')}-1-py3-none-any.whl", "w") as wheel:
@@ -69,8 +71,42 @@ def test_a_folder_of_other_files_is_never_replaced(folder):
 
 
 def test_every_bundled_package_is_pinned():
-    pinned = {line.partition("==")[0] for line in (bundle.ROOT / "constraints.txt").read_text().split()}
-    assert bundle.PACKAGES.keys() <= pinned
+    assert (bundle.PACKAGES | bundle.WITH_TE).keys() <= bundle.pins().keys()
+
+
+def test_transformer_engine_is_unpacked_only_for_its_own_torch(folder, tmp_path, monkeypatch):
+    with zipfile.ZipFile(built := tmp_path / "transformer_engine-1.zip", "w") as archive:
+        archive.writestr("transformer_engine/__init__.py", "print('found')")
+    monkeypatch.setattr(small_te, "TORCH", "1.0.0")
+    bundle.build(folder, built)
+    assert "is compiled for torch 1.0.0" in run(folder, "pass").stderr
+    monkeypatch.setattr(small_te, "TORCH", metadata.version("torch").partition("+")[0])
+    bundle.build(folder, built)
+    assert run(folder, "import transformer_engine").stdout == "found\n"
+
+
+def test_only_the_code_for_one_gpu_is_kept_and_nothing_moves(tmp_path, monkeypatch):
+    def entry(architecture, code):
+        return struct.pack("<HHIQ12xI32x", 2, 257, 64, len(code), architecture) + code
+
+    def container(*entries, room=0):
+        body = b"".join(entries)
+        return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(body)) + body.ljust(room, b"\0")
+
+    a80, a90, b90, b100 = (
+        entry(80, b"a" * 8),
+        entry(90, b"A" * 16),
+        entry(90, b"B" * 8),
+        entry(100, b"b" * 24),
+    )
+    library, code = tmp_path / "library.so", container(a80, a90) + container(b90, b100, b90)
+    monkeypatch.setattr(small_te, "_section", lambda *unused: (4, 4 + len(code)))
+    library.write_bytes(b"head" + code + b"tail")
+    with pytest.raises(DirgeoError, match="no code for sm_75, only for sm_80, sm_90"):
+        small_te.keep_architecture(library, 75)
+    small_te.keep_architecture(library, 90)
+    kept = container(a90, room=len(a80 + a90)) + container(b90, b90, room=len(b90 + b100 + b90))
+    assert library.read_bytes() == b"head" + kept + b"tail"
 
 
 def test_every_gpu_test_is_where_make_looks_for_it():
