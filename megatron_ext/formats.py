@@ -60,4 +60,5 @@ RUN_RECORD = Format("dirgeo-run-record")
 EVALUATION = Format("dirgeo-evaluation")
 QUALIFICATION = Format("dirgeo-qualify")
 SWEEP_PROGRESS = Format("dirgeo-sweep-progress")
+WRITTEN_FILES = Format("dirgeo-written-files")
 REPORTS = {kind: Format(f"dirgeo-{kind}") for kind in ("comparison", "sweep", "profile", "compression")}

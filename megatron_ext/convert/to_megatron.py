@@ -66,7 +66,7 @@ def import_model(
 ) -> Import:
     """Import a Hugging Face model to the folder `out`, as `dirgeo import` does. `track` can show progress."""
     out = Path(out)
-    earlier = FolderKind.holding_only("an earlier import", RELEASE, FLAGS_FILE, TEXT_TRACKER)
+    earlier = FolderKind.marked_by("an earlier import", RELEASE, is_replaced=True)
     check_output_folder(out, overwrite, earlier, [source])
     whole, edit = read_config(source)
     _check_trainable(source, whole, edit)

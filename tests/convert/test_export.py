@@ -14,6 +14,7 @@ from megatron_ext.errors import DirgeoError
 from megatron_ext.hf import load_model
 from tests.convert.conversions import LAST, assert_same_weights, change_arguments, export, weights_in
 from tests.support.pickles import MakesFolder
+from tests.support.snapshots import snapshot
 
 
 def refusal(capsys, *arguments):
@@ -54,16 +55,16 @@ def test_nothing_is_replaced_unasked(checkpoint, tmp_path, capsys):
     (out / "mine").touch()
     assert "never replaced" in refusal(capsys, checkpoint, out, "--overwrite")
     (out / "config.json").touch()
-    (out / "checkpoints").mkdir()
-    assert "never replaced" in refusal(capsys, checkpoint, out, "--overwrite")
-    (out / "checkpoints").rmdir()
-    assert "--overwrite" in refusal(capsys, checkpoint, out)
+    assert "mine was not written by dirgeo" in refusal(capsys, checkpoint, out, "--overwrite")
     for holder in (checkpoint, tmp_path):
         assert "would delete the input" in refusal(capsys, checkpoint, holder, "--overwrite")
     assert "never replaced" in refusal(capsys, checkpoint, checkpoint / LAST, "--overwrite")
     assert (out / "mine").exists()
-    export(checkpoint, out, overwrite=True, verify=False)
-    assert not (out / "mine").exists()
+    export(checkpoint, ours := tmp_path / "ours", verify=False)
+    assert "pass --overwrite" in refusal(capsys, checkpoint, ours)
+    export(checkpoint, ours, overwrite=True, verify=False)
+    (ours / "LICENSE").touch()
+    assert "LICENSE was not written by dirgeo" in refusal(capsys, checkpoint, ours, "--overwrite")
 
 
 def test_a_path_that_is_no_checkpoint(checkpoint, tmp_path, capsys):
@@ -80,15 +81,15 @@ def test_a_path_that_is_no_checkpoint(checkpoint, tmp_path, capsys):
 
 @pytest.mark.parametrize("fault", ["truncated", "flipped bit"])
 def test_a_damaged_shard_is_named_and_the_old_output_stays(checkpoint, tmp_path, capsys, fault):
-    (out := tmp_path / "out").mkdir()
-    (out / "config.json").touch()
+    export(checkpoint, out := tmp_path / "out", verify=False)
+    before = snapshot(out)
     stored = read_index(checkpoint / LAST).storage_data
     place = next(place for key, place in stored.items() if key.fqn == "embedding.word_embeddings.weight")
     data = bytearray((shard := checkpoint / LAST / place.relative_path).read_bytes())
     data[place.offset + place.length // 2] ^= 1
     shard.write_bytes(data[:-100] if fault == "truncated" else data)
     assert f"{shard} is truncated" in refusal(capsys, checkpoint, out, "--overwrite")
-    assert sorted(tmp_path.iterdir()) == [out, checkpoint] and list(out.iterdir()) == [out / "config.json"]
+    assert sorted(tmp_path.iterdir()) == [out, checkpoint] and snapshot(out) == before
 
 
 def test_neither_export_nor_verification_runs_a_pickle(checkpoint, tmp_path):

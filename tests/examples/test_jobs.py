@@ -90,6 +90,21 @@ def test_a_finished_run_trains_again_only_with_other_flags(job, output):
     assert lines(output / "commands") == FINISHED * 2
 
 
+def test_finishing_again_deletes_no_scores(output):
+    def finish_again(**variables):
+        return finish(start(JOBS / "finish.sh", **with_stand_ins(OUTPUT_DIR=output, **variables))).returncode
+
+    output.mkdir(exist_ok=True)
+    scores, ours = output / "zero-shot.json", '{"format": "dirgeo-evaluation", "version": 1}'
+    scores.write_text(ours)
+    assert finish_again(FAILING="export") == 1 and scores.read_text() == ours
+    (output / "zero-shot.earlier-1.json").write_text("older")
+    assert finish_again(FAILING="eval") == 1 and not scores.exists()
+    assert [path.read_text() for path in sorted(output.glob("zero-shot.earlier-*"))] == ["older", ours]
+    scores.write_text("mine")
+    assert finish_again() == 0 and scores.read_text() == "mine"
+
+
 def test_an_interrupt_during_start_up_still_saves_and_exports_nothing(job, output):
     running = job("wait", "finish")
     wait_for((output / "importing-0").exists)
