@@ -1,6 +1,8 @@
 """A Slurm of one node, with its own munge and configuration.
 
 Slurm and srun listen on every interface, so all of it runs in a network namespace that has only loopback.
+Its daemons find a job's processes by walking /proc, and kill them as root. In a PID namespace they can see no
+other process, and all end with it.
 """
 
 import os
@@ -35,12 +37,14 @@ NodeName=localhost NodeAddr=127.0.0.1 CPUs=2 RealMemory=1000
 PartitionName=low Nodes=localhost Default=YES PriorityTier=1 GraceTime=300
 PartitionName=high Nodes=localhost PriorityTier=2
 """
+NAMESPACES = "unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"
 
 
 class Cluster:
     def __init__(self, folder, holder):
         self.folder = folder
-        self.inside = ["nsenter", f"--target={holder.pid}", "--net", "--uts"]
+        pids = f"--pid=/proc/{holder.pid}/ns/pid_for_children"
+        self.inside = ["nsenter", f"--target={holder.pid}", "--net", "--uts", "--mount", pids, f"--wd={ROOT}"]
         self.variables = {"SLURM_CONF": folder / "slurm.conf"}
 
     def __call__(self, *command, **variables):
@@ -60,8 +64,8 @@ class Cluster:
 @contextmanager
 def one_node_slurm():
     require("munged", "slurmctld", "slurmd", "sbatch", "unshare", "nsenter", "ip")
-    if run("unshare", "--net", "--uts", "true").returncode:
-        pytest.skip("needs root, for a network namespace")
+    if run(*NAMESPACES, "true").returncode:
+        pytest.skip("needs root, for the namespaces")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp")))
         log = stack.enter_context((folder / "daemons.log").open("w"))
@@ -69,14 +73,13 @@ def one_node_slurm():
         def serve(*command, **variables):
             daemon = subprocess.Popen(command, env=environment(**variables), stdout=log, stderr=log)
             stack.callback(daemon.wait)
-            stack.callback(daemon.terminate)
+            stack.callback(daemon.kill)  # the holder's end takes everything in the namespace with it
             return daemon
 
         # With no second address, glibc takes the machine to have no IPv4 and resolves nothing.
         setup = "ip link set lo up && ip address add 127.0.0.2/8 dev lo && hostname localhost"
-        holder = serve(
-            "unshare", "--net", "--uts", "sh", "-c", f"{setup} && touch {folder}/up && exec sleep 1d"
-        )
+        # bash stays, because the first process must reap the others' orphans.
+        holder = serve(*NAMESPACES, "bash", "-c", f"{setup} && touch {folder}/up && sleep 1d; exit")
         wait_for((folder / "up").exists, seconds=60)
         cluster = Cluster(folder, holder)
 
@@ -85,7 +88,8 @@ def one_node_slurm():
         (folder / "key").write_bytes(os.urandom(64))
         folder.chmod(0o755)  # munged wants its socket within everyone's reach
         files = {"socket": "munge", "key-file": "key", "pid-file": "munge.pid", "seed-file": "seed"}
-        serve("munged", "--foreground", *(f"--{option}={folder / name}" for option, name in files.items()))
+        options = (f"--{option}={folder / name}" for option, name in files.items())
+        serve(*cluster.inside, "munged", "--foreground", *options)
         wait_for((folder / "munge").exists, seconds=60)
         for daemon in ("slurmctld", "slurmd"):
             serve(*cluster.inside, daemon, "-D", **cluster.variables)
