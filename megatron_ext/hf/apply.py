@@ -1,5 +1,6 @@
 """Edit a model that is already in memory."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import NoReturn
 
@@ -10,8 +11,9 @@ from transformers import PreTrainedModel
 from ..errors import DirgeoError
 from ..geometry.edit import Edit
 from .carried.hooks import install_at
-from .carried.interface import set_until
-from .layers import points_of
+from .carried.interface import route_attention, set_until
+from .carried.layer_edit import LayerEdit
+from .layers import find_decoder, points_of
 
 
 def apply_edit(model: nn.Module, edit: Edit) -> "AppliedEdit":
@@ -27,6 +29,17 @@ def apply_edit(model: nn.Module, edit: Edit) -> "AppliedEdit":
 def install(model: nn.Module, edit: Edit) -> ExitStack:
     """Edit `model` until the result is closed. Unlike `apply_edit`, this lets it be saved unedited."""
     return ExitStack() if edit.is_none else install_at(model, points_of(model), edit)
+
+
+def install_by_layer(model: nn.Module, edits: Mapping[int, Edit]) -> ExitStack:
+    """Give each layer its own edit at a value site, until the result is closed. It is for analysis."""
+    decoder, points = find_decoder(model)
+    layers = decoder.get_submodule(points.layers)
+    with ExitStack() as undo:
+        route_attention(decoder.config, undo)
+        for index, edit in edits.items():
+            LayerEdit(edit, index, decoder.config.num_attention_heads).attach(layers[index], points, undo)
+        return undo.pop_all()
 
 
 class AppliedEdit:

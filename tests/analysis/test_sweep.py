@@ -1,5 +1,6 @@
 import json
 import math
+from itertools import product
 
 import pytest
 import torch
@@ -7,17 +8,25 @@ import torch
 from megatron_ext import Edit
 from megatron_ext.analysis.passes import TextPasses
 from megatron_ext.analysis.sweep.grid import Grid
-from megatron_ext.hf import attach_edit
-from tests.analysis.workshop import DOCUMENTS, passes
-from tests.support.hf_models import densely_edited, save_tiny_model
+from megatron_ext.analysis.sweep.heads import map_heads
+from megatron_ext.analysis.sweep.measure import Journal
+from megatron_ext.hf import apply_edit, attach_edit
+from megatron_ext.hf.layers import layers_of
+from tests.analysis.workshop import DOCUMENTS, passes, prose
+from tests.hf.any_decoder import tiny_decoder
+from tests.support.hf_models import densely_edited
 
 SMALL = "sweep model --parallel-scales -1 0 --perp-scales 0.5"
 ONE_SITE = f"{SMALL} --site value-full"
 
 
-@torch.no_grad()
 def dense_loss(model, edit):
-    edited, text = densely_edited(model, edit), passes(model).text
+    return loss_of(densely_edited(model, edit))
+
+
+@torch.no_grad()
+def loss_of(edited):
+    text = passes(edited).text
     logits = torch.cat([edited(inputs[None]).logits[0] for inputs, _ in text.windows])
     return torch.nn.functional.cross_entropy(
         logits, torch.cat([targets for _, targets in text.windows])
@@ -44,6 +53,49 @@ def test_scope_layers_and_heads_reach_the_edit(workshop, undrawn):
     point = workshop.result(f"{ONE_SITE} --scope head --layers -2:-1 --heads 1,4")["points"][1]
     expected = dense_loss(workshop.model, Edit("value-full", -1, scope="head", layers="1", heads="1,4"))
     assert point["loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_map_by_head_matches_single_dense_edits(workshop):
+    result, model = workshop.result("sweep model --by-head"), workshop.model
+    assert [(x["layer"], x["head"]) for x in result["heads"]] == [*product(range(3), range(6))]
+    unedited = dense_loss(model, Edit("none"))
+    for x in result["heads"]:
+        expected = dense_loss(model, Edit("value-full", layers=x["layer"], heads=x["head"])) - unedited
+        assert x["loss_change"] == pytest.approx(expected, abs=1e-5) and abs(expected) > 1e-5
+    ranked = sorted(result["heads"], key=lambda x: -x["loss_change"])
+    assert [x["left_out"] for x in result["together"]] == [0, 1, 2, 4, 7, 9, 14, 18]
+    for point in result["together"]:
+        edited = densely_edited(model, Edit("none"))
+        for index, layer in enumerate(edited.model.layers):
+            heads = [x["head"] for x in ranked[point["left_out"] :] if x["layer"] == index]
+            layer.self_attn.reference_edit = Edit("value-full", heads=heads) if heads else None
+        assert point["loss"] == pytest.approx(loss_of(edited), abs=1e-5)
+    assert (workshop.folder / "out/sweep-heads.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_worst_heads_can_be_left_out_on_other_text(workshop, undrawn):
+    (workshop.folder / "other.txt").write_text(prose(40, seed=9))
+    flags = "--site value-exclude-self --parallel-scales 0.5 --layers 1: --heads 2,4"
+    together = workshop.result(f"sweep model --by-head --held-out other.txt {flags}")["together"]
+    workshop.flags[1] = "other.txt"
+    unedited, edited = workshop.result(f"sweep model --perp-scales 1 --scope head --overwrite {flags}")[
+        "points"
+    ]
+    assert [together[0]["loss"], together[-1]["loss"]] == pytest.approx(
+        [edited["loss"], unedited["loss"]], abs=1e-6
+    )
+
+
+@pytest.mark.parametrize(("family", "passes_run"), [("llama", 4), ("gemma4_text", 8)])
+def test_lower_layers_are_skipped_unless_they_share_their_keys(tmp_path, family, passes_run):
+    (model := tiny_decoder(family)).resize_token_embeddings(257, mean_resizing=False)
+    text, calls = passes(model, batch_size=8), []
+    layers_of(model)[0].mlp.register_forward_hook(lambda *_: calls.append(1))
+    edit = Edit("value-full", layers="3")
+    found = map_heads(model, text, edit, Journal(tmp_path / "progress.json", model, text.text))
+    assert len(calls) == passes_run
+    with apply_edit(model, Edit("value-full", layers="3", heads="1")):
+        assert found.alone[3, 1].loss == pytest.approx(text.perplexity(model).loss, abs=1e-6)
 
 
 def test_the_default_grid_varies_one_scale_at_a_time():
@@ -76,11 +128,15 @@ def test_an_interrupted_sweep_goes_on_where_it_stopped(workshop, interrupted):
     assert len(interrupted) == 9
 
 
-def test_points_of_another_setup_are_never_mixed_in(workshop, interrupted):
+def test_points_of_another_setup_are_never_mixed_in(workshop, interrupted, monkeypatch):
     journal = (workshop.folder / "out.progress.json").read_bytes()
     for change in ["--max-tokens", "50"], ["--context", "12"], ["--dtype", "bfloat16"]:
         assert "another model, text" in workshop.refusal(ONE_SITE, *change)
-    save_tiny_model(workshop.folder / "model", seed=1)
+    monkeypatch.setattr(
+        "megatron_ext.analysis.sweep.measure._fingerprint", lambda *_: json.loads(journal)["fingerprint"]
+    )
+    workshop.model.lm_head.weight.data[1, 1] += 1e-3  # which the fingerprint's samples miss
+    workshop.model.save_pretrained(workshop.folder / "model")
     assert "another model, text" in workshop.refusal(ONE_SITE)
     assert (workshop.folder / "out.progress.json").read_bytes() == journal
     workshop.run(ONE_SITE, "--overwrite")
@@ -111,6 +167,11 @@ def test_a_text_file_reads_the_same_however_it_was_saved(workshop, undrawn):
         ("--layers 7", "selects none of the model's 3 layers"),
         ("--heads 0", "With --heads, name value sites"),
         ("--site value-full --parallel-scales 1 --perp-scales 1", "nothing to sweep"),
+        ("--by-head --site residual-mlp", "one site inside attention"),
+        ("--by-head --parallel-scales 0 2", "one number each"),
+        ("--by-head --scope joint", "Drop --scope joint"),
+        ("--held-out text.jsonl", "Add --by-head"),
+        ("--by-head --held-out missing.txt", "missing.txt does not exist"),
         ("--parallel-scales nan", "finite number"),
         ("--input missing.txt", "missing.txt does not exist"),
         ("--dataset-config en", "needs --dataset"),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ...errors import DirgeoError
-from ...geometry.edit import DROP_DIAGONAL, NONE, SITES, VALUE_SITES, Edit
+from ...geometry.edit import DROP_DIAGONAL, NONE, SITES, VALUE_FULL, VALUE_SITES, Edit
 from ...geometry.selection import ALL
 
 SWEPT_SITES = tuple(site for site in SITES if site not in (NONE, DROP_DIAGONAL))
@@ -34,3 +34,27 @@ class Grid:
         if not edits:
             raise DirgeoError("Scales of 1 change nothing, so there is nothing to sweep. Add another scale.")
         return list(dict.fromkeys([Edit(NONE), *edits]))
+
+
+def edit_by_head(
+    sites: tuple[str, ...] = (VALUE_FULL,),
+    parallel_scales: tuple[float, ...] = (0.0,),
+    perp_scales: tuple[float, ...] = (1.0,),
+    scope: str = "head",
+    layers: str = ALL,
+    heads: str = ALL,
+) -> Edit:
+    """Return the one edit whose heads are mapped. The arguments are those of `Grid`, with other defaults."""
+    if len(sites) > 1 or sites[0] not in VALUE_SITES:
+        raise DirgeoError(
+            f"--by-head maps one site inside attention. Give --site one of {', '.join(VALUE_SITES)}."
+        )
+    if len(parallel_scales) > 1 or len(perp_scales) > 1:
+        raise DirgeoError(
+            "--by-head maps one edit. Give --parallel-scales and --perp-scales one number each."
+        )
+    if scope != "head":
+        raise DirgeoError(f"--by-head edits each head alone. Drop --scope {scope}.")
+    if parallel_scales == perp_scales == (1,) and sites[0] != DROP_DIAGONAL:
+        raise DirgeoError("Scales of 1 change nothing, so there is nothing to map. Give another scale.")
+    return Edit(sites, parallel_scales[0], perp_scales[0], scope, layers, heads)

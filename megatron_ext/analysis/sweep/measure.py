@@ -3,10 +3,12 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from transformers import PreTrainedModel
+from xxhash import xxh3_128
 
 from ...errors import DirgeoError
 from ...files import staged
@@ -24,7 +26,7 @@ class Journal:
     """The losses measured so far, for one model on one text. `restart` discards those of any other."""
 
     def __init__(self, path: Path, model: PreTrainedModel, text: Text, restart: bool = False) -> None:
-        self.path = path
+        self.path, self._model = path, model
         self._fingerprint = _fingerprint(model, text)
         self.losses = self._read() if path.exists() else {}
         if path.exists() and not self.losses and not restart:
@@ -37,14 +39,22 @@ class Journal:
         self.losses[edit] = loss
         points = [{"edit": edit.to_dict(), "loss": loss} for edit, loss in self.losses.items()]
         with staged(self.path, overwrite=True) as draft:
-            draft.write_text(
-                json.dumps(SWEEP_PROGRESS.stamp({"fingerprint": self._fingerprint, "points": points}))
-            )
+            made_from = {"fingerprint": self._fingerprint, "weights": self._weights}
+            draft.write_text(json.dumps(SWEEP_PROGRESS.stamp({**made_from, "points": points})))
+
+    @cached_property
+    def _weights(self) -> str:
+        """Digest every weight and buffer. The fingerprint has only samples, which a small change can miss."""
+        digest = xxh3_128()
+        for tensor in self._model.state_dict().values():
+            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
+        return digest.hexdigest()
 
     def _read(self) -> dict[Edit, float | None]:
         try:
             stored = SWEEP_PROGRESS.upgrade(json.loads(self.path.read_bytes()), self.path)
-            if stored["fingerprint"] == self._fingerprint:
+            has_same_weights = "weights" not in stored or stored["weights"] == self._weights  # since 0.3
+            if stored["fingerprint"] == self._fingerprint and has_same_weights:
                 return {Edit.from_dict(point["edit"]): point["loss"] for point in stored["points"]}
         except (ValueError, LookupError, TypeError, DirgeoError):
             pass

@@ -16,7 +16,9 @@ def add_analysis_flags(parser: argparse.ArgumentParser, max_tokens: int) -> None
     add_text_flags(group, ReadOptions(text_unit="file", max_document_chars=10**9), required=False)
     add = group.add_argument
     add("--json-keys", metavar="KEY", default=ReadOptions.key, help="the text's key or column (default text)")
-    add("--max-tokens", metavar="N", type=positive, default=max_tokens, help="to read (default %(default)s)")
+    add(
+        "--max-tokens", metavar="N", type=positive, default=max_tokens, help=f"to read (default {max_tokens})"
+    )
     add("--context", metavar="N", type=positive, help="tokens per window (default 2048 or the model's limit)")
 
     add = parser.add_argument

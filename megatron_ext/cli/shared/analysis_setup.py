@@ -12,12 +12,13 @@ from transformers.utils import logging
 
 from ...analysis.passes import TextPasses
 from ...analysis.report.findings import PAGE, REPORT, Findings, Setup
-from ...analysis.text import Corpus, Reader, wikitext
+from ...analysis.text import Corpus, Reader, Text, wikitext
 from ...data.documents import Documents
 from ...errors import DirgeoError
 from ...files import check_output_folder
 from ...hf import load_model, load_tokenizer, read_config
 from ...hf.carried.layers import check_decoder
+from ...redaction import redacted
 from ...versions import version_of
 from . import console
 from .model_flags import device_and_dtype
@@ -43,6 +44,11 @@ class AnalysisRun:
         extent = "all" if self.text.whole else "--max-tokens keeps the first"
         console.note(f"{self.text.name}: {extent} {self.text.tokens:,} tokens.")
 
+    def other_text(self, files: list[str]) -> Text:
+        """Read more files with the same options and the same limit as the command's text."""
+        corpus = Corpus.of(Documents(files, read_options(self.args, self.args.json_keys, None)))
+        return self.reader.text(corpus, self.args.max_tokens)
+
     def load(self) -> PreTrainedModel:
         return load_model(self.args.model, self._dtype, self.device)
 
@@ -65,7 +71,7 @@ class AnalysisRun:
     def finish(self, model: PreTrainedModel, findings: Findings) -> None:
         args, text = self.args, self.text
         setup = Setup(
-            model=args.model,
+            model=redacted(args.model),
             edit=str(self.edit),
             device=self.device,
             dtype=str(model.dtype).removeprefix("torch."),
@@ -75,9 +81,13 @@ class AnalysisRun:
             whole_text=text.whole,
             context=text.context,
             versions={name: str(version_of(name)) for name in ("dirgeo", "torch", "transformers")},
-            arguments={
-                name: str(x) if isinstance(x, Path) else x for name, x in vars(args).items() if name != "run"
-            },
+            arguments=redacted(
+                {
+                    name: str(x) if isinstance(x, Path) else x
+                    for name, x in vars(args).items()
+                    if name != "run"
+                }
+            ),
         )
         findings = findings.measured_with(setup)
         console.print_findings(findings, args.json)  # first, so that a full disk does not cost the result
