@@ -15,7 +15,7 @@ import pytest
 from megatron_ext import DirgeoError
 from megatron_ext.cli.main import main
 from megatron_ext.qualify.layouts import table
-from megatron_ext.qualify.layouts.meeting import Meeting, Seat, meet
+from megatron_ext.qualify.layouts.meeting import Meeting, RankSeat, meet
 from megatron_ext.qualify.stages import LAYOUT_KINDS, MEETING, Context, Job
 from megatron_ext.training.cluster.scheduler import meeting_point
 from tests.examples.slurm_cluster import one_node_slurm
@@ -126,9 +126,9 @@ def test_a_folder_that_a_rank_cannot_see_is_named(tmp_path):
 def test_ranks_that_share_a_gpu_pass_for_different_hosts_and_say_so():
     with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="2", NCCL_SOCKET_IFNAME="eth7"):
         shared = Meeting(
-            None, "127.0.0.1", [Seat(rank, "a", 0, "GPU-0") for rank in range(2)], range(2), None
+            None, "127.0.0.1", [RankSeat(rank, "a", 0, "GPU-0") for rank in range(2)], range(2), None
         )
-        apart = replace(shared, seats=[Seat(0, "a", 0, "GPU-0"), Seat(1, "b", 3, "GPU-1")])
+        apart = replace(shared, seats=[RankSeat(0, "a", 0, "GPU-0"), RankSeat(1, "b", 3, "GPU-1")])
         first, second, own = (
             shared.environment(0, 2, 1),
             shared.environment(1, 2, 1),

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...errors import DirgeoError
 from .meeting import POLL_SECONDS, Mailbox, Meeting, name_ranks
-from .rank import Ending, Rank
+from .rank import Rank, RankEnding
 
 GRACE_SECONDS = 1
 """What a rank gets to write its stack, or to end by itself, before it is killed."""
@@ -19,12 +19,12 @@ LOGS_SHOWN = 3
 
 
 @dataclass(eq=False)
-class Launch:
+class PlannedLaunch:
     name: str
     """Unique, and fit for a folder."""
     ranks: int
     flags: list[str]
-    after: "Launch | None" = None
+    after: "PlannedLaunch | None" = None
     """It wrote the checkpoint that this one loads."""
     has_ended: bool = False
     fault: str | None = None
@@ -34,14 +34,19 @@ class Launcher:
     """Starts launches in their order, `lanes` at a time. With one lane, a job's tasks keep in step."""
 
     def __init__(
-        self, meeting: Meeting, launches: Sequence[Launch], scratch: Path, lanes: int, hang_seconds: float
+        self,
+        meeting: Meeting,
+        launches: Sequence[PlannedLaunch],
+        scratch: Path,
+        lanes: int,
+        hang_seconds: float,
     ) -> None:
         self.meeting, self.scratch, self.lanes, self.hang_seconds = meeting, scratch, lanes, hang_seconds
         self.starter = _starter(on_gpu=meeting.gpus > 0)
         self.waiting, self.running = list(launches), list[_Running]()
         self.lost: str | None = None
 
-    def finish(self, wanted: Launch) -> None:
+    def finish(self, wanted: PlannedLaunch) -> None:
         """Work until `wanted` has ended."""
         while not wanted.has_ended:
             if self.lost:
@@ -76,7 +81,7 @@ def _starter(on_gpu: bool) -> ForkContext | ForkServerContext:
 class _Running:
     """This process's ranks of one launch. The launch ends once every rank of it has reported."""
 
-    def __init__(self, launch: Launch, launcher: Launcher) -> None:
+    def __init__(self, launch: PlannedLaunch, launcher: Launcher) -> None:
         meeting = launcher.meeting
         self.launch, self.leads, self.hang_seconds = launch, meeting.leads, launcher.hang_seconds
         self.reports = Mailbox(meeting.store, launch.name, launch.ranks)
@@ -134,7 +139,7 @@ class _Running:
 
     def _fault(self) -> str | None:
         """The first crash is the cause of the others. Its log goes into the stage's."""
-        endings = {rank: Ending(*fields) for rank, fields in self.reports.read().items()}
+        endings = {rank: RankEnding(*fields) for rank, fields in self.reports.read().items()}
         troubled = sorted(
             (rank for rank, ending in endings.items() if ending.fault or ending.place),
             key=lambda rank: (not endings[rank].fault, endings[rank].time),

@@ -26,7 +26,7 @@ LAUNCHER_VARIABLES = ("TORCHELASTIC_USE_AGENT_STORE", "LOCAL_WORLD_SIZE", "LOCAL
 """These describe the launcher's own ranks, and would mislead the ranks that we start."""
 
 
-class Seat(NamedTuple):
+class RankSeat(NamedTuple):
     """Where a rank runs."""
 
     rank: int
@@ -60,7 +60,7 @@ class Mailbox:
 class Meeting:
     store: dist.Store
     address: str
-    seats: list[Seat]
+    seats: list[RankSeat]
     own_ranks: range
     folder: Path
     """Every node can read and write it."""
@@ -133,7 +133,7 @@ def meet(context: Context, job: Job) -> Meeting:
             f"The checkpoints go into {folder.parent}, which {name_ranks(strangers)} cannot write. "
             "Pass --output with a folder that all nodes share."
         )
-    seats = [Seat(*seat) for seat, _ in arrived.values()]
+    seats = [RankSeat(*seat) for seat, _ in arrived.values()]
     if 0 < len(without_gpu := [seat.rank for seat in seats if seat.gpu_id is None]) < len(seats):
         raise DirgeoError(f"No GPU is visible to {name_ranks(without_gpu)}. Run `dirgeo doctor` there.")
     return Meeting(store, address, seats, own_ranks, folder)
@@ -176,8 +176,8 @@ def _connect(job: Job) -> tuple[str, dist.Store]:
     return address, dist.PrefixStore(f"dirgeo-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
-def _seat(rank: int, local_rank: int, on_gpu: bool) -> Seat:
+def _seat(rank: int, local_rank: int, on_gpu: bool) -> RankSeat:
     if not on_gpu:
-        return Seat(rank, socket.gethostname(), local_rank, None)
+        return RankSeat(rank, socket.gethostname(), local_rank, None)
     index = local_rank % torch.cuda.device_count()
-    return Seat(rank, socket.gethostname(), index, str(torch.cuda.get_device_properties(index).uuid))
+    return RankSeat(rank, socket.gethostname(), index, str(torch.cuda.get_device_properties(index).uuid))

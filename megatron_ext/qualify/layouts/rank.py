@@ -16,7 +16,7 @@ LOG_CHARACTERS = 6000
 FRAME = re.compile(r'File "(?P<path>.+)", line (?P<line>\d+) in (?P<function>.+)')
 
 
-class Ending(NamedTuple):
+class RankEnding(NamedTuple):
     """How a rank ended. One that was stopped has a `place` and no `fault`."""
 
     phase: str
@@ -39,30 +39,32 @@ class Rank:
     def phase(self) -> str:
         return (self._read("phases").splitlines() or ["while starting"])[-1]
 
-    def ending(self) -> Ending | None:
+    def ending(self) -> RankEnding | None:
         """None while it runs."""
         if (code := self.process.exitcode) is None:
             return None
         if code == 0:
-            return Ending(self.phase, time.time())
+            return RankEnding(self.phase, time.time())
         # A rank that had no chance to say why it ended counts as the first: the others only noticed it.
         how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        return self._own_fault() or Ending(self.phase, 0, how, log=self._log())
+        return self._own_fault() or RankEnding(self.phase, 0, how, log=self._log())
 
     def ask_for_stack(self) -> None:
         if self.process.is_alive() and self.process.pid:
             os.kill(self.process.pid, signal.SIGUSR1)
 
-    def stop(self) -> Ending:
+    def stop(self) -> RankEnding:
         self.process.kill()
         self.process.join(3)  # a process can be stuck inside the GPU's driver
         stack = self._read("stack")
-        return self._own_fault() or Ending(self.phase, time.time(), None, _place(stack), self._log() + stack)
+        return self._own_fault() or RankEnding(
+            self.phase, time.time(), None, _place(stack), self._log() + stack
+        )
 
-    def _own_fault(self) -> Ending | None:
+    def _own_fault(self) -> RankEnding | None:
         if not (fault := self._read("fault")):
             return None
-        return Ending(self.phase, (self.folder / "fault").stat().st_mtime, fault, log=self._log())
+        return RankEnding(self.phase, (self.folder / "fault").stat().st_mtime, fault, log=self._log())
 
     def _log(self) -> str:
         return self._read("log")[-LOG_CHARACTERS:]

@@ -16,9 +16,9 @@ from ..correctness.backends import has_transformer_engine
 from ..correctness.training import write_tokens
 from ..stages import MEETING, Checks, Context, Job, Result, Status, Unavailable
 from . import table
-from .launches import Launch, Launcher
+from .launches import Launcher, PlannedLaunch
 from .meeting import Meeting, meet
-from .table import SAVED_STEP, STEPS, Layout
+from .table import SAVED_STEP, STEPS, ParallelLayout
 
 GRADIENT_NORM = "grad-norm"
 LIMITS = {"fp32": (1e-4, 1e-3), "bf16": (1e-2, 3e-2)}
@@ -41,9 +41,9 @@ def check_layouts(context: Context) -> Checks:
 
 
 class _Runs(NamedTuple):
-    on_one_rank: Launch
-    until_the_save: Launch
-    after_the_resume: Launch
+    on_one_rank: PlannedLaunch
+    until_the_save: PlannedLaunch
+    after_the_resume: PlannedLaunch
 
 
 class _Plan:
@@ -53,7 +53,7 @@ class _Plan:
         # Transformer Engine's fused attention needs 16 bits. Without it, fp32 allows tighter limits.
         self.precision = "bf16" if self.has_transformer_engine else "fp32"
         self.layouts, self.kinds = table.layouts(job.ranks), job.kinds
-        self.launches: dict[str, Launch] = {}
+        self.launches: dict[str, PlannedLaunch] = {}
         if meeting.leads:
             write_tokens(self.folder / "tokens", 2 * STEPS * table.batch_size(job.ranks) * table.LENGTH)
         self.runs = {layout: self._runs(layout) for layout in self.layouts if not any(self._needs(layout))}
@@ -62,7 +62,7 @@ class _Plan:
         lanes = min(max(job.processes // job.ranks, 1), MOST_LANES) if job.rank is None else 1
         self.launcher = Launcher(meeting, [*self.launches.values()], context.scratch, lanes, job.hang_seconds)
 
-    def check(self, layout: Layout) -> Result:
+    def check(self, layout: ParallelLayout) -> Result:
         if needs := " and ".join(self._needs(layout)):
             raise Unavailable(f"needs {needs}")
         runs = self.runs[layout]
@@ -75,7 +75,7 @@ class _Plan:
             return Result(Status.FAILED, fault)
         return self._compare(runs) if self.meeting.leads else Result(Status.MEASURED, "rank 0 judges it")
 
-    def _needs(self, layout: Layout) -> Iterator[str]:
+    def _needs(self, layout: ParallelLayout) -> Iterator[str]:
         if layout.kind not in self.kinds:
             yield f"{layout.kind} in --layouts"
         if self.ranks % layout.ranks_multiple:
@@ -85,7 +85,7 @@ class _Plan:
         if layout.zero_stage and not find_spec("deepspeed"):
             yield "DeepSpeed"
 
-    def _runs(self, layout: Layout) -> _Runs:
+    def _runs(self, layout: ParallelLayout) -> _Runs:
         """All start from one checkpoint, because the random weights of a launch depend on its layout."""
         model, name = table.MODELS[layout.model], _folder_name(layout.name)
         source = f"{layout.model}-weights"
@@ -106,7 +106,9 @@ class _Plan:
         )
         return _Runs(on_one_rank, first, second)
 
-    def _launch(self, name: str, ranks: int, flags: str, after: Launch | None = None, **paths: str) -> Launch:
+    def _launch(
+        self, name: str, ranks: int, flags: str, after: PlannedLaunch | None = None, **paths: str
+    ) -> PlannedLaunch:
         """`paths` are flags that name something in the shared folder."""
         words = f"{table.COMMON} {table.batch_flags(self.ranks, ranks == 1)} {flags}".split()
         words += ["--bf16"] if self.precision == "bf16" else []
@@ -118,7 +120,7 @@ class _Plan:
         }
         for flag, path in paths.items():
             words += [f"--{flag}", str(self.folder / path)]
-        return self.launches.setdefault(name, Launch(name, ranks, words, after))
+        return self.launches.setdefault(name, PlannedLaunch(name, ranks, words, after))
 
     def _compare(self, runs: _Runs) -> Result:
         expected, before, after = (read_curves(self.folder / f"{launch.name}-logs") for launch in runs)

@@ -36,7 +36,7 @@ EVERY_SITE = "--dirgeo-site value-exclude-self residual-attn residual-mlp --dirg
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelLayout:
     kind: str
     """One of `LAYOUT_KINDS`."""
     name: str
@@ -47,7 +47,7 @@ class Layout:
     zero_stage: int | None = None
 
 
-def layouts(ranks: int) -> list[Layout]:
+def layouts(ranks: int) -> list[ParallelLayout]:
     """Each splits the model or the sequence among up to four ranks. The other ranks split the batch."""
     width = 2 if ranks % 4 else 4
     tensor = f"--tensor-model-parallel-size {width} --sequence-parallel"
@@ -60,17 +60,19 @@ def layouts(ranks: int) -> list[Layout]:
     both = f"{context} a2a+p2p --hierarchical-context-parallel-sizes 2 2"
     experts = f"--expert-model-parallel-size {width}"
     return [
-        Layout("tensor", "tensor and sequence parallelism, value-full", tensor, JOINT_VALUE_FULL, 2),
-        Layout("tensor", "tensor and sequence parallelism, the other sites", tensor, EVERY_SITE, 2),
-        Layout("pipeline", "interleaved pipeline", pipeline, VALUE_FULL, 2),
-        Layout("optimizer", "distributed optimizer with overlaps", sharded),
+        ParallelLayout("tensor", "tensor and sequence parallelism, value-full", tensor, JOINT_VALUE_FULL, 2),
+        ParallelLayout("tensor", "tensor and sequence parallelism, the other sites", tensor, EVERY_SITE, 2),
+        ParallelLayout("pipeline", "interleaved pipeline", pipeline, VALUE_FULL, 2),
+        ParallelLayout("optimizer", "distributed optimizer with overlaps", sharded),
         *(
-            Layout("context", f"context parallelism, {exchange}", f"{context} {exchange}", EVERY_SITE, 2)
+            ParallelLayout(
+                "context", f"context parallelism, {exchange}", f"{context} {exchange}", EVERY_SITE, 2
+            )
             for exchange in ("p2p", "a2a", "all_gather")
         ),
-        Layout("context", "context parallelism, a2a+p2p", both, EVERY_SITE, 4),
-        Layout("experts", "expert parallelism", experts, EVERY_SITE, 2, model="experts"),
-        *(Layout("zero", f"ZeRO {stage}", "--deepspeed", zero_stage=stage) for stage in (1, 2, 3)),
+        ParallelLayout("context", "context parallelism, a2a+p2p", both, EVERY_SITE, 4),
+        ParallelLayout("experts", "expert parallelism", experts, EVERY_SITE, 2, model="experts"),
+        *(ParallelLayout("zero", f"ZeRO {stage}", "--deepspeed", zero_stage=stage) for stage in (1, 2, 3)),
     ]
 
 

@@ -16,7 +16,7 @@ SCHEDULER_VARIABLES = (
 )
 
 
-class Task(NamedTuple):
+class StartedTask(NamedTuple):
     """One of the processes that a launcher or a scheduler has started."""
 
     rank: int
@@ -24,11 +24,11 @@ class Task(NamedTuple):
     local_rank: int
 
 
-def own_task() -> Task | None:
+def own_task() -> StartedTask | None:
     """None where this process was started by hand."""
     for names in (TORCHRUN_VARIABLES, *SCHEDULER_VARIABLES):
         if all(name in os.environ for name in names):
-            return Task(*(int(os.environ[name]) for name in names))
+            return StartedTask(*(int(os.environ[name]) for name in names))
     return None
 
 
