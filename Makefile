@@ -2,7 +2,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 UV = $$(command -v uv || echo .uv/bin/uv)
 
-.PHONY: setup demo test test-full test-vllm test-compress test-llama-cpp test-gpu test-bundle lint check-upgrade docs site qualify bundle bench bench-memory constraints
+.PHONY: setup demo test test-slow test-full test-vllm test-compress test-llama-cpp test-gpu test-bundle lint check-upgrade docs site qualify bundle bench bench-memory constraints
 
 setup: $(READY)
 
@@ -20,8 +20,10 @@ PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
 test: $(READY)
 	$(PYTEST)
 
-test-full: $(READY)
-	$(PYTEST) -m 'not gpu and not vllm'
+test-slow: $(READY)
+	$(BIN)/python -m scripts.shards $(ARGS)
+
+test-full: test test-slow
 
 # vLLM pins torch, so it gets an environment of its own, of about 9 GB. dirgeo is not installed there: an export
 # must serve without it. The other packages are for `dirgeo eval`, which the tests run from this folder.
