@@ -15,7 +15,7 @@ from huggingface_hub import CardData, RepoCard
 
 from ..errors import DirgeoError, explaining
 from ..families.common.edit_points import DELTA_NET_LAYER
-from ..files import staged
+from ..files import amending, staged
 from ..geometry.edit import Edit
 from .carried.carried_code import OWN_TYPE
 from .carried.layers import POINTS_KEY
@@ -117,7 +117,8 @@ def amend_card(folder: Path, entries: Mapping[str, Any], scores: Sequence[CardSc
         header["model-index"] = [{"name": folder.resolve().name, "results": list(map(_result, scores))}]
         table = "\n## Scores\n\n" + _table(scores)
         text = _SCORES.sub(lambda _: table, text, count=1) if _SCORES.search(text) else text + table
-    _write(folder, header, text)
+    with amending(folder, CARD):
+        _write(folder, header, text)
     return header
 
 

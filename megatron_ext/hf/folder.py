@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import __version__
 from ..errors import DirgeoError
-from ..files import MODEL, check_output_folder, check_writable, staged
+from ..files import MODEL, amending, check_output_folder, check_writable, staged
 from ..geometry.edit import Edit
 from .card import inherited_from, write_card
 from .carried.carried_code import ENTRY, OWN_TYPE, imported_sources, write_code
@@ -21,6 +21,7 @@ from .layers import points_of
 from .loading import check_editable, load_model, load_tokenizer, read_config
 from .model_files import CONFIGS, TOKENIZER_FILES, find_file, read_json, weight_files
 
+_REWRITTEN = ("*.py", "config.json", "tokenizer_config.json")
 # What earlier releases carried, and this one does not.
 _RETIRED_CODE = {"continuous_batching.py", "decoding.py", "handover.py", "peft_defaults.py"}
 
@@ -33,7 +34,8 @@ def attach_edit(folder: str | Path, edit: Edit) -> None:
     if edit.is_none:
         return
     folder = Path(folder).absolute()  # never the name of a model on the Hub
-    _attach(folder, *_edited_config(folder, edit))
+    with amending(folder, *_REWRITTEN):
+        _attach(folder, *_edited_config(folder, edit))
 
 
 def _edited_config(path_or_name: str | Path, edit: Edit) -> tuple[str, dict[str, Any]]:
@@ -73,17 +75,22 @@ def refresh_code(folder: str | Path) -> Edit:
     if edit.is_none and config.model_type != OWN_TYPE:
         raise DirgeoError(f"{folder} is a stock model, and carries no code. `dirgeo edit` gives it an edit.")
     check_writable(folder / "config.json")
-    if edit.is_none:
-        attach_own_code(folder)
-        return edit
+    with amending(folder, *_REWRITTEN):
+        if edit.is_none:
+            attach_own_code(folder)
+        else:
+            _refresh_edit_code(folder, config.model_type)
+    return edit
+
+
+def _refresh_edit_code(folder: Path, model_type: str) -> None:
     retired = _RETIRED_CODE & imported_sources(folder / f"{ENTRY}.py").keys()
-    write_code(folder, config.model_type)
+    write_code(folder, model_type)
     for name in retired:
         (folder / name).unlink()
     # It may name the user's own classes beside ours.
-    auto_map = identity(config.model_type)["auto_map"] | read_json(folder / "config.json").get("auto_map", {})
-    _update_json(folder / "config.json", {**identity(config.model_type), "auto_map": auto_map})
-    return edit
+    auto_map = identity(model_type)["auto_map"] | read_json(folder / "config.json").get("auto_map", {})
+    _update_json(folder / "config.json", {**identity(model_type), "auto_map": auto_map})
 
 
 def link_with_own_code(path_or_name: str | Path, folder: Path, edit: Edit) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import DirgeoError
-from ...files import staged
+from ...files import staged_file
 from ...formats import EVALUATION
 from ...geometry.edit import Edit
 
@@ -164,7 +164,7 @@ class Evaluation:
         return EVALUATION.stamp({"settings": self.settings, "averages": self.averages, "rows": rows})
 
     def save(self, path: str | Path, overwrite: bool = False) -> None:
-        with staged(Path(path), overwrite) as draft:
+        with staged_file(Path(path), overwrite) as draft:
             draft.write_text(json.dumps(self.to_dict()) + "\n")
 
     @classmethod

@@ -13,7 +13,7 @@ from .page import Picture, Section, Table, render_page
 from .plots import figure_bytes
 
 RESULTS, PAGE = "results.json", "report.html"
-REPORT = FolderKind.holding_only("a report", RESULTS, PAGE, *(f"{kind}-*.p[dn][fg]" for kind in REPORTS))
+REPORT = FolderKind.marked_by("a report", RESULTS, is_replaced=True)
 PARTS = {"attention": "Attention", "mlp": "MLP", "block": "Block"}
 
 

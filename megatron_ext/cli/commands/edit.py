@@ -19,7 +19,9 @@ from ..shared.progress import ProgressDisplay
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder or a name on the Hub")
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
-    parser.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace OUT, if dirgeo wrote all that it holds"
+    )
     add_frozen_edit_flags(parser)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from ...analysis.evaluation.settings import BACKENDS, PRESETS, RULER_LENGTHS, VLLM, Settings, paper_table
 from ...analysis.evaluation.table import COLUMNS, table_rows
 from ...errors import DirgeoError
-from ...files import check_writable, refuse_existing, staged
+from ...files import check_output_file, staged_file
 from ...geometry.edit import NONE, Edit
 from ..shared import console
 from ..shared.model_flags import (
@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> None:
         if plot and plot == args.output:
             raise DirgeoError("The plot goes beside --output, and ends in .png. Name a .json file.")
         if plot:
-            refuse_existing(plot, args.overwrite)
+            check_output_file(plot, args.overwrite)
         evaluation = score_checkpoints(args.models, _tasks(args), settings, console.note)
     else:
         with ProgressDisplay() as display:
@@ -108,7 +108,7 @@ def run(args: argparse.Namespace) -> None:
         from ...analysis.evaluation.figure import scores_figure
         from ...analysis.report.plots import figure_bytes
 
-        with staged(plot, args.overwrite) as draft:
+        with staged_file(plot, args.overwrite) as draft:
             draft.write_bytes(figure_bytes(scores_figure(evaluation), "png"))
         console.note(f"Wrote {plot}")
     elif are_runs:
@@ -144,5 +144,4 @@ def _tasks(args: argparse.Namespace) -> list[str]:
 def _check_output(path: Path, overwrite: bool) -> None:
     if path.is_dir():
         raise DirgeoError(f"--output {path} is a folder. Name a file, such as {path / 'scores.json'}.")
-    refuse_existing(path, overwrite)
-    check_writable(path)
+    check_output_file(path, overwrite)
