@@ -236,7 +236,7 @@ def test_a_bad_line_is_named(line, message):
         ("stock --site value-full --layers 9", "3 layers"),
         ("stock --batch-size 0", "--batch-size must be 1 or more"),
         ("stock --device gpu", "Cannot use --device gpu"),
-        ("stock --output quiz.jsonl", "--overwrite"),
+        ("stock --output quiz.jsonl", "not written by dirgeo"),
         ("stock --output stock --overwrite", "is a folder"),
         ("stock --output quiz.jsonl/scores.json", "not a writable folder"),
         ("stock --metric f1", "Choose from acc, acc_norm"),

@@ -107,8 +107,9 @@ class Row:
     dtype: str
     scores: dict[str, Score]
     step: int | None = None
-    """With `tokens`, how far a run had come, if the model is one of its checkpoints."""
+    """With `tokens` and `run_id`, how far which run had come, if the model is one of its checkpoints."""
     tokens: int | None = None
+    run_id: str | None = None
     exported_step: int | None = None
     """The training step, if the model is a folder that `dirgeo export` wrote."""
     context: int | None = None
@@ -118,7 +119,7 @@ class Row:
     tasks_digest: str | None = None
 
 
-_OPTIONAL = ("step", "tokens", "exported_step", "context", "model_digest", "tasks_digest")
+_OPTIONAL = ("step", "tokens", "run_id", "exported_step", "context", "model_digest", "tasks_digest")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Format an evaluation as the rows of one table."""
 
 from ...geometry.edit import Edit
-from .results import Estimate, Evaluation
+from .results import MEAN, Estimate, Evaluation, Row
 
 COLUMNS = ("task", "metric", "model", "edit", "score", "difference")
 
@@ -26,14 +26,22 @@ def table_rows(evaluation: Evaluation) -> list[tuple[str, ...]]:
     return lines
 
 
-def _edit_label(edit: Edit) -> str:
-    """Name the sites, and the scale where it is not full removal, as in the middle of a ramp."""
-    sites = " + ".join(edit.sites)
-    return (
-        sites
-        if edit.is_none or not edit.parallel_scale
-        else f"{sites}, parallel scale {edit.parallel_scale:.3g}"
+def summary_line(evaluation: Evaluation, row: Row) -> str:
+    """Give a row's mean, or each of its scores if they have no mean."""
+    percent = (
+        {MEAN: True} if MEAN in evaluation.averages else {x: s.is_fraction for x, s in row.scores.items()}
     )
+    return ", ".join(f"{name} {_cell(evaluation.score(row, name), percent[name], '')}" for name in percent)
+
+
+def _edit_label(edit: Edit) -> str:
+    """Name the sites, and the scales where they are not full removal, as in the middle of a ramp."""
+    parts = [" + ".join(edit.sites)]
+    if not edit.is_none and edit.parallel_scale != 0:
+        parts.append(f"parallel scale {edit.parallel_scale:.3g}")
+    if not edit.is_none and edit.perp_scale != 1:
+        parts.append(f"perp scale {edit.perp_scale:.3g}")
+    return ", ".join(parts)
 
 
 def _cell(estimate: Estimate, percent: bool, sign: str) -> str:

@@ -6,16 +6,19 @@ folders of runs, it scores each of their checkpoints, and plots the scores again
 
 import argparse
 import json
+from contextlib import nullcontext
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...analysis.evaluation import Evaluation
 from ...analysis.evaluation.settings import BACKENDS, PRESETS, RULER_LENGTHS, VLLM, Settings, paper_table
-from ...analysis.evaluation.table import COLUMNS, table_rows
+from ...analysis.evaluation.table import COLUMNS, summary_line, table_rows
 from ...errors import DirgeoError
-from ...files import check_output_file, staged_file
+from ...files import check_output_file, sole_writer, staged_file
 from ...geometry.edit import NONE, Edit
+from ...settings.setting import flag_of
 from ..shared import console
 from ..shared.model_flags import (
     add_device_flags,
@@ -24,6 +27,8 @@ from ..shared.model_flags import (
     given_frozen_edit_flags,
 )
 from ..shared.progress import ProgressDisplay
+
+_RUN_FLAGS = ("follow", "tensorboard", "wandb", "no_verify")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,61 +63,138 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "by default with --scope joint --layers 1: --tasks paper-seven",
     )
     add_frozen_edit_flags(parser)
+    about_runs = "Checkpoints that --output already holds are not scored again."
+    add = parser.add_argument_group("runs", about_runs).add_argument
+    add("--follow", action="store_true", help="wait for more checkpoints, until the runs have ended")
+    add("--tensorboard", action="store_true", help="also write the scores beside each run's TensorBoard log")
+    add("--wandb", action="store_true", help="also send them to each run's project in Weights & Biases")
+    add("--no-verify", action="store_true", help="do not compare a run's first export with Megatron")
 
 
 def run(args: argparse.Namespace) -> None:
     edits = _edits(args)
+    if args.output and args.output.is_dir():
+        raise DirgeoError(
+            f"--output {args.output} is a folder. Name a file, such as {args.output / 'scores.json'}."
+        )
     if args.output:
-        _check_output(args.output, args.overwrite)
+        check_output_file(args.output, overwrite=True)  # whether it may exist is known below
     if args.backend == VLLM and args.device:
         raise DirgeoError("vLLM chooses its own devices. Drop --device, and set CUDA_VISIBLE_DEVICES.")
     device, dtype = device_and_dtype(args)
     given: dict[str, Any] = vars(args) | {"device": device, "dtype": dtype}
     settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
+    if not _are_runs(args):
+        _score_models(args, edits, settings)
+    elif all(edit.is_none for edit in edits):
+        _score_runs(args, settings)
+    else:
+        raise DirgeoError(
+            "A run is scored with its own edit. Drop --site and --paper-table, or export it first."
+        )
+
+
+def _are_runs(args: argparse.Namespace) -> bool:
+    """With --follow, a run may have no checkpoint yet."""
+    models = [name for name in args.models if Path(name, "config.json").exists()]
+    if len(models) < len(args.models):  # else the import would be wasted
+        from ...experiments.checkpoint_scores import checkpoints_of
+
+        models = models if args.follow else [name for name in args.models if not checkpoints_of(name)]
+    if models and len(models) < len(args.models):
+        raise DirgeoError(
+            f"{models[0]} is not a run with checkpoints, as the others are. Score it on its own."
+        )
+    for flag in _RUN_FLAGS if models else ():
+        if getattr(args, flag):
+            raise DirgeoError(
+                f"{flag_of(flag)} is for the folder of a run, and {models[0]} is none. Drop it."
+            )
+    return not models
+
+
+def _score_models(args: argparse.Namespace, edits: list[Edit], settings: Settings) -> None:
+    if args.output:
+        check_output_file(args.output, args.overwrite)
 
     from ...analysis.evaluation.run import evaluate_models
-    from ...experiments.scores import checkpoints_of, score_checkpoints
 
-    are_runs = any(map(checkpoints_of, args.models))
-    plot = args.output and args.output.with_suffix(".png")
-    if are_runs:
-        if not all(edit.is_none for edit in edits):
-            raise DirgeoError(
-                "A run is scored with its own edit. Drop --site and --paper-table, or export it first."
-            )
-        if plot and plot == args.output:
-            raise DirgeoError("The plot goes beside --output, and ends in .png. Name a .json file.")
-        if plot:
-            check_output_file(plot, args.overwrite)
-        evaluation = score_checkpoints(args.models, _tasks(args), settings, console.note)
-    else:
-        with ProgressDisplay() as display:
-            progress = partial(display.stage, "Scoring")
-            evaluation = evaluate_models(args.models, _tasks(args), edits, settings, display.note, progress)
-    if args.json:
-        console.print_json(evaluation.to_dict())
-    else:
-        console.print_table(COLUMNS, table_rows(evaluation))
-        against = "the first run at the same step" if are_runs else "the first line"
-        print(
-            "Accuracies are in percent, with the 95% confidence interval in brackets. "
-            f"Differences are from {against}, paired."
-        )
-        if args.limit:
-            print(f"Only the first {args.limit} examples of each task were scored.")
-        for edit in dict.fromkeys(row.edit for row in evaluation.rows if not row.edit.is_none):
-            print(f"Edit: {edit}")
+    with ProgressDisplay() as display:
+        progress = partial(display.stage, "Scoring")
+        evaluation = evaluate_models(args.models, _tasks(args), edits, settings, display.note, progress)
+    _print(evaluation, args, "the first line")
     if args.output:
         evaluation.save(args.output, args.overwrite)
-    if are_runs and plot:
+
+
+def _score_runs(args: argparse.Namespace, settings: Settings) -> None:
+    output: Path | None = args.output
+    stored = output if output and output.exists() and not args.overwrite else None
+    if output and output.suffix == ".png":
+        raise DirgeoError("The plot goes beside --output, and ends in .png. Name a .json file.")
+    if output:
+        check_output_file(output.with_suffix(".png"), args.overwrite or stored is not None)
+
+    from ...experiments import score_boards
+    from ...experiments.checkpoint_scores import CheckpointScores, SavedRun
+
+    for run in filter(None, map(SavedRun.read, args.models if args.wandb else ())):
+        score_boards.check_wandb(run)
+    chosen = [getattr(score_boards, name) for name in ("tensorboard", "wandb") if getattr(args, name)]
+    with (
+        sole_writer(output) if output else nullcontext(),
+        CheckpointScores(args.models, _tasks(args), settings, stored, not args.no_verify) as scores,
+        score_boards.Boards(chosen, console.note) as boards,
+        ProgressDisplay() as display,
+    ):
+
+        def keep() -> None:
+            if output:
+                scores.evaluation.save(output, overwrite=True)
+            boards.send(scores.evaluation, scores.runs)
+
+        while True:
+            for row in scores.update(lambda text, done: display.show("runs", text, min(done, 0.999))):
+                keep()
+                console.note(f"Scored {row.model} at step {row.step}: {summary_line(scores.evaluation, row)}")
+            if scores.runs:
+                keep()
+                _plot(scores.evaluation, output)
+            if scores.have_ended or not args.follow:
+                break
+            console.note("Waiting for the next checkpoint. Ctrl-C stops.")
+            display.show("runs", "Waiting for the next checkpoint", None, milestone=0)
+            scores.wait_for_more()
+    _print(scores.evaluation, args, "the first run at the same step")
+    console.note(
+        f"Wrote {output} and {output.with_suffix('.png')}. Repeat this command to add later checkpoints."
+        if output
+        else "--output FILE.json keeps these scores, and plots them against tokens."
+    )
+
+
+def _plot(evaluation: Evaluation, output: Path | None) -> None:
+    if output:
         from ...analysis.evaluation.figure import scores_figure
         from ...analysis.report.plots import figure_bytes
 
-        with staged_file(plot, args.overwrite) as draft:
+        with staged_file(output.with_suffix(".png"), overwrite=True) as draft:
             draft.write_bytes(figure_bytes(scores_figure(evaluation), "png"))
-        console.note(f"Wrote {plot}")
-    elif are_runs:
-        console.note("--output FILE.json also plots the scores against tokens.")
+
+
+def _print(evaluation: Evaluation, args: argparse.Namespace, baseline: str) -> None:
+    if args.json:
+        console.print_json(evaluation.to_dict())
+        return
+    console.print_table(COLUMNS, table_rows(evaluation))
+    print(
+        "Accuracies are in percent, with the 95% confidence interval in brackets. "
+        f"Differences are from {baseline}, paired."
+    )
+    if args.limit:
+        print(f"Only the first {args.limit} examples of each task were scored.")
+    for edit in dict.fromkeys(row.edit for row in evaluation.rows if not row.edit.is_none):
+        print(f"Edit: {edit}")
 
 
 def _json(text: str) -> Any:
@@ -139,9 +221,3 @@ def _tasks(args: argparse.Namespace) -> list[str]:
     """Commas separate tasks too, as they do for `lm_eval`."""
     words = args.tasks or ["paper-seven" if args.paper_table else "paper-six"]
     return [name for word in words for name in ([word] if Path(word).exists() else word.split(",")) if name]
-
-
-def _check_output(path: Path, overwrite: bool) -> None:
-    if path.is_dir():
-        raise DirgeoError(f"--output {path} is a folder. Name a file, such as {path / 'scores.json'}.")
-    check_output_file(path, overwrite)
