@@ -49,20 +49,6 @@ def _write_windows(model: Architecture) -> Entries:
     return {"layer_types": entries["layer_types"], "sliding_window": entries["sliding_window"] or 128}
 
 
-def _caveat(model: Architecture) -> str:
-    is_as_published = (
-        model.window_layers == tuple(range(0, model.num_layers, 2))
-        and model.activation_func_clamp_value == 7
-        and model.yarn is not None
-        and (model.yarn.mscale, model.yarn.mscale_all_dim) == (1, 0)
-    )
-    warning = (
-        "vLLM's own gpt-oss assumes the published windows, clamp and YaRN, and this model has others. "
-        "Serve it with --model-impl transformers."
-    )
-    return "" if is_as_published else warning
-
-
 FAMILY = replace(
     like_llama(
         "gpt-oss",
@@ -73,5 +59,4 @@ FAMILY = replace(
         mlp=ExpertMLP(router="mlp.router", stacked=(_Alternating(), _Transposed())),
     ),
     required={"swiglu_alpha": 1.702},
-    caveat=_caveat,
 )

@@ -14,14 +14,16 @@ import yaml
 from huggingface_hub import CardData, RepoCard
 
 from ..errors import DirgeoError, explaining
-from ..families.common.edit_points import DELTA_NET_LAYER
 from ..files import amending, staged
 from ..geometry.edit import Edit
+from ..redaction import redacted
 from .carried.carried_code import OWN_TYPE
-from .carried.layers import POINTS_KEY
-from .model_files import find_file, read_json
+from .loading import read_config
+from .model_files import find_file
+from .runtimes import missed_by_own_code, vllm_command
 
 CARD = "README.md"
+_FOLDER = "path/to/this/folder"
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 _SCORES = re.compile(r"\n## Scores\n.*?(?=\n## |\Z)", re.DOTALL)
 
@@ -34,6 +36,7 @@ class CardScore:
     stderr: float | None
     shots: int
     examples: int
+    interval: tuple[float, float] | None = None
 
 
 def inherited_from(source: str | Path) -> dict[str, Any]:
@@ -62,11 +65,8 @@ def write_card(
     notes: Sequence[str] = (),
 ) -> None:
     """`about` says how the model was made."""
-    config = read_json(folder / "config.json")
-    is_own, points = config.get("model_type", "").endswith(OWN_TYPE), config.get(POINTS_KEY, {})
-    is_hybrid = points.get("recurrent") or DELTA_NET_LAYER in (config.get("layer_types") or ())
-    is_servable = not (is_hybrid or points.get("is_found"))
-    option = "" if edit.is_none and not is_own else ", trust_remote_code=True"
+    config = read_config(folder.absolute())[0]
+    option = "" if edit.is_none and config.model_type != OWN_TYPE else ", trust_remote_code=True"
     text = f"""
 # {title}
 
@@ -75,36 +75,48 @@ def write_card(
 ```python
 from transformers import AutoModelForCausalLM
 
-model = AutoModelForCausalLM.from_pretrained("path/to/this/folder"{option})
+model = AutoModelForCausalLM.from_pretrained("{_FOLDER}"{option})
 ```
 
 ## Runtimes
 
-{_runtimes(edit, is_servable, is_own)}
+{_runtimes(config, edit)}
 """
     if notes:  # indented as code, because a note can quote a name from the checkpoint
         text += "\n## Notes from the export\n\n" + indent("\n".join(notes), "    ") + "\n"
     entries = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["dirgeo"]}
-    _write(folder, {**entries, **inherited}, text)
+    _write(folder, redacted({**entries, **inherited}), redacted(text))
 
 
-def _runtimes(edit: Edit, is_servable: bool, is_own: bool) -> str:
+def _runtimes(config: Any, edit: Edit) -> str:
+    command, is_own = vllm_command(config, edit, _FOLDER), config.model_type == OWN_TYPE
+    in_vllm = f"Yes: `{command}`" if command else "No"
     if edit.is_none and not is_own:
-        return "The model has no edit, so any runtime that knows its family can run it."
-    serves = is_servable and not edit.is_for_analysis_only
-    carried = ["The model is of no stock family. The code in this folder computes it."] * is_own
-    if not edit.is_none:
-        carried.append(f"The model carries the edit `{edit}`, which the code in this folder applies.")
-    since = "5.27" if is_own else "5.17"
-    return f"""\
-{" ".join(carried)}
-
-| Runtime | Runs it |
-|---|---|
-| transformers {since} or later, with PEFT and TRL | Yes, with `trust_remote_code=True`, and without dirgeo |
-| vLLM | {"Yes: `vllm serve path/to/this/folder --trust-remote-code`" if serves else "No"} |
-| llama.cpp and Ollama | No. The converter to GGUF refuses the model |
-| Any other that has its own code for the family | No. The weights alone are another model |"""
+        if command and (missed := missed_by_own_code(config)):
+            in_vllm += f". Without that flag, vLLM lacks this model's {', '.join(missed)}"
+        opening = "The model has no edit now, and is a stock model of its family."
+        rows = [
+            ("transformers", "Yes"),
+            ("vLLM", in_vllm),
+            ("Any other that knows the family", "Yes, if it reads every setting in `config.json`"),
+        ]
+    else:
+        sentences = (
+            ["The model is of no stock family. The code in this folder computes it."] if is_own else []
+        )
+        if not edit.is_none:
+            sentences.append(f"The model carries the edit `{edit}`, which the code in this folder applies.")
+        opening, since = " ".join(sentences), "5.27" if is_own else "5.17"
+        rows = [
+            (
+                f"transformers {since} or later, with PEFT and TRL",
+                "Yes, with `trust_remote_code=True`, and without dirgeo",
+            ),
+            ("vLLM", in_vllm),
+            ("llama.cpp and Ollama", "No. The converter to GGUF refuses the model"),
+            ("Any other that has its own code for the family", "No. The weights alone are another model"),
+        ]
+    return f"{opening}\n\n| Runtime | Runs it |\n|---|---|\n" + "\n".join(f"| {a} | {b} |" for a, b in rows)
 
 
 def amend_card(folder: Path, entries: Mapping[str, Any], scores: Sequence[CardScore] = ()) -> dict[str, Any]:
@@ -112,7 +124,7 @@ def amend_card(folder: Path, entries: Mapping[str, Any], scores: Sequence[CardSc
     header, text = _read(folder / CARD) if (folder / CARD).exists() else ({}, "")
     if "license" in entries:
         header = {key: value for key, value in header.items() if key not in _LICENCE_KEYS}
-    header |= entries
+    header |= redacted(entries)
     if scores:
         header["model-index"] = [{"name": folder.resolve().name, "results": list(map(_result, scores))}]
         table = "\n## Scores\n\n" + _table(scores)
@@ -131,10 +143,10 @@ def _result(score: CardScore) -> dict[str, Any]:
 
 
 def _table(scores: Sequence[CardScore]) -> str:
-    rows = [("Task", "Metric", "Score", "Standard error", "Shots", "Examples"), ("---",) * 6]
-    for task, metric, value, stderr, shots, examples in map(astuple, scores):
-        error = "" if stderr is None else f"{stderr:.2g}"
-        rows.append((_as_text(task), _as_text(metric), f"{value:.4g}", error, str(shots), f"{examples:,}"))
+    rows = [("Task", "Metric", "Score", "95% interval", "Shots", "Examples"), ("---",) * 6]
+    for task, metric, value, _, shots, examples, interval in map(astuple, scores):
+        ends = " to ".join(f"{end:.3g}" for end in interval or ())
+        rows.append((_as_text(task), _as_text(metric), f"{value:.4g}", ends, str(shots), f"{examples:,}"))
     return "Measured with lm-evaluation-harness.\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

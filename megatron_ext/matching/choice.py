@@ -8,11 +8,11 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING
 
-from .. import hf  # noqa: F401  (it adds the family of last resort to transformers' table)
 from ..families import CONVERTIBLE
 from ..families.common.architecture import Architecture
 from ..families.common.family import ConvertibleFamily
 from ..families.common.mlp import ExpertMLP
+from ..hf.runtimes import reason_to_carry_code  # `hf` also registers the family of last resort
 from ..quiet import quiet_transformers
 from .config import architecture_of, config_entries
 from .differences import lost_fields, name_losses, refitted_fields
@@ -39,31 +39,48 @@ def match_family(
     stock_tokenizer: Any = None,
     preferred: str | None = None,
     ignored: Collection[str] = (),
+    unedited: bool = False,
 ) -> Match:
     """Find the family, or raise `NotExportableError`.
 
     Only a stock export passes its tokenizer, since an edited one has a model type of its own. `preferred` is
-    the model type that the weights were imported from.
+    the model type that the weights were imported from. vLLM runs an `unedited` export with its own
+    code for the family, so a family is passed over if that code would be wrong.
     """
     notes = saved.check(ignored)
     trained = architecture_from(saved.merged(), vocab_size)
     holders, obstacle = _holders(trained)
     candidates = sorted(holders, key=lambda pair: pair[0].model_type != preferred)
-    family, held = next(
-        (family, held)
-        for family, held in candidates
-        if stock_tokenizer is None
-        or family.is_last_resort
-        or not is_replaced(stock_tokenizer, family.model_type)
-    )
-    if family is not (first := candidates[0][0]):
-        obstacle = f"transformers would load this tokenizer with {first.name}'s own rules"
+    objections = []
+    for family, held in candidates:
+        if not (objection := _objection(family, held, stock_tokenizer, unedited)):
+            break
+        objections.append(objection)
+    if objections:
+        obstacle = objections[0]
         notes.append(f"Exported as {family.name}, which computes the same, because {obstacle}.")
     elif obstacle:
         notes.append(
             f"No family of transformers computes this model, so it carries its own code. {obstacle}."
         )
     return Match(family, trained, held, notes, obstacle if family.is_last_resort else "")
+
+
+@quiet_transformers()
+def _objection(family: ConvertibleFamily, held: Architecture, stock_tokenizer: Any, unedited: bool) -> str:
+    """Say why other programs would run a stock model of this family wrongly, or return nothing."""
+    if family.is_last_resort:
+        return ""
+    if stock_tokenizer is not None and is_replaced(stock_tokenizer, family.model_type):
+        return f"transformers would load this tokenizer with {family.name}'s own rules"
+    return reason_to_carry_code(_config_of(family, held)) if unedited else ""
+
+
+def _config_of(family: ConvertibleFamily, model: Architecture) -> Any:
+    no_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    return CONFIG_MAPPING[family.model_type].from_dict(
+        copy.deepcopy(config_entries(family, model)) | no_tokens
+    )
 
 
 @quiet_transformers()
@@ -74,10 +91,8 @@ def _holders(model: Architecture) -> tuple[list[tuple[ConvertibleFamily, Archite
     """
     holders, misses = [], []
     for family in CONVERTIBLE.values():
-        entries = copy.deepcopy(config_entries(family, model)) | {"bos_token_id": None, "eos_token_id": None}
         try:
-            config = CONFIG_MAPPING[family.model_type].from_dict({**entries, "pad_token_id": None})
-            held = architecture_of(config)[1]
+            held = architecture_of(_config_of(family, model))[1]
         except (ValueError, StrictDataclassError) as error:
             if all(getattr(model, name) == value for name, value in family.always.items()):
                 cause = str(error).strip().splitlines()[-1].strip().rstrip(".")

@@ -61,5 +61,5 @@ def test_tokens_and_scores(checkpoint, tmp_path, capsys):
     card = card_of(out)
     (result,) = card.data.eval_results
     assert (result.dataset_name, result.metric_value, card.data.license) == ("a|<b>", 0.75, "mit")
-    assert r"| a\|\<b\> | acc | 0.75 | 0.01 | 5 | 40 |" in card.text
+    assert r"| a\|\<b\> | acc | 0.75 | 0.73 to 0.77 | 5 | 40 |" in card.text
     assert card.text.count("## Scores") == 1 and "## Mine" in card.text

@@ -37,7 +37,7 @@ def test_logits_agree_and_do_not_without_the_edit(train, tmp_path, monkeypatch, 
     exported = export(run, out)
     assert exported.agreement.difference < 1e-4
     assert distance(out, result.values[0]) < 1e-4
-    has_note = family in ("deepseek_v3", "megatron_gpt") or (family, site) == ("gpt_oss", "none")
+    has_note = family in ("deepseek_v3", "megatron_gpt")
     assert len(exported.notes) == 1 + has_note and "no tokenizer" in exported.notes[-1]
     end = ". It will carry its own code: " if family == "megatron_gpt" else "\n"
     assert f"dirgeo: export: as {exported.family}{end}" in result.log

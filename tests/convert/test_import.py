@@ -46,7 +46,7 @@ IMPORTABLE = {
     "arcee": {"rope_parameters": YARN},
     "nemotron": {},
     "smollm3": {},
-    "gpt_oss": {},
+    "gpt_oss": {"swiglu_limit": 7.0},
     "deepseek_v2": {"rope_parameters": {**YARN, "mscale": 0.7, "mscale_all_dim": 0.7}},
     "megatron_gpt": {"learned_positions": False},
     **{family: {} for family in HYBRIDS},

@@ -16,6 +16,7 @@ from ...geometry.edit import NONE, Edit
 from ...hf import apply_edit, load_model, load_tokenizer, read_config
 from ...hf.as_trained import TextEncoder, trained_context, training_record
 from ...hf.loading import check_editable, check_weights
+from ...hf.runtimes import has_experts_without_silu
 from ...precision import true_fp32
 from ...redaction import redacted
 from ...versions import version_of
@@ -89,11 +90,10 @@ class Scorer:
     ) -> None:
         """`tokenizer` measures the prompts of synthetic tasks, such as RULER's."""
         self._names, self._settings = list(map(str, tasks)), settings
-        with redirect_stdout(sys.stderr):  # the harness prints
+        with redirect_stdout(sys.stderr), no_progress_bars():  # the harness prints
             seed_like_the_harness()
             self._suite = load_suite(tasks, settings, tokenizer)
-            with no_progress_bars():
-                self._requests = build_requests(self._suite, settings)
+            self._requests = build_requests(self._suite, settings)
         self.digest = suite_digest(self._suite, settings)
         """Changes with whatever changes a model's scores: data, prompts, shots, metrics and precision."""
 
@@ -187,12 +187,17 @@ def _check_models(names: Sequence[str | Path], edits: Sequence[Edit], settings: 
         raise DirgeoError("There is nothing to score. Name a model, and `none` if it needs no edit.")
     models = [_check_model(name, edits) for name in names]
     if settings.backend == VLLM:
-        _check_vllm([*edits, *(model.edit for model in models)])
+        _check_vllm(models, edits)
     return models
 
 
-def _check_vllm(edits: Sequence[Edit]) -> None:
-    for edit in edits:
+def _check_vllm(models: Sequence[_Model], edits: Sequence[Edit]) -> None:
+    for model in models:
+        if has_experts_without_silu(model.config):
+            raise DirgeoError(
+                f"vLLM would give the experts of {model.name} another activation. Drop --backend vllm."
+            )
+    for edit in (*edits, *(model.edit for model in models)):
         if edit.is_for_analysis_only:
             raise DirgeoError(f"vLLM cannot run the edit {edit}, which is for analysis. Drop --backend vllm.")
     if not find_spec("vllm"):

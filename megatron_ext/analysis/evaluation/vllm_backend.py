@@ -12,12 +12,11 @@ from typing import Any
 from lm_eval.models.vllm_causallms import VLLM
 
 from ...errors import DirgeoError, explaining
-from ...families import CONVERTIBLE
 from ...geometry.edit import Edit
 from ...hf import read_config
 from ...hf.as_trained import TextEncoder
 from ...hf.folder import link_with_own_code
-from ...matching.config import architecture_of
+from ...hf.runtimes import missed_by_own_code
 from ...redaction import redacted
 from .backend import AsTrained, Likelihood, TokenRequest
 from .settings import Settings
@@ -70,10 +69,7 @@ def served(
 
 def _implementation(name: str | Path) -> dict[str, str]:
     """Keep vLLM from its own code for a family, where that would compute another model."""
-    config = read_config(name)[0]
-    if (family := CONVERTIBLE.get(config.model_type)) is None or family.caveat is None:
-        return {}
-    return {"model_impl": "transformers"} if family.caveat(architecture_of(config)[1]) else {}
+    return {"model_impl": "transformers"} if missed_by_own_code(read_config(name)[0]) else {}
 
 
 @contextmanager

@@ -7,7 +7,9 @@ import argparse
 from dataclasses import asdict
 from pathlib import Path
 
+from ...analysis.evaluation.results import Evaluation, Row
 from ...errors import DirgeoError
+from ...geometry.edit import Edit
 from ..shared import console
 
 
@@ -15,7 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", type=Path, help="the folder of a model")
     add("--scores", type=Path, metavar="FILE", help="what `dirgeo eval --output` wrote")
-    add("--scored-as", metavar="NAME", help="the model's name in FILE, if it has moved since")
+    add(
+        "--scored-as",
+        metavar="NAME",
+        help="the model's name in FILE, if it has moved and an earlier release wrote FILE",
+    )
     add("--license", metavar="ID", help="by its name on the Hub, such as apache-2.0")
     add("--base-model", metavar="NAME", help="the model on the Hub that training started from")
 
@@ -25,27 +31,14 @@ def run(args: argparse.Namespace) -> None:
     if not (entries or args.scores):
         raise DirgeoError("There is nothing to add. Pass --scores, --license or --base-model.")
 
-    from ...analysis.evaluation import Evaluation
     from ...hf import read_config
     from ...hf.card import CARD, CardScore, amend_card
 
     edit, scores = read_config(args.model.absolute())[1], []
     if args.scores:
-        rows, name = Evaluation.load(args.scores).rows, Path(args.scored_as or args.model).resolve()
-        # A row with a step is of a run's checkpoint, and one with another edit is of another function.
-        own = [row for row in rows if row.edit == edit and row.step is None]
-        if not (row := next((row for row in own if Path(row.model).resolve() == name), None)):
-            remedy = (
-                f"If it is one of {', '.join(x.model for x in own)}, say which with --scored-as"
-                if own
-                else ""
-            )
-            raise DirgeoError(
-                f"{args.scores} has no scores of {args.scored_as or args.model} with its edit {edit}. "
-                f"{remedy or 'Run `dirgeo eval` on it'}."
-            )
         scores = [
-            CardScore(task, x.metric, x.value, x.stderr, x.shots, x.count) for task, x in row.scores.items()
+            CardScore(task, x.metric, x.value, x.stderr, x.shots, x.count, x.estimate.interval)
+            for task, x in _row_of(args, edit).scores.items()
         ]
     header = amend_card(args.model, entries, scores)
     shown = {"card": args.model / CARD, **{key: header.get(key) for key in ("base_model", "license")}}
@@ -55,3 +48,21 @@ def run(args: argparse.Namespace) -> None:
         console.print_table(
             [*shown, "scores added"], [[*(x or "not stated" for x in shown.values()), len(scores)]]
         )
+
+
+def _row_of(args: argparse.Namespace, edit: Edit) -> Row:
+    """Find the model's scores by its content. Earlier releases recorded only its name."""
+    from ...analysis.evaluation.digests import model_digest
+
+    # A row with a step is of a run's checkpoint, and one with another edit is of another function.
+    own = [row for row in Evaluation.load(args.scores).rows if row.edit == edit and row.step is None]
+    digest = model_digest(args.model) if any(row.model_digest for row in own) else None
+    by_name, name = [row for row in own if not row.model_digest], Path(args.scored_as or args.model).resolve()
+    for row in own:
+        if row.model_digest == digest if row.model_digest else Path(row.model).resolve() == name:
+            return row
+    names = ", ".join(row.model for row in by_name)
+    remedy = f"If it is one of {names}, say which with --scored-as" if names else "Run `dirgeo eval` on it"
+    raise DirgeoError(
+        f"{args.scores} has no scores of {args.model} as it is now, with the edit {edit}. {remedy}."
+    )

@@ -1,15 +1,19 @@
 """Record in config.json where an export differs from its trained model, and say so in words."""
 
+from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
+from ...checkpoints.history import Change, history_of
 from ...errors import DirgeoError
 from ...families.common.architecture import BIASES, Architecture
 from ...formats import TRAINED_AS
+from ...hf.as_trained import TRAINED_AS_KEY as KEY
+from ...hf.as_trained import training_record
 from ...matching.choice import Match
 from ...matching.differences import REFITTED, refitted_fields
+from ..megatron.checkpoint import Checkpoint
 
-KEY = "dirgeo_trained_as"
 _NOTES = {
     **dict.fromkeys(BIASES, "has biases that the checkpoint does not. They are zeros."),
     "num_query_groups": "has no grouped queries, so each head has a copy of its key and value.",
@@ -27,6 +31,45 @@ def config_entry(match: Match) -> dict[str, Any]:
     return {KEY: TRAINED_AS.stamp({"fields": fields})} if fields else {}
 
 
+def record(match: Match, saved: Checkpoint) -> dict[str, Any]:
+    """Return the entry of config.json that `hf.as_trained` and an import read."""
+    fields = {name: getattr(match.trained, name) for name in refitted_fields(match.trained, match.held)}
+    entries: dict[str, Any] = {"step": saved.iteration} if saved.iteration else {}
+    if (context := _trained_context(saved)) and context < match.trained.max_position_embeddings:
+        entries["context"] = context
+    return {KEY: TRAINED_AS.stamp({"fields": fields, **entries})} if fields or entries else {}
+
+
+def _trained_context(saved: Checkpoint) -> int | None:
+    """Return the longest sequence that these weights were ever trained on, or None if that is unknown."""
+    lengths = [change.old for change in _changes(saved) if change.name == "seq_length"]
+    if saved.iteration:
+        lengths.append(saved.arguments.get("seq_length"))
+    if saved.origin:
+        lengths.append(getattr(saved.origin, "context", None))
+    return max(lengths) if lengths and None not in lengths else None
+
+
+def _changes(saved: Checkpoint) -> tuple[Change, ...]:
+    return history_of(saved.folder, Namespace(**saved.arguments)).changes
+
+
+def edit_history(saved: Checkpoint) -> str:
+    """Say for the card which other edit the model was trained with, or return nothing."""
+    ramp, step = saved.ramp, saved.iteration or 0
+    if ramp is None or step <= ramp.after:
+        return ""
+    steps = f"from step {ramp.after + 1:,} to step {ramp.after + ramp.steps + 1:,}"
+    if ramp.after < 0:  # the run's steps were counted anew since
+        steps = "before this run" if ramp.is_over_at(0) else f"until step {ramp.after + ramp.steps + 1:,}"
+    if ramp.end.is_none:
+        text = f"It was trained with the edit `{ramp.start}`, which was ramped out {steps}."
+    else:
+        start = "without an edit" if ramp.start.is_none else f"with the edit `{ramp.start}`"
+        text = f"It was trained {start}, until the edit `{ramp.end}` was ramped in {steps}."
+    return text if ramp.is_over_at(step) else f"{text} This checkpoint is from within that ramp."
+
+
 def notes(match: Match) -> list[str]:
     fields = refitted_fields(match.trained, match.held)
     return list(dict.fromkeys(f"{match.family.name} {_NOTES[name]}" for name in _NOTES if name in fields))
@@ -34,11 +77,7 @@ def notes(match: Match) -> list[str]:
 
 def trained_architecture(config: Any, stored: Architecture) -> Architecture:
     """Return the model that was exported, or `stored` if its config has no such record."""
-    if (record := getattr(config, KEY, None)) is None:
-        return stored
-    fields = (
-        TRAINED_AS.upgrade(record, f"{KEY} in config.json").get("fields") if "version" in record else None
-    )
-    if not isinstance(fields, dict) or fields.keys() - REFITTED.keys():
+    fields = training_record(config).get("fields", {})
+    if fields.keys() - REFITTED.keys():
         raise DirgeoError(f"{KEY} in config.json is damaged. Remove it: the model is whole without it.")
     return replace(stored, **fields)

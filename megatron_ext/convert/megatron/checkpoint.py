@@ -11,9 +11,10 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from ...checkpoints import metadata
 from ...checkpoints.locate import iteration_folder, saved_iterations, tracked_folder
 from ...checkpoints.origin import Origin, recorded_origin
-from ...checkpoints.record import read_run_config, recorded_edit
+from ...checkpoints.record import read_run_config, recorded_edit, recorded_ramp
 from ...errors import DirgeoError
 from ...geometry.edit import NONE, Edit
+from ...geometry.ramp import Ramp
 from ...matching.obstacles import fsdp_obstacle
 from ...settings.retired import in_todays_terms
 
@@ -30,6 +31,7 @@ class Checkpoint:
     iteration: int | None
     edit: Edit
     origin: Origin | None
+    ramp: Ramp | None
     fsdp_prefix: str | None = None
     """What Megatron-FSDP has put before each weight's key. `index` has the keys without it."""
 
@@ -60,8 +62,17 @@ class Checkpoint:
         model_config = (run_config or {}).get("model") or {}
         edit = recorded_edit(folder, run_config, lambda: saved) or Edit(NONE)
         origin = recorded_origin(run_config, lambda: saved)
+        ramp = recorded_ramp(run_config, lambda: saved)
         return cls(
-            folder, index, arguments, model_config, common.get("iteration") or None, edit, origin, prefix
+            folder,
+            index,
+            arguments,
+            model_config,
+            common.get("iteration") or None,
+            edit,
+            origin,
+            ramp,
+            prefix,
         )
 
 
