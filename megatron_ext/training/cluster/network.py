@@ -1,13 +1,30 @@
 """Find the network interface on which the nodes of a job can reach each other."""
 
 import socket
+from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
+from uuid import uuid4
 
 import psutil
 
 ROUTES = Path("/proc/net/route")
+BOOT_ID, NAMESPACE = Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/ns/net")
 ANY_PORT = 29500
+
+
+def is_loopback(host: str) -> bool:
+    """Go by the text alone. A host's own name can resolve to loopback there, and to its address elsewhere."""
+    with suppress(ValueError):
+        return ip_address(host.strip("[]")).is_loopback
+    return host == "localhost"
+
+
+def network_identity() -> str:
+    """Return a text that is equal for processes that share a loopback interface, as two containers do not."""
+    with suppress(OSError):
+        return f"{socket.gethostname()} {BOOT_ID.read_text().strip()} {NAMESPACE.readlink()}"
+    return uuid4().hex  # a sandbox may hide them, and then each rank counts as a node
 
 
 def interface_toward(host: str) -> str | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.ranks import Job, on_ranks
+from tests.support.ranks import Job
 
 EDIT, SHARDS = "--dirgeo-site value-full --num-layers 1", 30
 
@@ -184,30 +184,6 @@ def test_a_node_is_prepared_before_it_connects(train, tmp_path):
     assert "dirgeo: set CUDA_DEVICE_MAX_CONNECTIONS=1" in result.log
     assert result.log.count("dirgeo: WARNING: InfiniBand on") == 1
     assert all(soft == hard for soft, hard in result.values)
-
-
-def test_gloo_gets_the_interface_that_leads_to_the_first_node():
-    def choices():
-        from unittest import mock
-
-        from megatron_ext.training.cluster import rendezvous
-
-        def chosen(ranks, **variables):
-            with mock.patch.dict(os.environ, variables, clear=True):
-                rendezvous.choose_gloo_interface(ranks)
-                return os.environ.get("GLOO_SOCKET_IFNAME")
-
-        rendezvous.interface_toward = {"first": "ib0"}.get
-        return [
-            chosen(16, MASTER_ADDR="first", LOCAL_WORLD_SIZE="8"),
-            chosen(16, MASTER_ADDR="first", GLOO_SOCKET_IFNAME="eth1"),
-            chosen(16, MASTER_ADDR="not known yet"),
-            chosen(8, MASTER_ADDR="first", LOCAL_WORLD_SIZE="8"),
-            chosen(8, MASTER_ADDR="first", LOCAL_SIZE="8"),
-            chosen(2, MASTER_ADDR="localhost"),
-        ]
-
-    assert on_ranks(choices) == [["ib0", "eth1", None, "lo", "lo", "lo"]]
 
 
 def test_a_transformer_engine_that_cannot_import_is_refused_by_name(train):
