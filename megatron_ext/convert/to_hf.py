@@ -73,8 +73,9 @@ def export_checkpoint(
     found, tokenizer_notes = as_trained(found, saved.arguments)
     vocab_size, vocabulary_notes = real_vocabulary(saved.arguments, found, embedding_entry(saved).size[0])
     imported_as = saved.origin.model_type if saved.origin else None
+    unedited = saved.edit.is_none
     match = match_family(
-        settings, vocab_size, found if saved.edit.is_none else None, imported_as, ignore_settings
+        settings, vocab_size, found if unedited else None, imported_as, ignore_settings, unedited
     )
     family, model = match.family, match.held
     edit = edit_of_gpt(saved.edit, saved.arguments)
@@ -83,8 +84,6 @@ def export_checkpoint(
     refit = Refit(family, reader, model, dtype)
     generation = generation_for(saved.arguments, found, in_training, saved.origin, saved.iteration)
     notes = [*match.notes, *vocabulary_notes, *tokenizer_notes, *generation.notes, *trained_as.notes(match)]
-    if saved.edit.is_none and family.caveat and (caveat := family.caveat(model)):
-        notes.append(caveat)
     if symbols := decoder_symbols(saved.arguments):
         notes.append(f"Each two symbols of the pattern {symbols} are one layer, also for the edit.")
     if predicts:
@@ -101,7 +100,7 @@ def export_checkpoint(
 
     with verifying(verify, family.count_largest_part(model)) as verifier, staged(out, overwrite) as draft:
         draft.mkdir()
-        _write_configs(draft, match, settings, refit.dtype, generation)
+        _write_configs(draft, saved, match, settings, refit.dtype, generation)
         if found is not None:
             found.save_pretrained(draft)
         tensors = (x for w in track(weights) for x in family.from_megatron(model, w, refit.read(w)).items())
@@ -128,6 +127,7 @@ def _history(saved: Checkpoint, agreement: Agreement | None) -> str:
         trained = f"Its run trained it{start}{extent}, in {saved.iteration:,} steps."
     else:
         trained = "The checkpoint records no training steps."
+    trained = f"{trained} {trained_as.edit_history(saved)}".rstrip()
     checked = (
         "Its logits were not compared with Megatron's."
         if agreement is None
@@ -145,11 +145,16 @@ def _own_tokenizer(saved: Checkpoint) -> Any:
 
 
 def _write_configs(
-    folder: Path, match: Match, settings: SavedSettings, dtype: torch.dtype, generation: Generation
+    folder: Path,
+    saved: Checkpoint,
+    match: Match,
+    settings: SavedSettings,
+    dtype: torch.dtype,
+    generation: Generation,
 ) -> None:
     config = {
         **config_entries(match.family, match.held),
-        **trained_as.config_entry(match),
+        **trained_as.record(match, saved),
         **further_training.config_entries(settings.merged(), match.family, match.held),
         **generation.ids,
         "architectures": [stock_architecture(match.family.model_type)],

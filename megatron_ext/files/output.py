@@ -91,7 +91,9 @@ def check_output_folder(
 def check_output_file(path: Path, overwrite: bool) -> None:
     """Make sure, before the work starts, that `staged_file` can write `path` and loses nothing."""
     if path.exists() and (reason := ownership.foreign_file(path.resolve())):
-        raise DirgeoError(f"{path} {reason}, so it is never replaced. Move it, or choose another output.")
+        raise DirgeoError(
+            f"{path} {reason}, so --overwrite never replaces it. Move it, or choose another output."
+        )
     refuse_existing(path, overwrite)
     check_writable(path)
 

@@ -1,5 +1,6 @@
 """`dirgeo eval RUN` scores each checkpoint once, and keeps no score of what has changed."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -120,3 +121,18 @@ def test_scores_go_to_weights_and_biases(monkeypatch):
     (log,) = Path("run/wandb").glob("offline-*/*.wandb")
     content = log.read_bytes()
     assert b"first-scores" in content and content.count(b"scores/quiz") >= 3 and b"--tasks" not in content
+
+
+def test_an_export_records_its_trained_positions_and_its_card_the_edit():
+    for step, sentence in (2, None), (4, "from within that ramp"), (6, "ramped out from step 3 to step 5."):
+        export_checkpoint("run", out := Path(f"at-{step}"), iteration=step, verify=False)
+        card = (out / "README.md").read_text()
+        assert ("trained with the edit `value-full" in card) == bool(sentence) and (sentence or "") in card
+    config = json.loads((out / "config.json").read_text())
+    assert (config["max_position_embeddings"], config["dirgeo_trained_as"]["context"]) == (64, 16)
+    assert main(["eval", str(out), "--tasks", "quiz.jsonl", "--output", "one.json"]) == 0
+    (row,) = Evaluation.load("one.json").rows
+    assert (row.exported_step, row.context) == (6, 16)
+    assert main(["card", str(out.rename("moved")), "--scores", "one.json"]) == 0
+    Path("moved/config.json").write_text(json.dumps(config | {"layer_norm_epsilon": 0.1}))
+    assert main(["card", "moved", "--scores", "one.json"]) == 1

@@ -154,13 +154,13 @@ def test_a_demo_and_the_report_of_an_ab(stored):
     assert len(ownership.foreign_in(demo)) == 2
     (demo / "report.html").write_text("edited")
     check_output_file(demo / "results.json", overwrite=True)
-    with pytest.raises(DirgeoError, match="never replaced"):
+    with pytest.raises(DirgeoError, match="never replaces"):
         check_output_file(demo / "report.html", overwrite=True)
 
 
 def test_a_plot_is_ours_only_beside_its_scores(stored):
     (plot := stored / "runs/none/zero-shot.png").write_bytes(b"\x89PNG...SoftwareMatplotlib version")
-    with pytest.raises(DirgeoError, match="never replaced"):
+    with pytest.raises(DirgeoError, match="never replaces"):
         check_output_file(plot, overwrite=True)
     age(plot.parent)
     check_output_file(plot, overwrite=True)

@@ -26,11 +26,6 @@ _NOTES = {
 }
 
 
-def config_entry(match: Match) -> dict[str, Any]:
-    fields = {name: getattr(match.trained, name) for name in refitted_fields(match.trained, match.held)}
-    return {KEY: TRAINED_AS.stamp({"fields": fields})} if fields else {}
-
-
 def record(match: Match, saved: Checkpoint) -> dict[str, Any]:
     """Return the entry of config.json that `hf.as_trained` and an import read."""
     fields = {name: getattr(match.trained, name) for name in refitted_fields(match.trained, match.held)}

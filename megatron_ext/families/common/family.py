@@ -1,7 +1,7 @@
 """Define what a family's module states, and list a model's weights from it."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -55,8 +55,6 @@ class ConvertibleFamily(Family):
     """Whether it is not in transformers, so that an export must carry its code."""
     priority: int = 0
     """Of the families that hold a model equally well, the highest is taken."""
-    caveat: Callable[[Architecture], str] | None = None
-    """Gives a warning for an unedited export that another runtime's code for the family would get wrong."""
 
     def weights(self, model: Architecture) -> list[Weight]:
         """List the model's weights as Megatron holds them, each with its names in this family."""
