@@ -33,6 +33,7 @@ PACKAGES = {
     "megatron-core": "megatron.core",
     "hjson": "hjson",
     "psutil": "psutil",
+    "xxhash": "xxhash",
     # TensorBoard's writer and reader. Its server, which needs grpcio and more, is never started.
     "tensorboard": "tensorboard",
     "absl-py": "absl",
@@ -68,7 +69,7 @@ WITH_TE = {
 SOURCE_ONLY = {"deepspeed"}
 """Its wheel is built here. That wheel is plain Python, which compiles an operator when one is first used."""
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dirgeo-bundle")
-BUNDLE = FolderKind.holding_only("a bundle", "*.whl", "transformer_engine-*.zip", "manifest.json", "run.py")
+BUNDLE = FolderKind.marked_by("a bundle", "manifest.json", is_replaced=True)
 
 
 def build(folder: Path, transformer_engine: Path | None = None) -> float:

@@ -46,7 +46,7 @@ def archive(architecture: int, cache: Path, jobs: int) -> Path:
     if missing := [tool for tool in ("g++", "readelf", "strip") if not shutil.which(tool)]:
         raise DirgeoError(f"--te needs {' and '.join(missing)}. On Debian or Ubuntu, run `apt install g++`.")
     with staged(built) as draft, tempfile.TemporaryDirectory(dir=cache) as files:
-        for path in _wheels(cache).iterdir():
+        for path in _wheels(cache).glob("*.whl"):
             with zipfile.ZipFile(path) as wheel:
                 wheel.extractall(files, [name for name in wheel.namelist() if not name.startswith(UNUSED)])
         library = files / LIBRARIES / "libtransformer_engine.so"

@@ -7,6 +7,7 @@ It is no kinder than the binary:
 - A write into an argument bumps no version counter, so autograd does not notice it.
 
 The arguments are those of `csrc/extensions.h` in the `transformer-engine-torch` source package.
+tests/stand_ins/test_real_extension.py compares them with the compiled extension's.
 """
 
 # ruff: noqa: F403

@@ -8,17 +8,17 @@ __all__ = ["dswiglu", "swiglu"]
 
 
 @kernel
-def swiglu(x, quantizer):
-    gate, linear = _halves(x, quantizer)
-    return fresh(torch.nn.functional.silu(gate) * linear, x.dtype, (*x.shape[:-1], gate.size(-1)))
+def swiglu(input, quantizer):
+    gate, linear = _halves(input, quantizer)
+    return fresh(torch.nn.functional.silu(gate) * linear, input.dtype, (*input.shape[:-1], gate.size(-1)))
 
 
 @kernel
-def dswiglu(gradient, x, quantizer):
-    (gate, linear), gradient = _halves(x, quantizer), as_matrix(gradient)
+def dswiglu(grad, fwd_input, quantizer):
+    (gate, linear), grad = _halves(fwd_input, quantizer), as_matrix(grad)
     sigmoid = gate.sigmoid()
-    d_gate = gradient * linear * sigmoid * (1 + gate * (1 - sigmoid))
-    return fresh(torch.cat([d_gate, gradient * gate * sigmoid], -1), x.dtype, x.shape)
+    d_gate = grad * linear * sigmoid * (1 + gate * (1 - sigmoid))
+    return fresh(torch.cat([d_gate, grad * gate * sigmoid], -1), fwd_input.dtype, fwd_input.shape)
 
 
 def _halves(x, quantizer):

@@ -10,9 +10,7 @@ __all__ = [
     "DType",
     "FP8BwdTensors",
     "FP8FwdTensors",
-    "NVTEQBHistogramMode",
     "NVTERoutingMapFormat",
-    "NVTEScalingMode",
     "NVTE_Bias_Type",
     "NVTE_Fused_Attn_Backend",
     "NVTE_Mask_Type",
@@ -22,6 +20,8 @@ __all__ = [
 ]
 
 RELEASE = tuple(int(part) for part in version("transformer_engine").split(".")[:2])
+if RELEASE >= (2, 21):
+    __all__ += ["NVTEQBHistogramMode", "NVTEScalingMode"]
 
 
 def _numbered(title, members, prefix="NVTE_"):
@@ -55,7 +55,8 @@ NVTE_QKV_Layout = _numbered(
     """SB3HD SBH3D SBHD_SB2HD SBHD_SBH2D SBHD_SBHD_SBHD BS3HD BSH3D BSHD_BS2HD BSHD_BSH2D BSHD_BSHD_BSHD
     T3HD TH3D THD_T2HD THD_TH2D THD_THD_THD SBHD_BSHD_BSHD BSHD_SBHD_SBHD THD_BSHD_BSHD THD_SBHD_SBHD
     Paged_KV_BSHD_BSHD_BSHD Paged_KV_BSHD_SBHD_SBHD Paged_KV_SBHD_BSHD_BSHD Paged_KV_SBHD_SBHD_SBHD
-    Paged_KV_THD_BSHD_BSHD Paged_KV_THD_SBHD_SBHD BHSD_BHSD_BHSD QKV_Layout_NOT_SET""",
+    Paged_KV_THD_BSHD_BSHD Paged_KV_THD_SBHD_SBHD BHSD_BHSD_BHSD"""
+    + (" QKV_Layout_NOT_SET" if RELEASE >= (2, 21) else ""),
 )
 NVTEScalingMode = _numbered(
     "NVTEScalingMode",

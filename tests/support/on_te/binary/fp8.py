@@ -28,7 +28,7 @@ NAN = 0xFF  # in both formats
 
 
 @kernel
-def create_empty_quantized_tensor(quantizer, shape, dtype, device=None, pin_memory=False):
+def create_empty_quantized_tensor(quantizer, shape, dtype, device, pin_memory):
     by_rows, by_columns = _usages(quantizer)
     data = _uninitialised(shape) if by_rows else None
     return wrap(quantizer, shape, dtype, data, _uninitialised(_transposed(shape)) if by_columns else None)
@@ -41,7 +41,7 @@ def quantize(tensor, quantizer, output=None, noop=None):
     if not by_rows:
         raise NotImplementedError("The binary cannot quantise by columns alone")
     if output is None:
-        output = create_empty_quantized_tensor(quantizer, tensor.shape, tensor.dtype)
+        output = create_empty_quantized_tensor(quantizer, tensor.shape, tensor.dtype, tensor.device, False)
     if output._data is None:
         output._data = _uninitialised(tensor.shape)
     require(output._data.shape == tensor.shape, f"{tensor.shape} into FP8 of {output._data.shape}")
@@ -67,10 +67,10 @@ def dequantize(input, otype):
 
 
 @kernel
-def bgrad_quantize(gradient, quantizer):
-    gradient = gradient.contiguous()
-    bias_gradient = fresh(as_matrix(gradient).sum(0), gradient.dtype)
-    return [bias_gradient, gradient if quantizer is None else quantize(gradient, quantizer)]
+def bgrad_quantize(input, quantizer):
+    input = input.contiguous()
+    bias_gradient = fresh(as_matrix(input).sum(0), input.dtype)
+    return [bias_gradient, input if quantizer is None else quantize(input, quantizer)]
 
 
 @kernel

@@ -4,6 +4,7 @@ Delayed scaling returns FP8 too, and current scaling 16 bits. Calls without FP8 
 """
 
 from dataclasses import replace
+from functools import wraps
 from inspect import signature
 
 import torch
@@ -18,6 +19,7 @@ from .memory import kernel, require, require_contiguous, write
 __all__ = ["fused_attn_bwd", "fused_attn_fwd", "get_fused_attn_backend"]
 
 
+@wraps(backend_choice._from_object if RELEASE >= (2, 21) else backend_choice._from_list, assigned=())
 def get_fused_attn_backend(*arguments):
     as_object = RELEASE >= (2, 21)
     if (arguments[0].qkv_dtype if as_object else arguments[1]) not in fp8.FORMATS:
@@ -30,6 +32,7 @@ def get_fused_attn_backend(*arguments):
 
 
 @kernel
+@wraps(attention.fused_attn_fwd)
 def fused_attn_fwd(*arguments):
     named = signature(attention.fused_attn_fwd).bind(*arguments).arguments
     if not fp8.is_fp8(named["q"]):
@@ -41,6 +44,7 @@ def fused_attn_fwd(*arguments):
 
 
 @kernel
+@wraps(attention.fused_attn_bwd)
 def fused_attn_bwd(*arguments):
     named = signature(attention.fused_attn_bwd).bind(*arguments).arguments
     if not fp8.is_fp8(named["q"]):

@@ -17,31 +17,31 @@ def get_num_cublas_streams():
 
 @kernel
 def generic_gemm(
-    a, transpose_a, b, transpose_b, out, quantizer, out_dtype, bias, bias_type, gelu, gelu_input, is_gradient,
+    A, transA, B, transB, D, quantizer, output_dtype, bias, bias_type, gelu, gelu_in, grad,
     workspace, workspace_size, accumulate, use_split_accumulator,
     comm_overlap=None, comm_type=None, extra_output=None, bulk_overlap=False, alpha=1.0, beta=None,
 ):  # fmt: skip
     if quantizer is not None or comm_overlap is not None or gelu:
         raise NotImplementedError("The stand-in has no FP8 output, no overlap and no fused GELU")
-    require(not (fp8.is_fp8(a) and bias is not None and is_gradient), "FP8 gives no gradient of the bias")
+    require(not (fp8.is_fp8(A) and bias is not None and grad), "FP8 gives no gradient of the bias")
     require(accumulate or not beta, "beta needs an output to accumulate into")
-    product = alpha * _product(a, transpose_a, b, transpose_b)
-    dtype = a.dtype if out_dtype is None else TORCH_DTYPES[out_dtype]
-    if out is not None:
-        require(out.shape == product.shape, f"the output is {out.shape}, for a product of {product.shape}")
-        require(out_dtype is None or out.dtype == dtype, f"the output is {out.dtype}, and not {dtype}")
-        require_contiguous(out)
-        dtype = out.dtype
+    product = alpha * _product(A, transA, B, transB)
+    dtype = A.dtype if output_dtype is None else TORCH_DTYPES[output_dtype]
+    if D is not None:
+        require(D.shape == product.shape, f"the output is {D.shape}, for a product of {product.shape}")
+        require(output_dtype is None or D.dtype == dtype, f"the output is {D.dtype}, and not {dtype}")
+        require_contiguous(D)
+        dtype = D.dtype
     bias_gradient = None
-    if bias is not None and is_gradient:
-        bias_gradient = fresh(as_matrix(b).sum(0), dtype)
+    if bias is not None and grad:
+        bias_gradient = fresh(as_matrix(B).sum(0), dtype)
     elif bias is not None:
         require_dtype([dtype], bias)
         product += bias
     if accumulate:
-        require(out is not None, "there is no output to accumulate into")
-        product += (1 if beta is None else beta) * out
-    return [fresh(product, dtype) if out is None else write(out, product), bias_gradient, None, extra_output]
+        require(D is not None, "there is no output to accumulate into")
+        product += (1 if beta is None else beta) * D
+    return [fresh(product, dtype) if D is None else write(D, product), bias_gradient, None, extra_output]
 
 
 @kernel

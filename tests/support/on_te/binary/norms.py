@@ -10,17 +10,17 @@ __all__ = ["layernorm_bwd", "layernorm_fwd", "rmsnorm_bwd", "rmsnorm_bwd_add", "
 
 
 @kernel
-def layernorm_fwd(x, weight, bias, eps, out, quantizer, out_dtype, sm_margin, zero_centered):
+def layernorm_fwd(input, weight, bias, eps, ln_out, quantizer, otype, sm_margin, zero_centered_gamma):
     require_dtype(FLOATS, weight, bias)
-    mean = as_matrix(x).mean(1)
-    scaled, inverse_deviation = _normalise(x, mean[:, None], weight, eps, zero_centered)
-    return [_store(scaled + bias, x, out, quantizer, out_dtype), mean, inverse_deviation]
+    mean = as_matrix(input).mean(1)
+    scaled, inverse_deviation = _normalise(input, mean[:, None], weight, eps, zero_centered_gamma)
+    return [_store(scaled + bias, input, ln_out, quantizer, otype), mean, inverse_deviation]
 
 
 @kernel
-def rmsnorm_fwd(x, weight, eps, out, quantizer, out_dtype, sm_margin, zero_centered):
-    scaled, inverse_deviation = _normalise(x, 0, weight, eps, zero_centered)
-    return [_store(scaled, x, out, quantizer, out_dtype), None, inverse_deviation]
+def rmsnorm_fwd(input, weight, eps, ln_out, quantizer, otype, sm_margin, zero_centered_gamma):
+    scaled, inverse_deviation = _normalise(input, 0, weight, eps, zero_centered_gamma)
+    return [_store(scaled, input, ln_out, quantizer, otype), None, inverse_deviation]
 
 
 @kernel
@@ -63,7 +63,11 @@ def _store(values, x, out, quantizer, out_dtype):
     if quantizer is not None:
         # Current scaling takes two kernels, with 16 bits between them.
         dtype = TORCH_DTYPES[out_dtype]
-        out = fp8.create_empty_quantized_tensor(quantizer, x.shape, dtype) if out is None else out
+        out = (
+            fp8.create_empty_quantized_tensor(quantizer, x.shape, dtype, x.device, False)
+            if out is None
+            else out
+        )
         values = values if fp8.is_delayed(quantizer) else values.to(dtype)
         return fp8.quantize(values.view(x.shape), quantizer, out)
     if out is None:

@@ -28,7 +28,7 @@ def multi_tensor_scale_tensor(chunk_size, overflow, lists, scale):
 
 
 @kernel
-def multi_tensor_l2norm(chunk_size, overflow, lists, per_tensor=False):
+def multi_tensor_l2norm(chunk_size, overflow, lists, per_tensor):
     squares = torch.stack([x.float().square().sum() for (x,) in _side_by_side(lists)])
     if not squares.isfinite().all():
         overflow.data.fill_(1)
@@ -58,9 +58,10 @@ def multi_tensor_adam(chunk_size, skip, lists, lr, beta1, beta2, eps, step, adam
 
 
 @kernel
-def multi_tensor_adam_capturable(chunk_size, skip, lists, lr, beta1, beta2, eps, step, *rest):
+def multi_tensor_adam_capturable(
+    chunk_size, skip, lists, lr, beta1, beta2, eps, step, adamw, correct_bias, decay, inverse_scale
+):
     """It reads the rate and the step from the GPU's memory, so that a replay finds new ones."""
-    adamw, correct_bias, decay, inverse_scale = rest
     require(torch.is_tensor(lr) and torch.is_tensor(step), "the rate and the step must be tensors")
     require_dtype([torch.float32], lr, inverse_scale)
     require_dtype([torch.int32], step)

@@ -103,10 +103,12 @@ def thd_second_half_lse_correction(lse, step_lse, offsets, packed):
         total.copy_(torch.logaddexp(total, _lse_of(step_lse, packed, index, half_rows)))
 
 
-@kernel
-def thd_out_correction(out, step_out, *rest):
-    """Add one step's output at its share of the softmax. From TE 2.21, first rescale what is there."""
-    old_lse, lse, step_lse, offsets, second_half, packed = rest if RELEASE >= (2, 21) else (None, *rest)
+def _add_step(out, step_out, lse, step_lse, offsets, second_half, packed):
+    _rescale_and_add_step(out, step_out, None, lse, step_lse, offsets, second_half, packed)
+
+
+def _rescale_and_add_step(out, step_out, old_lse, lse, step_lse, offsets, second_half, packed):
+    """Add one step's output at its share of the softmax. With `old_lse`, first rescale what is there."""
     require_dtype(FLOATS, out, step_out)
     target, source = _by_token(out), _by_token(step_out)
     require(len(source) == len(target) // (1 + second_half), "the outputs differ in tokens")
@@ -120,6 +122,9 @@ def thd_out_correction(out, step_out, *rest):
             kept = torch.where(kept == 0, 0, kept * old_share)
         # The kernel skips zeros, because a padding token's share is garbage.
         target[rows] = kept + torch.where(source[step_rows] == 0, 0, source[step_rows] * share)
+
+
+thd_out_correction = kernel(_rescale_and_add_step if RELEASE >= (2, 21) else _add_step)
 
 
 def _bounds(offsets):

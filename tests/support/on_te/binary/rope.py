@@ -30,8 +30,11 @@ def fused_rope_backward(x, angles, start_positions, qkv_format, interleaved, off
 
 
 @kernel
-def fused_qkv_rope_forward(qkv, q_angles, k_angles, start_positions, sizes, qkv_format, *settings):
-    """`settings` is `interleaved, cp_size, cp_rank`. Unlike the others, these two kernels ignore strides."""
+def fused_qkv_rope_forward(
+    qkv, q_angles, k_angles, start_positions, sizes, qkv_format, interleaved, cp_size, cp_rank
+):
+    """Unlike the others, these two kernels ignore strides."""
+    settings = interleaved, cp_size, cp_rank
     require(start_positions is None, "start positions are for inference, which the stand-in lacks")
     require_contiguous(qkv)
     q, k, v = (x.reshape(*qkv.shape[:2], -1, sizes[2]) for x in qkv.split(sizes, -1))
@@ -39,7 +42,10 @@ def fused_qkv_rope_forward(qkv, q_angles, k_angles, start_positions, sizes, qkv_
 
 
 @kernel
-def fused_qkv_rope_backward(d_q, d_k, d_v, q_angles, k_angles, sizes, qkv_format, *settings):
+def fused_qkv_rope_backward(
+    d_q, d_k, d_v, q_angles, k_angles, sizes, qkv_format, interleaved, cp_size, cp_rank
+):
+    settings = interleaved, cp_size, cp_rank
     require_contiguous(d_q, d_k, d_v)
     parts = *_rotate_both(d_q, d_k, q_angles, k_angles, qkv_format, *settings, True), d_v
     return torch.cat([x.view(*d_v.shape[:3], -1) for x in parts], -1)

@@ -47,14 +47,18 @@ def scaled_upper_triang_masked_softmax_forward(logits, scale):
     return _causal(logits, scale)
 
 
-@kernel
-def scaled_softmax_backward(gradient, weights, scale, overwrite_output_grads=RELEASE < (2, 16)):
+def _backward(gradient, weights, scale, overwrite_output_grads=False):
     require_dtype(SIXTEEN_BITS, gradient, weights)
     gradient, weights = gradient.contiguous(), weights.float()
     d_logits = float(scale) * weights * (gradient - (gradient * weights).sum(-1, keepdim=True))
     return write(gradient, d_logits) if overwrite_output_grads else fresh(d_logits, gradient.dtype)
 
 
+def _backward_before_2_22(gradient, weights, scale):
+    return _backward(gradient, weights, scale, overwrite_output_grads=RELEASE < (2, 16))
+
+
+scaled_softmax_backward = kernel(_backward if RELEASE >= (2, 22) else _backward_before_2_22)
 scaled_masked_softmax_backward = scaled_softmax_backward
 scaled_aligned_causal_masked_softmax_backward = scaled_softmax_backward
 scaled_upper_triang_masked_softmax_backward = scaled_softmax_backward
