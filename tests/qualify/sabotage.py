@@ -63,6 +63,14 @@ def one_rank_crashes():
     _in_the_backward_pass(crash_on_rank_one)
 
 
+def no_fork():
+    """No fault: the ranks start from a server that has not imported Megatron, as they do on a GPU."""
+    from megatron_ext.qualify.layouts import launches
+
+    starter = launches._starter
+    launches._starter = lambda on_gpu: starter(on_gpu=True)
+
+
 def _in_the_backward_pass(replacement):
     total = Projection.sum_over_ranks
 

@@ -80,6 +80,14 @@ def test_a_broken_all_reduce_of_the_joint_scope_fails(tmp_path, fault, before):
 
 
 @pytest.mark.slow
+def test_launches_side_by_side_started_as_on_a_gpu(tmp_path):
+    code, checks = qualify(
+        tmp_path, *TWO_RANKS, "--layouts", "optimizer", "--jobs", "4", *sabotaged("no_fork")
+    )
+    assert (code, having("passed", checks)) == (0, {MEETING, "distributed optimizer with overlaps"})
+
+
+@pytest.mark.slow
 def test_a_hang_is_named_and_the_next_layout_runs(tmp_path):
     flags = "--layouts", "tensor", "optimizer", "--hang-seconds", "40"
     code, checks = qualify(tmp_path, *TWO_RANKS, *flags, *sabotaged("one_rank_hangs"))
