@@ -1,9 +1,11 @@
-"""Fit the baseline's scaling law, and say how much compute an arm's gain is worth on it.
+"""Fit the baseline's scaling law, and compute how much compute an arm's gain is worth on it.
 
 The law is `loss = floor + excess · compute ** -exponent`. An arm's multiplier at one size is the compute that
-the baseline needs to reach the arm's loss, over the arm's own cost. Its logarithm is taken to be a line in
-that of the compute. Intervals come from refitting both to draws around the measured means, from Student's
-distribution.
+the baseline needs to reach the arm's loss, divided by the arm's own cost. The logarithm of the multiplier is
+modelled as a nearly straight line in the logarithm of the compute.
+
+Real runs lie off both curves, and a few sizes cannot measure how far. So the fit is Bayesian: it draws the
+scatter from priors that published runs suggest, and weighs each draw by how well it explains the ladder.
 """
 
 import math
@@ -16,9 +18,16 @@ import numpy as np
 from ...analysis.evaluation.results import CONFIDENCE
 
 DRAWS = 4000
-_EXPONENTS = np.geomspace(0.005, 1, 60)
-_USUAL_EXPONENTS = 0.05, 0.35
-"""Two sizes cannot show a law's curvature, so it is drawn from a range around the published ones."""
+_EXPONENT = 0.15, 0.5
+"""The median of a log-normal prior and the deviation of its logarithm. Published laws have 0.05 to 0.35."""
+_LAW_SCATTER = 0.015, 0.7
+"""The same for how far a size's loss lies off the law, in nats. Published runs have 0.008 to 0.04."""
+_GAP_SCATTER = 0.001, 0.12
+"""The range of a log-uniform prior for how far an arm's gain lies off its trend, in nats."""
+_ODD_CHANCE, _ODD_LAW, _ODD_GAP = 0.3, 15, 5
+"""How often the smallest size is unlike the rest, and the factors on its two scatters then."""
+_BEND = 0.12
+"""The deviation of the rate at which the trend's slope changes. A constant gain in nats has the exponent."""
 
 
 class Rung(NamedTuple):
@@ -38,13 +47,11 @@ class Interval:
 
     @classmethod
     def of(cls, draws: np.ndarray) -> "Interval":
-        """The first draw is the measurement itself. One with no answer may lie on either side."""
-        tail = (1 - CONFIDENCE) / 2
-        low, high = (
-            float(np.quantile(np.where(np.isnan(draws), lost, draws), share, method="nearest"))
-            for lost, share in ((-math.inf, tail), (math.inf, 1 - tail))
-        )
-        return cls(float(draws[0]), low, high)
+        """Return the median and the central interval. A draw that is NaN may lie on either side."""
+        tail, lost = (1 - CONFIDENCE) / 2, np.isnan(draws)
+        low = np.quantile(np.where(lost, -math.inf, draws), tail, method="nearest")
+        high = np.quantile(np.where(lost, math.inf, draws), 1 - tail, method="nearest")
+        return cls(math.nan if lost.all() else float(np.median(draws[~lost])), float(low), float(high))
 
     @property
     def is_bounded(self) -> bool:
@@ -52,72 +59,142 @@ class Interval:
 
 
 class Scaling:
-    """Needs two sizes or more, and a second seed at one of them."""
+    """The fit of one arm's ladder. It needs two sizes or more, smallest first, and a second seed at one."""
 
     def __init__(self, rungs: Sequence[Rung]) -> None:
-        random = np.random.default_rng(0)  # the same runs give the same report
+        self.random = np.random.default_rng(0)  # the same runs give the same report
         logs = np.log([rung.compute for rung in rungs])
         self.centre, self.x = float(logs.mean()), logs - logs.mean()
-        self._fit_law(_draw_means(_without_seeds_luck([rung.losses for rung in rungs]), random), random)
-        gaps = _draw_means(_pooled([rung.gaps for rung in rungs]), random)
+        self.costs = np.log([rung.time_ratio for rung in rungs])
         with np.errstate(all="ignore"):
-            worth = -np.log1p(gaps / self._excess_at(self.x)) / self.exponent[:, None]
-        # A baseline that does not improve with size has no price for a loss.
-        self.worth = np.where(self.excess[:, None] > 0, worth, math.nan) - np.log(
-            [x.time_ratio for x in rungs]
-        )
-        """The logarithm of the multiplier, by draw and size."""
-        self.level, self.slope = self._fit_line(random)
+            self._fit_law(_without_seeds_luck([rung.losses for rung in rungs]))
+            self._fit_trend(_pooled([rung.gaps for rung in rungs]))
 
-    def _fit_law(self, losses: np.ndarray, random: np.random.Generator) -> None:
-        centred = losses - losses.mean(1, keepdims=True)
-        if len(self.x) > 2:
-            shapes = np.exp(-_EXPONENTS[:, None] * self.x)
-            shapes -= shapes.mean(1, keepdims=True)
-            self.exponent = _EXPONENTS[((centred @ shapes.T) ** 2 / (shapes**2).sum(1)).argmax(1)]
-        else:
-            self.exponent = np.r_[np.mean(_USUAL_EXPONENTS), random.uniform(*_USUAL_EXPONENTS, DRAWS - 1)]
-        shape = np.exp(-self.exponent[:, None] * self.x)
-        varying = shape - shape.mean(1, keepdims=True)
-        self.excess = (centred * varying).sum(1) / (varying**2).sum(1)
-        self.floor = losses.mean(1) - self.excess * shape.mean(1)
+    def _fit_law(self, losses: "_Means") -> None:
+        exponent = self._log_normal(*_EXPONENT)
+        scatter = self._log_normal(*_LAW_SCATTER)[:, None] * self._oddness(_ODD_LAW)
+        # In this form the coefficients are the loss and its slope at the centre, whatever the exponent.
+        shape = np.expm1(-exponent[:, None] * self.x) / exponent[:, None]
+        variance = scatter**2 + losses.squares / losses.freedom / losses.counts
+        fit = _Regression(shape, losses.means, variance)
+        kept = self._resample(fit.log_evidence)
+        level, slope = fit.draw(self.random, kept)
+        self.exponent = exponent[kept]
+        # A baseline that does not improve with size gives no price for a loss.
+        self.excess = np.where(slope > 0, slope / self.exponent, math.nan)
+        self.floor = level - self.excess
+
+    def _fit_trend(self, gaps: "_Means") -> None:
+        random, exponent = self.random, self.exponent[:, None]
+        noise = gaps.squares / random.chisquare(gaps.freedom, (DRAWS, 1)) / gaps.counts
+        scatter = np.exp(random.uniform(*np.log(_GAP_SCATTER), DRAWS))
+        bend = random.normal(0, _BEND, DRAWS)
+        variance = noise + (scatter[:, None] * self._oddness(_ODD_GAP)) ** 2
+        # Two sizes always lie on a line, so they are compared with their mean.
+        shape = _bent(self.x, bend[:, None]) if len(self.x) > 2 else None
+
+        worth = self._worth(gaps.means)
+        # How far the loss falls per unit of worth. It uses the mean worth, since a size's own would give
+        # more weight to the sizes at which the arm was unlucky.
+        fall = exponent * self._excess_at(self.x + worth.mean(1, keepdims=True))
+        typical_worth, typical_fall = _median(worth), _median(fall)
+        kept = self._resample(_Regression(shape, typical_worth, variance / typical_fall**2).log_evidence)
+
+        fit = _Regression(None if shape is None else shape[kept], worth, variance[kept] / fall**2)
+        self.level, self.slope = fit.draw(random)
+        self.bend, self.offset = bend[kept], scatter[kept] * random.standard_normal(DRAWS)
+        self.worth = self._worth(gaps.means + np.sqrt(noise) * random.standard_normal(noise.shape))
+        """The logarithm of the multiplier, by draw and size."""
+
+    def _worth(self, gaps: np.ndarray) -> np.ndarray:
+        return -np.log1p(gaps / self._excess_at(self.x)) / self.exponent[:, None] - self.costs
 
     def _excess_at(self, x: np.ndarray) -> np.ndarray:
         return self.excess[:, None] * np.exp(-self.exponent[:, None] * x)
 
-    def _fit_line(self, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Sizes that scatter about the line by more than their seeds explain widen the interval."""
-        x, worth = self.x, self.worth
-        if len(x) > 2 and np.isfinite(worth).all(1).mean() > CONFIDENCE:
-            misses = worth - worth.mean(1, keepdims=True) - np.outer(worth @ x / (x @ x), x)
-            explained = np.nanmean((misses - misses[0]) ** 2, 0).sum()
-            scatter = math.sqrt(max((misses[0] ** 2).sum() - explained, 0) / (len(x) - 2))
-            worth = (
-                worth + scatter * np.r_[np.zeros((1, len(x))), random.standard_normal((DRAWS - 1, len(x)))]
-            )
-        return worth.mean(1), worth @ x / (x @ x)
+    def _log_normal(self, median: float, deviation: float) -> np.ndarray:
+        return self.random.lognormal(math.log(median), deviation, DRAWS)
+
+    def _oddness(self, factor: float) -> np.ndarray:
+        """Return the factor on the scatter, by draw and size. Two sizes cannot show which one is odd."""
+        factors = np.ones((DRAWS, len(self.x)))
+        if len(self.x) > 2:
+            factors[self.random.random(DRAWS) < _ODD_CHANCE, 0] = factor
+        return factors
+
+    def _resample(self, log_weights: np.ndarray) -> np.ndarray:
+        """Return the indexes of draws, each as often as its weight says."""
+        if not np.isfinite(log_weights).all():  # there is no fit, and every interval will be unbounded
+            return np.arange(DRAWS)
+        weights = np.exp(log_weights - log_weights.max())
+        return self.random.choice(DRAWS, DRAWS, p=weights / weights.sum())
+
+    @property
+    def has_law(self) -> bool:
+        """Whether the baseline's loss clearly falls with size."""
+        return bool(np.isnan(self.excess).mean() < (1 - CONFIDENCE) / 2)
 
     def multiplier(self) -> Interval:
-        """Over the ladder, as the geometric mean of its sizes."""
-        return _exponential(self.worth.mean(1))
+        """Return the trend's geometric mean over the ladder's sizes."""
+        return _exponential(self.level + self.slope * _bent(self.x, self.bend[:, None]).mean(1))
 
     def multiplier_of_size(self, index: int) -> Interval:
         return _exponential(self.worth[:, index])
 
     def growth(self) -> Interval:
-        """The factor on the multiplier for ten times the compute."""
+        """Return the factor on the multiplier for ten times the compute, at the ladder's centre."""
         return _exponential(self.slope * math.log(10))
 
     def forecast(self, compute: float) -> tuple[Interval, Interval]:
-        """Return the multiplier there, and the change in loss at equal cost."""
-        x = math.log(compute) - self.centre
-        worth = self.level + self.slope * x
+        """Return the multiplier that a run of this size would measure, and its loss change at equal cost."""
+        x = np.array([math.log(compute) - self.centre])
         with np.errstate(all="ignore"):
-            change = self._excess_at(np.array([x]))[:, 0] * np.expm1(-self.exponent * worth)
+            excess = self._excess_at(x)[:, 0]
+            worth = self.level + self.slope * _bent(x, self.bend) + self.offset / (self.exponent * excess)
+            change = excess * np.expm1(-self.exponent * worth)
         return _exponential(worth), Interval.of(change)
 
     def baseline_loss(self, compute: np.ndarray) -> np.ndarray:
-        return self.floor[0] + self._excess_at(np.log(compute) - self.centre)[0]
+        return _median(self.floor[:, None] + self._excess_at(np.log(compute) - self.centre))
+
+
+class _Regression:
+    """Weighted least squares of `y = level + slope · x`, for each draw. With no `x`, the slope is zero."""
+
+    def __init__(self, x: np.ndarray | None, y: np.ndarray, variance: np.ndarray) -> None:
+        weights = 1 / variance
+        self.total = weights.sum(1)
+        self.y_mean = (weights * y).sum(1) / self.total
+        self.x_mean = self.slope = self.slope_error = np.zeros(len(weights))
+        misses = y - self.y_mean[:, None]
+        if x is not None:
+            self.x_mean = (weights * x).sum(1) / self.total
+            x = x - self.x_mean[:, None]
+            self.slope_error = (weights * x**2).sum(1) ** -0.5
+            self.slope = (weights * x * misses).sum(1) * self.slope_error**2
+            misses = misses - self.slope[:, None] * x
+        self.log_evidence = (np.log(weights).sum(1) - (weights * misses**2).sum(1) - np.log(self.total)) / 2
+        """How likely the data are under these variances, with a flat prior on the level and the slope."""
+        if x is not None:
+            self.log_evidence += np.log(self.slope_error)
+
+    def draw(
+        self, random: np.random.Generator, kept: np.ndarray | slice = slice(None)
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return a level and a slope that might be the true ones, for each kept draw."""
+        slope = self.slope[kept] + self.slope_error[kept] * random.standard_normal(DRAWS)
+        mean = self.y_mean[kept] + random.standard_normal(DRAWS) / np.sqrt(self.total[kept])
+        return mean - slope * self.x_mean[kept], slope
+
+
+def _bent(x: np.ndarray, bend: np.ndarray) -> np.ndarray:
+    return np.expm1(bend * x) / bend
+
+
+def _median(draws: np.ndarray) -> np.ndarray:
+    """Return each column's median over the draws that have no NaN."""
+    whole = draws[~np.isnan(draws).any(1)]
+    return np.median(whole, 0) if len(whole) else draws[0]
 
 
 def _exponential(logarithms: np.ndarray) -> Interval:
@@ -133,7 +210,7 @@ class _Means(NamedTuple):
 
 
 def _pooled(by_size: Sequence[dict[int, float]]) -> _Means:
-    """Take the noise to be the same at every size, since a few seeds cannot measure it at each."""
+    """Assume the same noise between seeds at every size, since a few seeds cannot measure it at each."""
     values = [np.array(list(by_seed.values())) for by_seed in by_size]
     counts = np.array([len(x) for x in values])
     squares = sum(((x - x.mean()) ** 2).sum() for x in values)
@@ -141,7 +218,7 @@ def _pooled(by_size: Sequence[dict[int, float]]) -> _Means:
 
 
 def _without_seeds_luck(by_size: Sequence[dict[int, float]]) -> _Means:
-    """A seed picks the validation batches at every size. That moves the law up or down, and not its slope."""
+    """Remove what a seed adds to the loss at every size, since that does not change the law's slope."""
     seeds = sorted(set.intersection(*map(set, by_size)))
     if len(seeds) < 2:
         return _pooled(by_size)
@@ -149,9 +226,3 @@ def _without_seeds_luck(by_size: Sequence[dict[int, float]]) -> _Means:
     level = np.mean(list(luck.values()))
     found = _pooled([{seed: by_seed[seed] - luck[seed] + level for seed in seeds} for by_seed in by_size])
     return found._replace(freedom=found.freedom - (len(seeds) - 1))
-
-
-def _draw_means(found: _Means, random: np.random.Generator) -> np.ndarray:
-    """Return means that the truth might have, by draw and size. The first are the measured ones."""
-    spread = np.sqrt(found.squares / random.chisquare(found.freedom, (DRAWS - 1, 1)) / found.counts)
-    return np.vstack([found.means, found.means + spread * random.standard_normal(spread.shape)])
