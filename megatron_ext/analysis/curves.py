@@ -1,8 +1,12 @@
 """Read the launches of a run that kept no record from its TensorBoard log."""
 
 import ast
+import json
+import warnings
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
@@ -28,12 +32,22 @@ def logged_launches(folder: Path, skipped: Collection[str | None] = ()) -> list[
 
 
 def _take_edit(launch: LaunchRecord, folder: Path) -> None:
-    """Megatron logs each argument as Python prints it. Its own script has no edit."""
-    if stored := ast.literal_eval(launch.arguments.get(RAMP_KEY, "None")):
+    """Megatron's own script logs no edit."""
+    if stored := launch.settings.get(RAMP_KEY):
         launch.ramp = Ramp.from_dict(stored)
         launch.edit = launch.ramp.end
-    elif text := launch.arguments.get(ARGUMENT):
-        launch.edit = edit_of_argument(ast.literal_eval(text) if text.startswith("{") else text, folder)
+    elif argument := launch.settings.get(ARGUMENT):
+        launch.edit = edit_of_argument(argument, folder)
+
+
+def _typed(text: str) -> Any:
+    """Undo Megatron's `str` of an argument, and give it the types that a run's record has."""
+    with suppress(ValueError, SyntaxError, TypeError), warnings.catch_warnings(action="ignore"):
+        value = ast.literal_eval(text)
+        # A split such as 90,10,0 is text, though Python would read it as a tuple.
+        if not isinstance(value, tuple) or text.startswith("("):
+            return json.loads(json.dumps(value))
+    return text
 
 
 def _read_files(folder: Path, skipped: Collection[str | None] = ()) -> list[LaunchRecord]:
@@ -47,16 +61,14 @@ def _read_file(path: Path) -> LaunchRecord:
         launch.time = launch.time or event.wall_time
         for value in event.summary.value:
             if (tag := value.tag).endswith(_TEXT):
-                launch.start = launch.start if launch.arguments else event.step
-                launch.arguments[tag.removesuffix(_TEXT)] = value.tensor.string_val[0].decode()
+                launch.start = launch.start if launch.settings else event.step
+                launch.settings[tag.removesuffix(_TEXT)] = _typed(value.tensor.string_val[0].decode())
             elif value.HasField("simple_value"):
                 # The first value stands: Megatron logs the test loss last, under validation's tag.
                 launch.curves.setdefault(tag, {}).setdefault(event.step, value.simple_value)
-    arguments = launch.arguments
-    if arguments.get("train_iters", "").isdecimal():
-        launch.last_step = int(arguments["train_iters"])
-    if "batch-size" in launch.curves and arguments.get("seq_length", "").isdecimal():
-        _count_tokens(launch, launch.curves["batch-size"], int(arguments["seq_length"]))
+    launch.last_step = launch.settings.get("train_iters")
+    if "batch-size" in launch.curves and (length := launch.settings.get("seq_length")):
+        _count_tokens(launch, launch.curves["batch-size"], length)
     return launch
 
 

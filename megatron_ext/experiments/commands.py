@@ -27,9 +27,15 @@ _CPUS_OF_A_RANK = 2  # for Python's loop and for NCCL's threads
 
 def default_launcher() -> list[str]:
     """Use all of this machine's GPUs, or one process on its CPU."""
-    if torch.cuda.device_count() < 2:
+    if default_ranks() == 1:
         return [sys.executable]
-    return [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "gpu"]
+    # With its store in a file, torchrun opens no port. Its usual store listens on every interface.
+    torchrun = "-m torch.distributed.run --rdzv-backend c10d --rdzv-conf store_type=file --nproc-per-node gpu"
+    return ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", sys.executable, *torchrun.split()]
+
+
+def default_ranks() -> int:
+    return max(torch.cuda.device_count(), 1)
 
 
 def training_command(launcher: Sequence[str], flags: Sequence[str]) -> list[str]:
@@ -54,6 +60,18 @@ class Slurm:
         self.gpus_per_node = _count(asked.gpus_per_node or gres)
         self.nodes = int(asked.nodes) if (asked.nodes or "").isdecimal() else None
         self.gpus = _count(asked.gpus) or self.gpus_per_node * (self.nodes or 0)
+
+    @property
+    def ranks(self) -> int | None:
+        """The number of a job's ranks, if the options tell it."""
+        asked = self.asked
+        if self.launcher or asked.ntasks_per_gpu:
+            return None
+        if asked.ntasks:
+            return _count(asked.ntasks)
+        if asked.ntasks_per_node:
+            return _count(asked.ntasks_per_node) * (self.nodes or 0) or None
+        return self.gpus or None
 
     def job(self, run: PlannedRun) -> str:
         """Return an `sbatch` line. A job that is submitted twice waits for its twin, and then resumes it."""
@@ -88,8 +106,9 @@ class Slurm:
     def _cpus(self, flags: Flags) -> list[str]:
         if self.asked.cpus_per_task or self.asked.cpus_per_gpu or not (self.gpus or self.gpus_per_node):
             return []
-        workers = flags.value("--num-workers") or ""
-        cpus = _CPUS_OF_A_RANK + (int(workers) if workers.isdecimal() else _DATA_WORKERS)
+        cpus = _CPUS_OF_A_RANK + (
+            flags.number("--num-workers") if "--num-workers" in flags else _DATA_WORKERS
+        )
         return [f"--cpus-per-gpu={cpus}" if self._launcher_starts_ranks else f"--cpus-per-task={cpus}"]
 
     def warnings(self) -> list[str]:
@@ -105,9 +124,10 @@ class Slurm:
             ]
         if self._launcher_starts_ranks:
             return []
-        if asked.gpus_per_task:
+        if asked.gpus_per_task or asked.ntasks_per_gpu:
             return [
-                "--gpus-per-task hides a node's other GPUs from each rank. Use --gpus-per-node in its place."
+                "--gpus-per-task and --ntasks-per-gpu hide a node's other GPUs from each rank, so NCCL may "
+                "not use NVLink. --gpus-per-node avoids that."
             ]
         for flag, tasks, gpus in (
             ("--ntasks-per-node", asked.ntasks_per_node, self.gpus_per_node),

@@ -43,6 +43,9 @@ class Flags:
                 groups[-1][2].append(word)
         return groups
 
+    def names(self) -> list[str]:
+        return [name for name, _, _ in self._groups() if name]
+
     def __contains__(self, flag: str) -> bool:
         return self.values(flag) is not None
 
@@ -52,6 +55,10 @@ class Flags:
 
     def value(self, flag: str) -> str | None:
         return next(iter(self.values(flag) or ()), None)
+
+    def number(self, flag: str) -> int:
+        """Return a flag's whole number, or 0 if it has none."""
+        return int(text) if (text := self.value(flag) or "").isdecimal() else 0
 
     def without(self, *flags: str) -> list[str]:
         return [word for name, _, words in self._groups() if name not in flags for word in words]

@@ -1,12 +1,16 @@
 """Name what an A/B's folder and a run's folder hold, and store the list of planned runs."""
 
 import json
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ..errors import explaining
 from ..files import staged
 from ..formats import EXPERIMENT
+from .ladder.reach import Target
+from .overheads import Overheads
 
 PLAN = "ab.json"
 TENSORBOARD, CHECKPOINTS, EXPORT, ZERO_SHOT = "tensorboard", "checkpoints", "hf", "zero-shot.json"
@@ -30,6 +34,49 @@ class Entry:
     """Random. It keeps apart what runs write outside the A/B's folder."""
     size: str | None = None
     size_flags: list[str] = field(default_factory=list)
+    tokens: int | None = None
+    flops_per_token: float | None = None
+    """These two are None where the flags did not tell them."""
+    is_queued: bool = False
+    """Whether a Slurm job was printed for it, which may start at any time."""
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """The same for the runs that differ only in their seed."""
+        return self.size, self.arm, self.rate, self.ramp_steps
+
+
+@dataclass(frozen=True)
+class Reporting:
+    """The options of a report."""
+
+    overheads: Overheads = field(default_factory=Overheads)
+    ignored: Sequence[str] = ()
+    """The settings that the user knows to make no difference."""
+    target: Target | None = None
+    remarks: Sequence[str] = ()
+
+    @property
+    def target_or_default(self) -> Target:
+        return self.target or Target()
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Reporting":
+        target = stored["target"] and Target(**stored["target"])
+        return cls(Overheads(**stored["overheads"]), stored["ignored"], target, stored["remarks"])
+
+    def completed_by(self, folders: Iterable[Path]) -> "Reporting":
+        """Add the options that `dirgeo ab` was given for these folders or their runs, where none is set."""
+        homes = dict.fromkeys(home for folder in folders for home in (folder, folder.absolute().parent))
+        found = self
+        for stored in (plan.reporting for plan in map(Plan.read, homes) if plan):
+            found = Reporting(
+                overheads=stored.overheads.as_fallback_of(found.overheads),
+                ignored=list(dict.fromkeys([*found.ignored, *stored.ignored])),
+                target=found.target or stored.target,
+                remarks=found.remarks or stored.remarks,
+            )
+        return found
 
 
 @dataclass
@@ -45,6 +92,10 @@ class Plan:
     baseline: str | None = None
     runs: dict[str, Entry] = field(default_factory=dict)
     """By the names of their folders."""
+    validation_tokens: int | None = 0
+    """What every run gets as --dirgeo-validation-tokens. The runs of earlier releases validated as with 0."""
+    reporting: Reporting = field(default_factory=Reporting)
+    """That of the last command, which `dirgeo compare` takes over."""
 
     @classmethod
     def read(cls, folder: Path) -> "Plan | None":
@@ -58,6 +109,8 @@ class Plan:
             if "flags" not in stored:  # 0.1.0 emptied the file after a mistake in the flags
                 return None
             stored["runs"] = {name: Entry(**run) for name, run in stored["runs"].items()}
+            if "reporting" in stored:
+                stored["reporting"] = Reporting.from_dict(stored["reporting"])
             return cls(**stored)
 
     def write(self, folder: Path) -> None:

@@ -1,8 +1,8 @@
-"""Turn an A/B's design into runs and their flags. A folder never takes runs that its own would not match."""
+"""Turn an A/B's design into runs and their flags, and refuse runs that do not match those in its folder."""
 
 import secrets
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import product
@@ -13,13 +13,16 @@ from ..checkpoints.locate import tracked_folder
 from ..convert.to_megatron import FLAGS_FILE
 from ..errors import DirgeoError, explaining
 from ..geometry.edit import NONE
+from ..redaction import redacted
 from ..run_record import FLAG, RECORD, Ending
 from .design import OF_THE_EDIT, PRETRAINED, RAMP, Design
 from .flags import SITE, Flags, own_paths
-from .folder import CHECKPOINTS, PLAN, TENSORBOARD, Entry, Plan
+from .folder import CHECKPOINTS, PLAN, TENSORBOARD, Entry, Plan, Reporting
 from .reading import launches_of
+from .rehearsal import Rehearsal
 
 FIRST_SEED = 1234  # Megatron's default
+VALIDATION_TOKENS = "--dirgeo-validation-tokens"
 _STEPS_WORTH_SAVING = 1000
 _SAVING = ("--save-interval", "--persistent-save-interval", "--non-persistent-save-interval")
 
@@ -28,27 +31,21 @@ class PlannedRun(NamedTuple):
     folder: Path
     flags: list[str]
 
-    def tokens(self, first_step: int = 0) -> int | None:
-        """Count the tokens that it trains on, if its flags alone tell."""
-        flags = Flags(self.flags)
-        names = "--seq-length", "--global-batch-size", "--train-iters", "--train-samples"
-        length, batch, steps, samples = (
-            int(x) if (x := flags.value(name) or "").isdecimal() else 0 for name in names
-        )
-        if "--step-batch-size-schedule" in flags or "--rampup-batch-size" in flags:
-            batch = 0
-        return (length * ((samples or steps * batch) - first_step * batch)) or None
-
 
 class Experiment(Design):
-    def plan(self) -> tuple[Plan, list[PlannedRun], list[str]]:
-        """Return what `ab.json` should hold, the runs seed by seed, and notes. It writes nothing.
+    def plan(self, rehearsals: Mapping[str, Rehearsal] = {}) -> tuple[Plan, list[PlannedRun], list[str]]:
+        """Return what `ab.json` should hold, this command's runs seed by seed, and notes. It writes nothing.
 
-        More seeds, arms, rates and ramps can be added to a folder later.
+        More seeds, arms, rates, ramps and sizes can be added to a folder later.
         """
         trunk, notes = self.trunk, []
         plan = Plan(
-            list(self.flags), trunk and str(trunk.root), bool(self.rates), trunk and trunk.step, self.baseline
+            flags=redacted(list(self.flags)),
+            trunk=trunk and str(trunk.root),
+            sweeps=bool(self.rates),
+            step=trunk and trunk.step,
+            baseline=self.baseline,
+            validation_tokens=max((x.validation_tokens or 0 for x in rehearsals.values()), default=0) or None,
         )
         stored = Plan.read(self.output)
         trained = {x.name for x in self.output.glob("*/") if _has_trained(x)} if stored else set()
@@ -62,40 +59,48 @@ class Experiment(Design):
                 "No run has trained, so the new flags replace the old. Cancel any job that still has those."
             )
             stored = None
+        earlier = stored.runs if stored else {}
         if stored:
-            plan = replace(
-                plan, step=stored.step, runs={x: stored.runs[x] for x in stored.runs if x in trained}
-            )
+            # A queued job may still start. Deleting its folder takes it out of the plan.
+            queued = {name for name, x in earlier.items() if x.is_queued and (self.output / name).is_dir()}
+            plan.step, plan.runs = stored.step, {x: earlier[x] for x in earlier if x in trained | queued}
+            if trained or queued:
+                plan.validation_tokens = stored.validation_tokens
         entries = self._entries()
         for name, entry in entries.items():
-            old = stored.runs.get(name) if stored else None
-            # A run of 0.1.0 is in no list, and has only the sites that its folder is named after.
-            had = _own_flags(old) if old else [SITE, *entry.arm.split("+")]
-            is_same = had == _own_flags(entry)
-            if name in trained and not is_same:
+            old = earlier.get(name)
+            had = _own_flags(old or _unlisted(entry))
+            if had == _own_flags(entry):
+                old = old if (self.output / name).is_dir() else None
+            elif name in trained:
                 raise DirgeoError(
                     f"{self.output / name} was trained with {shlex.join(had)}, and would now have "
                     f"{shlex.join(_own_flags(entry))}. Give the new arm or size another name."
                 )
-            keeps_key = old and is_same and (self.output / name).is_dir()
-            plan.runs[name] = replace(entry, key=old.key) if old and keeps_key else entry
-        runs = [self._run(name, plan.runs[name], plan.step) for name in entries]
-        return (
-            plan,
-            runs,
-            [*notes, *dict.fromkeys(x for run in runs for x in _about_length(run, plan.step or 0))],
-        )
+            else:
+                if old and old.is_queued:
+                    notes.append(f"The flags of {name} have changed. Cancel any job that has the old ones.")
+                old = None
+            plan.runs[name] = _completed(entry, old, rehearsals.get(name, Rehearsal()))
+        runs = [self.run_of(name, plan) for name in entries]
+        notes += dict.fromkeys(note for run in runs for note in _about_length(run, plan.step or 0))
+        return plan, runs, notes
 
-    def open(self) -> tuple[list[PlannedRun], list[str]]:
-        """Store the plan, make a folder for each run, and return the runs and the notes."""
-        plan, runs, notes = self.plan()
+    def open(
+        self, rehearsals: Mapping[str, Rehearsal], reporting: Reporting, are_queued: bool = False
+    ) -> tuple[list[PlannedRun], list[str]]:
+        """Store the plan, make a folder for each run, and return this command's runs and the notes."""
+        plan, runs, notes = self.plan(rehearsals)
+        plan.reporting = reporting
+        for name in (run.folder.name for run in runs if are_queued):
+            plan.runs[name] = replace(plan.runs[name], is_queued=True)
         plan.write(self.output)
         for run in runs:
             run.folder.mkdir(exist_ok=True)
         return runs, notes
 
     def _changes(self, stored: Plan, wanted: Plan) -> list[str]:
-        old, new = stored.flags, wanted.flags
+        old, new = redacted(stored.flags), wanted.flags
         changes = [
             # With the word before, which is a changed value's flag.
             f"{shlex.join(old[max(i - 1, 0) : j])} is now {shlex.join(new[max(k - 1, 0) : m])}"
@@ -103,8 +108,11 @@ class Experiment(Design):
             if kind != "equal"
         ]
         is_other_step = self.trunk and self.trunk.is_step_named and stored.step != wanted.step
-        changes += ["--branch-from differs"] * bool(stored.trunk != wanted.trunk or is_other_step)
-        return changes + ["--lr was added or dropped"] * (stored.sweeps != wanted.sweeps)
+        if stored.trunk != wanted.trunk or is_other_step:
+            changes.append("--branch-from differs")
+        if stored.sweeps != wanted.sweeps:
+            changes.append("--lr was added or dropped")
+        return changes
 
     def _entries(self) -> dict[str, Entry]:
         with explaining("--seed takes a whole number", kinds=(ValueError,)):
@@ -123,7 +131,15 @@ class Experiment(Design):
                 seed != first and f"seed{seed}",
             )
             entry = Entry(
-                arm.name, arm.flags, seed, rate, ramp, arm.is_named, secrets.token_hex(4), size, flags
+                arm=arm.name,
+                arm_flags=arm.flags,
+                seed=seed,
+                rate=rate,
+                ramp_steps=ramp,
+                is_named=arm.is_named,
+                key=secrets.token_hex(4),
+                size=size,
+                size_flags=flags,
             )
             name = "-".join(str(part) for part in parts if part)
             if (other := entries.setdefault(name, entry)).arm != arm.name:
@@ -132,8 +148,8 @@ class Experiment(Design):
                 )
         return entries
 
-    def _run(self, name: str, entry: Entry, step: int | None) -> PlannedRun:
-        folder, trunk = self.output.absolute() / name, self.trunk
+    def run_of(self, name: str, plan: Plan) -> PlannedRun:
+        folder, trunk, entry, step = self.output.absolute() / name, self.trunk, plan.runs[name], plan.step
         is_branch = bool(trunk and step)
         arm = Flags(entry.arm_flags)
         given = Flags([*self._flags_of_import(), *self.flags, *entry.size_flags, *arm.without(SITE)])
@@ -141,6 +157,7 @@ class Experiment(Design):
             "--seed": entry.seed,
             "--lr": entry.rate,
             RAMP: entry.ramp_steps or None,
+            VALIDATION_TOKENS: None if VALIDATION_TOKENS in given else plan.validation_tokens,
             "--save": folder / CHECKPOINTS,
             "--load": trunk.root if trunk and is_branch else folder / CHECKPOINTS,
             "--ckpt-step": step or None,
@@ -151,7 +168,7 @@ class Experiment(Design):
             **own_paths(given, folder, f"{name}-{entry.key}"),
         }
         pairs = [str(word) for pair in own.items() if pair[1] is not None for word in pair]
-        switches = ["--log-timers-to-tensorboard", *["--dirgeo-change-edit"] * is_branch]
+        switches = ["--log-timers-to-tensorboard", *(["--dirgeo-change-edit"] if is_branch else [])]
         return PlannedRun(folder, [*given.words, *pairs, *switches, SITE, *(arm.values(SITE) or [NONE])])
 
     def _flags_of_import(self) -> list[str]:
@@ -159,6 +176,23 @@ class Experiment(Design):
         if not (self.trunk and not self.trunk.step and (path := self.trunk.root / FLAGS_FILE).exists()):
             return []
         return Flags(shlex.split(path.read_text("utf-8-sig"))).without(PRETRAINED, *OF_THE_EDIT)
+
+
+def _unlisted(entry: Entry) -> Entry:
+    """Return what a run had that is in no list. Release 0.1.0 kept none, and had only arms of --sites."""
+    return entry if entry.size else replace(entry, arm_flags=[SITE, *entry.arm.split("+")])
+
+
+def _completed(entry: Entry, old: Entry | None, rehearsal: Rehearsal) -> Entry:
+    """Add to a wanted run what was stored about the same run, and what its rehearsal has found."""
+    old = old or entry
+    return replace(
+        entry,
+        key=old.key,
+        is_queued=old.is_queued,
+        tokens=rehearsal.tokens or old.tokens,
+        flops_per_token=rehearsal.flops_per_token or old.flops_per_token,
+    )
 
 
 def _own_flags(entry: Entry) -> list[str]:
@@ -174,21 +208,13 @@ def _has_trained(folder: Path) -> bool:
 
 
 def _about_length(run: PlannedRun, first_step: int) -> Iterator[str]:
-    """Refuse a branch that has no step left. Warn of a long run with no saves, or a ramp that cannot end."""
+    """Refuse a branch that has no step left, and warn of a long run that never saves on its way."""
     flags = Flags(run.flags)
-    last, ramp = flags.value("--train-iters") or "", flags.value(RAMP) or ""
-    is_long = int(last) - first_step > _STEPS_WORTH_SAVING if last.isdecimal() else "--train-samples" in flags
+    if first_step >= (last := flags.number("--train-iters")) > 0:
+        raise DirgeoError(no_step_left(first_step, last))
+    is_long = last - first_step > _STEPS_WORTH_SAVING if last else "--train-samples" in flags
     if is_long and not any(x in flags for x in _SAVING):
         yield "Warning: a run saves only at its end, so an interruption would lose it. Add --save-interval."
-    if not last.isdecimal():
-        return
-    if first_step >= int(last) > 0:
-        raise DirgeoError(no_step_left(first_step, int(last)))
-    if ramp.isdecimal() and int(ramp) >= (left := int(last) - first_step):
-        yield (
-            f"Warning: a ramp of {ramp} steps does not end in the {left} that are left, "
-            "so its arm will get no verdict."
-        )
 
 
 def no_step_left(step: int, last: int) -> str:

@@ -30,6 +30,8 @@ class ProbeResult:
     by_position: dict[str, float]
     """The last position of each span, from 1 -> its mean loss. Each span doubles the length so far."""
     by_bits: dict[str, float]
+    checkpoint: str | None = None
+    """A digest of the checkpoint that was probed."""
 
     def save(self, folder: Path) -> None:
         with staged(folder / PROBE_FILE, overwrite=True) as draft:

@@ -126,15 +126,14 @@ def _cause(launch: LaunchRecord, code: int) -> str:
             return "It ended without training a step. Drop --skip-train."
     if code < 0 or code in (128 + signal.SIGKILL, 128 + signal.SIGTERM):
         number = -code if code < 0 else code - 128
-        hint = ", as the kernel does when memory runs out" * (number == signal.SIGKILL)
+        hint = ", as the kernel does when memory runs out" if number == signal.SIGKILL else ""
         return (
             f"It was ended by signal {number} ({signal.strsignal(number)}){hint}. "
             "Run this command again to resume."
         )
     return (
-        f"The launcher ended with status {code}, and no rank recorded why: "
-        "a rank was killed, or the launcher "
-        "never started one. Check --launcher, the memory and the disk."
+        f"The launcher ended with status {code}, and no rank recorded why. Either a rank was killed, or the "
+        "launcher never started one. Check --launcher, the memory and the disk."
     )
 
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from ..analysis.curves import EVENT_FILES, logged_launches
-from ..analysis.evaluation import Evaluation
+from ..checkpoints.history import HISTORY_KEY, Change, History
 from ..errors import DirgeoError
 from ..geometry.edit import NONE, Edit
 from ..run_record import (
@@ -20,21 +21,14 @@ from ..run_record import (
     read_launches,
     surviving,
 )
-from ..settings.setting import Effect
-from ..settings.table import SETTINGS
-from .folder import CHECKPOINTS, PLAN, STOPPED_BY_NAN, TENSORBOARD, ZERO_SHOT, Plan
-from .probes import ProbeResult
-from .runs import Run
-
-# These say how a launch found its first weights, and so differ between a run's first launch and its resumes.
-_OF_THE_START = (
-    *("load", "finetune", "pretrained_checkpoint", "ckpt_step", "no_load_optim", "no_load_rng"),
-    *("use_checkpoint_args", "do_train", "do_valid", "do_test", "skipped_train_samples"),
-)
+from ..settings.definition import RunDefinition
+from .folder import CHECKPOINTS, PLAN, STOPPED_BY_NAN, TENSORBOARD, Plan
+from .runs import Origin, Phase, Run
+from .stored_scores import with_scores
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
-    """A folder that is not a run stands for the runs directly inside it, and for all that it plans."""
+    """Read runs with their scores. A folder that is no run stands for the runs that it holds or plans."""
     found: list[Path] = []
     for folder in folders:
         if not folder.is_dir():
@@ -48,7 +42,8 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
                 f"--tensorboard-dir, or the folder that has it as {TENSORBOARD}/."
             )
         found += inside
-    return _with_plans([read_run(x) for x in {folder.resolve(): folder for folder in found}.values()])
+    distinct = {folder.resolve(): folder for folder in found}.values()
+    return _with_plans([with_scores(read_run(folder)) for folder in distinct])
 
 
 def _with_plans(runs: Sequence[Run]) -> list[Run]:
@@ -101,50 +96,90 @@ def run_from(folder: Path, every: list[LaunchRecord]) -> Run:
     """Join a run's launches, which come oldest first."""
     launches, curves = surviving(every), joined_curves(every)
     ending, cause = _ending(folder, every, launches)
+    is_running = bool(every) and every[-1].is_running
     if not launches or TOKENS not in curves:
-        known = next((launch for launch in reversed(every) if "seed" in launch.arguments), None)
+        known = next((launch for launch in reversed(every) if "seed" in launch.settings), None)
         if known is None:
-            return Run(folder, Edit(NONE), None, ending=ending, cause=cause)
+            return Run(folder, Edit(NONE), None, ending=ending, cause=cause, is_running=is_running)
         launches, curves = [known], {}
-    _refuse_mixed(folder, [launch for launch in every if launch.has_trained])
     first, last = launches[0], launches[-1]
-    arguments = last.arguments | {
-        name: first.arguments[name] for name in _OF_THE_START if name in first.arguments
-    }
-    settings = {name: value for name, value in arguments.items() if _can_change_a_result(name)}
-    # What matters about --load is only whether the run began from someone else's weights.
-    is_own = first.arguments.get("load") == first.arguments.get("save")
-    settings["load"] = "None" if is_own else first.arguments.get("load", "None")
-    entered = [first, *(later for earlier, later in pairwise(launches) if earlier.edit != later.edit)][-1]
-    # Only steps of the present edit, on the present hardware, say what it costs.
-    moved = [later.start for earlier, later in pairwise(launches) if earlier.hardware != later.hardware]
-    times = {step: x for step, x in curves.pop(STEP_TIME, {}).items() if step > max([entered.start, *moved])}
-    curves |= {STEP_TIME: times} if times else {}
+    entered = [first, *(later for earlier, later in pairwise(launches) if _changes_edit(earlier, later))][-1]
+    *earlier_phases, phase = _phases(launches)
+    # Step times from other hardware cannot be compared with the present ones.
+    moved = max((b.start for a, b in pairwise(launches) if a.hardware != b.hardware), default=-1)
+    if times := {step: x for step, x in curves.pop(STEP_TIME, {}).items() if step > moved}:
+        curves[STEP_TIME] = times
+    identities = {(launch.edit, launch.settings.get("seed")) for launch in launches}
     return Run(
-        folder,
-        last.edit,
-        int(last.arguments["seed"]),
-        settings,
-        curves,
-        Evaluation.load(folder / ZERO_SHOT) if (folder / ZERO_SHOT).exists() else None,
-        last.ramp or entered.ramp,
-        entered.start,
-        curves.get(TOKENS, {}).get(entered.start, entered.start_tokens),
-        last.last_step,
-        entered.first_losses,
-        ending,
-        cause,
-        [*_changes(launches)],
-        last.hardware,
-        last.parameters,
-        max((launch.peak_memory for launch in launches if launch.peak_memory), default=None),
-        last.flops_per_token,
-        ProbeResult.load(folder),
+        folder=folder,
+        edit=last.edit,
+        seed=first.settings["seed"],
+        settings=last.settings,
+        curves=curves,
+        ramp=phase.ramp,
+        earlier=tuple(earlier_phases),
+        origin=_origin(first),
+        start=entered.start,
+        start_tokens=curves.get(TOKENS, {}).get(entered.start, entered.start_tokens),
+        last_step=last.last_step,
+        first_losses=entered.first_losses,
+        ending=ending,
+        cause=cause,
+        is_running=is_running,
+        changes=list(_changes(launches)),
+        warnings=list(dict.fromkeys(text for launch in launches for text in launch.warnings)),
+        holds_another_run=any(
+            launch.has_trained and (launch.edit, launch.settings.get("seed")) not in identities
+            for launch in every
+        ),
+        hardware=last.hardware,
+        parameters=last.parameters,
+        peak_memory=max((launch.peak_memory for launch in launches if launch.peak_memory), default=None),
+        flops_per_token=last.flops_per_token,
     )
 
 
+def _changes_edit(earlier: LaunchRecord, later: LaunchRecord) -> bool:
+    """A ramp that takes the run's edit out is no new edit, also if a resume has added it."""
+    takes_out = later.ramp and later.edit.is_none and later.ramp.start == earlier.edit
+    return earlier.edit != later.edit and not takes_out
+
+
+def _phases(launches: Sequence[LaunchRecord]) -> list[Phase]:
+    """Return the stretches of a run in which it had one edit and one ramp."""
+    phases: list[Phase] = []
+    for launch in launches:
+        # A launch that resumes after the end of a ramp no longer records it.
+        if phases and launch.edit == phases[-1].edit and launch.ramp in (None, phases[-1].ramp):
+            continue
+        if phases:
+            before = phases.pop()._replace(until=launch.start)
+            # A new ramp starts from the earlier edit, and so describes the earlier steps too.
+            if before.ramp or not (launch.ramp and launch.ramp.start == before.edit):
+                phases.append(before)
+        phases.append(Phase(launch.edit, launch.ramp))
+    return phases
+
+
+def _origin(first: LaunchRecord) -> Origin:
+    settings = first.settings
+    if stored := settings.get(HISTORY_KEY):
+        history = History.from_dict(stored)
+        parent = history.ancestors[-1] if history.ancestors else None
+        return Origin(
+            first.start, history.run, parent and parent.run, parent and parent.step, _path(settings)
+        )
+    return Origin(first.start, path=_path(settings))
+
+
+def _path(settings: dict[str, Any]) -> str | None:
+    """Return the folder from which a run took its first weights, unless that is its own."""
+    load = settings.get("load")
+    return load if load and load != settings.get("save") else settings.get("pretrained_checkpoint")
+
+
 def _ending(folder: Path, every: list[LaunchRecord], kept: list[LaunchRecord]) -> tuple[Ending | None, str]:
-    """The latest word stands, but a launch that fails before its first step undoes no earlier result."""
+    """Return the latest ending. A launch that fails before its first step undoes no earlier result."""
     if (folder / STOPPED_BY_NAN).exists():
         return Ending.DIVERGED, "Megatron stopped it for a NaN."
     since = [launch for launch in every if not kept or launch.time >= kept[-1].time]
@@ -153,26 +188,8 @@ def _ending(folder: Path, every: list[LaunchRecord], kept: list[LaunchRecord]) -
     return latest.ending, latest.cause
 
 
-def _refuse_mixed(folder: Path, launches: Sequence[LaunchRecord]) -> None:
-    for pair in pairwise(launches):
-        earlier, later = ((launch.edit, launch.arguments["seed"]) for launch in pair)
-        if earlier != later and pair[1].arguments.get("dirgeo_change_edit") != "True":
-            mixed = "; ".join(f"{edit}, seed {seed}" for edit, seed in (earlier, later))
-            raise DirgeoError(f"{folder} mixes the logs of several runs: {mixed}. Give each its own folder.")
-
-
-def _changes(launches: Sequence[LaunchRecord]) -> Iterator[str]:
+def _changes(launches: Sequence[LaunchRecord]) -> Iterator[Change]:
     for earlier, later in pairwise(launches):
-        if earlier.edit != later.edit:
-            yield f"the edit from {earlier.edit} to {later.edit} after step {later.start}"
-        for name, new in later.arguments.items():
-            old = earlier.arguments.get(name, new)
-            if old != new and _can_change_a_result(name) and name not in _OF_THE_START:
-                yield f"{name} from {old} to {new} after step {later.start}"
-
-
-def _can_change_a_result(name: str) -> bool:
-    """Leave out the edit and the seed, which are what runs are meant to differ in."""
-    if setting := SETTINGS.get(name):
-        return name != "seed" and setting.effect is not Effect.BOOKKEEPING and not setting.ignored
-    return not name.startswith(("_", "dirgeo_"))
+        if earlier.settings != later.settings:
+            old, new = RunDefinition.of(earlier.settings), RunDefinition.of(later.settings)
+            yield from (Change(later.start, x.name, x.old, x.new) for x in old.differences(new))

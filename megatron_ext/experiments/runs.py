@@ -5,13 +5,14 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import batched
+from itertools import batched, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..analysis.evaluation import Evaluation
+from ..checkpoints.history import Change
 from ..geometry.edit import Edit
 from ..geometry.ramp import Ramp
 from ..run_record import (
@@ -21,11 +22,33 @@ from ..run_record import (
     Curve,
     Ending,
 )
+from ..settings.definition import RunDefinition
 from .folder import Entry
 from .probes import ProbeResult
 
 RISE = 1.1
 """A loss that ends above this multiple of its own best has diverged."""
+
+
+class Phase(NamedTuple):
+    """A stretch of a run that trains toward one edit."""
+
+    edit: Edit
+    ramp: Ramp | None
+    until: float = math.inf
+    """Its last step."""
+
+
+class Origin(NamedTuple):
+    """How a run's first launch began. Earlier releases and Megatron's own script recorded no ids."""
+
+    step: int = 0
+    run: str | None = None
+    parent: str | None = None
+    """The id of the run whose checkpoint it began from."""
+    parent_step: int | None = None
+    path: str | None = None
+    """The folder of that checkpoint."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +59,14 @@ class Run:
     edit: Edit
     """The one that it trains toward."""
     seed: int | None
-    settings: dict[str, str] = field(default_factory=dict)
-    """The arguments that can change a result, other than the edit and the seed."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The arguments of its last launch."""
     curves: dict[str, Curve] = field(default_factory=dict)
     zero_shot: Evaluation | None = None
     ramp: Ramp | None = None
+    earlier: tuple[Phase, ...] = ()
+    """What it trained with before its present edit and ramp."""
+    origin: Origin = field(default_factory=Origin)
     start: int = 0
     """The step after which it branched from another run, or changed its edit."""
     start_tokens: float = 0
@@ -50,8 +76,15 @@ class Run:
     """Of the validation at `start`, if it began from trained weights."""
     ending: Ending | None = None
     cause: str = ""
-    changes: list[str] = field(default_factory=list)
+    is_running: bool = False
+    changes: list[Change] = field(default_factory=list)
     """The settings that changed between two of its launches."""
+    warnings: list[str] = field(default_factory=list)
+    """What its launches warned of."""
+    holds_another_run: bool = False
+    """Whether its folder also has launches of another edit or seed, which did not lead to its weights."""
+    has_stale_scores: bool = False
+    """Whether stored scores were left out, because their model or task has changed."""
     hardware: dict[str, Any] = field(default_factory=dict)
     parameters: int | None = None
     peak_memory: int | None = None
@@ -64,10 +97,14 @@ class Run:
     """The settings that the user knows to make no difference."""
 
     @cached_property
+    def definition(self) -> RunDefinition:
+        return RunDefinition.of(self.settings)
+
+    @cached_property
     def rate(self) -> float:
         """The peak learning rate, or 0 if it is not known."""
         planned = self.entry and self.entry.rate
-        return planned or float(self.settings.get("lr", "0").replace("None", "0"))
+        return planned or self.settings.get("lr") or 0
 
     @cached_property
     def validation_tags(self) -> set[str]:
@@ -92,21 +129,21 @@ class Run:
             return self.has_trained
         if any(self.step not in self.curves[tag] for tag in self.validation_tags):
             return False
-        if self.settings.get("train_samples", "").isdecimal():
-            planned = int(self.settings["train_samples"]) * int(self.settings["seq_length"])
+        if samples := self.settings.get("train_samples"):
+            planned = samples * self.settings["seq_length"]
             return self.tokens_at(self.step + 1) > planned and self._has_validated_if_asked
         return self.step >= (self.last_step or 0) and self._has_validated_if_asked
 
     @property
     def _has_validated_if_asked(self) -> bool:
-        return bool(self.validation_tags) or self.settings.get("eval_iters", "0") == "0"
+        return bool(self.validation_tags) or not self.settings.get("eval_iters")
 
     @property
     def ramps_out(self) -> bool:
         """Whether it trains with an edit, and later takes it out."""
-        return (
-            self.ramp is not None and self.edit.is_none and (self.ramp.after > self.start or not self.start)
-        )
+        if self.ramp is None or not self.edit.is_none:
+            return False
+        return self.ramp.after > self.start or not self.start
 
     @property
     def settled(self) -> int:
@@ -150,18 +187,43 @@ class Run:
     def step_at(self, tokens: float) -> float:
         return float(np.interp(tokens, *self._counted[::-1]))
 
+    def _phase_at(self, step: float) -> Phase:
+        return next((phase for phase in self.earlier if step <= phase.until), Phase(self.edit, self.ramp))
+
     def edit_at(self, step: float) -> Edit:
-        return self.ramp.edit_at(math.floor(step)) if self.ramp else self.edit
+        edit, ramp, _ = self._phase_at(step)
+        return ramp.edit_at(math.floor(step)) if ramp else edit
+
+    def stretches(self, first: float, last: float) -> list[tuple[float, float, Edit]]:
+        """Cut the steps after `first` where the work of a step changes. Give each piece's bounds and edit.
+
+        A ramp changes only the scales, so each of its steps costs as much as its full edit.
+        """
+        phases = *self.earlier, Phase(self.edit, self.ramp)
+        ramps = [phase.ramp for phase in phases if phase.ramp]
+        cuts = {x.until for x in phases} | {x.after for x in ramps} | {x.after + x.steps for x in ramps}
+        pieces: list[tuple[float, float, Edit]] = []
+        for begin, end in pairwise([first, *sorted(x for x in cuts if first < x < last), last]):
+            edit, ramp, _ = self._phase_at(end)
+            if ramp and not ramp.is_over_at(math.ceil(end)):
+                edit = ramp.carrier if end > ramp.after else ramp.start
+            if pieces and pieces[-1][2] == edit:
+                begin = pieces.pop()[0]
+            pieces.append((begin, end, edit))
+        return pieces
 
     def progress(self) -> str:
         """Say how far it came, in words that follow its name."""
         if self.has_diverged:
             return "diverged"
+        if self.is_running and not self.has_trained:
+            return "is starting"
         if not self.has_trained:
             return "has trained no step" if self.ending or self.settings else "is missing"
         if self.is_finished:
             return "is finished"
-        return f"is unfinished, at step {self.step}" + (f" of {self.last_step}" if self.last_step else "")
+        state = "running" if self.is_running else "unfinished"
+        return f"is {state}, at step {self.step}" + (f" of {self.last_step}" if self.last_step else "")
 
 
 def _has_risen(losses: Sequence[float]) -> bool:

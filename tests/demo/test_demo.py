@@ -10,6 +10,7 @@ import pytest
 from megatron_ext.cli.main import main
 from megatron_ext.demo import corpus
 from megatron_ext.demo.corpus import PASSAGE_CHARS, read_passages
+from megatron_ext.files import ownership
 from tests.support.training import read_curves
 
 
@@ -58,3 +59,4 @@ def test_the_demo_on_own_text_in_a_folder_with_an_awkward_name(tmp_path):
     first = [read_curves(out / site / "tensorboard") for site in result["samples"]]
     assert len({curves["dirgeo/value-parallel-ratio/layer-00"][1] for curves in first}) == 1
     assert (out / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert not ownership.foreign_in(out)

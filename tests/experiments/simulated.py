@@ -1,9 +1,11 @@
 """Runs whose true losses are known: in memory, as records, and as TensorBoard logs."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from megatron_ext import Edit
 from megatron_ext.experiments.comparison.study import Study
+from megatron_ext.experiments.report.wording import verdict_sentence
 from megatron_ext.experiments.runs import Run
 from megatron_ext.run_record import RECORD, RecordWriter, stored_number
 
@@ -22,11 +24,23 @@ def run(
     folder = Path(name or f"{site}-{rate}-{seed}")
     edit = site if isinstance(site, Edit) else Edit(site)
     fields = {"last_step": 1000, "curves": curves if steps else {}} | fields
-    return Run(folder, edit, seed, {"lr": str(rate)} | (settings or {}), **fields)
+    return Run(folder, edit, seed, {"lr": rate} | (settings or {}), **fields)
+
+
+class Worded(NamedTuple):
+    word: str
+    why: object
+    seeds_needed: int | None
+    is_fair: bool
+    sentence: str
 
 
 def verdicts(runs, **options):
-    return {x.arm.label: x.verdict for x in Study(runs, **options).results if x.verdict}
+    return {
+        x.arm.label: Worded(v.word, v.reason and v.reason.why, v.seeds_needed, v.is_fair, verdict_sentence(x))
+        for x in Study(runs, **options).judged
+        for v in [x.verdict]
+    }
 
 
 def verdict(runs, **options):

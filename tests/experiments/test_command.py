@@ -12,7 +12,7 @@ import pytest
 
 from megatron_ext.analysis.evaluation import Evaluation
 from megatron_ext.cli.main import main
-from tests.analysis.test_eval import questions, write_lines
+from tests.analysis.eval_tasks import questions, write_lines
 from tests.examples.slurm_cluster import one_node_slurm
 from tests.support.hf_models import byte_tokenizer
 from tests.support.launchers import BIN, running, wait_for

@@ -9,16 +9,18 @@ from megatron_ext import Edit
 from megatron_ext.cli.main import main
 from megatron_ext.experiments.commands import Slurm
 from megatron_ext.experiments.flags import OWN_FLAGS, WRITTEN_FILES, WRITTEN_FOLDERS
+from megatron_ext.experiments.folder import Plan
 from megatron_ext.experiments.planning import PlannedRun
 from megatron_ext.settings.table import SETTINGS
 from tests.experiments.simulated import write_launch
 
+AB = "ab", "--skip-flag-check"
 FLAGS = "--train-iters", "16", "--weight-decay", "0.1", "--data-path", "my $data; [1]"
 
 
 def plan(capsys, output, *options, flags=FLAGS):
     """The words that each run's launcher is given."""
-    assert main(["ab", "--json", "--slurm=-N 2", "--output", str(output), *options, "--", *flags]) == 0
+    assert main([*AB, "--json", "--slurm=-N 2", "--output", str(output), *options, "--", *flags]) == 0
     jobs = map(shlex.split, json.loads(capsys.readouterr().out)["jobs"])
     return [
         shlex.split(job[-1].partition("; exec ")[2]) for job in jobs if job[-4:-1] == ["-N", "2", "--wrap"]
@@ -26,7 +28,7 @@ def plan(capsys, output, *options, flags=FLAGS):
 
 
 def refusal(capsys, output, *options, flags=FLAGS):
-    assert main(["ab", "--slurm", "--output", str(output), *options, "--", *flags]) == 1
+    assert main([*AB, "--slurm", "--output", str(output), *options, "--", *flags]) == 1
     return capsys.readouterr().err
 
 
@@ -194,7 +196,7 @@ def test_someone_elses_folder_is_left_alone(tmp_path, capsys):
     ],
 )
 def test_a_long_run_that_could_not_be_resumed_is_named_before_it_trains(tmp_path, capsys, flags, warns):
-    assert main(["ab", "--dry-run", "--output", str(tmp_path), "--", *flags.split()]) == 0
+    assert main([*AB, "--dry-run", "--output", str(tmp_path), "--", *flags.split()]) == 0
     assert capsys.readouterr().err.count("Add --save-interval") == warns
 
 
@@ -202,3 +204,25 @@ def test_megatrons_flags_without_the_separator_get_the_remedy(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["ab", "--output", str(tmp_path), "--num-layers", "2", "--hidden-size", "64"])
     assert "--num-layers --hidden-size. Megatron's flags go last, after a --" in capsys.readouterr().err
+
+
+def test_sizes_can_be_queued_one_at_a_time_and_share_one_validation_set(tmp_path, capsys):
+    flags = [*FLAGS, "--seq-length", "8", "--global-batch-size", "4", "--eval-iters", "2"]
+    small, large = "--size=small=--num-layers 1", "--size=large=--global-batch-size 64 --seq-length 32"
+    runs = [*plan(capsys, tmp_path, small, flags=flags), *plan(capsys, tmp_path, large, flags=flags)]
+    assert {last(words, "--dirgeo-validation-tokens") for words in runs} == {"64"}
+    write_launch(tmp_path / "small-none", Edit("none"), 1234, [5], ending="finished")
+    assert plan(capsys, tmp_path, small, large, flags=flags) == runs[1:]
+    # A queued run leaves the plan only with its folder.
+    (tmp_path / "large-none").rmdir()
+    plan(capsys, tmp_path, small, flags=flags)
+    assert {"large-none", "large-value-full"} & Plan.read(tmp_path).runs.keys() == {"large-value-full"}
+
+
+def test_a_folder_of_an_earlier_release_goes_on_validating_as_its_trained_runs_did(tmp_path, capsys):
+    plan(capsys, tmp_path)
+    stored = json.loads((tmp_path / "ab.json").read_text())
+    stored = {key: x for key, x in stored.items() if key not in ("validation_tokens", "reporting")}
+    (tmp_path / "ab.json").write_text(json.dumps(stored | {"version": 2}))
+    write_launch(tmp_path / "none", Edit("none"), 1234, [5], ending="finished")
+    assert {last(words, "--dirgeo-validation-tokens") for words in plan(capsys, tmp_path)} == {"0"}

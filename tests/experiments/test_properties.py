@@ -43,8 +43,10 @@ class Experiment:
         curve = dict(zip(self.steps.tolist(), losses.tolist(), strict=True))
         curves = {"lm loss": curve, "lm loss validation": curve, "tokens": {step: 8 * step for step in curve}}
         curves["iteration-time"] = dict.fromkeys(curve, seconds)
-        arguments = {"seed": str(seed), "lr": str(rate), "eval_iters": "1"}
-        return LaunchRecord(0, 0, 0, 1000, arguments, Edit(site), curves=curves, ending=Ending.FINISHED)
+        settings = {"seed": seed, "lr": float(rate), "eval_iters": 1}
+        return LaunchRecord(
+            0, last_step=1000, settings=settings, edit=Edit(site), curves=curves, ending=Ending.FINISHED
+        )
 
     def damage(self):
         """Damage some runs, and return the names of those that are no longer whole."""

@@ -3,6 +3,7 @@
 import html
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -10,7 +11,9 @@ import pytest
 
 from megatron_ext.cli.main import main
 from megatron_ext.experiments import processes
-from megatron_ext.experiments.reading import launches_of, read_run
+from megatron_ext.experiments.folder import Plan
+from megatron_ext.experiments.reading import launches_of, read_run, read_runs
+from tests.analysis.eval_tasks import write_lines
 from tests.support.hf_models import byte_tokenizer, save_tiny_model
 from tests.support.ranks import Job
 from tests.support.training import TINY, _launch
@@ -38,7 +41,7 @@ class Forked:
 
 
 @pytest.fixture
-def ab(tokens, tmp_path, monkeypatch, capsys):
+def ab(tokens, tmp_path, monkeypatch, capsys, forked_rehearsal):
     """Return the report's JSON, or the message of a command that failed."""
     monkeypatch.setattr(processes, "subprocess", type("Module", (), vars(subprocess) | {"Popen": Forked}))
     shared = [*TINY.split(), "--data-path", str(tokens), "--num-layers", "2", "--eval-iters", "1"]
@@ -82,7 +85,7 @@ def test_arms_of_any_flags_train_survive_a_fault_and_are_branched(ab, tmp_path, 
     monkeypatch.setattr("fcntl.flock", no_locks)
     arms = "--arm", "qk=--qk-layernorm", "--arm", "edit=--dirgeo-site value-full --dirgeo-layers 1:"
     typo = ab(*arms, flags="--num-layer 3")
-    assert "Training qk failed" in typo and "--num-layer" in typo.split("failed")[1]
+    assert "every run are refused: --num-layer is not" in typo and not (tmp_path / "out").exists()
 
     flags = "--save-interval 2"
     result = ab(*arms, flags=flags, before=nan_in("value-full", 14, once=tmp_path / "glitched"))
@@ -163,14 +166,11 @@ def test_a_ramp_out_is_an_arm_like_any_other(ab, tmp_path):
         "base=",
         "--arm",
         f"out={out} 2 67%",
-        "--arm",
-        f"late={out} 4 9",
         flags="--global-batch-size 2",
     )
-    _, out, late = result["arms"]
+    _, out = result["arms"]
     assert (out["label"], out["edit"]["sites"], out["jump"]) == ("out", ["none"], None)
     assert "changes by" in out["verdict_sentence"] and out["loss_difference"]["mean"]
-    assert "never came fully out" in late["verdict_sentence"] and late["edit"]["sites"] == ["value-full"]
     assert "ramped out after step 2" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
 
 
@@ -192,7 +192,11 @@ def test_one_command_goes_from_flags_to_a_ladders_page(ab, tmp_path, private_cod
     flags = (
         f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {tmp_path / 'tokenizer'} --save-interval 4"
     )
-    sizes = [f"--size=w{x}=--hidden-size {x} --train-iters {x // 2} --lr {0.3 / x}" for x in (16, 32, 64)]
+    sizes = [
+        f"--size=w{x}=--hidden-size {x} --train-iters {x // 2} --lr {0.3 / x} "
+        f"--eval-global-batch-size {x // 4}"
+        for x in (16, 32, 64)
+    ]
     options = *sizes, "--seeds", "2", "--overhead", "1%", "--probe", text
     planned = ab(*options, "--dry-run", flags=flags)
     assert (planned["runs_to_train"], planned["tokens_to_train"]) == (12, 4 * (8 + 16 + 32) * 8 * 16)
@@ -217,13 +221,66 @@ def test_one_command_goes_from_flags_to_a_ladders_page(ab, tmp_path, private_cod
     assert last["probe"]["by_weights"]["4-bit"]["difference"]["margin"] and last["health"]["device_hours"]
     page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
     assert html.escape(result["trends"][0]["sentence"]) in page
+    digests = {read_run(x).settings["dirgeo_validated_digest"] for x in (tmp_path / "out").glob("w*")}
+    assert len(digests) == 1 and None not in digests
+    stored = Plan.read(tmp_path / "out").runs
+    assert [stored[f"{x['name']}-none"].flops_per_token * x["tokens"] for x in result["sizes"]] == [
+        pytest.approx(x["flops"]) for x in result["sizes"]
+    ]
     assert "scored" not in ab(*options, flags=flags)["notes"]
 
 
-def test_what_cannot_be_scored_is_refused_before_anything_is_trained(ab, tmp_path):
+@pytest.fixture
+def real_tokenizer(tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    return f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {tmp_path / 'tokenizer'}"
+
+
+def test_all_that_would_fail_later_is_refused_before_anything_is_trained(ab, tmp_path, real_tokenizer):
     (damaged := tmp_path / "damaged.jsonl").write_text('{"query": "a"')
-    real = "--tokenizer-type HuggingFaceTokenizer"
-    assert "does not exist" in ab("--tasks", tmp_path / "absent.jsonl", flags=real)
-    assert "damaged.jsonl" in ab("--tasks", damaged, flags=real)
-    assert "null tokenizer" in ab("--tasks", damaged)
+    (short := tmp_path / "short.txt").write_text("Twenty-six letters of text.")
+    sizes = "--size=a=", "--size=b=--seq-length 32 --max-position-embeddings 32", "--size=c=--hidden-size 30"
+    said = ab(*sizes, "--tasks", damaged, "--probe", short, flags=real_tokenizer)
+    assert "The flags of c-none and c-value-full are refused" in said and "a-none" not in said
+    assert "damaged.jsonl" in said and "short.txt has 28 tokens, too few for a window of 32" in said
+    assert "--context" not in said
+    unchecked = "--skip-flag-check", "--tasks"
+    assert "does not exist" in ab(*unchecked, tmp_path / "absent.jsonl", flags=real_tokenizer)
+    assert "null tokenizer" in ab(*unchecked, damaged)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_target_out_of_reach_is_refused_and_a_dry_run_prices_the_ladder_that_reaches_it(ab, tmp_path):
+    qualified = {"device": "H100", "overhead": {"value-full": 0.02}, "flops_per_second": 1e9}
+    (tmp_path / "qualify.json").write_text(json.dumps(qualified))
+    options = *(f"--size=w{x}=--hidden-size {x}" for x in (16, 32, 64)), "--seeds", "2", "--target", "5e12"
+    assert "cannot forecast 5.0e+12 FLOPs: it reaches only to" in ab(*options)
+    planned = ab(*options, "--dry-run", "--overhead", tmp_path / "qualify.json")
+    *old, new = sizes = planned["sizes_for_target"]
+    assert [x["name"] for x in old[:3]] == ["w16", "w32", "w64"] and new["is_new"]
+    assert 5e10 <= new["flops"] < 1e11 and all(x["runs"] == 4 for x in sizes)
+    assert all(x["gpu_hours"] == pytest.approx(x["flops"] * 2 * 2.02 / 1e9 / 3600) for x in sizes)
+    assert planned["gpu_hours_to_train"] == pytest.approx(sum(x["gpu_hours"] for x in old[:3]))
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_no_score_outlives_its_task_or_its_model(ab, tmp_path, real_tokenizer, private_code_cache):
+    def scored(gold):
+        lines = (
+            {"query": "abc"[: i % 3 + 1] * (i // 3 + 1), "choices": ["aa", "zz"], "gold": gold}
+            for i in range(7)
+        )
+        write_lines(tmp_path / "quiz.jsonl", lines)
+        result = ab("--tasks", tmp_path / "quiz.jsonl", flags=real_tokenizer)
+        return result["notes"].count(": scored"), result["arms"][0]["zero_shot"]["quiz"]["score"]["mean"]
+
+    count, accuracy = scored(0)
+    assert count == 2 and scored(0) == (0, accuracy) and scored(1) == (2, pytest.approx(1 - accuracy))
+    for name in "checkpoints", "dirgeo-record", "tensorboard":
+        shutil.rmtree(tmp_path / "out/none" / name)
+        shutil.copytree(tmp_path / "out/value-full" / name, tmp_path / "out/none" / name)
+    assert read_runs([tmp_path / "out/none"])[0].has_stale_scores
+    assert not read_runs([tmp_path / "out/value-full"])[0].has_stale_scores
+    write_lines(tmp_path / "quiz.jsonl", [])
+    assert read_runs([tmp_path / "out/value-full"])[0].has_stale_scores

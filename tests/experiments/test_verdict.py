@@ -8,11 +8,16 @@ import numpy
 import pytest
 
 from megatron_ext import DirgeoError, Edit
-from megatron_ext.experiments.comparison.cost import Overheads
+from megatron_ext.checkpoints.history import Change
 from megatron_ext.experiments.comparison.study import Study
+from megatron_ext.experiments.comparison.verdict import Why
 from megatron_ext.experiments.folder import Entry
+from megatron_ext.experiments.overheads import Overheads
+from megatron_ext.experiments.report.warnings import warnings_of
+from megatron_ext.experiments.runs import Origin, Phase
 from megatron_ext.geometry.ramp import Ramp
 from megatron_ext.run_record import Ending
+from megatron_ext.settings.definition import RunDefinition
 from tests.experiments.simulated import run, verdict, verdicts
 
 SITES = ("none", "value-full")
@@ -135,7 +140,7 @@ def test_each_arm_is_reported_at_its_own_rate_and_at_the_baselines():
     study = Study(sweep({"none": {1: 3.2, 2: 3.0, 4: 3.1}, "value-full": {1: 3.2, 2: 2.95, 4: 2.8}}))
     assert study.results[1].contrast.loss_difference().mean == pytest.approx(-0.199)
     assert study.results[1].difference_at_baselines_rate().mean == pytest.approx(-0.049)
-    assert study.warnings() == [
+    assert warnings_of(study, []) == [
         "The best rate of value-full, 4, is the highest that was tried. Try one beyond it."
     ]
 
@@ -191,16 +196,20 @@ def test_other_models_or_data_are_never_pooled(name):
     ]
     words = {label: x.word for label, x in verdicts(runs).items()}
     assert words == {f"value-full ({name} A)": "helps", f"value-full ({name} B)": "hurts"}
-    assert "several models or data" in Study(runs).warnings()[0]
+    assert "several models or data" in warnings_of(Study(runs), [])[0]
     crossed = [*runs[:3], *runs[9:]]
     assert verdict(crossed).word == "cannot tell" and name in verdict(crossed).sentence
-    assert verdict(crossed, ignored=[name]).word == "helps"
+    assert verdict(crossed, ignored=[name, "lr"]).word == "helps"
 
 
 def test_a_planned_arm_may_change_the_model_but_not_the_text_of_its_loss():
     def planned(name):
         runs = arms(base={"settings": {name: "A"}}, settings={name: "B"})
-        return [replace(x, entry=Entry(x.edit.sites[0], [], x.seed, None, 0, True, "")) for x in runs]
+        flags = {"none": [], "value-full": [f"--{name.replace('_', '-')}", "B"]}
+        return [
+            replace(x, entry=Entry(x.edit.sites[0], flags[x.edit.sites[0]], x.seed, None, 0, True, ""))
+            for x in runs
+        ]
 
     assert verdict(planned("qk_layernorm")).word == "helps"
     assert "not of the same text" in verdict(planned("data_path")).sentence
@@ -218,7 +227,7 @@ def test_the_jump_as_an_edit_enters_is_no_divergence(ramp):
     def branch(site, seed, losses, **fields):
         curve = dict(zip((100, 200, 400, 1000), losses, strict=True))
         curves = {"lm loss validation": curve, "lm loss": curve, "tokens": {x: x for x in curve}}
-        return run(site, seed, 0, curves=curves, start=100, start_tokens=100, **fields)
+        return run(site, seed, 0, curves=curves, start=100, start_tokens=100, origin=Origin(100), **fields)
 
     def branches(last):
         first = {"lm loss validation": 3 if ramp else 5}
@@ -276,7 +285,7 @@ def test_the_arms_of_two_folders_keep_their_own_baselines_and_their_own_flags():
 
 @pytest.mark.parametrize("name", ["world_size", "lr", "hidden_size"])
 def test_an_ignored_setting_is_disclosed(name):
-    found = verdict(arms(base={"settings": {name: "2"}}, settings={name: "1"}), ignored=[name])
+    found = verdict(arms(base={"settings": {name: 2}}, settings={name: 1}), ignored=[name])
     assert found.word == "helps" and f"ignores that the runs differ in {name}" in found.sentence
 
 
@@ -294,3 +303,119 @@ def test_noise_overfitting_and_a_passing_nan_are_no_divergence():
     runs = arms(seconds=1.01, steps=(250, 500, 1000))
     runs[-1].curves["lm loss validation"][500] = math.nan
     assert verdict(runs).word == "helps"
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("lr", 0.002, 0.02),
+        ("weight_decay", 0.1, 0),
+        ("global_batch_size", 8, 16),
+        ("optimizer", "adam", "muon"),
+        ("lr_warmup_iters", 0, 100),
+        ("hidden_dropout", 0.1, 0.0),
+        ("init_method_std", 0.02, 0.01),
+        ("params_dtype", "torch.float32", "torch.bfloat16"),
+        ("reset_attention_mask", False, True),
+    ],
+)
+def test_whatever_else_can_move_the_loss_gives_no_verdict(name, old, new):
+    for gains in GAINS, [-gain for gain in GAINS]:
+        runs = arms(gains, base={"settings": {name: old}}, settings={name: new})
+        found = verdict(runs)
+        assert (found.word, found.why) == ("cannot tell", Why.UNDECLARED)
+        assert f"--ignore-setting {name}" in found.sentence and verdict(runs, ignored=[name]).why is None
+
+
+@pytest.mark.parametrize(
+    "name", ["tensor_model_parallel_size", "micro_batch_size", "log_interval", "eval_interval", "num_workers"]
+)
+def test_what_only_changes_how_a_run_is_computed_blocks_nothing(name):
+    assert verdict(arms(base={"settings": {name: 1}}, settings={name: 2})).word == "helps"
+
+
+def contents(training, validated="same", path="corpus"):
+    stored = RunDefinition({}, None, [[None, training]], [[None, "held out"]]).contents()
+    return {"data_path": [path], "dirgeo_contents": stored, "dirgeo_validated_digest": validated}
+
+
+def test_data_is_known_by_its_content():
+    def why(**own):
+        return verdict(arms(base={"settings": contents("a")}, settings=contents(**own))).why
+
+    assert why(training="a", path="moved") is None
+    assert why(training="b") is Why.UNDECLARED
+    assert why(training="a", validated="other") is why(training="a", validated=None) is Why.OTHER_TEXT
+
+
+@pytest.mark.parametrize(
+    ("flags", "own", "why"),
+    [
+        ("--dirgeo-site value-full", {"weight_decay": 0}, Why.UNDECLARED),
+        ("--weight-decay 0", {"weight_decay": 0, "end_weight_decay": 0}, None),
+        ("--weight-decay 0", {"weight_decay": 0, "lr": 9}, Why.UNDECLARED),
+        ("--swiglu", {"swiglu": True, "ffn_hidden_size": 88}, None),
+        ("--swiglu", {"swiglu": True, "global_batch_size": 16}, Why.UNDECLARED),
+        ("--disable-bias-linear", {"add_bias_linear": False}, None),
+        ("--disable-bias-linear", contents("b"), Why.UNDECLARED),
+        ("--train-data-path other", contents("b"), None),
+        ("--data-path other", contents("b", validated="other"), Why.OTHER_TEXT),
+    ],
+)
+def test_an_arm_declares_its_own_flags_and_what_megatron_derives_from_them(flags, own, why):
+    shared = {"weight_decay": 0.1, "end_weight_decay": 0.1, "swiglu": False, "ffn_hidden_size": 128}
+    shared |= {"global_batch_size": 8, "add_bias_linear": True, **contents("a")}
+    runs = [
+        replace(
+            x,
+            entry=Entry(x.edit.sites[0], [] if x.edit.is_none else flags.split(), x.seed, None, 0, True, ""),
+        )
+        for x in arms(base={"settings": shared}, settings=shared | own)
+    ]
+    assert verdict(runs).why is why
+
+
+def test_how_a_run_began_and_what_it_changed_on_the_way_count_too():
+    change = [Change(500, "lr", 1.0, 0.1)]
+    assert verdict(arms(changes=change)).why is Why.UNDECLARED
+    assert verdict(arms(changes=change, base={"changes": change})).word == "helps"
+    pretrained = Origin(0, "run", "pretrained", 7, "weights")
+    assert "first_weights" in verdict(arms(origin=pretrained, base={"origin": Origin(0, "base")})).sentence
+    assert verdict(arms(origin=pretrained, base={"origin": pretrained._replace(path="moved")})).why is None
+    assert verdict(arms(origin=Origin(9, "run", "base", 9), base={"origin": Origin(0, "base")})).why is None
+
+
+def test_an_arm_that_was_tuned_does_not_beat_a_baseline_that_was_not():
+    runs = sweep({"none": {1: 3.2}, "value-full": {1: 3.2, 2: 3.0}})
+    assert (verdict(runs).why, verdict(runs, ignored=["lr"]).word) == (Why.UNTRIED_RATE, "helps")
+
+
+def ramped_out(after, steps=100, **fields):
+    """The edit takes 5% of a step until its ramp has ended."""
+    ramp = Ramp(Edit("value-full"), Edit("none"), after, steps)
+    runs = [
+        run("none", seed, 2.9, ramp=ramp, name=f"out{after}-{seed}", steps=range(10, 1001, 10), **fields)
+        for seed in range(3)
+    ]
+    for each in runs:
+        each.curves["iteration-time"].update(dict.fromkeys(range(10, after + steps + 1, 10), 1.05))
+    return runs
+
+
+@pytest.mark.parametrize("given", [Overheads(), Overheads({"": 0.05}), Overheads({}, {"value-full": 0.05})])
+def test_each_ramp_is_an_arm_and_is_charged_for_the_steps_that_had_the_edit(given):
+    study = Study([*arms()[:3], *ramped_out(200), *ramped_out(800)], given)
+    assert {x.arm.label: x.cost.ratio for x in study.judged} == {
+        "value-full, ramped out (steps 201 to 301)": pytest.approx(1.015),
+        "value-full, ramped out (steps 801 to 901)": pytest.approx(1.045),
+    }
+
+
+def test_a_run_that_once_had_an_edit_is_no_baseline():
+    earlier = (Phase(Edit("value-full"), None, 400),)
+    dropped = [
+        run("none", seed, 2.9, earlier=earlier, start=400, start_tokens=400, name=f"x{seed}")
+        for seed in range(3)
+    ]
+    [result] = Study([*arms()[:3], *dropped], Overheads({}, {"value-full": 0.05})).judged
+    assert (result.arm.label, result.cost.ratio) == ("none after value-full", pytest.approx(1.02))

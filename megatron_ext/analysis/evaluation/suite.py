@@ -63,14 +63,6 @@ def load_suite(names: Sequence[str | Path], settings: Settings, tokenizer: PreTr
     return suite
 
 
-def check_tasks(names: Sequence[str | Path], settings: Settings) -> None:
-    """Refuse an unknown name and a faulty JSON Lines file, with no model and no download."""
-    manager = _manager(list(_shots(names)), settings.include_path, {})
-    for name in _shots(names):
-        if Path(name).suffix.lower() in JSON_LINES:
-            _load(name, manager, settings)
-
-
 def _shots(names: Sequence[str | Path]) -> dict[str, int | None]:
     """Return each task, with presets expanded, and the shots that its preset gives it."""
     return {task: n for name in map(str, names) for task, n in PRESETS.get(name, {name: None}).items()}

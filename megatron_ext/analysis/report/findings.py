@@ -9,7 +9,7 @@ from typing import Any
 
 from ...files import FolderKind, check_output_folder, staged
 from ...formats import REPORTS
-from .page import Picture, Section, Table, render_page
+from .page import Card, Picture, Section, Table, render_page
 from .plots import figure_bytes
 
 RESULTS, PAGE = "results.json", "report.html"
@@ -64,6 +64,8 @@ class Findings:
     """What a terminal shows before the summary."""
     more_tables: Sequence[Table] = ()
     """What it shows after the summary."""
+    decisions: Sequence[Card] = ()
+    """What it shows last."""
 
     def measured_with(self, setup: Setup) -> "Findings":
         data, sections = {"setup": asdict(setup), **self.data}, [*self.sections, setup.section()]

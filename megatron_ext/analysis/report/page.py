@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
@@ -33,7 +34,34 @@ class Picture:
         return f"data:image/svg+xml;base64,{base64.b64encode(figure_bytes(self.figure, 'svg')).decode()}"
 
 
-type Block = str | Table | Picture
+class Fact(NamedTuple):
+    label: str
+    value: str
+    note: str
+    """Its interval, or where it comes from."""
+
+
+@dataclass(frozen=True)
+class Card:
+    """A decision, with its reason, its main figures and the next step."""
+
+    heading: str
+    reason: str
+    facts: Sequence[Fact]
+    next_step: str
+    tone: str = "open"
+    """One of "good", "bad" and "open"."""
+    colour: str = ""
+    """That of its subject in the figures."""
+
+    def as_text(self) -> str:
+        facts = [f"  {fact.label}: {fact.value} ({fact.note})" for fact in self.facts]
+        return "\n".join(
+            [f"Decision: {self.heading}.", f"  {self.reason}", *facts, f"  Next: {self.next_step}"]
+        )
+
+
+type Block = str | Table | Picture | Card
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
-"""Train each arm with paired seeds, and say whether it helps.
+"""Train each arm with paired seeds, and decide whether to adopt it.
 
-Megatron's flags come last, after --. Run it again to resume: finished runs are skipped, and more seeds, arms
-or rates are added.
+Megatron's flags come last, after --. Run it again to resume: finished runs are skipped, and more seeds, arms,
+rates or sizes are added.
 """
 
 import argparse
@@ -9,15 +9,19 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ... import log
 from ...errors import DirgeoError, explaining
 from ...files import FolderKind, check_output_folder
 from ..shared import console
 from ..shared.model_flags import device_and_dtype
 from ..shared.progress import ProgressDisplay
-from ..shared.verdict_flags import add_verdict_flags
+from ..shared.verdict_flags import add_verdict_flags, print_report, reporting_of
 
 if TYPE_CHECKING:
+    from ...experiments.commands import Slurm
+    from ...experiments.folder import Reporting
     from ...experiments.planning import Experiment
+    from ...experiments.preflight import Preflight
 
 DEFAULT_SITES = ["none", "value-full"]
 
@@ -78,7 +82,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "also export each run, and measure on this text its loss by position and with 8- and 4-bit weights"
     )
     add("--probe", type=Path, metavar="FILE", help=about)
-    add("--dry-run", action="store_true", help="list the runs and count their tokens, and write nothing")
+    about = (
+        "check everything, list the runs with their tokens, and write nothing. With --target, list the sizes "
+        "that would reach it. With --overhead qualify.json, count GPU-hours"
+    )
+    add("--dry-run", action="store_true", help=about)
+    about = (
+        "do not check Megatron's flags on this machine, if it lacks the GPUs or the data that the jobs have"
+    )
+    add("--skip-flag-check", action="store_true", help=about)
     add_verdict_flags(parser)
     add("flags", nargs="*", metavar="-- FLAG", help="Megatron's flags, the same for every run")
 
@@ -86,32 +98,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ...analysis.evaluation import Settings
     from ...analysis.report.findings import PAGE
-    from ...experiments.comparison.cost import Overheads
-    from ...experiments.conduct import Reporting, conduct
-    from ...experiments.ladder.trend import Target
+    from ...experiments.commands import Slurm, default_ranks
+    from ...experiments.conduct import conduct
+    from ...experiments.preflight import Job, preflight
+    from ...experiments.scores import Scoring
 
     if args.jobs < 1:
         raise DirgeoError(f"--jobs must be 1 or more, not {args.jobs}.")
     with explaining("--launcher and --slurm are split as a shell would", kinds=(ValueError,)):
         launcher, options = shlex.split(args.launcher), shlex.split(args.slurm or "")
-    experiment = _experiment(args)
-    overheads, target = Overheads.parse(args.overhead), Target.parse(args.target) if args.target else None
-    overheads.check_names([arm.name for arm in experiment.arms if arm.name != experiment.baseline])
-    if args.size and (len(args.size) < 3 or args.seeds < 2):
-        console.note(
-            "Warning: A compute multiplier needs two sizes and two seeds, and a forecast three sizes. "
-            "You can add them later."
-        )
+    experiment, reporting = _experiment(args), reporting_of(args)
+    slurm = None if args.slurm is None else Slurm(options, launcher)
+    device, dtype = device_and_dtype(argparse.Namespace(device=None, dtype=None))
+    scoring = Scoring(args.tasks, args.probe, Settings(device=device, dtype=dtype))
+    job = Job(
+        ranks=slurm.ranks if slurm else None if launcher else default_ranks(),
+        is_elsewhere=bool(slurm or launcher or args.dry_run),
+        checks_flags=not args.skip_flag_check,
+    )
+    checked = preflight(experiment, reporting, scoring, job, console.note, args.dry_run)
+    for note in checked.notes:
+        console.note(note)
+    checked.refuse()
     if args.dry_run:
-        _print_plan(experiment, args.json)
-    elif args.slurm is None or not _print_jobs(experiment, options, launcher, args.json):
-        device, dtype = device_and_dtype(argparse.Namespace(device=None, dtype=None))
-        scoring = Settings(device=device, dtype=dtype)
-        reporting = Reporting(args.tasks, scoring, overheads, args.ignore_setting, (), args.probe, target)
+        _print_plan(experiment, checked, reporting, args.json)
+    elif not (slurm and _print_jobs(experiment, checked, reporting, slurm, args.json)):
         with ProgressDisplay() as progress:
-            findings = conduct(experiment, launcher, args.jobs, reporting, progress)
-        console.print_findings(findings, args.json)
+            findings = conduct(
+                experiment, checked.rehearsals, launcher, args.jobs, scoring, reporting, progress
+            )
         console.note(f"Wrote {args.output / PAGE}")
+        print_report(findings, args.json)
 
 
 def _experiment(args: argparse.Namespace) -> "Experiment":
@@ -122,51 +139,54 @@ def _experiment(args: argparse.Namespace) -> "Experiment":
     sites = [] if args.arm and args.sites is DEFAULT_SITES else args.sites
     arms = [*map(PlannedArm.of_sites, sites), *map(PlannedArm.parse, args.arm)]
     sizes = [named_flags(text, "--size", "small='--num-layers 4'") for text in args.size]
-    grid = args.seeds, args.lr, args.branch_from, args.ramp_steps, sizes
-    experiment = Experiment(args.output, arms, args.flags, *grid)
+    experiment = Experiment(
+        output=args.output,
+        arms=arms,
+        flags=args.flags,
+        seeds=args.seeds,
+        rates=args.lr,
+        branch_from=args.branch_from,
+        ramp_steps=args.ramp_steps,
+        sizes=sizes,
+    )
     own = FolderKind("an earlier `dirgeo ab`", lambda entries: any(PLAN in x.name for x in entries))
     check_output_folder(args.output, True, own)
     return experiment
 
 
-def _print_plan(experiment: "Experiment", as_json: bool) -> None:
-    from ...experiments.processes import is_done
+def _print_plan(
+    experiment: "Experiment", checked: "Preflight", reporting: "Reporting", as_json: bool
+) -> None:
+    from ...experiments.report.budget import budget_of
 
-    plan, runs, notes = experiment.plan()
-    rows = [(run.folder.name, run.tokens(plan.step or 0), is_done(run.folder)) for run in runs]
-    left = [tokens for _, tokens, done in rows if not done]
-    total = sum(filter(None, left)) if all(left) else None
+    plan, runs, notes = experiment.plan(checked.rehearsals)
     for note in notes:
         console.note(note)
+    data, blocks = budget_of(plan, runs, reporting)
     if as_json:
-        listed = [dict(zip(("name", "tokens", "done"), row, strict=True)) for row in rows]
-        console.print_json({"runs": listed, "runs_to_train": len(left), "tokens_to_train": total})
+        console.print_json(data)
         return
-    cells = [
-        (name, f"{tokens:,}" if tokens else "", "done" if done else "to train") for name, tokens, done in rows
-    ]
-    console.print_table(["run", "tokens", "state"], cells)
-    lacking = "To count their tokens, give --seq-length, and --train-samples or a fixed --global-batch-size."
-    print(
-        f"{len(left)} of {len(rows)} runs to train.",
-        lacking if total is None else f"They have {total:,} tokens.",
-    )
+    for table in blocks:
+        console.print_table(table.columns, table.rows)
+        print(table.caption)
 
 
-def _print_jobs(experiment: "Experiment", options: list[str], launcher: list[str], as_json: bool) -> bool:
+def _print_jobs(
+    experiment: "Experiment", checked: "Preflight", reporting: "Reporting", slurm: "Slurm", as_json: bool
+) -> bool:
     """Tell whether any run needs a job."""
-    from ...experiments.commands import Slurm
     from ...experiments.processes import failures, is_done
 
-    slurm = Slurm(options, launcher)
-    runs, notes = experiment.open()
+    runs, notes = experiment.open(checked.rehearsals, reporting, are_queued=True)
     if not (jobs := [slurm.job(run) for run in runs if not is_done(run.folder)]):
         return False
     if as_json:
         console.print_json({"jobs": jobs})
     else:
         print(*jobs, sep="\n")
-    for note in (*notes, *(f"Warning: {text}" for text in slurm.warnings()), *failures(runs)):
+    for warning in slurm.warnings():
+        log.warn(warning)
+    for note in (*notes, *failures(runs)):
         console.note(note)
     console.note("Submit these. When they have ended, run this command again for the report.")
     return True

@@ -1,7 +1,7 @@
 """Compare training runs that differ in their edit: the A/B report.
 
 Runs are grouped by edit, model and data, and paired by seed. The baseline is the one that `dirgeo ab`
-planned, or `none`, or else the first run's edit.
+planned, or `none`, or else the first run's edit. The options that `dirgeo ab` was given hold here too.
 """
 
 import argparse
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...files import check_output_folder
 from ..shared import console
-from ..shared.verdict_flags import add_verdict_flags
+from ..shared.verdict_flags import add_verdict_flags, print_report, reporting_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,17 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ...analysis.report.findings import PAGE
-    from ...experiments.comparison.cost import Overheads
-    from ...experiments.comparison.findings import COMPARISON, findings_of
-    from ...experiments.comparison.study import Study
-    from ...experiments.ladder.trend import Target
-    from ...experiments.reading import read_runs
+    from ...experiments.conduct import report_on
+    from ...experiments.report.findings import COMPARISON
 
     if args.output:
         check_output_folder(args.output, args.overwrite, COMPARISON)
-    overheads, target = Overheads.parse(args.overhead), Target.parse(args.target) if args.target else None
-    findings = findings_of(Study(read_runs(args.runs), overheads, args.ignore_setting), target=target)
-    console.print_findings(findings, args.json)
+    findings = report_on(args.runs, reporting_of(args).completed_by(args.runs))
     if args.output:
         findings.save(args.output, args.overwrite, COMPARISON)
         console.note(f"Wrote {args.output / PAGE}")
+    print_report(findings, args.json)

@@ -4,23 +4,20 @@ Needs no GPU and downloads nothing: the text is Python's own standard library an
 """
 
 import argparse
-import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from ...errors import DirgeoError
-from ...files import FolderKind, check_output_folder
+from ...files import FolderKind, check_output_folder, written_in_place
 from ...geometry.edit import NONE, VALUE_EXCLUDE_SELF, VALUE_FULL
 from ..shared import console
 from ..shared.model_flags import device_and_dtype
 from ..shared.progress import ProgressDisplay
-
-if TYPE_CHECKING:
-    from ...demo.corpus import DemoCorpus
-    from ...demo.launches import Launch
+from ..shared.verdict_flags import print_report
 
 SITES = (NONE, VALUE_FULL, VALUE_EXCLUDE_SELF)
 MARKER = ".dirgeo-demo"
+DEMO = FolderKind.marked_by("an earlier demo", MARKER, is_replaced=True)
 REMARKS = (
     "This is a demo of the tools, and no evidence about the edit: the models are tiny, "
     "and there is one seed.",
@@ -41,27 +38,31 @@ def run(args: argparse.Namespace) -> None:
     if args.steps < 2:
         raise DirgeoError(f"--steps must be 2 or more, not {args.steps}.")
     folder = args.output.resolve()
-    check_output_folder(folder, args.overwrite, FolderKind.marked_by("an earlier demo", MARKER), args.text)
+    check_output_folder(folder, args.overwrite, DEMO, args.text)
 
-    from ...demo.corpus import build_corpus, read_passages
+    from ...demo.corpus import read_passages
 
     console.note("1/2 Training a tokenizer and preprocessing the text")
     passages = read_passages(args.text)
-    # Written in place, not staged: the logs are there to be read while it runs, and after a failure.
-    if folder.exists():
-        shutil.rmtree(folder)
-    folder.mkdir(parents=True)
-    (folder / MARKER).touch()
+    with written_in_place(folder, MARKER):
+        _demonstrate(args, passages, folder)
+
+
+def _demonstrate(args: argparse.Namespace, passages: list[str], folder: Path) -> None:
+    from ...demo.corpus import build_corpus
+
     corpus = build_corpus(passages, folder / "corpus")
 
     from ...analysis.evaluation import Settings
     from ...analysis.report.findings import PAGE
     from ...demo.launches import deepspeed_launcher, demo_flags
     from ...demo.sample import generate_sample
-    from ...experiments.comparison.findings import PLOT
-    from ...experiments.conduct import Reporting, conduct
+    from ...experiments.conduct import conduct
     from ...experiments.design import PlannedArm
+    from ...experiments.folder import Reporting
     from ...experiments.planning import Experiment
+    from ...experiments.report.findings import PLOT
+    from ...experiments.scores import Scoring
     from ...quiet import quiet_transformers
 
     console.note("2/2 Training with deepspeed, then exporting to Hugging Face and scoring on held-out text")
@@ -69,9 +70,10 @@ def run(args: argparse.Namespace) -> None:
         folder, [*map(PlannedArm.of_sites, SITES)], demo_flags(corpus, args.steps), seeds=1
     )
     device, dtype = device_and_dtype(argparse.Namespace(device=None, dtype=None))
-    reporting = Reporting([str(corpus.task)], Settings(device=device, dtype=dtype), remarks=REMARKS)
+    scoring = Scoring([str(corpus.task)], settings=Settings(device=device, dtype=dtype))
     with ProgressDisplay() as progress:
-        findings = conduct(experiment, deepspeed_launcher(), len(SITES), reporting, progress)
+        reporting = Reporting(remarks=REMARKS)
+        findings = conduct(experiment, {}, deepspeed_launcher(), len(SITES), scoring, reporting, progress)
     with quiet_transformers():
         samples = {site: generate_sample(folder / site, corpus.prompt) for site in SITES}
     if args.json:
@@ -80,11 +82,11 @@ def run(args: argparse.Namespace) -> None:
     print(f"\nPrompt: {corpus.prompt!r}")
     for site, sample in samples.items():
         print(f"{site}: {sample!r}")
-    console.print_findings(findings, as_json=False)
-    print(f"\nPlot: {args.output / PLOT}\nReport: {args.output / PAGE}")
+    print(f"\nPlot: {args.output / PLOT}\nReport: {args.output / PAGE}\n")
+    print_report(findings, as_json=False)
 
 
-def train(launches: list["Launch"], corpus: "DemoCorpus", steps: int) -> None:
+def train(launches: list[Any], corpus: Any, steps: int) -> None:
     """Train the launches side by side, and show their progress."""
     from ...experiments.processes import run_commands
 

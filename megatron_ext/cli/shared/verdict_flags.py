@@ -1,16 +1,22 @@
-"""Add the flags that `ab` and `compare` share."""
+"""Add and read the flags that `ab` and `compare` share, and print their report."""
 
 import argparse
+from typing import TYPE_CHECKING
+
+from . import console
+
+if TYPE_CHECKING:
+    from ...analysis.report.findings import Findings
+    from ...experiments.folder import Reporting
 
 
 def add_verdict_flags(parser: argparse.ArgumentParser) -> None:
     about = (
         "an arm's known extra step time, in place of the measured one: 1.2%% for every arm, "
-        "ARM=1.2%% for one, "
-        "or the JSON file of `dirgeo qualify`; may be repeated"
+        "ARM=1.2%% for one, or the JSON file of `dirgeo qualify`; may be repeated"
     )
     parser.add_argument("--overhead", action="append", default=[], metavar="SHARE", help=about)
-    about = "a setting whose differences do not matter, such as data_path after a move; may be repeated"
+    about = "a setting whose differences do not matter to the loss; may be repeated"
     parser.add_argument(
         "--ignore-setting", action="append", default=[], type=_name, metavar="NAME", help=about
     )
@@ -19,6 +25,22 @@ def add_verdict_flags(parser: argparse.ArgumentParser) -> None:
         "largest size's compute (default: 10x)"
     )
     parser.add_argument("--target", metavar="SIZE", help=about)
+
+
+def reporting_of(args: argparse.Namespace) -> "Reporting":
+    from ...experiments.folder import Reporting
+    from ...experiments.ladder.reach import Target
+    from ...experiments.overheads import Overheads
+
+    target = Target.parse(args.target) if args.target else None
+    return Reporting(Overheads.parse(args.overhead), args.ignore_setting, target)
+
+
+def print_report(findings: "Findings", as_json: bool) -> None:
+    """Print the decisions last, where they are still on the screen."""
+    console.print_findings(findings, as_json)
+    for card in () if as_json else findings.decisions:
+        print(f"\n{card.as_text()}")
 
 
 def _name(text: str) -> str:

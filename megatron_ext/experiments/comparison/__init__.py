@@ -1,1 +1,1 @@
-"""Compare each arm with its baseline, and report it."""
+"""Judge each arm against its baseline. The results are data, which `report` puts into words."""

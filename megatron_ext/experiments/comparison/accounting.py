@@ -1,24 +1,41 @@
-"""Account for every run of an arm and its baseline: in the verdict's sentence, and at length in warnings."""
+"""Account for every run of an arm and its baseline: which are incomplete or missing, and how they differ."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple
 
+from ...settings.definition import Difference
 from ..runs import Run
-from .arms import Arm, differing
+from .arms import Arm
+from .differences import differences, moves_the_loss, of_measured_text, pair_differences, undeclared
 from .paired import SAME_LENGTH, Contrast
 
-_MOST_SETTINGS_SHOWN = 8
-_SWEPT = {"lr", "min_lr"}
+_SWEPT = ("lr", "min_lr")
 
 
-def listing(items: Iterable[str]) -> str:
-    *others, last = items
-    return f"{', '.join(others)} and {last}" if others else last
+class Fault(Enum):
+    """Why a run's last loss is missing or in doubt."""
+
+    DIVERGED = auto()
+    UNFINISHED = auto()
+    OVERFITTED = auto()
+    NO_LOSS = auto()
+    SHORTER = auto()
 
 
-def _first_few(items: Sequence[str], separator: str = "; ") -> str:
-    left = len(items) - _MOST_SETTINGS_SHOWN
-    return separator.join([*items[:_MOST_SETTINGS_SHOWN], *[f"and {left} more"] * (left > 0)])
+class Gap(NamedTuple):
+    """Runs that the others lead one to expect, and that have no folder: some seeds, or some rates."""
+
+    arm: Arm
+    seeds: Sequence[int] = ()
+    rates: Sequence[float] = ()
+
+
+class Mismatch(NamedTuple):
+    run: Run
+    other: Run
+    differences: list[Difference]
 
 
 class Account:
@@ -27,113 +44,96 @@ class Account:
     def __init__(self, contrast: Contrast, unknown: Sequence[Run] = ()) -> None:
         self.contrast = contrast
         self.runs = sorted([*contrast.runs, *unknown], key=lambda run: str(run.folder))
-        arm, baseline = contrast.sides
-        self.swept = _SWEPT if contrast.is_sweep else set()
-        pairs = [(arm.example, baseline.example), *contrast.pairs.values()]
-        self.differences = sorted({name for pair in pairs for name in differing(*pair)} - self.swept)
-        """The settings in which the arm is not its baseline."""
-        homes = {run.entry and run.folder.absolute().parent for run in contrast.runs}
-        self.is_declared = (
-            len(homes) == 1
-            and None not in homes
-            and any(side.example.entry and side.example.entry.is_named for side in contrast.sides)
+        self.longest = max(map(contrast.reach, contrast.runs))
+        """The most tokens at which any run has a loss."""
+        self._pairs = list(contrast.pairs.values()) or [(contrast.arm.example, contrast.baseline.example)]
+        self._swept = _SWEPT if contrast.is_sweep else ()
+
+    @cached_property
+    def _found(self) -> list[Mismatch]:
+        return [
+            Mismatch(run, base, [x for x in pair_differences(run, base) if x.name not in self._swept])
+            for run, base in self._pairs
+        ]
+
+    @cached_property
+    def mismatches(self) -> list[Mismatch]:
+        """The pairs that differ in a way that their arms did not declare."""
+        found = (x._replace(differences=undeclared(x.differences, _declared_flags(x))) for x in self._found)
+        return [x for x in found if x.differences]
+
+    @cached_property
+    def confounders(self) -> list[str]:
+        """The names of the undeclared differences that can move the loss."""
+        return sorted(
+            {x.name for each in self.mismatches for x in each.differences if moves_the_loss(x, each.run)}
         )
-        """Whether one `dirgeo ab` planned both, with flags that are meant to differ."""
 
-    def faults(self) -> dict[Run, str]:
-        """Say what is wrong with each run that is not whole, in words that follow its name."""
-        contrast, faults = self.contrast, {}
-        longest = max(map(contrast.reach, contrast.runs))
-        for run in self.runs:
-            if run.has_diverged or not run.is_finished:
-                faults[run] = run.progress()
-            elif run.has_validation_risen:
-                faults[run] = "ends well above its own best validation loss, and may have overfitted"
-            elif run not in contrast.points:
-                faults[run] = f"has no {contrast.loss_name}"
-            elif contrast.reach(run) < SAME_LENGTH * longest or contrast.loss(run) is None:
-                faults[run] = f"ends at {contrast.reach(run):,.0f} tokens, where others reach {longest:,.0f}"
-        return faults
+    @cached_property
+    def other_text(self) -> list[str]:
+        """The names of the differences in the tokens that are measured. No arm may declare these."""
+        found = (of_measured_text(each.differences, each.run, each.other) for each in self._found)
+        return sorted({x.name for each in found for x in each})
 
-    def gaps(self) -> Iterator[str]:
-        """Name the runs that the others lead one to expect, and that have no folder."""
+    @cached_property
+    def differs_only_in_edit(self) -> bool:
+        return not any(x.name not in _SWEPT for each in self._found for x in each.differences)
+
+    @cached_property
+    def ignored(self) -> list[str]:
+        """The settings that differ, and that the user has asked to ignore."""
+        first = self.contrast.arm.example
+        if not first.ignored:
+            return []
+        found = [x for pair in self._pairs for x in pair_differences(*pair, with_ignored=True)]
+        found += [x for run in self.runs for x in differences(run, first, with_ignored=True)]
+        return sorted(first.ignored & {x.name for x in found})
+
+    @cached_property
+    def faults(self) -> dict[Run, Fault]:
+        return {run: fault for run in self.runs if (fault := self._fault(run))}
+
+    def _fault(self, run: Run) -> Fault | None:
+        contrast = self.contrast
+        if run.has_diverged:
+            return Fault.DIVERGED
+        if not run.is_finished:
+            return Fault.UNFINISHED
+        if run.has_validation_risen:
+            return Fault.OVERFITTED
+        if run not in contrast.points:
+            return Fault.NO_LOSS
+        if contrast.reach(run) < SAME_LENGTH * self.longest or contrast.loss(run) is None:
+            return Fault.SHORTER
+        return None
+
+    @property
+    def unfinished(self) -> list[Run]:
+        return [run for run, fault in self.faults.items() if fault is Fault.UNFINISHED]
+
+    def gaps(self) -> Iterator[Gap]:
         seeds = sorted({run.seed for run in self.contrast.runs if run.seed is not None})
         for side in dict.fromkeys(self.contrast.sides):
             for rate, runs in side.by_rate.items():
-                if lacking := [str(seed) for seed in seeds if seed not in runs]:
-                    where = f" at the rate {rate:g}" if side.is_sweep else ""
-                    yield f"{side.label} is missing seed {listing(lacking)}{where}"
+                if lacking := [seed for seed in seeds if seed not in runs]:
+                    yield Gap(side, lacking, [rate] if side.is_sweep else [])
         arm, baseline = self.contrast.sides
         for side, other in ((arm, baseline), (baseline, arm)) if self.contrast.is_sweep else ():
-            if lacking := [f"{rate:g}" for rate in other.by_rate if rate not in side.by_rate]:
-                yield f"{side.label} is missing the rate {listing(lacking)}"
+            if rates := [rate for rate in other.by_rate if rate not in side.by_rate]:
+                yield Gap(side, rates=rates)
 
-    def sentences(self) -> Iterator[str]:
-        """What the verdict itself must say. No name is ever cut from it."""
-        repeated = Counter(run.folder.name for run in self.runs)
-
-        def name(run: Run) -> str:
-            return run.folder.name if repeated[run.folder.name] == 1 else str(run.folder)
-
-        alike = defaultdict(list)
-        for run, fault in self.faults().items():
-            alike[fault].append(name(run))
-        for run in (run for run in self.runs if run.changes):
-            alike["changed its settings between launches"].append(name(run))
-        parts = [
-            f"{'each of ' * (len(names) > 1 and fault != 'diverged')}{listing(names)} {fault}"
-            for fault, names in alike.items()
-        ]
-        if parts := [*parts, *self.gaps()]:
-            count = len(self.contrast.pairs)
-            yield (
-                f"This rests on {count} paired seed{'s' * (count != 1)}, and not every run is whole: "
-                f"{'; '.join(parts)}."
-            )
-        first = self.contrast.arm.example
-        if ignored := sorted(first.ignored & {x for run in self.runs for x in differing(first, run, True)}):
-            yield f"As asked, it ignores that the runs differ in {listing(ignored)}."
-        if self.differences and not self.is_declared:
-            yield f"It also differs from the baseline in {_first_few(self.differences, ', ')}."
-
-    def warnings(self) -> Iterator[str]:
-        for run, fault in self.faults().items():
-            yield f"{run.folder} {'has diverged' if run.has_diverged else fault}. {run.cause}".rstrip()
-        yield from (f"{gap}." for gap in self.gaps())
-        for run in (run for run in self.runs if run.changes):
-            yield f"{run.folder} changed between its launches: {_first_few(run.changes)}."
-        yield from self._differing_settings()
+    def within_arms(self) -> Iterator[Mismatch]:
+        """Yield the runs that differ from the first of their own arm in more than the seed."""
         for side in dict.fromkeys(self.contrast.sides):
-            yield from self._within(side)
-        yield from self._about_the_measure()
+            for run in (run for run in side.runs if run is not side.example):
+                found = differences(run, side.example)
+                if found := [x for x in found if not (side.is_sweep and x.name in _SWEPT)]:
+                    yield Mismatch(run, side.example, found)
 
-    def _differing_settings(self) -> Iterator[str]:
-        for run, base in () if self.is_declared else self.contrast.pairs.values():
-            if names := [name for name in differing(run, base) if name not in self.swept]:
-                shown = _first_few([f"{n} {run.settings[n]} against {base.settings[n]}" for n in names])
-                yield f"{run.folder} differs from {base.folder} in more than its edit: {shown}."
 
-    def _within(self, side: Arm) -> Iterator[str]:
-        first = side.example
-        for run in side.runs:
-            if names := [name for name in differing(run, first) if not (side.is_sweep and name in _SWEPT)]:
-                yield (
-                    f"{run.folder} differs from {first.folder} in more than its seed: "
-                    f"{_first_few(names, ', ')}."
-                )
-            if run.zero_shot and (scored := run.zero_shot.rows[0].edit) != run.edit_at(run.step):
-                yield f"The scores in {run.folder} are of a model with the edit {scored}."
-        best = self.contrast.choices[side].best()
-        if side.is_sweep and best in (min(side.by_rate), max(side.by_rate)):
-            edge = "highest" if best == max(side.by_rate) else "lowest"
-            yield f"The best rate of {side.label}, {best:g}, is the {edge} that was tried. Try one beyond it."
-
-    def _about_the_measure(self) -> Iterator[str]:
-        contrast = self.contrast
-        if len(contrast.validation_tags) > 1:
-            yield f"The runs have several validation sets. Only {contrast.tag!r} is compared."
-        if not contrast.validation_tags and contrast.points:
-            yield "Not every arm has a validation loss, so one step's training loss is compared."
-        scores = (run.zero_shot for runs in contrast.chosen.values() for run in runs.values())
-        if {name for each in scores if each for name in each.names} - {*contrast.zero_shot_names}:
-            yield "Zero-shot tasks that the runs did not all score on the same examples are left out."
+def _declared_flags(pair: Mismatch) -> list[str]:
+    """Return the flags of both arms, if one `dirgeo ab` has planned the two runs."""
+    run, base = pair.run, pair.other
+    if run.entry and base.entry and run.folder.absolute().parent == base.folder.absolute().parent:
+        return [*run.entry.arm_flags, *base.entry.arm_flags]
+    return []

@@ -1,25 +1,17 @@
 """Sort runs into arms, and give each its baseline. Runs of different models or data never share an arm."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 
+from ...digests import digest_of
 from ...errors import DirgeoError
 from ...geometry.edit import NONE, Edit
-from ...settings.setting import Effect
-from ...settings.table import SETTINGS
+from ...redaction import redacted
 from ..runs import Run
-
-_TRAINING_TEXT = {"data_path", "data_args_path", "split", "train_data_path"}
-# A loss means something else if one of these differs.
-_MEASURED_TEXT = {
-    *("valid_data_path", "per_split_data_args_path", "mock_data", "seq_length", "eod_mask_loss", "sft"),
-    *("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "vocab_size", "fim_data"),
-}
-# These follow from the layout or the backend, and leave the model what it is.
-_NOT_THE_MODEL = {"padded_vocab_size", "make_vocab_size_divisible_by", "pad_vocab_size", "should_pad_vocab"}
+from .differences import defines_model_or_data, differences
 
 
 @dataclass(eq=False)
@@ -71,37 +63,12 @@ class Arm:
         return table
 
 
-def differing(first: Run, second: Run, with_ignored: bool = False) -> list[str]:
-    """Name the settings that differ. One that a run lacks was added by the other's script, and is none."""
-    names = {name for name, value in first.settings.items() if second.settings.get(name, value) != value}
-    return sorted(names if with_ignored else names - first.ignored)
-
-
-def of_data(names: Iterable[str]) -> list[str]:
-    return [name for name in names if name in _TRAINING_TEXT | _MEASURED_TEXT]
-
-
-def of_model_or_data(names: Iterable[str]) -> list[str]:
-    return [name for name in names if _defines_model_or_data(name)]
-
-
-@cache
-def _defines_model_or_data(name: str) -> bool:
-    if name in _TRAINING_TEXT | _MEASURED_TEXT:
-        return True
-    setting = SETTINGS.get(name)
-    is_model = setting and setting.effect in (Effect.SHAPE, Effect.FUNCTION) and not setting.unless
-    return bool(is_model) and name not in _NOT_THE_MODEL
-
-
-def of_measured_text(names: Iterable[str], run: Run) -> list[str]:
-    """Keep the settings that change the text on which `run`'s loss is measured."""
-    has_own_set = run.validation_tags and run.settings.get("valid_data_path", "None") != "None"
-    return [name for name in names if name in _MEASURED_TEXT or (name in _TRAINING_TEXT and not has_own_set)]
+def model_or_data_differences(first: Run, second: Run) -> list[str]:
+    return [x.name for x in differences(first, second) if defines_model_or_data(x)]
 
 
 def arms_of(runs: Sequence[Run]) -> list[Arm]:
-    """Return the arms, each baseline before those that are held against it."""
+    """Return the arms, each baseline before the arms that are compared with it."""
     names = _names(runs)
     arms: list[Arm] = []
     for run in sorted(runs, key=lambda run: not run.settings):
@@ -133,12 +100,17 @@ def _homes(arm: Arm) -> set[Path]:
 
 def _can_pool(first: Run, second: Run) -> bool:
     """Two A/Bs may use one name for two things."""
-    if _size(first) != _size(second) or of_model_or_data(differing(first, second)):
+    if _size(first) != _size(second) or model_or_data_differences(first, second):
         return False
-    if first.entry and second.entry and first.entry.is_named and second.entry.is_named:
-        return first.entry.arm_flags == second.entry.arm_flags
-    edits = {NONE if run.edit.is_none else run.edit for run in (first, second) if run.settings}
-    return len(edits) < 2
+    if len({tuple(run.entry.arm_flags) for run in (first, second) if run.entry and run.entry.is_named}) > 1:
+        return False
+    return not (first.settings and second.settings) or _treatment(first) == _treatment(second)
+
+
+def _treatment(run: Run) -> object:
+    """Return all that a run's edit does over time: which edit, from which step, and by which ramp."""
+    edit = NONE if run.edit.is_none else run.edit
+    return edit, run.ramp, run.earlier, 0 if edit == NONE and not run.ramp else run.start
 
 
 def _give_labels(arms: Sequence[Arm]) -> None:
@@ -153,9 +125,9 @@ def _size(run: Run) -> str | None:
 
 
 def _distance(run: Run, base: Run) -> tuple[bool, int, list[str]]:
-    names = of_model_or_data(differing(run, base))
+    names = model_or_data_differences(run, base)
     # A tie must not depend on the runs' order.
-    return _size(run) != _size(base), len(names), [base.settings[name] for name in names]
+    return _size(run) != _size(base), len(names), [str(base.settings.get(name)) for name in names]
 
 
 def _names(runs: Sequence[Run]) -> dict[Run, str]:
@@ -176,7 +148,10 @@ def _name(run: Run) -> str:
         name, steps = f"{_short(run.ramp.start)}, ramped out", 0
     else:
         name = _short(run.edit)
-    name += f", ramped over {steps}" * bool(steps)
+    if steps:
+        name += f", ramped over {steps}"
+    if edited := [phase.edit for phase in run.earlier if not phase.edit.is_none and phase.edit != run.edit]:
+        name += "" if run.ramps_out else f" after {_short(edited[-1])}"
     never_in = run.ramp and run.last_step and not run.ramp.is_over_at(run.last_step)
     return f"an incomplete ramp to {name}" if never_in else name
 
@@ -188,11 +163,28 @@ def _short(edit: Edit) -> str:
 def _label(arm: Arm, namesakes: Sequence[Arm]) -> str:
     if arm.size and sum(other.size == arm.size for other in namesakes) == 1:
         return f"{arm.name} ({arm.size})"
-    names = {x for other in namesakes for x in of_model_or_data(differing(arm.example, other.example))}
-    # A setting that repeats another's values, as encoder_num_layers does, adds nothing.
+    run, others = arm.example, [other.example for other in namesakes]
+    names = {name for other in others for name in model_or_data_differences(run, other)}
+    # A setting that repeats another's values adds nothing.
     distinct = {
-        tuple(other.example.settings.get(name) for other in namesakes): name
+        tuple(_value(other, name, others) for other in others): name
         for name in sorted(names, key=lambda name: (len(name), name), reverse=True)
     }
-    shown = [f"{name} {arm.example.settings.get(name)}" for name in sorted(distinct.values())]
+    shown = [f"{name} {_value(run, name, others)}" for name in sorted(distinct.values())]
+    twins = (other for other in others if not model_or_data_differences(run, other))
+    if any(_timing(other) != _timing(run) for other in twins):
+        shown.append(_timing(run))
     return f"{arm.name} ({', '.join(shown)})" if shown else arm.name
+
+
+def _value(run: Run, name: str, others: Sequence[Run]) -> str:
+    """Return a setting's value. Where one path has had several contents, return a digest of the content."""
+    if any(other.settings.get(name) != run.settings.get(name) for other in others):
+        return str(redacted(run.settings.get(name)))
+    return f"#{digest_of(run.definition.contents())[:6]}"
+
+
+def _timing(run: Run) -> str:
+    if run.ramp:
+        return f"steps {run.ramp.after + 1} to {run.ramp.after + run.ramp.steps + 1}"
+    return f"from step {run.start + 1}"

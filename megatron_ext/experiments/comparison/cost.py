@@ -1,19 +1,15 @@
 """Say how much slower an arm is than its baseline, and what that costs it in loss."""
 
-import json
-import math
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
 
 import numpy as np
 
-from ...errors import DirgeoError, explaining
 from ...geometry.edit import Edit
 from ...run_record import STEP_TIME, TRAINING_LOSS
+from ..overheads import EVERY_ARM, Overheads
 from ..runs import Run
-from .arms import Arm, differing
 from .paired import Contrast, Paired
 
 AGREEMENT = 1.1
@@ -27,93 +23,94 @@ JITTER = 1.01
 _FEWEST_STEPS = 10
 
 
-@dataclass
-class Overheads:
-    """What the user knows of the arms' step times, each as a share of the baseline's."""
+class Source(Enum):
+    MEASURED = auto()
+    GIVEN = auto()
+    QUALIFIED = auto()
 
-    by_arm: dict[str, float] = field(default_factory=dict)
-    """Under "" is the one for all other arms."""
-    by_site: dict[str, float] = field(default_factory=dict)
-    device: str = ""
 
-    @classmethod
-    def parse(cls, given: Sequence[str]) -> "Overheads":
-        """Read the values of --overhead: `1.2%`, `ARM=1.2%`, or the JSON that `dirgeo qualify` wrote."""
-        known = cls()
-        remedy = "Give a percentage such as 1.2% or value-full=1.2%, or the JSON file of `dirgeo qualify`."
-        for text in given:
-            with explaining(f"Cannot use --overhead {text}", remedy):
-                if text.endswith("%"):
-                    arm, _, number = text[:-1].rpartition("=")
-                    known.by_arm[arm] = float(number) / 100
-                else:
-                    stored = json.loads(Path(text).read_bytes())
-                    known.by_site = {site: float(x) for site, x in stored["overhead"].items()}
-                    known.device = stored["device"]
-            if not all(-1 < x < math.inf for x in (*known.by_arm.values(), *known.by_site.values())):
-                raise DirgeoError(f"--overhead {text} must be a number above -100%.")
-        return known
+class Flaw(Enum):
+    """Why the measured step times are unusable."""
 
-    def check_names(self, names: Sequence[str]) -> None:
-        if unknown := sorted(self.by_arm.keys() - {"", *names}):
-            raise DirgeoError(
-                f"--overhead names {unknown[0]}, which is no arm. Choose from: {', '.join(names)}."
-            )
-
-    def of(self, arm: Arm) -> tuple[float, str] | None:
-        """Return the arm's step time over its baseline's, and where that comes from."""
-        assert arm.baseline
-        for name in (*arm.aliases, ""):
-            if name in self.by_arm:
-                return 1 + self.by_arm[name], "as given"
-        own, base = self._of_edit(arm.edit), self._of_edit(arm.baseline.edit)
-        if not self.by_site or not (own and base) or {*differing(arm.example, arm.baseline.example)} - {"lr"}:
-            return None
-        return own / base, f"as qualified on {self.device}"
-
-    def _of_edit(self, edit: Edit) -> float | None:
-        """Qualifying times each site alone, in its default form."""
-        if edit.is_none:
-            return 1
-        is_timed = edit == Edit(edit.sites) and self.by_site.keys() >= {*edit.sites}
-        return 1 + sum(self.by_site[site] for site in edit.sites) if is_timed else None
+    NOT_LOGGED = auto()
+    OTHER_HARDWARE = auto()
+    SEEDS_DISAGREE = auto()
+    UNSTEADY = auto()
 
 
 class Cost:
     """The arm's time for a token over the baseline's, and the difference in loss after equal time.
 
     "Helps" must hold at the ratio `least`, and "hurts" at `surely`. Neither falls when a run of the arm gets
-    slower, so that can never improve its verdict, and neither follows a ratio that only some seeds show.
+    slower, so a slowdown can never improve a verdict. Neither follows a ratio that only some seeds show.
     """
 
-    def __init__(self, contrast: Contrast, known: Overheads) -> None:
-        self.contrast = contrast
-        times = {seed: tuple(map(_token_time, pair)) for seed, pair in contrast.pairs.items()}
+    def __init__(self, contrast: Contrast, known: Overheads, differs_only_in_edit: bool = True) -> None:
+        self.contrast, self.known = contrast, known
+        runs = [run for pair in contrast.pairs.values() for run in pair]
+        self._start = max((float(run.tokens_at(run.origin.step)) for run in runs), default=0)
+        """The tokens that the runs share with their trunk, and that neither is charged for."""
+        times = {seed: [self._token_time(run) for run in pair] for seed, pair in contrast.pairs.items()}
         ratios = {seed: own / base for seed, (own, base) in times.items() if own and base}
         self.measured = Paired.of(ratios) if ratios else None
-        devices = ([run.hardware.get("device") for run in pair] for pair in contrast.pairs.values())
-        is_alike = not any(all(pair) and pair[0] != pair[1] for pair in devices)
         ordered = sorted(ratios.values())
-        self.flaw = self._flaw(ordered) if is_alike else "the runs of a pair were on different hardware"
-        """Why the measured times are unusable."""
-        given = known.of(contrast.arm)
-        self.is_given, self.source = given is not None, given[1] if given else "as measured"
-        self.is_unqualified = bool(known.by_site) and not given
-        if given or not (ordered and is_alike):
-            self.least = self.surely = given[0] if given else 1.0
+        self.flaw = self._flaw(ordered)
+        given, qualified = self._given(), self._qualified() if differs_only_in_edit else None
+        self.source = Source.GIVEN if given else Source.QUALIFIED if qualified else Source.MEASURED
+        if given or qualified or self.flaw in (Flaw.NOT_LOGGED, Flaw.OTHER_HARDWARE):
+            self.least = self.surely = given or qualified or 1.0
         else:
             self.least = min(statistics.median_low(ordered), LEEWAY * ordered[0])
             self.surely = max(ordered[0] / JITTER, min(ordered[-1] * JITTER, 1))
-        self.ratio = self.least if given or not self.flaw else None
+        self.ratio = None if self.flaw and self.source is Source.MEASURED else self.least
         """The one that is reported."""
 
-    def _flaw(self, ratios: Sequence[float]) -> str | None:
+    def _given(self) -> float | None:
+        """Return the ratio of --overhead. The share for every arm counts only in steps that had the edit."""
+        by_arm = self.known.by_arm
+        if name := next((name for name in self.contrast.arm.aliases if name in by_arm), None):
+            return 1 + by_arm[name]
+        if EVERY_ARM not in by_arm:
+            return None
+        edited = self._mean_over_steps(self.contrast.arm.example, lambda edit: float(not edit.is_none))
+        return 1 + by_arm[EVERY_ARM] * (edited or 1)
+
+    def _qualified(self) -> float | None:
+        own, base = (self._mean_over_steps(x.example, self.known.of_edit) for x in self.contrast.sides)
+        return (1 + own) / (1 + base) if self.known.by_site and own is not None and base is not None else None
+
+    def _stretches(self, run: Run) -> list[tuple[float, float, Edit]]:
+        """Return the compared steps of a run, in pieces that each have one edit."""
+        if not (self.contrast.pairs and run.has_trained and self.contrast.tokens > self._start):
+            return [(0, 1, run.edit)]
+        return run.stretches(run.step_at(self._start), run.step_at(self.contrast.tokens))
+
+    def _mean_over_steps(self, run: Run, value_of: Callable[[Edit], float | None]) -> float | None:
+        return _weighted([(value_of(edit), end - begin) for begin, end, edit in self._stretches(run)])
+
+    def _token_time(self, run: Run) -> float | None:
+        """Return the device seconds for a token. Medians leave out saves and validations."""
+        medians = [(float(np.median(x)) if len(x) else None, steps) for x, steps in self._times(run)]
+        return _weighted(medians)
+
+    def _times(self, run: Run) -> list[tuple[np.ndarray, float]]:
+        """Return each stretch's logged times for a token, and its number of steps."""
+        steps, times = token_times(run)
+        if len(stretches := self._stretches(run)) == 1 and len(run.stretches(0, run.step)) == 1:
+            return [(times, 1)]  # steps beyond the compared ones did the same work
+        return [(times[(steps > begin) & (steps <= end)], end - begin) for begin, end, _ in stretches]
+
+    def _flaw(self, ratios: Sequence[float]) -> Flaw | None:
+        pairs = self.contrast.pairs.values()
+        devices = ([run.hardware.get("device") for run in pair] for pair in pairs)
+        if any(own and base and own != base for own, base in devices):
+            return Flaw.OTHER_HARDWARE
         if not ratios:
-            return "none were logged"
+            return Flaw.NOT_LOGGED
         if ratios[-1] > AGREEMENT * ratios[0]:
-            return f"the seeds disagree, from {ratios[0] - 1:+.0%} to {ratios[-1] - 1:+.0%}"
-        if not all(_is_steady(run) for pair in self.contrast.pairs.values() for run in pair):
-            return "they vary too much within a run"
+            return Flaw.SEEDS_DISAGREE
+        if not all(_is_steady(times) for pair in pairs for run in pair for times, _ in self._times(run)):
+            return Flaw.UNSTEADY
         return None
 
     def difference(self, ratio: float | None = None) -> Paired | None:
@@ -136,8 +133,7 @@ class Cost:
         return [pair[0] if ratio > 1 else pair[1] for pair in self.contrast.pairs.values()]
 
     def _behind(self, factor: float) -> float:
-        start = max(x.start_tokens for pair in self.contrast.pairs.values() for x in pair)
-        return start + (self.contrast.tokens - start) / factor
+        return self._start + (self.contrast.tokens - self._start) / factor
 
     def _lag(self, run: Run, factor: float) -> float:
         """Take the highest loss from there to the horizon, so that a lucky validation cannot pay for time."""
@@ -160,21 +156,27 @@ class Cost:
         return np.insert(tokens, 0, halfway), np.insert(losses, 0, losses[0] + fall)
 
 
-def _token_times(run: Run) -> np.ndarray:
-    seconds = run.curves.get(STEP_TIME, {})
-    steps = np.array(list(seconds))
-    return np.array(list(seconds.values())) / (run.tokens_at(steps) - run.tokens_at(steps - 1))
+def token_times(run: Run) -> tuple[np.ndarray, np.ndarray]:
+    """Return the timed steps, and the seconds of all devices together for a token of each."""
+    if not (seconds := run.curves.get(STEP_TIME)):
+        return np.zeros(0), np.zeros(0)
+    steps, devices = np.array(list(seconds)), run.settings.get("world_size", 1)
+    return steps, devices * np.array(list(seconds.values())) / (
+        run.tokens_at(steps) - run.tokens_at(steps - 1)
+    )
 
 
-def _token_time(run: Run) -> float | None:
-    """Return the median of the device seconds for a token, which saves and validations do not move."""
-    if not run.curves.get(STEP_TIME):
+def _weighted(values: Sequence[tuple[float | None, float]]) -> float | None:
+    """Return the weighted mean, or None if a value is missing that weighs more than a hundredth."""
+    known = [(value, weight) for value, weight in values if value is not None]
+    total = sum(weight for _, weight in known)
+    if total < 0.99 * sum(weight for _, weight in values):
         return None
-    return float(np.median(_token_times(run))) * int(run.settings.get("world_size", 1))
+    return known[0][0] if len(known) == 1 else sum(value * weight for value, weight in known) / total
 
 
-def _is_steady(run: Run) -> bool:
-    if len(times := _token_times(run)) < _FEWEST_STEPS:
+def _is_steady(times: np.ndarray) -> bool:
+    if len(times) < _FEWEST_STEPS:
         return True
     low, high = np.quantile(times, [0.25, 0.75])
     return bool(high <= STEADINESS * low)

@@ -1,4 +1,4 @@
-"""Hold one arm against its baseline, seed by seed and at equal tokens. No other arm has a say."""
+"""Compare one arm with its baseline, seed by seed and at equal tokens. Other arms do not affect it."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -60,12 +60,14 @@ class Paired:
         is_clear = self.margin is not None and abs(self.mean) > self.margin
         return int(math.copysign(1, self.mean)) if is_clear else 0
 
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The ends of the interval, which are infinite for one seed."""
+        margin = math.inf if self.margin is None else self.margin
+        return self.mean - margin, self.mean + margin
+
     def plus(self, amount: float) -> "Paired":
         return Paired(self.mean + amount, self.margin, {seed: x + amount for seed, x in self.by_seed.items()})
-
-    def shown(self, style: str, offset: float = 0) -> str:
-        margin = "" if self.margin is None else f" ± {self.margin:{style.lstrip('+')}}"
-        return f"{self.mean + offset:{style}}{margin}"
 
 
 class Contrast:
@@ -93,6 +95,11 @@ class Contrast:
         self.choices = {side: RateChoice(side, self.loss) for side in self.sides}
         self.chosen = {side: choice.chosen() for side, choice in self.choices.items()}
         self.pairs = self.paired(self.chosen[arm], self.chosen[self.baseline])
+        self.compared = {
+            side: {seed: run for seed, run in runs.items() if seed in self.pairs} or runs
+            for side, runs in self.chosen.items()
+        }
+        """The chosen runs that have a partner, so that every mean is over the same seeds."""
 
     def reach(self, run: Run) -> float:
         """Count the tokens at a run's last loss."""
@@ -120,7 +127,7 @@ class Contrast:
         return {seed: (own[seed], base[seed]) for seed in shared}
 
     def mean_loss(self, side: Arm, tokens: float | None = None) -> Paired | None:
-        return Paired.if_complete({seed: self.loss(run, tokens) for seed, run in self.chosen[side].items()})
+        return Paired.if_complete({seed: self.loss(run, tokens) for seed, run in self.compared[side].items()})
 
     def loss_difference(
         self, tokens: float | None = None, pairs: Mapping[int, tuple[Run, Run]] | None = None
@@ -135,8 +142,8 @@ class Contrast:
         return Paired.if_complete({seed: measure(*pair) for seed, pair in pairs.items()}, self.is_sweep)
 
     def steps(self, side: Arm) -> dict[int, float]:
-        """Return step -> tokens, wherever all of a side's chosen runs have a loss up to the horizon."""
-        runs = list(self.chosen[side].values())
+        """Return step -> tokens, wherever all of a side's compared runs have a loss up to the horizon."""
+        runs = list(self.compared[side].values())
         shared = sorted(set.intersection(*(set(run.curves[self.tag]) for run in runs))) if runs else []
         counts = zip(shared, runs[0].tokens_at(shared).tolist(), strict=True) if shared else ()
         return {step: tokens for step, tokens in counts if tokens <= self.tokens}
@@ -187,7 +194,7 @@ class Contrast:
     @cached_property
     def zero_shot_names(self) -> list[str]:
         """The tasks and averages that mean the same in every chosen run that has scores."""
-        scored = [run.zero_shot for runs in self.chosen.values() for run in runs.values() if run.zero_shot]
+        scored = [run.zero_shot for runs in self.compared.values() for run in runs.values() if run.zero_shot]
         if not scored:
             return []
 
@@ -199,7 +206,7 @@ class Contrast:
         return [n for n in scored[0].names if all(meaning(e, n) == meaning(scored[0], n) for e in scored)]
 
     def zero_shot(self, side: Arm, name: str = MEAN) -> Paired | None:
-        return Paired.if_complete({seed: self._score(run, name) for seed, run in self.chosen[side].items()})
+        return Paired.if_complete({seed: self._score(run, name) for seed, run in self.compared[side].items()})
 
     def zero_shot_difference(self, name: str = MEAN) -> Paired | None:
         return self.over_pairs(lambda run, base: _minus(self._score(run, name), self._score(base, name)))
@@ -207,16 +214,17 @@ class Contrast:
     def zero_shot_example_margin(self, name: str = MEAN) -> float | None:
         """Half the difference's interval over the choice of examples, which more seeds do not narrow.
 
-        It takes the seeds' mean standard error, which is at least that of their mean.
+        It takes the mean of the seeds' margins, which is at least the margin of their mean.
         """
 
-        def stderr(run: Run, base: Run) -> float | None:
+        def margin(run: Run, base: Run) -> float | None:
             if not (run.zero_shot and base.zero_shot and name in self.zero_shot_names):
                 return None
-            return run.zero_shot.difference(run.zero_shot.rows[0], name, base.zero_shot.rows[0]).stderr
+            error = run.zero_shot.difference(run.zero_shot.rows[0], name, base.zero_shot.rows[0]).stderr
+            return None if error is None else margin_of(error)
 
-        errors = self.over_pairs(stderr)
-        return None if errors is None else margin_of(errors.mean)
+        margins = self.over_pairs(margin)
+        return None if margins is None else margins.mean
 
     def _score(self, run: Run, name: str) -> float | None:
         if run.zero_shot is None or name not in self.zero_shot_names:

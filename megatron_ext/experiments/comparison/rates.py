@@ -9,7 +9,7 @@ from .arms import Arm
 
 
 class RateChoice:
-    """Takes each seed at the rate that the others choose, since the best of noisy losses is partly luck."""
+    """Selects each seed's rate by leave-one-out validation, since the best of noisy losses is partly luck."""
 
     def __init__(self, arm: Arm, loss: Callable[[Run], float | None]) -> None:
         self.arm = arm
@@ -61,6 +61,13 @@ class RateChoice:
         if rate in self.unstable:
             return math.inf
         return fmean(self.losses[rate].values()) if self.losses[rate] else None
+
+    def beyond_the_edge(self) -> float | None:
+        """Return the next rate to try, if the best one is the highest or the lowest of a sweep."""
+        rates, best = list(self.arm.by_rate), self.best()
+        if not (self.arm.is_sweep and best) or best not in (rates[0], rates[-1]):
+            return None
+        return best * 2 if best == rates[-1] else best / 2
 
     def untried(self) -> list[float]:
         """Return the rates that might be the best, and have no result."""

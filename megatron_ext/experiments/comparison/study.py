@@ -5,30 +5,29 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ...errors import DirgeoError
-from ...run_record import STEP_TIME
 from ...settings.table import SETTINGS
+from ..overheads import Overheads
 from ..runs import Run
 from .accounting import Account
 from .arms import Arm, arms_of
-from .cost import Cost, Overheads
+from .cost import Cost
+from .differences import FIRST_WEIGHTS, VALIDATION_SET
 from .paired import Contrast, Paired
 from .verdict import Verdict, verdict_on
 
 
 @dataclass(frozen=True)
 class ArmResult:
-    """One arm. A baseline is shown as the first arm that is held against it sees it."""
+    """One arm. A baseline is shown as in its comparison with the most pairs."""
 
     arm: Arm
     contrast: Contrast
-    cost: Cost | None = None
-    verdict: Verdict | None = None
-    """None for a baseline, as `cost` is."""
+    account: Account
 
     @property
     def runs(self) -> dict[int, Run]:
         """Those that are compared, by their seeds."""
-        return self.contrast.chosen[self.arm]
+        return self.contrast.compared[self.arm]
 
     @property
     def against(self) -> Contrast | None:
@@ -43,13 +42,21 @@ class ArmResult:
 
     def difference_at_baselines_rate(self) -> Paired | None:
         contrast = self.contrast
-        base = contrast.chosen[contrast.baseline]
+        base = contrast.compared[contrast.baseline]
         own = contrast.choices[self.arm].at({seed: run.rate for seed, run in base.items()})
         return contrast.loss_difference(pairs=contrast.paired(own, base)) if self.against else None
 
 
+@dataclass(frozen=True)
+class Judged(ArmResult):
+    """An arm that has a baseline."""
+
+    cost: Cost
+    verdict: Verdict
+
+
 def check_ignored(names: Collection[str]) -> None:
-    if unknown := sorted({*names} - SETTINGS.keys()):
+    if unknown := sorted({*names} - {*SETTINGS, VALIDATION_SET, FIRST_WEIGHTS}):
         raise DirgeoError(
             f"--ignore-setting {unknown[0]} is not one of Megatron's settings. Check its spelling."
         )
@@ -61,7 +68,7 @@ class Study:
     ) -> None:
         """`ignored` names settings that the user knows to make no difference."""
         if not any(run.has_trained for run in runs):
-            first = runs[0]
+            first = max(runs, key=lambda run: run.is_running)
             raise DirgeoError(
                 f"No run has logged a training step: {first.folder} {first.progress()}. {first.cause}"
             )
@@ -72,41 +79,25 @@ class Study:
         self.arms = arms_of([run for run in runs if run.seed is not None])
         overheads = overheads or Overheads()
         overheads.check_names([name for arm in self.arms if arm.baseline for name in arm.aliases])
-        judged = {}
-        for arm in (arm for arm in self.arms if arm.baseline):
-            cost = Cost(contrast := Contrast(arm), overheads)
-            judged[arm] = ArmResult(arm, contrast, cost, verdict_on(contrast, cost, self.unknown))
-        self.results = []
-        for arm in self.arms:
-            views = [x.contrast for x in judged.values() if x.arm.baseline is arm]
-            view = max(views, key=lambda x: bool(x.pairs), default=None)
-            self.results.append(judged.get(arm) or ArmResult(arm, view or Contrast(arm)))
+        self.judged = [self._judge(arm, overheads) for arm in self.arms if arm.baseline]
+        by_arm = {result.arm: result for result in self.judged}
+        self.results = [by_arm.get(arm) or self._baseline(arm) for arm in self.arms]
+
+    def _judge(self, arm: Arm, overheads: Overheads) -> Judged:
+        contrast = Contrast(arm)
+        account = Account(contrast, self.unknown)
+        cost = Cost(contrast, overheads, account.differs_only_in_edit)
+        return Judged(arm, contrast, account, cost, verdict_on(contrast, cost, account))
+
+    def _baseline(self, arm: Arm) -> ArmResult:
+        own = [result for result in self.judged if result.arm.baseline is arm]
+        if view := max(own, key=lambda result: len(result.contrast.pairs), default=None):
+            return ArmResult(arm, view.contrast, view.account)
+        return ArmResult(arm, contrast := Contrast(arm), Account(contrast, self.unknown))
 
     @property
-    def families(self) -> list[list[ArmResult]]:
-        """Each baseline, followed by the arms that are held against it."""
-        baselines = (arm for arm in self.arms if not arm.baseline)
-        return [[x for x in self.results if base in (x.arm, x.arm.baseline)] for base in baselines]
+    def baselines(self) -> list[ArmResult]:
+        return [result for result in self.results if not result.arm.baseline]
 
-    def warnings(self) -> list[str]:
-        found = [text for x in self.results for text in Account(x.contrast, self.unknown).warnings()]
-        if single := ", ".join(x.arm.label for x in self.results if x.against and len(x.against.pairs) == 1):
-            found.append(f"One paired seed cannot tell a gain from noise ({single}). Train with more seeds.")
-        baselines = [arm for arm in self.arms if not arm.baseline]
-        if len(baselines) > 1 and not all(arm.size for arm in baselines):
-            labels = "; ".join(arm.label for arm in baselines)
-            found.insert(
-                0, f"The runs are of several models or data sets, and each has its own baseline: {labels}."
-            )
-        for arm in (arm for arm in baselines if not any(other.baseline is arm for other in self.arms)):
-            found.append(
-                f"No other arm has the model and data of {arm.label}, so nothing is compared with it."
-            )
-        compared = [run for result in self.results for run in result.runs.values()]
-        if 0 < len(unscored := [str(run.folder) for run in compared if not run.zero_shot]) < len(compared):
-            found.append(
-                f"These runs have no zero-shot scores, so their arms show none: {'; '.join(unscored)}."
-            )
-        if any(STEP_TIME not in run.curves for run in compared):
-            found.append("Step time is logged only with --log-timers-to-tensorboard.")
-        return list(dict.fromkeys(found))
+    def compared_with(self, baseline: ArmResult) -> list[Judged]:
+        return [result for result in self.judged if result.arm.baseline is baseline.arm]

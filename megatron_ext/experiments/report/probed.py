@@ -5,13 +5,15 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from ...analysis.report.page import Block, Picture, Table
-from ...analysis.report.plots import GREY, panels, paper_style
+from ...analysis.report.page import Block, Picture
+from ...analysis.report.plots import panels
+from ..comparison.paired import Paired
+from ..comparison.study import ArmResult
 from ..probes import BITS, GROUP, ProbeResult
 from ..runs import Run
-from .figures import arm_legend, arm_styles
-from .paired import Paired
-from .study import ArmResult
+from .figures import Styles, arm_legend, draw_differences
+from .numbers import with_margin
+from .tables import filled_table
 
 type Measure = Callable[[ProbeResult], float | None]
 
@@ -61,41 +63,43 @@ def probe_data(result: ArmResult) -> dict[str, Any] | None:
     }
 
 
-def probe_blocks(results: Sequence[ArmResult]) -> list[Block]:
-    if not any(map(_positions, results)):
+def probe_blocks(results: Sequence[ArmResult], styles: Styles) -> list[Block]:
+    """Call it inside `paper_style`."""
+    if not (results := [result for result in results if _mean(result, _WEIGHTS["exact"])]):
         return []
     rows = []
     for result in results:
-        losses = [f"{x.mean:.4f}" if (x := _mean(result, measure)) else "" for measure in _WEIGHTS.values()]
-        changes = [
-            x.shown("+.4f") if (x := _change(result, measure)) else "" for measure in _WEIGHTS.values()
-        ]
-        rows.append([result.arm.label, *losses, *changes])
+        row = {"arm": result.arm.label}
+        for name, measure in _WEIGHTS.items():
+            row[f"loss, {name}"] = f"{x.mean:.4f}" if (x := _mean(result, measure)) else ""
+        for name, measure in _WEIGHTS.items():
+            row[f"change, {name}"] = with_margin(x, "+.4f") if (x := _change(result, measure)) else ""
+        rows.append(row)
     caption = (
         "The loss on the text of --probe, and each arm's change from its baseline. The layers' weights are "
         f"rounded to the nearest value, with a scale for every {GROUP} and no calibration."
     )
-    columns = ["arm", *(f"loss, {x}" for x in _WEIGHTS), *(f"change, {x}" for x in _WEIGHTS)]
-    return [Table(columns, rows, caption), _picture(results)]
+    return [filled_table(rows, caption), _picture(results, styles)]
 
 
-def _picture(results: Sequence[ArmResult]) -> Picture:
-    with paper_style():
-        figure, (losses, changes) = panels(2, height=2.6, sharex=True)
-        changes.axhline(0, color=GREY, linewidth=0.8)
-        for result, style in zip(results, arm_styles(results), strict=True):
-            for axes, summary in ((losses, _mean), (changes, _change)):
-                found = {end: x for end in _positions(result) if (x := summary(result, partial(_at, end)))}
-                axes.plot(list(found), [x.mean for x in found.values()], **style)
-            low, high = ([x.mean + side * (x.margin or 0) for x in found.values()] for side in (-1, 1))
-            changes.fill_between(list(found), low, high, color=style["color"], alpha=0.12, linewidth=0)
-        ends = sorted({end for result in results for end in _positions(result)})
-        for axes, label in ((losses, "Loss"), (changes, "Loss minus the baseline's")):
-            axes.set(xscale="log", xlabel="Position in the context", ylabel=label)
-            axes.set_xticks(ends[:: len(ends) // 9 + 1], map(str, ends[:: len(ends) // 9 + 1]))
-            axes.minorticks_off()
-        arm_legend(figure, losses)
-    return Picture(
-        figure,
-        "Each point is the mean over the positions since the one before. Bands are intervals over seeds.",
+def _picture(results: Sequence[ArmResult], styles: Styles) -> Picture:
+    def by_position(result: ArmResult, summary: Callable[..., Paired | None]) -> dict[int, Paired]:
+        return {end: x for end in _positions(result) if (x := summary(result, partial(_at, end)))}
+
+    changes = {result.arm: found for result in results if (found := by_position(result, _change))}
+    figure, grid = panels(2 if changes else 1, height=2.6, sharex=True)
+    for result in results:
+        losses = by_position(result, _mean)
+        grid[0].plot(list(losses), [x.mean for x in losses.values()], **styles.of(result.arm))
+    for arm, found in changes.items():
+        draw_differences(grid[1], found, styles.of(arm))
+    ends = sorted({end for result in results for end in _positions(result)})
+    for axes, label in zip(grid, ("Loss", "Loss minus the baseline's"), strict=False):
+        axes.set(xscale="log", xlabel="Position in the context", ylabel=label)
+        axes.set_xticks(ends[:: len(ends) // 9 + 1], map(str, ends[:: len(ends) // 9 + 1]))
+        axes.minorticks_off()
+    arm_legend(figure, grid[0])
+    caption = (
+        "Each point is the mean over the positions since the one before. Bands are intervals over seeds."
     )
+    return Picture(figure, caption)

@@ -1,21 +1,20 @@
 """Tell a reader who did not run the A/B what was compared, and what each column means."""
 
-import re
 import shlex
 from collections.abc import Iterator, Sequence
 
 from ...analysis.evaluation.results import CONFIDENCE
 from ...analysis.report.page import Block, Table
 from ...geometry.edit import NONE, RESIDUAL_ATTN, RESIDUAL_MLP, VALUE_EXCLUDE_SELF, VALUE_FULL
+from ...redaction import redacted
+from ..comparison.study import ArmResult
 from ..runs import Run
-from .study import ArmResult
+from .numbers import counted
+from .tables import filled_table
 
 _THE_EDIT = (
-    "Each layer of a transformer adds an update to what a token already holds. "
-    "Part of that update points along "
-    "a vector that the token has anyway, and only rescales it. An edit scales this parallel part during "
-    "training, by default to zero, and adds no parameters. An arm is one way to train. Every arm is trained "
-    "with the same seeds, and is compared with the baseline seed by seed, so that most of the luck cancels."
+    "An edit scales the parallel part of a layer's update, which only rescales what a token already holds. "
+    "An arm is one way to train. It is compared with its baseline seed by seed, so most of the luck cancels."
 )
 _SITES = {
     NONE: "No edit",
@@ -24,9 +23,10 @@ _SITES = {
     RESIDUAL_ATTN: "Edits attention's update along the residual stream",
     RESIDUAL_MLP: "Edits the MLP's update along the residual stream",
 }
-COLUMNS = {
+_COLUMNS = {
     "seeds": "The runs that are compared. A seed fixes the first weights and the order of the data.",
     "loss": "The mean over seeds, in nats a token. Lower is better.",
+    "baseline's loss": "The same for the baseline, over the same seeds.",
     "loss change": "The arm's loss minus the baseline's, after equal tokens. Below zero is better.",
     "at equal cost": "The same after equal time, when the slower of the two has seen fewer tokens.",
     "tokens to match": (
@@ -41,52 +41,43 @@ COLUMNS = {
     ),
     "±": f"Half of the {CONFIDENCE:.0%} confidence interval. A change that is smaller than it may be luck.",
 }
-VERDICTS = (
-    "An arm helps if the whole interval of its loss change is below zero, at equal tokens and at equal cost. "
-    "It hurts if the interval is above zero at equal cost. Otherwise these runs cannot tell. A verdict holds "
-    "for this model, data and length of training, and may not hold for others."
-)
-LOSS_PICTURE = (
-    "Left: the loss during training, as the mean over seeds. Right: each arm minus its baseline, so an arm "
-    "is better where it is below the grey line. Dots are single seeds, "
-    f"and bands are {CONFIDENCE:.0%} intervals."
-)
-RATES_PICTURE = "Means over seeds. A rate at which a seed diverged has no point."
-GEOMETRY_PICTURE = (
-    "The parallel ratio is the length of an update's parallel part over that of the rest, before any edit. "
-    "The self-attention weight is how much a token attends to itself. Means over layers and seeds."
-)
+
+
+def glossary(columns: Sequence[str]) -> Table:
+    shown = ["loss" if name in ("validation loss", "training loss") else name for name in (*columns, "±")]
+    rows = [(name, text) for name, text in _COLUMNS.items() if name in shown]
+    return Table(["column", "meaning"], rows, "What the columns mean", folded=True)
 
 
 def what_was_compared(results: Sequence[ArmResult], families: Sequence[Sequence[ArmResult]]) -> list[Block]:
-    arms = [[x.arm.label, *_arm(x)] for x in results]
-    blocks: list[Block] = [_THE_EDIT, Table(["arm", "held against", "edit", "its own flags"], arms)]
-    for family in families:
-        baseline = family[0]
+    blocks: list[Block] = [_THE_EDIT, filled_table([_arm(result) for result in results], "")]
+    for baseline, *others in families:
         if baseline.arm.example.settings:
-            rows = [*_setup(baseline.arm.example), *_hardware([run for x in family for run in x.arm.runs])]
-            blocks.append(Table(["", f"the baseline, {baseline.arm.label}"], rows))
+            runs = [run for result in (baseline, *others) for run in result.arm.runs]
+            rows = [*_setup(baseline.arm.example), *_hardware(runs)]
+            blocks.append(Table(["", "value"], rows, f"The setup of {baseline.arm.label}", folded=True))
     return blocks
 
 
-def _arm(result: ArmResult) -> list[str]:
+def _arm(result: ArmResult) -> dict[str, str]:
     arm, run = result.arm, result.arm.example
     edit = run.ramp.start if run.ramp and run.ramps_out else arm.edit
     what = ". ".join(_SITES.get(site, site) for site in edit.sites) + ("" if edit.is_none else f": {edit}")
     what += f". It is ramped out after step {run.ramp.after + 1}" if run.ramp and run.ramps_out else ""
     flags = entry.arm_flags if (entry := arm.example.entry) and entry.is_named else []
-    return [
-        arm.baseline.label if arm.baseline else "",
-        what if arm.example.settings else "",
-        shlex.join(flags),
-    ]
+    return {
+        "arm": arm.label,
+        "baseline": arm.baseline.label if arm.baseline else "",
+        "edit": what if run.settings else "",
+        "its own flags": shlex.join(redacted(flags)),
+    }
 
 
 def _setup(run: Run) -> Iterator[tuple[str, str]]:
     known = {
-        name: " ".join(re.findall(r"'(.*?)'", value)) if value.startswith("['") else value
-        for name, value in run.settings.items()
-        if value not in ("None", "False", "[]")
+        name: redacted(" ".join(map(str, value)) if isinstance(value, list) else value)
+        for name, value in (run.settings | {"load": run.origin.path}).items()
+        if value
     }
 
     def described(**phrases: str) -> list[str]:
@@ -117,19 +108,15 @@ def _setup(run: Run) -> Iterator[tuple[str, str]]:
         optimizer="{}",
         lr_decay_style="{} learning rate",
         params_dtype="{}",
-        pretrained_checkpoint="from the weights in {}",
-        load=f"from step {run.start} of {{}}",
+        load=f"from step {run.origin.step} of {{}}" if run.origin.step else "from the weights in {}",
     )
     for title, parts in (("Model", model), ("Data", data), ("Training", training)):
         yield title, _shortened(", ".join(parts)) or "Not logged"
 
 
 def _hardware(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
-    found = {
-        "{ranks} × {device}, on {nodes} node".format(**x) + "s" * (x["nodes"] > 1)
-        for x in (r.hardware for r in runs)
-        if x
-    }
+    machines = (run.hardware for run in runs if run.hardware)
+    found = {f"{x['ranks']} × {x['device']}, on {counted(x['nodes'], 'node')}" for x in machines}
     yield "Hardware", "; ".join(sorted(found)) or "Not recorded"
 
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from ...analysis.report.page import Table
 from ...run_record import GRADIENT_NORM, STEP_TIME, TRAINING_LOSS
+from ..comparison.study import ArmResult
 from ..runs import Run
-from .study import ArmResult
+from .tables import filled_table
 
 WINDOW, SPIKE = 50, 7
 """A spike is a loss this many deviations above the median of the last `WINDOW` steps."""
@@ -30,15 +31,11 @@ def count_spikes(run: Run) -> int | None:
 
 
 def health_of(result: ArmResult) -> dict[str, Any]:
-    """Of the compared runs. The rate and the hours are of all the arm's runs."""
+    """Measure the compared runs. The rate and the hours are of all the arm's runs."""
     runs, choice = list(result.runs.values()), result.contrast.choices[result.arm]
     # The first steps have large gradients in every run.
-    norms = [
-        x
-        for run in runs
-        for values in [[*run.curves.get(GRADIENT_NORM, {}).values()]]
-        for x in values[len(values) // 10 :]
-    ]
+    curves = [list(run.curves.get(GRADIENT_NORM, {}).values()) for run in runs]
+    norms = [norm for curve in curves for norm in curve[len(curve) // 10 :]]
     spikes = [count for run in runs if (count := count_spikes(run)) is not None]
     stable = [rate for rate, losses in choice.losses.items() if losses and rate not in choice.unstable]
     hours = [_device_hours(run) for run in result.arm.runs if STEP_TIME in run.curves]
@@ -54,11 +51,11 @@ def health_of(result: ArmResult) -> dict[str, Any]:
 
 
 def _device_hours(run: Run) -> float:
-    steps = run.step - run.start
-    return fmean(run.curves[STEP_TIME].values()) * steps * int(run.settings.get("world_size", 1)) / 3600
+    steps = run.step - run.origin.step
+    return fmean(run.curves[STEP_TIME].values()) * steps * run.settings.get("world_size", 1) / 3600
 
 
-def health_table(results: Sequence[ArmResult], health: Sequence[dict[str, Any]]) -> Table:
+def health_table(results: Sequence[ArmResult]) -> Table:
     columns = {
         "median gradient norm": ("median_gradient_norm", ".3g", 1),
         "largest gradient norm": ("largest_gradient_norm", ".3g", 1),
@@ -68,22 +65,17 @@ def health_table(results: Sequence[ArmResult], health: Sequence[dict[str, Any]])
         "peak memory, GiB": ("peak_memory", ".2f", 2**30),
         "device-hours": ("device_hours", ".3g", 1),
     }
-    rows = [
-        [
-            result.arm.label,
-            *(
-                "n/a" if x[key] is None else f"{x[key] / unit:{style}}"
-                for key, style, unit in columns.values()
-            ),
-        ]
-        for result, x in zip(results, health, strict=True)
-    ]
+    rows = []
+    for result in results:
+        health = health_of(result)
+        cells = {
+            title: "" if health[key] is None else f"{health[key] / unit:{style}}"
+            for title, (key, style, unit) in columns.items()
+        }
+        rows.append({"arm": result.arm.label, **cells})
     caption = (
-        "Gradient norms leave out the first tenth of a run. "
-        f"A spike is a training loss {SPIKE} deviations above "
-        f"the median of the last {WINDOW} steps. "
-        "The highest rate is among those that were tried. Peak memory is "
-        "one rank's. Device-hours are GPU-hours on GPUs: "
-        "the training steps of all the arm's runs, on all ranks."
+        f"Gradient norms leave out the first tenth of a run. A spike is a training loss {SPIKE} deviations "
+        f"above the median of the last {WINDOW} steps. Peak memory is one rank's. Device-hours count the "
+        "training steps of all the arm's runs, on all ranks."
     )
-    return Table(["arm", *columns], rows, caption)
+    return filled_table(rows, caption)

@@ -1,0 +1,71 @@
+"""Price an A/B before it trains, and propose the sizes and seeds with which it would reach its target."""
+
+import math
+from dataclasses import dataclass
+
+from ..geometry.edit import NONE, Edit
+from .comparison.verdict import USUAL_SEEDS
+from .flags import SITE, Flags
+from .folder import Entry, Plan, Reporting
+from .ladder.reach import FURTHEST_REACH, sizes_to_add
+from .overheads import EVERY_ARM, Overheads
+from .preflight import computes_of
+
+
+@dataclass(frozen=True)
+class ProposedSize:
+    name: str | None
+    """None for the one size of an A/B without --size."""
+    is_new: bool
+    parameters: float
+    """A sixth of the FLOPs for a token, which is close to the number of active parameters."""
+    tokens: float
+    flops: float
+    """These three are of one run."""
+    seeds: int
+    runs: int
+    gpu_hours: float | None
+    """Of all its runs."""
+
+
+def gpu_hours(entry: Entry, overheads: Overheads) -> float | None:
+    """Return what a run takes at the speed that `dirgeo qualify` measured."""
+    if not (entry.tokens and entry.flops_per_token and overheads.flops_per_second):
+        return None
+    edit = Edit(Flags(entry.arm_flags).values(SITE) or NONE)
+    for_every_arm = 0 if edit.is_none else overheads.by_arm.get(EVERY_ARM, overheads.of_edit(edit) or 0)
+    share = overheads.by_arm.get(entry.arm, for_every_arm)
+    return entry.tokens * entry.flops_per_token * (1 + share) / overheads.flops_per_second / 3600
+
+
+def ladder_for_target(plan: Plan, reporting: Reporting) -> list[ProposedSize]:
+    """Return the planned sizes and those to add, the smallest first. It is empty if nothing can be said."""
+    computes, target = computes_of(plan), reporting.target
+    if not target or len(computes) < len({entry.size for entry in plan.runs.values()}):
+        return []
+    if target.is_multiple and target.amount > FURTHEST_REACH:
+        return []
+    planned_seeds = len({entry.seed for entry in plan.runs.values()})
+    seeds = planned_seeds if planned_seeds > 1 else USUAL_SEEDS
+    largest = max(computes, key=computes.__getitem__)
+
+    def like(size: str | None, factor: float = 1, name: str | None = None) -> ProposedSize:
+        """A size with `factor` times the compute grows its model and its data alike."""
+        kinds = {entry.kind: entry for entry in plan.runs.values() if entry.size == size}.values()
+        base = next(entry for entry in kinds if entry.arm == plan.baseline)
+        hours = [gpu_hours(entry, reporting.overheads) for entry in kinds]
+        assert base.tokens and base.flops_per_token
+        return ProposedSize(
+            name=name or size,
+            is_new=name is not None,
+            parameters=base.flops_per_token / 6 * math.sqrt(factor),
+            tokens=base.tokens * math.sqrt(factor),
+            flops=computes[size] * factor,
+            seeds=seeds,
+            runs=seeds * len(kinds),
+            gpu_hours=sum(filter(None, hours)) * seeds * factor if all(hours) else None,
+        )
+
+    added = sizes_to_add(list(computes.values()), target.compute(computes[largest]))
+    new = [like(largest, x / computes[largest], f"new-{number}") for number, x in enumerate(added, 1)]
+    return sorted([*map(like, computes), *new], key=lambda size: size.flops)
