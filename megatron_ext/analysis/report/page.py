@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from .plots import figure_bytes
 
-_LONGEST_UNBROKEN = 20
+_LONGEST_UNBROKEN = 32
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,7 @@ class Trend:
     """One arm over the sizes. It uses only those at which the comparison is finished and fair."""
 
     def __init__(self, name: str, sizes: Sequence[Size], target: Target) -> None:
-        self.name = name
+        self.name, self.all_sizes = name, sizes
         self.results = {size.name: x for size in sizes for x in size.results if x.arm.name == name}
         self.arm = next(iter(self.results.values())).arm
         """At its smallest size."""

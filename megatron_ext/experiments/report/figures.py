@@ -11,7 +11,6 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
 
 from ...analysis.evaluation.results import CONFIDENCE
 from ...analysis.report.page import Picture
@@ -30,6 +29,7 @@ from ...run_record import MEASURES, Curve, tag_prefix
 from ..comparison.arms import Arm
 from ..comparison.paired import Paired
 from ..comparison.study import ArmResult
+from .numbers import short_count
 
 _MOST_MARKERS, _MOST_POINTS = 20, 500
 _LINES = ("-", "--", ":", "-.")
@@ -73,7 +73,7 @@ def loss_picture(results: Sequence[ArmResult], styles: Styles) -> Picture | None
     labels = results[0].contrast.loss_name.capitalize(), "Loss minus the baseline's"
     for axes, label in zip(grid, labels, strict=False):
         axes.set(xlabel="Training tokens", ylabel=label)
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.xaxis.set_major_formatter(lambda tokens, _: short_count(tokens))
     arm_legend(figure, grid[0])
     caption = "The loss during training, as the mean over seeds."
     if gaps:

@@ -34,14 +34,17 @@ def findings_of(study: Study, remarks: Sequence[str] = (), target: Target | None
         warnings.append("--target needs a ladder: runs of several sizes on the same data.")
     decisions = decisions_of(study, trends)
     cards = [decision_card(x, styles.of(x.result.arm)["color"]) for x in decisions]
-    verdicts = [*map(trend_sentence, trends), *map(verdict_sentence, study.judged)]
-    summary, scores = summary_table(study), zero_shot_table(study)
+    baselines = [size.baseline for size in sizes] or study.baselines
+    families = [[baseline, *study.compared_with(baseline)] for baseline in baselines]
+    forecasts = [trend_sentence(trend) for trend in trends]
+    verdicts = [
+        verdict_sentence(result) for baseline in baselines for result in study.compared_with(baseline)
+    ]
+    summary, scores = summary_table(families), zero_shot_table(families)
     ladder = [ladder_table(sizes, trends)] if trends else []
     rates = [rates_table(results)] if any(result.arm.is_sweep for result in results) else []
 
     # Each baseline is drawn with its own arms, since sizes lie too far apart to share an axis.
-    baselines = [size.baseline for size in sizes] or study.baselines
-    families = [[baseline, *study.compared_with(baseline)] for baseline in baselines]
     with paper_style():
         scaling = ladder_picture(sizes, trends, styles) if trends else None
         losses, swept, geometry = (
@@ -56,8 +59,8 @@ def findings_of(study: Study, remarks: Sequence[str] = (), target: Target | None
     blocks: dict[str, Sequence[Block]] = {
         "Decision": [*cards, *remarks, key, *main] if cards else [*remarks, *main],
         "Warnings": warnings,
-        "Result": [summary, *verdicts[len(trends) :], background.glossary(summary.columns)],
-        "Over the sizes": [*ladder, *verdicts[: len(trends)], EXPLANATION] if trends else [],
+        "Result": [summary, *verdicts, background.glossary(summary.columns)],
+        "Over the sizes": [*ladder, *forecasts, EXPLANATION] if trends else [],
         "Loss": [picture for picture in losses if not any(picture is x for x in main)],
         "Learning rates": [*rates, *swept],
         "Zero-shot scores": [scores] if scores.rows else [],
@@ -87,7 +90,7 @@ def findings_of(study: Study, remarks: Sequence[str] = (), target: Target | None
         figure_formats=["png"],
         warnings=warnings,
         title="dirgeo A/B comparison",
-        headlines=[*verdicts, *remarks],
+        headlines=[*forecasts, *verdicts, *remarks],
         more_tables=[*ladder, *rates],
         decisions=cards,
     )

@@ -45,10 +45,10 @@ def rounded(value: float) -> str:
 
 
 def short_count(value: float) -> str:
-    """Write 1,230,000 as 1.2M."""
+    """Write 1,230,000 as 1.23M."""
     for unit, size in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("K", 1e3)):
         if value >= size:
-            return f"{rounded(value / size)}{unit}"
+            return f"{value / size:.3g}{unit}" if value < 999 * size else f"{value / size:,.0f}{unit}"
     return f"{value:.0f}"
 
 

@@ -14,20 +14,23 @@ _WIDEST_SHARE = 0.5
 """A share of the tokens whose margin is larger than this says nothing."""
 
 
-def summary_table(study: Study) -> Table:
+def summary_table(families: Sequence[Sequence[ArmResult]]) -> Table:
     """Each row has its own baseline's figures, since two arms may be paired on different seeds."""
-    results = [x for x in study.results if x.against or not study.compared_with(x)]
+    results = _with_a_row(families)
     loss_name = results[0].contrast.loss_name
     rows = [
         {"arm": x.arm.label, "seeds": str(len(x.runs)), loss_name: _loss(x.loss()), **_comparison(x)}
         for x in results
     ]
-    horizons = {f"{x.contrast.tokens:,.0f}": None for x in results if x.runs}
-    caption = (
-        f"After {' or '.join(horizons) or 'no'} tokens, paired by seed. A lower loss is better, and ± is the "
-        f"{CONFIDENCE:.0%} confidence interval."
-    )
+    horizons = {x.contrast.tokens for x in results if x.runs}
+    when = f"After {horizons.pop():,.0f} tokens" if len(horizons) == 1 else "At the end of training"
+    caption = f"{when}, paired by seed. A lower loss is better, and ± is the {CONFIDENCE:.0%} interval."
     return filled_table(rows, caption)
+
+
+def _with_a_row(families: Sequence[Sequence[ArmResult]]) -> list[ArmResult]:
+    """A family is a baseline and its arms. The baseline has a row only if it has no arm."""
+    return [result for family in families for result in family[1:] or family]
 
 
 def filled_table(rows: Sequence[dict[str, str]], caption: str, folded: bool = False) -> Table:
@@ -102,8 +105,8 @@ def _loss_at_a_rate(loss: float | None) -> str:
     return "no result" if loss is None else f"{loss:.4f}" if math.isfinite(loss) else "diverged"
 
 
-def zero_shot_table(study: Study) -> Table:
-    results = [x for x in study.results if x.against or not study.compared_with(x)]
+def zero_shot_table(families: Sequence[Sequence[ArmResult]]) -> Table:
+    results = _with_a_row(families)
     names = list(dict.fromkeys(name for result in results for name in result.contrast.zero_shot_names))
     rows = []
     for name in names[:1] if names[1:] == [MEAN] else names:  # the mean of one task would repeat it

@@ -220,12 +220,9 @@ def _trend_findings(trend: Trend) -> Iterator[str]:
         f"To match {trend.name}, the baseline needs {with_bounds(trend.scaling.multiplier())} times its "
         f"compute on average over the sizes, which is {meaning}."
     )
-    for where, word in (("with size", trend.with_size), ("in the second half of a run", trend.along_a_run)):
-        yield (
-            f"We cannot tell how that changes {where}."
-            if word == UNCLEAR
-            else f"Its advantage {word} {where}."
-        )
+    yield _direction("multiplier", trend.with_size, "with size")
+    if not trend.is_loss:
+        yield _direction("lead", trend.along_a_run, "in the second half of a run")
     if not trend.forecast:
         yield f"The ladder cannot support a forecast for {trend.target:.1e} FLOPs: {_no_forecast(trend)}."
         return
@@ -236,6 +233,14 @@ def _trend_findings(trend: Trend) -> Iterator[str]:
     yield (
         f"If the trend continues to {trend.target:.1e} FLOPs, "
         f"the multiplier there is {with_bounds(multiplier)}{loss}."
+    )
+
+
+def _direction(what: str, word: str, where: str) -> str:
+    return (
+        f"We cannot tell how its {what} changes {where}."
+        if word == UNCLEAR
+        else f"Its {what} {word} {where}."
     )
 
 
@@ -298,6 +303,7 @@ def decision_card(decision: Decision, colour: str = "") -> Card:
 
 def _ground(decision: Decision) -> str:
     result, verdict = decision.result, decision.result.verdict
+    baseline = f"the baseline ({result.contrast.baseline.label})"
     at_size = f"At the size {_size(decision)}: " if decision.trend else ""
     match decision.ground:
         case Ground.LADDER:
@@ -310,7 +316,7 @@ def _ground(decision: Decision) -> str:
             state = f", and {running} of them {'is' if running == 1 else 'are'} running" if running else ""
             return f"{decision.next.price.runs} of {len(runs)} runs have not finished{state}.{early}"
         case Ground.TIE:
-            return f"It ties with the baseline. Any gain at equal cost is below {WORTHWHILE:.1%} of the loss."
+            return f"It ties with {baseline}. Any gain at equal cost is below {WORTHWHILE:.1%} of the loss."
         case Ground.UNKNOWN_COST:
             return f"{at_size}It lowers the loss, but its cost is not known."
         case Ground.RATE_AT_THE_EDGE:
@@ -319,12 +325,10 @@ def _ground(decision: Decision) -> str:
     if verdict.reason:
         return at_size + _reason(verdict.reason, result)[0]
     if verdict.word == HELPS:
-        return (
-            f"It reaches a lower loss than {result.contrast.baseline.label} in the same time, at this size."
-        )
+        return f"It reaches a lower loss than {baseline} in the same time, at this size."
     if verdict.by_tokens and verdict.by_tokens.side == 1:
-        return f"It ends with a higher loss than {result.contrast.baseline.label}."
-    return f"It is slower than {result.contrast.baseline.label}, and has a higher loss after the same time."
+        return f"It ends with a higher loss than {baseline}."
+    return f"It is slower than {baseline}, and has a higher loss after the same time."
 
 
 def _ground_of_a_ladder(decision: Decision) -> str:
@@ -348,6 +352,11 @@ def _size(decision: Decision) -> str:
     return next(name for name, result in decision.trend.results.items() if result is decision.result)
 
 
+def _compute(decision: Decision) -> float:
+    assert decision.trend
+    return next(size.compute for size in decision.trend.all_sizes if size.name == _size(decision))
+
+
 def _facts(decision: Decision) -> Iterator[Fact]:
     result, trend = decision.result, decision.trend
     verdict, cost = result.verdict, result.cost
@@ -359,7 +368,7 @@ def _facts(decision: Decision) -> Iterator[Fact]:
         )
     if not verdict.by_tokens:
         return
-    at_size = f", {_size(decision)}" if trend else ""
+    at_size = f" at {_compute(decision):.1e} FLOPs" if trend else ""
     yield _loss_fact(f"Loss change{at_size}", verdict.by_tokens)
     if cost.source is not Source.MEASURED:
         yield Fact("Cost in step time", f"{cost.least - 1:+.1%}", _source(cost))
@@ -409,9 +418,9 @@ def _next(decision: Decision) -> str:
             )
         case Step.SIZES:
             factors = listing(f"{rounded(factor)}×" for factor in following.sizes)
-            sizes = "a --size" if len(following.sizes) == 1 else "sizes"
+            sizes = "a size" if len(following.sizes) == 1 else "sizes"
             if decision.trend:
-                return f"Add {sizes} with {factors} the compute of {_size(decision)}."
+                return f"Add {sizes} with {factors} the compute of the largest."
             return f"To forecast its gain in a larger model, add {sizes} with {factors} this compute."
     return _reason(reason, result)[1] if reason else "Train both arms to their end."
 
