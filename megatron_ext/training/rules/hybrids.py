@@ -11,10 +11,10 @@ from ...errors import Refusal
 from ...settings import hybrids
 from ...settings.hybrids import ATTENTION, DELTA_NET, EXPERTS, KIMI_DELTA, LATENT, MAMBA, MLP
 from ...settings.table import uses_cuda_graphs
+from .delta_kernels import how_to_install, why_no_delta_kernels
 
 PATTERN = "--hybrid-layer-pattern"
 _LOCAL_SYMBOLS = f"{ATTENTION}{DELTA_NET}{MLP}{EXPERTS}|"
-_INSTALL_FLA = "Run `pip install 'flash-linear-attention[cuda]'`"
 
 
 def hybrid_rules(args: Namespace, te_layers: bool, packing: str | None) -> Iterator[Refusal]:
@@ -42,9 +42,9 @@ def _delta_net_rules(args: Namespace, packing: str | None) -> Iterator[Refusal]:
     on_gpu, kernel = torch.cuda.is_available(), args.gdn_kernel_backend
     has_kernels = HAVE_FLA_GDN2 if args.experimental_attention_variant == "gdn2" else HAVE_FLA
     yield Refusal(
-        on_gpu and kernel == "fla" and not has_kernels,
-        "The delta net's kernels are not installed",
-        f"{_INSTALL_FLA}, or pass --gdn-kernel-backend torch, which is slow",
+        fault := on_gpu and kernel == "fla" and why_no_delta_kernels(has_kernels),
+        f"{fault}, so the delta net has no kernels",
+        f"{how_to_install()}, or pass --gdn-kernel-backend torch, which is slow",
     )
     yield Refusal(
         packing and (kernel == "torch" or args.deterministic_mode or not HAVE_FLA),
@@ -74,7 +74,7 @@ def _symbol_rules(args: Namespace, pattern: str, te_layers: bool, packing: str |
     yield Refusal(
         KIMI_DELTA in pattern and not HAVE_FLA_KDA,
         f"{KIMI_DELTA} in {PATTERN} needs a GPU and flash-linear-attention",
-        f"{_INSTALL_FLA}, or use {DELTA_NET}",
+        f"{how_to_install()}, or use {DELTA_NET}",
     )
     yield Refusal(
         packing and (MAMBA in pattern or KIMI_DELTA in pattern),

@@ -12,9 +12,10 @@ import pytest
 import torch
 
 from megatron_ext import DirgeoError
-from megatron_ext.training.checks import delta_kernels, machine
+from megatron_ext.training.checks import machine
 from megatron_ext.training.cluster import cuda_connections, network, triton_cache
 from megatron_ext.training.cluster.gpu_choice import choose_gpu
+from megatron_ext.training.rules import delta_kernels
 from tests.support.ranks import Job
 
 CONNECTIONS = cuda_connections.VARIABLE
