@@ -47,7 +47,6 @@ PRIVATE_NAMES = {
 # These exist only on an object, or are keywords, so only the tests that use them notice a change.
 PRIVATE_ON_OBJECTS = {
     "argparse": "_negative_number_matcher _option_string_actions",
-    "deepspeed": "_hp_mapping",
     "torch": "_base _saved_dim0 _saved_dim1",
     "transformers": "_name_or_path _original_attn_impl _raise_exceptions_for_missing_entries",
 }

@@ -102,7 +102,7 @@ ROWS = (
         wide_residual_num_streams""", exportable=False),
     *rows(FUNCTION, "spec transformer_layer_spec yaml_cfg transformations restore_modelopt_state",
         exportable=False),
-    *rows(SHAPE, "hybrid_layer_pattern hybrid_override_pattern", zero_stages=()),
+    *rows(SHAPE, "hybrid_layer_pattern hybrid_override_pattern"),
     *rows(FUNCTION, "_builder_", exportable=False, off=(None, _GPT_BUILDER)),
     *rows(SHAPE, "moe_latent_size moe_num_hash_layers", **_MOE_ONLY),
     *rows(FUNCTION, """
@@ -147,7 +147,7 @@ ROWS = (
         relative_attention_num_buckets"""),
     # What some site of the edit cannot run under
     *rows(FUNCTION, "experimental_attention_variant",
-        replace(_NO_CORE_ATTENTION, shown="{flag} {value}", when=has_other_attention), zero_stages=()),
+        replace(_NO_CORE_ATTENTION, shown="{flag} {value}", when=has_other_attention)),
     *rows(EXECUTION, "flash_decode cache_mla_latents", _NO_CORE_ATTENTION),
     *rows(EXECUTION, "use_kitchen_attention", Conflict(VALUE, "it replaces core attention")),
     *rows(EXECUTION, "fp8_multi_head_attention use_fused_mla_q_uproj use_fused_mla_kv_rope_quant",

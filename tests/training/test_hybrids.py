@@ -8,7 +8,9 @@ from torch.nn.functional import linear, rms_norm, silu, softplus
 
 from megatron_ext import Edit
 from megatron_ext.geometry import reference
+from tests.convert import conversions
 from tests.support.comparisons import EDITS, LIMITS, PRECISIONS, STEPS, distance
+from tests.support.draws import Case, Comparisons, assert_agrees
 from tests.support.layouts import (
     DELTA_NET_SIZES,
     DISTRIBUTED,
@@ -20,6 +22,7 @@ from tests.support.layouts import (
     PP,
     SP,
     TP,
+    EngineTrainer,
     differences,
     zero,
 )
@@ -170,10 +173,54 @@ def test_a_layout_follows_one_rank(ten_steps, model, layout):
     assert found[0] < 1e-5 and max(found[1:]) < 1e-4
 
 
+DENSE = f"--swiglu --normalization RMSNorm --disable-bias-linear --num-layers 4 {PATTERN} *-*-"
+UNDER_ZERO = {
+    "dense": DENSE,
+    "pattern": f"{DELTA_NET_SIZES} --num-layers 4 {PATTERN} G-*E {EXPERTS} --moe-aux-loss-coeff 0",
+    "delta net": MODELS["delta net"],
+}
+
+
+@pytest.fixture(scope="module")
+def comparisons(tokens, tmp_path_factory):
+    return Comparisons(EngineTrainer(tokens, tmp_path_factory.mktemp("hybrids")))
+
+
 @slow
-def test_zero_is_refused(ten_steps):
-    for model in LAYOUTS:
-        assert "--deepspeed" in ten_steps.train.refusal(MODELS[model], "--dirgeo-site none", zero(1))
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("model", UNDER_ZERO)
+def test_a_hybrid_under_zero_follows_one_rank_and_resumes_there(comparisons, model, stage):
+    errors = comparisons.errors(Case(UNDER_ZERO[model], EVERYTHING, [zero(stage)]))
+    print(f"\nRESULT {model}, ZeRO-{stage}: {errors}")
+    assert_agrees(errors)
+
+
+@slow
+@pytest.mark.parametrize("stage", [1, 3])
+def test_mamba_under_zero_follows_megatrons_optimizer(tokens, tmp_path, stage):
+    flags = MAMBA, f"{PATTERN} M-*- --num-layers 4 --dirgeo-site value-full --train-iters 3"
+    run = partial(EngineTrainer(tokens, tmp_path), *flags, ranks=2, te=CI_RELEASE, before=mamba_ssm.install)
+    run(zero(stage), "--save-interval 3 --save", tmp_path / "run").assert_follows(run())
+
+
+@slow
+def test_a_dense_pattern_has_the_fused_path_a_ramp_telemetry_and_a_stock_export(tokens, tmp_path):
+    flags = DENSE, "--qk-layernorm --dirgeo-site value-full --dirgeo-log-interval 1 --train-iters 4"
+    run = partial(EngineTrainer(tokens, tmp_path), *flags, "--dirgeo-ramp-out 1 3", ranks=2, te=CI_RELEASE)
+
+    def paths_and_logits(context):
+        layers = [module for module in context.model[0].modules() if hasattr(module, "qkv_path")]
+        return [layer.qkv_path for layer in layers[::2]], conversions.logits_in_training(context)
+
+    fused = run(zero(2), "--save-interval 4 --save", tmp_path / "run", inspect=paths_and_logits)
+    plain = run("--dirgeo-qkv-path plain")
+    assert fused.values[0][0] == ["fused", "fused"]
+    assert distance(fused, plain).within(LIMITS["fp32"]) and len(fused.geometry) == 8
+    assert plain.losses[-1] != pytest.approx(run("--dirgeo-ramp-out 3 4").losses[-1], abs=1e-4)
+    exported = conversions.export(tmp_path / "run", tmp_path / "exported")
+    assert exported.edit.is_none and exported.family == "Qwen3"
+    assert not list((tmp_path / "exported").glob("*.py"))
+    assert conversions.distance(tmp_path / "exported", fused.values[0][1]) < 1e-4
 
 
 @slow

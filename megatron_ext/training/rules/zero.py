@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from megatron.training.config import PretrainConfigContainer
 
 from ...errors import Refusal
+from ...settings.hybrids import KIMI_DELTA, has_other_attention, layer_pattern
 from ...settings.setting import flag_of
 from ...settings.table import ROWS, uses_cuda_graphs
 from ..zero.config import read_engine
@@ -39,6 +40,14 @@ def _unsupported(args: Namespace, stage: int, offload: bool) -> Iterator[tuple[o
     remat = (vars(args).get(name) or 1 for name in ("gtp_weight_remat_size", "expert_gtp_weight_remat_size"))
     sharded = max(remat) > 1
     yield sharded, "--tensor-parallel-num-weight-shards", NATIVE
+    variant = args.experimental_attention_variant
+    yield has_other_attention(args), f"--experimental-attention-variant {variant}", NATIVE
+    keeps_fp32_weights = KIMI_DELTA in layer_pattern(vars(args)) and (args.bf16 or args.fp16)
+    yield (
+        keeps_fp32_weights,
+        f"{KIMI_DELTA} in --hybrid-layer-pattern, which keeps some weights in fp32",
+        NATIVE,
+    )
     yield args.optimizer != "adam", f"--optimizer {args.optimizer}", "Drop --deepspeed"
     yield args.fp8, "--fp8-format", NATIVE
     yield args.fp4, "--fp4-format", NATIVE

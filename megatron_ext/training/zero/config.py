@@ -14,12 +14,30 @@ from ...settings.setting import flag_of
 from .config_file import ConfigFile, nested
 
 ZERO = "zero_optimization"
+CHECKED = "dirgeo_zero_state_is_checked"
+"""An argument that marks the checkpoints whose state was checked as it was saved. See `masters`."""
 
 # What DeepSpeed is handed as written: none of it changes the result.
 PASSED = (
     *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "timers"),
-    *("flops_profiler", "comms_logger", "tensorboard", "wandb", "csv_monitor", "comet"),
+    *("flops_profiler", "comms_logger", "tensorboard", "wandb", "csv_monitor"),
     "zero_force_ds_cpu_optimizer",
+)
+# The same, inside "zero_optimization". Each is tested for its step and its saved state.
+TUNING = (
+    *("contiguous_gradients", "reduce_scatter", "reduce_bucket_size", "use_multi_rank_bucket_allreduce"),
+    *("allgather_partitions", "allgather_bucket_size", "allgather_sequential", "overlap_comm"),
+    *(
+        "round_robin_gradients",
+        "parameter_alignment",
+        "retain_gpu_grad_partition_until_step",
+        "sub_group_size",
+    ),
+    *("prefetch_bucket_size", "param_persistence_threshold", "model_persistence_threshold"),
+    *("max_live_parameters", "max_reuse_distance"),
+    *("use_all_reduce_for_fetch_params", "ignore_unused_parameters", "memory_efficient_linear"),
+    *("log_trace_cache_warnings", "enable_sanity_checks"),
+    *(f"offload_{part}.{name}" for part in ("optimizer", "param") for name in ("device", "pin_memory")),
 )
 # These tune parts of DeepSpeed that do not run: its pipeline, checkpoints, NVMe access and plain all-reduce.
 UNUSED = (
@@ -35,9 +53,21 @@ ALTERNATIVES = {
     "tensor_parallel": "Use --tensor-model-parallel-size",
     "sequence_parallel_size": "Use --sequence-parallel",
 }
+UNUSED_IN_ZERO = (
+    *("load_from_fp32_weights", "elastic_checkpoint", "pipeline_loading_checkpoint", "legacy_stage1"),
+    *(
+        "gather_16bit_weights_on_model_save",
+        "gather_fp16_weights_on_model_save",
+        "cpu_offload_use_pin_memory",
+    ),
+    *(f"offload_param.{name}" for name in ("nvme_path", "buffer_count", "buffer_size", "max_in_cpu")),
+    *(f"offload_optimizer.{name}" for name in ("nvme_path", "buffer_count", "fast_init")),
+    *("offload_optimizer.pipeline_read", "offload_optimizer.pipeline_write"),
+)
 # Settings of ZeRO itself -> the one value that keeps training exact and its state within reach.
 FIXED = {
     "compute_grad_norm": True,
+    "override_module_apply": True,
     "zero_hpz_partition_size": 1,
     "zero_quantized_weights": False,
     "zero_quantized_nontrainable_weights": False,
@@ -86,6 +116,7 @@ def read_engine(args: Namespace, is_validated: bool = True) -> EnginePlan:
     _refuse_the_rest(file)
     if stage:
         settings |= _checked_zero(file, zero | {f"{ZERO}.stage": stage})
+        arguments[CHECKED] = True
         arguments["gradient_accumulation_fusion"] = False  # it writes to buffers of Megatron's own wrapper
         if args.rerun_mode == "validate_results":  # ZeRO would add a rerun's gradients to the first run's
             arguments["rerun_mode"] = "disabled"
@@ -224,11 +255,15 @@ def _checked_zero(file: ConfigFile, zero: dict[str, Any]) -> dict[str, Any]:
     for name, value in FIXED.items():
         if zero.pop(f"{ZERO}.{name}", value) != value:
             file.refuse(f"{ZERO}.{name}", "is not supported", "Remove it")
-    for key, value in zero.items():
+    for key, value in list(zero.items()):
+        name = key.removeprefix(f"{ZERO}.").removeprefix("stage3_")
         if value == "nvme":
             file.refuse(key, 'is "nvme", from where no checkpoint can be written', 'Write "cpu"')
-        elif key.startswith((f"{ZERO}.zenflow", f"{ZERO}.reflow")):
-            file.refuse(key, "is not supported", "Remove it")
+        elif name not in ("stage", *TUNING):
+            del zero[key]
+            if name not in UNUSED_IN_ZERO:
+                close = get_close_matches(name, TUNING, 1, 0.8)
+                file.refuse(key, "is not supported", f'Write "{close[0]}"' if close else "Remove it")
     stage = zero[f"{ZERO}.stage"]
     if stage == 1:
         zero[f"{ZERO}.overlap_comm"] = False  # it reduces once per step, after the last backward

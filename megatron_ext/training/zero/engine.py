@@ -15,6 +15,7 @@ from megatron.training import get_args
 
 from ...compat.fixes.zero import install_engine
 from ...errors import DirgeoError, explaining
+from ...mcore.borrowed_weights import borrowings
 from .config import ZERO, is_offloaded
 from .model import ZeroModel
 from .optimizer import ZeroOptimizer
@@ -90,6 +91,9 @@ def _partition(module: torch.nn.Module, settings: dict[str, Any], dtype: torch.d
         mpu=GRID,
     )
     module.cuda(torch.cuda.current_device())  # the buffers
+    for each in borrowings(module):
+        for weight in each.weights:
+            deepspeed.zero.register_external_parameter(each.borrower, weight)
     gpt = unwrap_model(module)
     if gpt.share_embeddings_and_output_weights:
         # Multi-token prediction runs the embedding again, and ZeRO frees it before the output layer reads it.

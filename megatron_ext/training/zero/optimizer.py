@@ -12,7 +12,8 @@ from megatron.core.optimizer.grad_scaler import ConstantGradScaler, DynamicGradS
 from megatron.training import get_run_config
 from torch import Tensor
 
-from ...errors import Diverged
+from ...errors import DirgeoError, Diverged
+from .masters import masters_match
 from .model import ZeroModel
 from .state import AdamState
 
@@ -76,6 +77,11 @@ class ZeroOptimizer:
     def sharded_state_dict(
         self, model_state: dict[str, Any], is_loading: bool = False, metadata: dict[str, Any] | None = None
     ) -> dict[str, Any]:
+        if not (is_loading or masters_match(self.state.masters_and_weights())):
+            raise DirgeoError(
+                "ZeRO's master weights do not round to the model's, so this checkpoint was not saved. The "
+                "last one is intact. Resume from it with one of the JSON files in examples/deepspeed."
+            )
         return self.state.sharded_state_dict(metadata)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

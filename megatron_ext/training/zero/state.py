@@ -36,12 +36,21 @@ class AdamState:
     def sharded_state_dict(self, metadata: dict[str, Any] | None) -> dict[str, Any]:
         entries = self.model.checkpoint_entries(metadata)
         own: dict[str, Any] = {}
-        for share in shares(self.model.zero, self.model.parameters(), mpu.get_data_parallel_rank()):
+        for share in self._shares():
             entry, shape = entries[id(share.parameter)], whole_shape(share.parameter)
             for name, buffer in self._buffers(share, metadata or {}):
                 own |= pieces(entry, shape, share.start, share.within(buffer), f"optimizer.state.{name}.")
         self.views = {name: piece.data for name, piece in own.items()}
         return {**self._common_state(), PIECES: own}
+
+    def masters_and_weights(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield what will be saved as each share's master weights, and the model's weights of that name."""
+        rank = mpu.get_data_parallel_rank()
+        return ((share.within(share.master), share.weights(rank)) for share in self._shares())
+
+    def _shares(self) -> Iterator[Share]:
+        group = mpu.get_data_parallel_group()
+        return shares(self.model.zero, self.model.parameters(), group.rank(), group.size())
 
     def _buffers(self, share: Share, metadata: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
         for name in MOMENTS:

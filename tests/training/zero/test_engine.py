@@ -79,7 +79,13 @@ def overflow():
 def test_fp16_skips_the_same_steps_and_scales_auxiliary_losses(train, tmp_path, model, engine):
     """Megatron's optimizer takes over in mid-window, and has the scaler's state from the checkpoint."""
     run = partial(
-        train, MODELS[model], EVERYTHING, "--fp16 --mtp-loss-scaling-factor 1", ranks=2, before=overflow
+        train,
+        MODELS[model],
+        EVERYTHING,
+        "--fp16",
+        "--mtp-loss-scaling-factor 1" * (model == "MTP"),
+        ranks=2,
+        before=overflow,
     )
     scaling = "--initial-loss-scale 1024 --loss-scale-window 2 --hysteresis 1"
     in_json = {"loss_scale": 0, "initial_scale_power": 10, "loss_scale_window": 2, "hysteresis": 1}
