@@ -42,6 +42,12 @@ def _reads_vocabulary_files(arguments: Arguments) -> bool:
     return folder.is_dir() and not (folder / "tokenizer.json").exists()
 
 
+def _resets_positions(arguments: Arguments) -> object:
+    """Rotary positions are relative, so in effect they begin anew wherever a mask keeps documents apart."""
+    is_apart = arguments["reset_attention_mask"] or arguments["dataloader_inter_document_masking"]
+    return is_apart or arguments["position_embedding_type"] in ("learned_absolute", "mrope")
+
+
 UNUSED = (
     Unused("rampup_batch_size", "Megatron keeps the batch at its full size; use --step-batch-size-schedule"),
     Unused("openai_gelu", "Megatron never reads it; the fused GELU, which is the default, is OpenAI's"),
@@ -86,10 +92,32 @@ UNUSED = (
     Unused("yarn_*", "only read with --position-embedding-type yarn",
         lambda a: a.get("multi_latent_attention") or a.get("position_embedding_type") == "yarn"),
     Unused(
-        "rotary_base rotary_percent rotary_interleaved rotary_seq_len_interpolation_factor use_rope_scaling",
+        "rotary_base rotary_percent rotary_interleaved rotary_seq_len_interpolation_factor use_rope_scaling "
+        "no_rope_freq",
         "only read with --position-embedding-type rope",
         lambda a: a.get("position_embedding_type") in _ROTARY or a.get("multi_latent_attention"),
     ),
+    Unused(
+        "reset_position_ids",
+        "only learned positions read the ids; --dataloader-inter-document-masking keeps documents apart",
+        _resets_positions,
+    ),
+    Unused("rotary_scaling_factor mscale mscale_all_dim", "only read with --position-embedding-type yarn",
+        lambda a: a.get("multi_latent_attention") or a.get("position_embedding_type") == "yarn"),
+    Unused("mrope_section", "for images and text", lambda a: a.get("position_embedding_type") == "mrope"),
+    Unused("glu_linear_offset activation_func_clamp_value activation_func_tanh_clamp_scale_linear",
+        "only read with --swiglu or --quick-geglu", lambda a: a.get("swiglu") or a.get("quick_geglu")),
+    _needs("qk_clip_*", "--qk-clip", "qk_clip"),
+    _needs("apply_wd_to_qk_layernorm", "--qk-layernorm", "qk_layernorm"),
+    _needs("rmsnorm_weight_decay_mult", "--normalization RMSNorm", "normalization", "RMSNorm"),
+    _needs("decoupled_min_lr", "--decoupled-lr", "decoupled_lr"),
+    Unused("lr_warmup_init", "only read with --lr-warmup-iters",
+        lambda a: any(a.get(f"lr_warmup_{unit}") for unit in ("iters", "samples", "fraction"))),
+    _needs("step_lr_rescale_warmup_samples", "--step-lr-rescale-schedule", "step_lr_rescale_schedule"),
+    _needs("data_sharding", "--dataloader-type cyclic", "dataloader_type", "cyclic"),
+    Unused("sft_*", "only read with --sft",
+        lambda a: a.get("sft") or a.get("use_varlen_dataset") or a.get("tokenizer_type") == "SFTTokenizer"),
+    _needs("varlen_*", "--use-varlen-dataset", "use_varlen_dataset"),
     _needs("muon_*", "--optimizer muon", "optimizer", "muon", "dist_muon", "adaptive_muon"),
     _needs("sgd_momentum", "--optimizer sgd", "optimizer", "sgd"),
     Unused("lion_*", "only read with --optimizer lion",
