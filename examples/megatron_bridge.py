@@ -1,33 +1,17 @@
-"""Add the edit to a Megatron-Bridge model provider.
+"""Pretrain one of Megatron-Bridge's recipes with the edit.
 
-    config = ...  # any of Bridge's pretraining recipes for a GPT
-    with_edit(config.model)
-    pretrain(config, forward_step)
+    torchrun --nproc-per-node 8 examples/megatron_bridge.py
+    dirgeo export nemo_experiments/default/checkpoints exported
 
-How far this is tested: `add_edit` is the one that every other test runs. The calls into Bridge follow the
-source of its release 0.8.0, and have never run, because Bridge needs Transformer Engine's binaries.
-
-Bridge saves no `dirgeo` record and no guard in its checkpoints, and its own export to Hugging Face is a stock
-model. Give that export its edit with `dirgeo edit`.
+Set the recipe's data and tokenizer as you do without the edit.
 """
 
-from typing import Any
-
-from megatron.bridge.models.gpt_provider import default_layer_spec
-from megatron.bridge.utils.instantiate_utils import register_allowed_target_prefix
+from megatron.bridge.recipes.qwen.qwen3 import qwen3_600m_pretrain_config
+from megatron.bridge.training.gpt_step import forward_step
+from megatron.bridge.training.pretrain import pretrain
 
 from megatron_ext import Edit
-from megatron_ext.mcore import add_edit
+from megatron_ext.mcore import edit_recipe
 
-EDIT = Edit("value-full")
-
-
-def edited_layer_spec(provider: Any) -> Any:
-    """Bridge saves this function's name and imports it again, so it cannot be a lambda."""
-    return add_edit(default_layer_spec(provider), EDIT)
-
-
-def with_edit(provider: Any) -> Any:
-    register_allowed_target_prefix(f"{__name__}.")
-    provider.transformer_layer_spec = edited_layer_spec
-    return provider
+if __name__ == "__main__":
+    pretrain(edit_recipe(qwen3_600m_pretrain_config(), Edit("value-full")), forward_step)

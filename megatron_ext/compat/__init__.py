@@ -4,7 +4,6 @@ A patch is a function. Its docstring gives the fault after "Upstream:", and test
 names the test that fails once that fault is gone. `prepare_megatron` applies each module's `PATCHES`.
 """
 
-import warnings
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -37,8 +36,9 @@ def prepare_megatron() -> None:
         if not torch.cuda.is_available():
             import_module(".without_gpu.libraries", __name__).hide_gpu_libraries()
             apply_patches("without_gpu.cuda_calls")
-        if _is_pinned():
-            mend_latent_gradients()
+        if is_pinned():
+            mend_gradients()
+            mend_token_ids()
             apply_patches(
                 "fixes.layers",
                 "fixes.delta_net",
@@ -51,10 +51,16 @@ def prepare_megatron() -> None:
 
 
 @cache
-def mend_latent_gradients() -> None:
-    """Correct latent attention under tensor parallelism, once: twice would sum the gradient again."""
-    if _is_pinned():
-        apply_patches("fixes.latent")
+def mend_gradients() -> None:
+    """Correct latent attention and the global balancing loss, once: twice would scale the gradient again."""
+    if is_pinned():
+        apply_patches("fixes.latent", "fixes.balancing")
+
+
+@cache
+def mend_token_ids() -> None:
+    if is_pinned():
+        apply_patches("fixes.token_ids")
 
 
 def mend_sink_gradients(config: Any) -> None:
@@ -69,17 +75,7 @@ def _mend_sinks_once() -> None:
     apply_patches("fixes.sinks")
 
 
-def warn_of_latent_gradients(config: Any) -> None:
-    if config.multi_latent_attention and config.tensor_model_parallel_size > 1 and not _is_pinned():
-        warnings.warn(
-            "dirgeo: under tensor parallelism, Megatron's latent attention has wrong gradients unless it "
-            "runs on Transformer Engine with sequence parallelism. dirgeo mends that only in megatron-core "
-            f"{MEGATRON_VERSION}.",
-            stacklevel=1,
-        )
-
-
-def _is_pinned() -> bool:
+def is_pinned() -> bool:
     return str(version_of("megatron-core")).partition("+")[0] == MEGATRON_VERSION
 
 

@@ -8,6 +8,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec, get_module
 
 from ..errors import DirgeoError
 from ..geometry.edit import Edit
+from .borrowed_weights import await_borrowed_weights
 from .mixins import mixed
 from .record import record_edit
 
@@ -42,6 +43,7 @@ def edited_stack(spec: Any, edit: Edit, edited: Callable[[ModuleSpec], ModuleSpe
 class EditedStack:
     def __init__(self, config: Any, *args: Any, edit: Edit, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)  # type: ignore[call-arg]
+        await_borrowed_weights(self)
         if kwargs.get("is_mtp_layer"):
             return
         record_edit(self, edit)

@@ -43,7 +43,7 @@ class _Record:
         # The launch script records its own, which on a ramp is not the one that the layers were built with.
         if args is not None and getattr(args, ARGUMENT, self.written) is self.written:
             edited = [note for note in notes if not note.edit.is_none]
-            self.written = _stored_form(edited)
+            self.written = stored_form(edited)
             setattr(args, ARGUMENT, self.written)
             guard_checkpoints(args, edited[-1].edit if edited else None)
             _write_at_each_save()
@@ -62,14 +62,15 @@ def record_edit(module: Any, edit: Edit, layer: int | None = None) -> None:
 def _write_at_each_save() -> None:
     from ..compat.fixes.checkpoint_hooks import before_saving  # a script without arguments never imports it
 
-    def write(chunks: list[Any]) -> None:
-        modules = (module for chunk in chunks for module in chunk.modules())
-        _record.write(vars(module)["recorded_edit"] for module in modules if "recorded_edit" in vars(module))
-
-    before_saving(write)
+    before_saving(lambda chunks: _record.write(notes_of(chunks)))
 
 
-def _stored_form(notes: list[_Note]) -> dict[str, Any]:
+def notes_of(chunks: list[Any]) -> list[_Note]:
+    modules = (module for chunk in chunks for module in chunk.modules())
+    return [vars(module)["recorded_edit"] for module in modules if "recorded_edit" in vars(module)]
+
+
+def stored_form(notes: list[_Note]) -> dict[str, Any]:
     """Describe the layers by one edit where that is true, and otherwise list them."""
     if not notes or notes[0].layer is None:
         return (notes[0].edit if notes else Edit(NONE)).to_dict()

@@ -9,9 +9,11 @@ from itertools import product
 from typing import Any
 
 import torch
+from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from .. import log
+from ..compat import MEGATRON_VERSION, is_pinned
 from ..errors import Refusal, refuse_all
 from ..geometry.dispatch import why_not_triton
 from ..geometry.edit import VALUE_EXCLUDE_SELF, VALUE_SITES, Edit
@@ -46,7 +48,36 @@ def config_refusals(config: TransformerConfig, edit: Edit) -> Iterator[Refusal]:
         "value-exclude-self cannot run with --hybrid-context-parallel of Megatron 0.20 and older",
         "Turn it off, or choose another site",
     )
+    yield Refusal(
+        _has_fp8_ring(config),
+        "Transformer Engine's FP8 attention has wrong gradients under --cp-comm-type p2p, the default",
+        "Pass --cp-comm-type a2a or all_gather, or keep attention out of FP8",
+    )
     yield from setting_refusals(config, edit)
+
+
+def _has_fp8_ring(config: TransformerConfig) -> bool:
+    """The ring never reads the gradients of the keys and values that the other ranks send."""
+    in_fp8 = (config.fp8 or config.fp4) and (
+        config.fp8_dot_product_attention or config.fp8_multi_head_attention
+    )
+    is_dynamic = any(getattr(config, f"{kind}_context_parallel", False) for kind in ("dynamic", "hybrid"))
+    kinds = config.cp_comm_type if isinstance(config.cp_comm_type, list) else [config.cp_comm_type]
+    has_ring = any("p2p" in (kind or "p2p") for kind in kinds)
+    return bool(in_fp8 and (config.context_parallel_size > 1 or is_dynamic) and has_ring)
+
+
+def check_latent_gradients(attention: Any, config: TransformerConfig) -> None:
+    """Refuse latent attention where its gradients are wrong, in a release that `compat` does not mend."""
+    if (projection := getattr(attention, "linear_kv_down_proj", None)) is None or is_pinned():
+        return
+    is_right = config.sequence_parallel and not isinstance(projection, ColumnParallelLinear)
+    wrong_gradients = Refusal(
+        config.tensor_model_parallel_size > 1 and not is_right,
+        "Under tensor parallelism, this release of Megatron gives latent attention wrong gradients",
+        f"Install megatron-core {MEGATRON_VERSION}, or use sequence parallelism on Transformer Engine",
+    )
+    refuse_all([wrong_gradients])
 
 
 def setting_refusals(settings: Any, edit: Edit) -> Iterator[Refusal]:

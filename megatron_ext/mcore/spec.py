@@ -10,17 +10,19 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
 from ..checkpoints.guard import admit_edited_checkpoints
-from ..compat import mend_latent_gradients, mend_sink_gradients, warn_of_latent_gradients
+from ..compat import mend_gradients, mend_sink_gradients
 from ..errors import DirgeoError
 from ..geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, VALUE_EXCLUDE_SELF, Edit
 from ..geometry.projection import Projection
 from .attention import editable_attention
+from .borrowed_weights import await_borrowed_weights
+from .bridge_checkpoints import guard_bridge_checkpoints
 from .hybrid import edited_stack, is_recurrent, is_stack
 from .mixins import is_subclass, mixed
 from .qkv.attention import can_fuse, with_fused_qkv
 from .qkv.paths import FUSED, MEGATRON_FUSED, PLAIN
 from .record import record_edit
-from .refusals import check_supported, report_slow_passes
+from .refusals import check_latent_gradients, check_supported, report_slow_passes
 from .residual import EditedResidual, stream_stays_in_place
 
 
@@ -40,7 +42,8 @@ def add_edit[Spec: ModuleSpec | TransformerBlockSubmodules](
     """
     if not edit.is_none:
         admit_edited_checkpoints(edit)
-    mend_latent_gradients()
+    mend_gradients()
+    guard_bridge_checkpoints()
     if isinstance(spec, TransformerBlockSubmodules):
         return replace(
             spec, layer_specs=[add_edit(layer, edit, fused_qkv=fused_qkv) for layer in spec.layer_specs]
@@ -100,7 +103,9 @@ class EditedLayer(TransformerLayer):
         self.qkv_path = FUSED if fused_qkv else MEGATRON_FUSED if config.fused_single_qkv_rope else PLAIN
         check_supported(config, edit)
         mend_sink_gradients(config)
-        warn_of_latent_gradients(config)
+        check_latent_gradients(self.self_attention, config)
+        if not in_hybrid:  # the stack does it for all its layers
+            await_borrowed_weights(self)
         report_slow_passes(config, edit, fused_qkv)
         self.edited_sites: tuple[str, ...] = ()
         if self.is_mtp_layer:

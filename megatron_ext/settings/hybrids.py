@@ -36,6 +36,11 @@ def decoder_symbols(arguments: Mapping[str, Any]) -> str:
     return layer_pattern(arguments).partition("/")[0].replace("|", "")
 
 
+def predicts_further(arguments: Mapping[str, Any]) -> bool:
+    """Tell whether the model has layers for multi-token prediction."""
+    return bool(arguments.get("mtp_num_layers")) or "/" in layer_pattern(arguments)
+
+
 def has_delta_net(arguments: Mapping[str, Any]) -> bool:
     return DELTA_NET in layer_pattern(arguments) or bool(delta_net_layers(arguments))
 

@@ -13,7 +13,8 @@ from megatron.core.transformer.enums import AttnBackend
 
 from ..geometry.edit import VALUE_EXCLUDE_SELF, Edit
 from ..precision import TF32_VARIABLE, turn_tf32_off, uses_tf32
-from ..settings.hybrids import has_delta_net, layer_pattern
+from ..settings.hybrids import has_delta_net, layer_pattern, predicts_further
+from .step.documents import context_ranks
 
 type Picks = dict[str, tuple[str, Any]]
 """What each pick looks like as a flag -> the argument and its value."""
@@ -33,9 +34,9 @@ class Backend(NamedTuple):
 
 
 def pick_backend(args: Namespace, edit: Edit) -> list[str]:
-    """Change the flags that only choose kernels, and say what was picked. No pick changes the model."""
+    """Choose the kernels and how the loss is averaged, and say what was picked. No pick changes the model."""
     gpu, backend = torch.cuda.is_available(), Backend.of(args)
-    picks = _for_the_machine(args, gpu) | _for_the_backend(args, backend, edit)
+    picks = _for_the_machine(args, gpu) | _for_the_backend(args, backend, edit) | _for_the_loss(args)
     changed = [flag for flag, (name, value) in picks.items() if getattr(args, name) != value]
     vars(args).update(picks.values())
     if backend.te_attention and args.apply_query_key_layer_scaling:
@@ -96,6 +97,28 @@ def _for_the_machine(args: Namespace, gpu: bool) -> Picks:
     if not args.reset_attention_mask:
         # It would be the causal mask, which the kernels apply without a T×T tensor.
         picks["--no-create-attention-mask-in-dataloader"] = "create_attention_mask_in_dataloader", False
+    return picks
+
+
+def counts_vary(args: Namespace) -> bool:
+    """Tell whether micro-batches differ in how many tokens count in a loss."""
+    masks_padding = args.allow_ambiguous_pad_tokens or args.null_tokenizer_pad_id >= 0
+    has_whole_samples = args.sft or args.use_varlen_dataset or args.sequence_packing_scheduler
+    # No token is predicted across the end of a document, and context parallelism pads each document.
+    by_document = args.dataloader_inter_document_masking and (
+        predicts_further(vars(args)) or context_ranks(args) > 1
+    )
+    return bool(args.eod_mask_loss or masks_padding or has_whole_samples or by_document)
+
+
+def _for_the_loss(args: Namespace) -> Picks:
+    """Megatron takes the mean of the micro-batches' means, which would depend on how the batch is cut."""
+    picks: Picks = {}
+    if counts_vary(args):
+        picks["--calculate-per-token-loss"] = "calculate_per_token_loss", True
+        picks["no --ddp-average-in-collective"] = "ddp_average_in_collective", False
+        if predicts_further(vars(args)):
+            picks["--mtp-normalize-loss-by-main-tokens"] = "mtp_normalize_loss_by_main_tokens", True
     return picks
 
 

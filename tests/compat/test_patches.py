@@ -58,6 +58,22 @@ OTHER_TESTS = {
         "training/resume/test_guard.py",
         "test_a_planted_object_is_refused_in_one_line_and_does_not_run",
     ),
+    **dict.fromkeys(
+        ("change_each_decoder_spec", "hook_into_bridge_checkpoints"),
+        ("bridge/test_bridge.py", "test_bridge_alone_loses_the_edit"),
+    ),
+    "divide_fsdp2_gradients_by_tokens": (
+        "training/parallel/test_losses.py",
+        "test_fsdp2_divides_by_the_tokens",
+    ),
+    "keep_global_balancing_strength": (
+        "training/parallel/test_losses.py",
+        "test_megatron_weakens_the_global_balancing_loss",
+    ),
+    "keep_stored_pad_tokens": (
+        "training/step/test_token_ids.py",
+        "test_megatron_reads_a_stored_pad_token_as_0",
+    ),
     "apply_qk_l2_norm": (HERE, "test_the_local_spec_omits_the_l2_norm"),
     "average_query_norm_gradient": LATENT,
     "compare_steps_as_numbers": ("training/te/test_cuda_graphs.py", "test_a_save_fails_without_its_patch"),

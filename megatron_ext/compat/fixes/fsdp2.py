@@ -1,14 +1,30 @@
-"""Let a run under --use-torch-fsdp2 save its optimizer, and resume it exactly."""
+"""Let a run under --use-torch-fsdp2 average its loss by token, save its optimizer, and resume exactly."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing import optimizer as sharded_optimizer
+from megatron.core.distributed import TorchFullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from ..patching import patch
 from .checkpoint_hooks import around_loading, watching_reads
+
+
+def divide_fsdp2_gradients_by_tokens() -> None:
+    """Let --calculate-per-token-loss work under FSDP2.
+
+    Upstream: the wrapper inherits a `scale_gradients` that does nothing. The gradients are then too large by
+    the number of tokens on a rank.
+    """
+
+    def scale_gradients(self: Any, per_token: torch.Tensor) -> None:
+        gradients = [each.grad.to_local() for each in self.parameters() if each.grad is not None]
+        # Megatron expects a sum over the ranks, and FSDP2 has averaged.
+        torch._foreach_mul_(gradients, per_token * self.process_group.size())
+
+    patch(TorchFullyShardedDataParallel, scale_gradients=scale_gradients)
 
 
 def match_fsdp2_parameters() -> None:
@@ -62,4 +78,4 @@ def _set_step(adam: torch.optim.Optimizer, step: int) -> None:
             group["step"] = step
 
 
-PATCHES = [match_fsdp2_parameters, restore_fsdp2_steps]
+PATCHES = [divide_fsdp2_gradients_by_tokens, match_fsdp2_parameters, restore_fsdp2_steps]

@@ -14,7 +14,7 @@ from megatron.core.utils import is_te_min_version
 from ...errors import Refusal
 from ...settings.hybrids import has_other_attention, layer_pattern
 from ...settings.table import uses_cuda_graphs
-from ..backend import Backend
+from ..backend import Backend, counts_vary
 from ..step.documents import context_ranks, pads_documents
 from .hybrids import hybrid_rules
 
@@ -157,6 +157,12 @@ def _mask_rules(args: Namespace, backend: Backend) -> Iterator[Refusal]:
             f"--reset-attention-mask is ignored {where}, so tokens would see other documents",
             f"Pass {DOCUMENTS} in its place",
         )
+    yield Refusal(
+        counts_vary(args) and args.fp16 and args.loss_scale and not args.calculate_per_token_loss,
+        "Some tokens have no loss, so the loss is summed and divided later, and a constant --loss-scale "
+        "that suits a mean would overflow",
+        "Drop --loss-scale, or choose it for the sum and pass --calculate-per-token-loss",
+    )
     if args.window_size:
         left, right = args.window_size
         yield Refusal(
@@ -280,11 +286,6 @@ def _exchange_rules(args: Namespace, kind: str, layer_number: int) -> Iterator[R
 def _padded_document_rules(args: Namespace) -> Iterator[Refusal]:
     """Padded documents give each rank and each micro-batch another number of tokens."""
     both = f"{DOCUMENTS} with {CONTEXT} pads each document"
-    yield Refusal(
-        not args.calculate_per_token_loss,
-        f"{both}, so a mean over each rank's tokens would weigh them unequally",
-        "Pass --calculate-per-token-loss",
-    )
     fixed_shapes = {
         "--tp-comm-overlap": args.tp_comm_overlap,
         "--cuda-graph-impl": uses_cuda_graphs(args),

@@ -144,7 +144,6 @@ def test_an_own_script_with_several_models_saves_the_edit_of_the_one_it_saves(tr
 
 def test_add_edit_alone_mends_latent_attention_once_or_warns():
     def depths():
-        from types import SimpleNamespace
 
         from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
         from megatron.core.transformer.multi_latent_attention import MLASelfAttention
@@ -162,11 +161,6 @@ def test_add_edit_alone_mends_latent_attention_once_or_warns():
         add_edit(get_gpt_layer_local_spec(), Edit("value-full"))
         alone = count()
         compat.prepare_megatron()
-        compat.version_of = lambda package: "0.20.1"
-        with pytest.warns(UserWarning, match="wrong gradients"):
-            compat.warn_of_latent_gradients(
-                SimpleNamespace(multi_latent_attention=True, tensor_model_parallel_size=2)
-            )
         return before, alone, count()
 
     assert on_ranks(depths) == [([0, 0], [1, 1], [1, 1])]

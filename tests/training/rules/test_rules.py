@@ -72,7 +72,6 @@ REFUSED = {
         f"{CP} {DOCUMENTS} --bf16 --num-experts 2 --moe-router-load-balancing-type seq_aux_loss "
         "--cuda-graph-impl local --moe-token-dispatcher-type allgather --disable-bias-linear",
         [
-            "Pass --calculate-per-token-loss",
             "--cuda-graph-impl needs micro-batches of one length",
             "allgather needs micro-batches of one length",
             "Pass --micro-batch-size 1",

@@ -1,0 +1,69 @@
+"""Add the edit to a recipe of Megatron-Bridge."""
+
+from functools import cache, partial
+from typing import Any
+
+from ..checkpoints.guard import admit_edited_checkpoints
+from ..compat import mend_token_ids
+from ..errors import DirgeoError
+from ..geometry.edit import Edit
+from .record import notes_of
+from .spec import add_edit
+
+_REQUEST = "dirgeo_request"
+"""An attribute of the model's `TransformerConfig`, which follows it through Bridge's copies."""
+
+
+def edit_recipe[Recipe](recipe: Recipe, edit: Edit, *, fused_qkv: bool = False) -> Recipe:
+    """Have a recipe of Megatron-Bridge train with `edit`, and return that same recipe.
+
+    `recipe` is Bridge's `ConfigContainer`, or its `model` alone: a provider or a model config, of a GPT or
+    of a hybrid. Call it after you have chosen that model. `fused_qkv` is as in `add_edit`.
+
+    The checkpoints hold the edit, so `dirgeo export` reads them, and a program that would drop the edit
+    stops. So does Bridge's own export, which would write a stock model.
+
+    Raises `DirgeoError` at once if `recipe` is neither, and as the model is built if it cannot have the edit.
+    """
+    model = getattr(recipe, "model", recipe)
+    check = partial(_check_model, recipe, edit)
+    if hasattr(model, "register_pre_wrap_hook"):
+        model.register_pre_wrap_hook(check)
+    elif hasattr(model, "pre_wrap_hooks"):
+        model.pre_wrap_hooks.append(check)
+    else:
+        raise DirgeoError(
+            f"Cannot add an edit to a {type(model).__name__}. Give a recipe of Megatron-Bridge."
+        )
+    setattr(getattr(model, "transformer", model), _REQUEST, (edit, fused_qkv))
+    if not edit.is_none:
+        admit_edited_checkpoints(edit)  # Bridge may open the checkpoint before it builds the model
+    mend_token_ids()
+    _edit_specs_on_request()
+    return recipe
+
+
+@cache
+def _edit_specs_on_request() -> None:
+    from ..compat.fixes.bridge import change_each_decoder_spec
+
+    def edited(spec: Any, config: Any) -> Any:
+        edit, fused_qkv = getattr(config, _REQUEST, (None, False))
+        return spec if edit is None else add_edit(spec, edit, fused_qkv=fused_qkv)
+
+    change_each_decoder_spec(edited)
+
+
+def _check_model(recipe: Any, edit: Edit, chunks: list[Any]) -> list[Any]:
+    if getattr(getattr(recipe, "checkpoint", None), "also_save_hf_checkpoint", False) and not edit.is_none:
+        raise DirgeoError(
+            "checkpoint.also_save_hf_checkpoint would write the model without its edit. Set it to False, and "
+            "run `dirgeo export` on the checkpoints."
+        )
+    has_layers = any(hasattr(module, "layer_number") for chunk in chunks for module in chunk.modules())
+    if has_layers and not notes_of(chunks):
+        raise DirgeoError(
+            f"This recipe's {type(chunks[0]).__name__} builds its layers in its own way, without {edit}. "
+            "Choose a recipe of a GPT or a hybrid, or call `add_edit` in the model's own code."
+        )
+    return chunks
