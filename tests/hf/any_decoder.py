@@ -30,13 +30,15 @@ SIZES = {
         linear_num_value_heads linear_num_heads mamba_n_heads mamba_num_heads index_n_heads rotary_dim
         zero_expert_num swa_num_attention_heads num_hidden_layers n_layer n_layers num_layers decoder_layers
         encoder_layers depth""",
-    2: "num_key_value_heads num_experts_per_tok num_experts_per_token moe_topk moe_k swa_num_key_value_heads",
-    1: "n_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace",
-    0: "num_kv_shared_layers",
+    2: """num_key_value_heads num_experts_per_tok num_experts_per_token moe_topk moe_k swa_num_key_value_heads
+        n_group num_expert_group n_groups mamba_n_groups num_kv_shared_layers""",
+    1: "topk_group first_k_dense_replace",
     5: "sliding_window attention_chunk_size",
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
 }
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
+# Here 1 still chooses some and not others: a group of two, or a layer of four.
+_CHOSEN = (*SIZES[1].split(), "attn_layer_offset")
 # What the sizes above leave inconsistent, or leave without any attention.
 _MIXED = ["conv", "full_attention"] * 2
 _MAMBA = {"mamba_d_head": 16, "mamba_n_heads": 4}
@@ -47,7 +49,7 @@ _DOTS = {
     "swa_num_key_value_heads": 4,
 }
 _DOTS |= {f"swa_{name}": SMALL[name] for name in ("num_attention_heads", "q_lora_rank", "kv_lora_rank")}
-_DOTS |= {"swa_qk_nope_head_dim": 8, "swa_v_head_dim": 8}
+_DOTS |= {"swa_qk_nope_head_dim": 8, "swa_v_head_dim": 8, "swa_kv_lora_rank": 8}
 _INDEXER = {f"indexer_{name}": 2 for name in ("n_heads", "compress_ratio")}
 _INDEXER |= {"indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 4}
 _SHARED = {
@@ -55,7 +57,11 @@ _SHARED = {
     "attention_hidden_size": 64,
     "attention_head_dim": 16,
 }
+# Published models have these features, and the configs' defaults do not.
+_GEMMA4 = {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
 CHANGES = {
+    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), _GEMMA4),
+    **{name: {"text_config": _GEMMA4} for name in ("gemma4", "gemma4_unified")},
     "bamba": {**_MAMBA, "attn_layer_indices": [1, 3]},
     "blt": {"encoder_hash_byte_group_vocab": 16},
     "cohere_compass_text": {"rope_parameters": {"full_attention": None}},
@@ -70,8 +76,9 @@ CHANGES = {
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {**_MAMBA, "mamba_d_ssm": 64},
     "granitemoehybrid": {**_MAMBA, "layer_types": ["mamba", "attention"] * 2},
+    "got_ocr2": {"tie_word_embeddings": True, "text_config": {"tie_word_embeddings": True}},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 2},
     "lfm2": {"layer_types": _MIXED},
     "lfm2_moe": {"layer_types": _MIXED},
     "mamba2": {"head_dim": 16},
@@ -97,6 +104,8 @@ def _shrunk(config):
         elif isinstance(value, list) and len(value) == depth:  # one entry for each layer: keep every kind
             kinds = [x for index, x in enumerate(value) if x not in value[:index]][:LAYERS]
             kept = [kinds[0]] * (LAYERS - len(kinds)) + kinds
+            if stated.get("num_kv_shared_layers"):  # a layer shares with an earlier one of its kind
+                kept = (kinds * LAYERS)[:LAYERS]
             changes[name] = [SMALL[name]] * LAYERS if name in SMALL else kept
     if stated.get("kv_lora_rank"):
         changes["num_key_value_heads"] = 4
@@ -105,13 +114,31 @@ def _shrunk(config):
     return changes
 
 
-def tiny_decoder(model_type):
-    """In eval mode, on the model's own eager attention, with weights at which every edit shows."""
+def tiny_config(model_type):
     family = transformers.CONFIG_MAPPING[model_type]
     settings = _shrunk(family())
     for name, value in CHANGES.get(model_type, {}).items():
         settings[name] = settings.get(name, {}) | value if isinstance(value, dict) else value
-    config = family(**copy.deepcopy(settings))
+    return family(**copy.deepcopy(settings))
+
+
+def lost_features(stock, tiny):
+    """List what the default config has and the tiny one lacks: a setting, a kind of layer, or a plural."""
+    lost = []
+    for name, value in stock.items():
+        small = tiny.get(name)
+        if isinstance(value, dict) and "model_type" in value:
+            lost += lost_features(value, small)
+        elif name in ("layer_types", "layers_block_type", "mlp_layer_types") and value:
+            lost += sorted(set(value) - set(small))
+        elif (value and not small) or (type(value) is int and value > 1 == small and name not in _CHOSEN):
+            lost.append(name)
+    return lost
+
+
+def tiny_decoder(model_type):
+    """In eval mode, on the model's own eager attention, with weights at which every edit shows."""
+    config = tiny_config(model_type)
     build = transformers.AutoModelForCausalLM.from_config
     with torch.device("meta"):
         assert build(copy.deepcopy(config)).num_parameters() < 3e7, "not tiny"

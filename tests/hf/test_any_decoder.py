@@ -16,7 +16,7 @@ from megatron_ext.families import EDIT_POINTS
 from megatron_ext.hf import apply_edit, attach_edit, load_model, read_config
 from megatron_ext.hf.observe import observe
 from megatron_ext.hf.proof.points import prove_points
-from tests.hf.any_decoder import dense_edit, tiny_decoder
+from tests.hf.any_decoder import dense_edit, lost_features, tiny_config, tiny_decoder
 from tests.hf.exports import CLOSE, remote
 from tests.support.hf_models import byte_tokenizer, tiny_model
 
@@ -47,11 +47,21 @@ def assert_edits(model, edit):
     stock, step = logits(model), stepwise(model)
     with apply_edit(model, edit):
         whole, padded, cached = logits(model), logits(model, attention_mask=mask), stepwise(model)
+        # As in `generate`. A model may then compute its last layers for those tokens alone.
+        counts = (1, 3) * model._supports_logits_to_keep()
+        ends = [
+            [logits(model, logits_to_keep=n, **more) for more in ({}, {"attention_mask": mask})]
+            for n in counts
+        ]
     with dense_edit(model, edit):
         expected, expected_padded = logits(model), logits(model, attention_mask=mask)
     assert (expected - stock).abs().max() > 1e-3
     assert_close(whole, expected, **CLOSE)
     assert_close(padded[mask == 1], expected_padded[mask == 1], **CLOSE)
+    for count, pair in zip(counts, ends, strict=True):
+        assert_close(
+            [x[:, -count:] for x in pair], [x[:, -count:] for x in (expected, expected_padded)], **CLOSE
+        )
     if step is not None and torch.allclose(step, stock[:, -1], atol=1e-4):
         assert_close(cached, expected[:, -1], **CLOSE)
     return expected
@@ -64,6 +74,22 @@ def test_every_site_matches_the_dense_reference(model_type):
     model = tiny_decoder(model_type)
     for edit in (*VALUE, RESIDUAL):
         assert_edits(model, edit)
+
+
+@torch.no_grad()
+def test_layers_that_share_keys_and_values_are_edited_with_the_shared_value():
+    model = tiny_decoder("gemma4_text")
+    assert [layer.self_attn.is_kv_shared_layer for layer in model.model.layers] == [False, False, True, True]
+    for edit in VALUE:
+        assert_edits(model, edit)
+    with dense_edit(model, VALUE[1]):
+        expected = IDS
+        for _ in range(3):
+            expected = torch.cat([expected, logits(model, input_ids=expected)[:, -1:].argmax(-1)], 1)
+    with apply_edit(model, VALUE[1]):
+        for cache in ("dynamic", "static"):
+            options = {"max_new_tokens": 3, "eos_token_id": None, "cache_implementation": cache}
+            assert torch.equal(model.generate(IDS, **options), expected)
 
 
 def test_attention_in_chunks_starts_a_new_chunk_behind_a_full_cache():
@@ -181,6 +207,8 @@ def outcome_of(model_type, folder):
     if model_type in NOT_MADE:
         return "not made", NOT_MADE[model_type]
     model, proved, reasons = tiny_decoder(model_type), {}, []
+    stock = transformers.CONFIG_MAPPING[model_type]()
+    assert lost_features(stock.to_dict(), tiny_config(model_type).to_dict()) == [], model_type
     logits(model)  # so that no refusal comes from a tiny config that does not fit together
     for kind, edits in ("value", VALUE), ("residual", [RESIDUAL]):
         try:
@@ -210,7 +238,14 @@ def test_every_causal_model_of_transformers(tmp_path):
         outcome, reason = outcome_of(model_type, tmp_path / model_type)
         outcomes[outcome].append(model_type)
         print(f"{model_type}: {outcome}. {reason}")
-    print({outcome: len(types) for outcome, types in outcomes.items()})
+    # These are the figures of docs/reference/testing.md. Nothing else notices a new refusal.
+    assert {outcome: len(types) for outcome, types in outcomes.items()} == {
+        "edited at the value and residual sites": 114,
+        "edited at the value sites": 29,
+        "edited at the residual sites": 8,
+        "refused": 48,
+        "not made": 5,
+    }
     known = {"olmo3", "phi3", "granite", *EDIT_POINTS} - {"megatron_gpt"}
     assert known <= {*outcomes["edited at the value and residual sites"]}
 

@@ -12,11 +12,14 @@ import torch
 
 from megatron_ext import Edit
 from megatron_ext.cli.main import main
+from tests.analysis.eval_tasks import write_yaml_task
 from tests.serving.environment import BIN, ENGINE, ROOT, as_flags, variables
 from tests.serving.models import PROMPT, logprobs, save
 from tests.support.ranks import free_port
 
 pytestmark = pytest.mark.vllm
+
+SECRET = "s3cr3t-value"
 
 
 def post(server, port, path, body):
@@ -76,8 +79,9 @@ def evaluate_with_vllm(scratch, arguments, **engine):
         options,
     ]
     printed = subprocess.run(
-        command, cwd=scratch, env=variables(scratch, ROOT), stdout=subprocess.PIPE, check=True
+        command, cwd=scratch, env=variables(scratch, ROOT), capture_output=True, text=True
     )
+    assert printed.returncode == 0 and SECRET not in printed.stdout + printed.stderr, printed.stderr[-5000:]
     return json.loads(printed.stdout)["rows"]
 
 
@@ -108,9 +112,25 @@ def test_eval_puts_each_edit_on_a_stock_model_in_an_engine_of_its_own(tmp_path, 
         {"query": f"{number} is", "choices": ["a", "b", "c", "d"], "gold": number % 4} for number in range(12)
     ]
     (tmp_path / "quiz.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    arguments = ["eval", str(folder), "--tasks", str(tmp_path / "quiz.jsonl"), "--json"]
+    # The generating task names no temperature, at which the harness would let vLLM sample.
+    tasks = [tmp_path / name for name in ("quiz.jsonl", "say.yaml", "read.yaml")]
+    # Only ASCII is judged, since vLLM holds back the bytes of an unfinished character.
+    (tmp_path / "judging.py").write_text(
+        "def total(doc, said):\n    return {'sum': sum(said[0].encode('ascii', 'ignore'))}\n"
+    )
+    texts = {"doc_to_choice": None, "doc_to_target": "query"}
+    say = {"output_type": "generate_until", "generation_kwargs": {"until": [], "max_gen_toks": 2}}
+    say |= {"process_results": "JUDGE", "metric_list": [{"metric": "sum", "aggregation": "mean"}]}
+    write_yaml_task(tasks[1], tasks[0], **texts, **say)
+    tasks[1].write_text(tasks[1].read_text().replace('"JUDGE"', "!function judging.total"))
+    read = {"output_type": "loglikelihood_rolling", "metric_list": [{"metric": "bits_per_byte"}]}
+    write_yaml_task(tasks[2], tasks[0], **texts, **read)
+    arguments = ["eval", str(folder), "--tasks", *map(str, tasks), "--json"]
     arguments += ["--site", "residual-attn", "--with-baseline"]
     assert main(arguments) == 0
-    expected = json.loads(capsys.readouterr().out)["rows"]
-    assert evaluate_with_vllm(tmp_path, arguments, max_num_seqs=8) == expected
-    assert expected[0]["scores"] != expected[1]["scores"]
+    expected = [row["scores"] for row in json.loads(capsys.readouterr().out)["rows"]]
+    served = evaluate_with_vllm(tmp_path, arguments, max_num_seqs=8, hf_token=SECRET)
+    for row, scores in zip(served, expected, strict=True):
+        assert (row["scores"]["quiz"], row["scores"]["say"]) == (scores["quiz"], scores["say"])
+        assert row["scores"]["read"]["value"] == pytest.approx(scores["read"]["value"], rel=1e-4)
+    assert expected[0]["quiz"] != expected[1]["quiz"]

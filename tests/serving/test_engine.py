@@ -24,6 +24,7 @@ TP = {
     "tensor_parallel_size": 2,
     "variables": {"TORCHDYNAMO_DISABLE": "1"},
 }  # or vLLM compiles even when eager
+PP = {**TP, "tensor_parallel_size": 1, "pipeline_parallel_size": 2}
 # The only size that vLLM caches as latents.
 LATENTS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32}
 ANY_SINKS = {"variables": {"STAND_IN_FLASH_ATTENTION": "0"}}  # FlashAttention has none in fp32
@@ -45,6 +46,7 @@ CASES = {
     "megatron_gpt": ("megatron_gpt", ALL, {}, ANY_SINKS),
     "megatron_gpt, exclude-self": ("megatron_gpt", JOINT, NO_SINKS, {}),
     "megatron_gpt, TP 2": ("megatron_gpt", ALL, NO_SINKS, TP),
+    "megatron_gpt, PP 2": ("megatron_gpt", ALL, NO_SINKS, PP),
     "megatron_gpt, a cache of latents": ("megatron_gpt", ALL, OWN_LATENTS | NORMED, {}),
     "megatron_gpt, whole keys": ("megatron_gpt", EXCLUDE, OWN_LATENTS, WHOLE_KEYS),
     "deepseek_v3, a cache of latents": ("deepseek_v3", ALL, LATENTS, {}),
@@ -52,7 +54,7 @@ CASES = {
     "windows, and head sizes that do not divide": ("qwen2", JOINT, {"head_dim": 64}, {}),
     "TP 2": ("llama", JOINT, {}, TP),
     "TP 2, experts": ("qwen2_moe", ALL, {}, TP),
-    "PP 2": ("llama", ALL, {}, {**TP, "tensor_parallel_size": 1, "pipeline_parallel_size": 2}),
+    "PP 2": ("llama", ALL, {}, PP),
     "compiled": ("llama", Edit(["value-exclude-self", "residual-attn", "residual-mlp"]), {}, COMPILED),
 }
 

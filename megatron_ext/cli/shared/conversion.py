@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ... import log
 from . import console
 from .progress import ProgressDisplay
 
@@ -38,7 +39,7 @@ def shared_options(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 def report(result: Any, as_json: bool) -> None:
     for note in result.notes:
-        console.note(f"Warning: {note}")
+        log.warn(note)
     if as_json:
         console.print_json({**asdict(result), "edit": result.edit.to_dict()})
         return
