@@ -41,6 +41,11 @@ with suppress(DirgeoError):  # under an older transformers, which llmcompressor 
 def read_config(path_or_name: str | Path) -> tuple[PreTrainedConfig, Edit]:
     """Return the stock architecture's config and the model's edit, which is `none` for a stock model."""
     stored = stored_config(path_or_name)
+    if "/" in str(stored.get("attn_implementation")):
+        raise DirgeoError(
+            f"{path_or_name} names an attention kernel on the Hub, and dirgeo never runs code that a model "
+            "names. Remove attn_implementation from its config.json."
+        )
     model_type = str(stored.get("model_type"))
     if not model_type.startswith(EDITED_PREFIX):
         if EDIT_KEY in stored:

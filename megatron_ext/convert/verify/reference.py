@@ -55,6 +55,8 @@ _ON_ONE_CPU = {
     **dict.fromkeys(("masked_softmax_fusion", "apply_rope_fusion", "bias_swiglu_fusion"), False),
     **dict.fromkeys(("use_te_activation_func", "use_transformer_engine_op_fuser"), False),
 }
+# Megatron would import what these name. The export refuses them too, but a checkpoint's files can disagree.
+_NAMING_CODE = ("spec", "fp8_quantizer_factory", "fp4_quantizer_factory")
 _ACTIVATIONS = {f.__name__: f for f in (functional.gelu, functional.silu, squared_relu, quick_gelu)}
 
 
@@ -127,6 +129,8 @@ def _model_config(checkpoint: Checkpoint, saved: dict[str, Any], ignored: Collec
         """Reset only how the run was computed and logged. Even an unknown setting reaches the model."""
         setting = SETTINGS.get(name) or RETIRED.get(name)
         is_reset = setting and setting.effect in (Effect.EXECUTION, Effect.BOOKKEEPING)
+        if name in _NAMING_CODE:
+            return False
         return not (is_reset or name in ignored or isinstance(value, dict) or is_placeholder(value))
 
     arguments = vars(add_megatron_arguments(ArgumentParser()).parse_args([]))
