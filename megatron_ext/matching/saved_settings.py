@@ -10,7 +10,7 @@ from .obstacles import NotExportableError, as_flag, listed
 from .patterns import as_gpt
 
 # Field of Megatron's model config -> the argument that it comes from.
-_ARGUMENT_OF = {
+ARGUMENT_OF = {
     "num_moe_experts": "num_experts",
     "seq_length": "max_position_embeddings",
     "vocab_size": "padded_vocab_size",
@@ -38,7 +38,7 @@ class SavedSettings:
         settings["share_embeddings_and_output_weights"] = not untied
         settings["gated_linear_unit"] = bool(settings.get("swiglu") or settings.get("quick_geglu"))
         settings["bias_activation_fusion"] = settings.get("bias_gelu_fusion")
-        settings |= {_ARGUMENT_OF.get(name, name): value for name, value in self._config_fields().items()}
+        settings |= {ARGUMENT_OF.get(name, name): value for name, value in self._config_fields().items()}
         spec: Any = settings.get("transformer_layer_spec")
         if settings.get("spec") or (target_of(spec) == _OWN_SPEC and spec.get("base") is None):
             settings["transformer_layer_spec"] = None  # it says no more than `spec` does

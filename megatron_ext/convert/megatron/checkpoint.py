@@ -17,6 +17,7 @@ from ...geometry.edit import NONE, Edit
 from ...geometry.ramp import Ramp
 from ...matching.obstacles import fsdp_obstacle
 from ...settings.retired import in_todays_terms
+from .bridge import in_megatrons_terms, is_from_bridge
 
 CONVERTED = "torch_dist"  # the folder that --ckpt-convert-format makes inside --ckpt-convert-save
 
@@ -48,18 +49,20 @@ class Checkpoint:
             if obstacle := fsdp_obstacle(vars(common["args"])):
                 raise DirgeoError(f"{folder} cannot be exported: {obstacle}.")
             index, prefix = _without_fsdp_prefix(index)
-        if (saved := metadata.arguments_in(common)) is None:
+        saved, run_config = metadata.arguments_in(common), read_run_config(folder)
+        if run_config and is_from_bridge(run_config):
+            arguments, model_config = in_megatrons_terms(run_config)
+        elif saved is not None:
+            arguments, model_config = in_todays_terms(vars(saved)), (run_config or {}).get("model") or {}
+        else:
             raise DirgeoError(
                 f"{folder} has no saved arguments, so its architecture is unknown. "
                 "Load it in Megatron's training script and save it again."
             )
-        arguments = in_todays_terms(vars(saved))
         if arguments.get("multi_latent_attention"):
             # Older releases never gave a norm to a query that has no rank.
             names = {key.partition(".linear_q_proj.")[2] for key in index.state_dict_metadata}
             arguments["dirgeo_no_query_norm"] = "weight" in names and "layer_norm_weight" not in names
-        run_config = read_run_config(folder)
-        model_config = (run_config or {}).get("model") or {}
         edit = recorded_edit(folder, run_config, lambda: saved) or Edit(NONE)
         origin = recorded_origin(run_config, lambda: saved)
         ramp = recorded_ramp(run_config, lambda: saved)
