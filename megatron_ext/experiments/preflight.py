@@ -84,6 +84,8 @@ def _rehearse(
     """Rehearse one seed of each kind of run, as a new run in a scratch folder."""
     kinds = {run.folder.name: plan.runs[run.folder.name].kind for run in runs}
     first = {kind: name for name, kind in reversed(kinds.items())}
+    # With another key, it also keeps out of what a running job writes outside the A/B's folder.
+    plan = replace(plan, runs={name: replace(entry, key="rehearsal") for name, entry in plan.runs.items()})
     with tempfile.TemporaryDirectory() as scratch:
         aside = replace(experiment, output=Path(scratch))
         found = rehearsal.rehearse({name: aside.run_of(name, plan).flags for name in first.values()}, ranks)

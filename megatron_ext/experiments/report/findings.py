@@ -57,11 +57,11 @@ def findings_of(study: Study, remarks: Sequence[str] = (), target: Target | None
     key = f"Ranges are {CONFIDENCE:.0%} intervals. A loss change below zero is a gain."
     key += f" This report has {counted(len(warnings), 'warning')}, listed below." if warnings else ""
     blocks: dict[str, Sequence[Block]] = {
-        "Decision": [*cards, *remarks, key, *main] if cards else [*remarks, *main],
+        "Decision": [*cards, *remarks, key, *main] if cards else remarks,
         "Warnings": warnings,
         "Result": [summary, *verdicts, background.glossary(summary.columns)],
         "Over the sizes": [*ladder, *forecasts, EXPLANATION] if trends else [],
-        "Loss": [picture for picture in losses if not any(picture is x for x in main)],
+        "Loss": [picture for picture in losses if not (cards and picture in main)],
         "Learning rates": [*rates, *swept],
         "Zero-shot scores": [scores] if scores.rows else [],
         "Context and rounded weights": probes,
