@@ -26,12 +26,14 @@ FLAGS = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 
     --micro-batch-size 2 --lr 1e-3 --train-iters 2000 --eval-iters 0 --eval-interval 9999 --num-workers 0
     --tokenizer-type NullTokenizer --vocab-size 96 --split 1,0,0 --dirgeo-site value-full --save-interval 1
     --max-position-embeddings 256 --exit-interval 1"""
-RESUME = "--seed 7 --train-iters 4000 --override-opt-param-scheduler"
+RESUME = "--seed 7 --train-iters 4000 --dirgeo-change seed"
 
 
 def write_shards(folder: Path, count: int, tokens: int) -> list[str]:
     from megatron_ext.data.encoder import Encoded
     from megatron_ext.data.writer import write_dataset
+    from megatron_ext.shard_record import SUFFIX, ShardRecord
+    from megatron_ext.tokenizer import TokenizerDigest
 
     draw, size = numpy.random.default_rng(0), min(tokens, BATCH)
     prefixes = [str(folder / f"shard-{number}") for number in range(count)]
@@ -39,6 +41,7 @@ def write_shards(folder: Path, count: int, tokens: int) -> list[str]:
         ids = array("H", draw.integers(95, size=size, dtype="uint16").tobytes())
         batch = Encoded(ids, [DOCUMENT] * (size // DOCUMENT), 0)
         write_dataset([batch] * (tokens // size), Path(f"{prefix}.bin"), Path(f"{prefix}.idx"), "uint16")
+        ShardRecord(TokenizerDigest(96, 95), []).write(Path(f"{prefix}{SUFFIX}"), Path(f"{prefix}.bin"))
     return prefixes
 
 
@@ -66,8 +69,10 @@ def launch(flags: list[str], log: Path, results: Any = None) -> None:
             sys.exit()
 
     checks = {
-        configure: ("find_start", "check_data", "check_checkpoint_fits"),
-        preflight: ("check_shards", "check_shards_fit", "settle_order"),
+        configure: ("_find_start", "_check", "_check_declarations"),
+        preflight: ("check_shards",),
+        preflight.Preflight: ("settle_definition",),
+        preflight.SafeSaving: ("claim",),
         loading: ("compare_request",),
     }
     for module, names in checks.items():

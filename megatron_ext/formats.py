@@ -45,7 +45,9 @@ LAYER_EDITS = Format("dirgeo-layer-edits")
 FOUND_POINTS = Format("dirgeo-edit-points")
 FURTHER_TRAINING = Format("dirgeo-further-training")
 MEGATRON_GPT = Format("dirgeo-megatron-gpt")
-ORIGIN = Format("dirgeo-origin", (lambda content: {**content, "card": {}},))
+ORIGIN = Format(
+    "dirgeo-origin", (lambda origin: origin | {"card": {}}, lambda origin: origin | {"context": None})
+)
 TRAINED_AS = Format("dirgeo-trained-as")
 RAMP = Format("dirgeo-ramp")
 DATA_ORDER = Format("dirgeo-data-order")
@@ -53,8 +55,14 @@ HISTORY = Format("dirgeo-history")
 CONTENTS = Format("dirgeo-contents")
 SAVE_FOLDER = Format("dirgeo-save-folder")
 SHARD = Format("dirgeo-shard")
-# Version 2 lists the planned runs, and names the baseline.
-EXPERIMENT = Format("dirgeo-ab", (lambda plan: plan | {"baseline": None, "runs": {}},))
+EXPERIMENT = Format(
+    "dirgeo-ab",
+    (
+        lambda plan: plan | {"baseline": None, "runs": {}},
+        # Version 3 has the options of the report, and one validation set. Earlier runs had Megatron's.
+        lambda plan: plan | {"validation_tokens": 0},
+    ),
+)
 PROBE = Format("dirgeo-probe")
 RUN_RECORD = Format("dirgeo-run-record")
 EVALUATION = Format("dirgeo-evaluation")

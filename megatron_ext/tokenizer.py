@@ -37,6 +37,8 @@ def read_tokenizer(
     # From a folder with only a config.json, transformers builds a tokenizer of special tokens alone.
     if len(tokenizer) <= max(len(tokenizer.added_tokens_decoder), len(tokenizer.all_special_tokens)):
         raise DirgeoError(f"{name} has no tokenizer, or one with no vocabulary. {remedy}")
+    if not trust_remote_code:  # or a copy would name that code to whoever trusts the copy, as vLLM does
+        tokenizer.init_kwargs.pop("auto_map", None)
     return tokenizer
 
 

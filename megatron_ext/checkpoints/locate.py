@@ -14,6 +14,8 @@ TEXT_TRACKER = "latest_checkpointed_iteration.txt"
 STATE_TRACKER = "latest_train_state.pt"
 TRAIN_STATE = "train_state.pt"
 RELEASE = "release"
+SAVED_AGAIN = ".saved-again"
+"""Where a step that has a checkpoint is saved a second time, before it takes the place of the first."""
 
 
 def iteration_folder(root: Path, iteration: int) -> Path:
@@ -76,6 +78,8 @@ def tracked_folder(root: Path) -> Path | None:
     except Exception:  # torch.load has no one error for a damaged file
         raise DirgeoError(f"The tracker {tracker} is damaged. {how_to_track(root)}") from None
     if not folder.is_dir():
+        if (second := root / SAVED_AGAIN / folder.name).is_dir():  # a kill came between the two renames
+            return second
         raise DirgeoError(f"{tracker} points at {folder}, which is missing. {how_to_track(root)}")
     return folder
 

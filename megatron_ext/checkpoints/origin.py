@@ -24,6 +24,8 @@ class Origin:
     """Each role in the tokenizer, such as `eos_token` -> its text and its id."""
     card: dict[str, Any]
     """What an export's model card inherits: the base model and its licence."""
+    context: int | None = None
+    """The positions that the imported model was trained on, if that is known."""
 
     def to_dict(self) -> dict[str, Any]:
         return ORIGIN.stamp(asdict(self))

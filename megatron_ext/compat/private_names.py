@@ -22,7 +22,9 @@ PRIVATE_NAMES = {
         "_qkv_down_projection _resolve_qk_norm_config"
     ),
     "megatron.core.transformer.transformer_block": "_get_block_submodules",
-    "megatron.training.checkpointing": "_LOADED_ITERATION _load_base_checkpoint",
+    "megatron.training.checkpointing": (
+        "_LOADED_ITERATION _async_delete_checkpoint_impl _load_base_checkpoint"
+    ),
     "megatron.training.global_vars": "_GLOBAL_ARGS",
     "megatron.training.models.dist_utils": "_ddp_wrap",
     "megatron.training.models.gpt": "_te_or_local_layer_spec",

@@ -2,11 +2,7 @@
 
 import os
 import sys
-from dataclasses import dataclass
-from pathlib import Path
 
-from ..experiments.commands import training_command
-from ..experiments.folder import CHECKPOINTS, TENSORBOARD
 from .corpus import DemoCorpus
 
 # A Llama-style model of a million parameters. In fp32, which on a GPU too means torch's attention.
@@ -40,24 +36,3 @@ def demo_flags(corpus: DemoCorpus, steps: int) -> list[str]:
         "--valid-data-path": corpus.validation,
     }
     return [*MODEL.split(), *(str(word) for pair in flags.items() for word in pair)]
-
-
-@dataclass(frozen=True)
-class Launch:
-    """One training run of the demo's model."""
-
-    site: str
-    seed: int
-    folder: Path
-
-    def command(self, corpus: DemoCorpus, steps: int) -> list[str]:
-        """Return its command. The seed alone fixes the first weights and the order of the data."""
-        own = {
-            "--dirgeo-site": self.site,
-            "--seed": self.seed,
-            "--data-cache-path": self.folder / "data-cache",
-            "--save": self.folder / CHECKPOINTS,
-            "--tensorboard-dir": self.folder / TENSORBOARD,
-        }
-        pairs = (str(word) for pair in own.items() for word in pair)
-        return training_command(deepspeed_launcher(), [*demo_flags(corpus, steps), *pairs])

@@ -177,6 +177,6 @@ def _comparable(name: str, value: Any) -> Any:
     """JSON turns a tuple into a list, and Megatron turns a list of one into its item."""
     if isinstance(value, list | tuple):
         return value[0] if len(value) == 1 else list(value) or None
-    if name == "hybrid_layer_pattern" and value:
+    if name == "hybrid_layer_pattern" and isinstance(value, str):
         return value.replace("|", "")  # it only marks the pipeline's stages
-    return None if value is False else value
+    return value

@@ -12,6 +12,7 @@ from ..errors import Refusal, summarize
 from ..settings.foreign import NEEDLESS, REPLACED, TRANSLATED
 from ..settings.unused import REFUSED, why_unused
 from .flags import PREFIX, add_flags
+from .resume.changes import CHANGE, EDIT, Flags, declared_settings
 
 
 @dataclass
@@ -22,8 +23,7 @@ class CommandLine:
     """Their flags are left out of `args`, so that the other checks can add to the same message."""
     changed: dict[str, str] = field(default_factory=dict)
     """Each argument that is not at its default -> the flag as it was typed."""
-    actions: dict[str, Action] = field(default_factory=dict)
-    """Each argument -> the flag that sets it."""
+    flags: Flags = field(default_factory=Flags)
 
     def unused_flags(self) -> list[str]:
         """Name the flags that will do nothing. Call it once `args` is complete."""
@@ -37,11 +37,11 @@ class CommandLine:
 def read_command_line() -> CommandLine:
     line, typed = CommandLine(), list(sys.argv)
     used: dict[str, Action] = {}
+    known: dict[str, Action] = {}
 
     def prepare(parser: ArgumentParser) -> ArgumentParser:
-        known = add_flags(parser)._option_string_actions
+        known.update(add_flags(parser)._option_string_actions)
         parser.exit_on_error = False
-        line.actions = {action.dest: action for action in reversed(known.values())}
         # That flag's translation has a number of layers, which any other flag must override.
         given = sorted(_by_flag(typed[1:]), key=lambda words: words[0] != "--checkpoint-activations")
         kept = [each for words in given for each in _understood(words, parser, line)]
@@ -61,6 +61,11 @@ def read_command_line() -> CommandLine:
     if line.args.tokenizer_type is None and line.args.vocab_file and line.args.merge_file:
         line.args.tokenizer_type = "GPT2BPETokenizer"
         line.notes.append("picked: --tokenizer-type GPT2BPETokenizer, as Megatron's pretrain_gpt.py does")
+    declared, unknown = declared_settings(line.args.dirgeo_change, known)
+    line.refusals += unknown
+    line.args.dirgeo_change_edit |= EDIT in declared
+    actions = {action.dest: action for action in reversed(known.values())}
+    line.flags = Flags(actions, frozenset(action.dest for action in used.values()), declared)
     return line
 
 
@@ -143,6 +148,7 @@ def _accepted(words: list[str], parser: ArgumentParser, line: CommandLine) -> li
 
 def _repeated_edit_flags(groups: list[list[str]]) -> Iterator[str]:
     last = {words[0]: words for words in groups if words[0].startswith(f"--{PREFIX}")}
+    last.pop(CHANGE, None)  # its names add up
     for flag, holds in last.items():
         if lost := [" ".join(words[1:]) for words in groups if words[0] == flag and words != holds]:
             advice = f" To edit several sites, list them after one {flag}." if flag.endswith("site") else ""

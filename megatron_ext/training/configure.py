@@ -1,7 +1,8 @@
 """Turn the command line into a checked run, before any rank connects or any memory is taken."""
 
 from argparse import Namespace
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from megatron.core.config import set_experimental_flag
@@ -12,16 +13,19 @@ from megatron.training.argument_utils import (
 )
 from megatron.training.arguments import validate_args
 from megatron.training.config import PretrainConfigContainer
-from megatron.training.global_vars import set_args
+from megatron.training.global_vars import rebuild_tokenizer, set_args, set_run_config
 
 from ..checkpoints.guard import admit_edited_checkpoints
+from ..checkpoints.history import start_flags_in
 from ..checkpoints.origin import ORIGIN_KEY
 from ..checkpoints.record import RAMP_KEY, record_in_arguments
-from ..geometry.edit import Edit
+from ..errors import Refusal
+from ..geometry.edit import NONE, Edit
 from ..geometry.ramp import Ramp
 from ..settings.hybrids import decoder_symbols, layer_pattern, layers_of_sites
 from ..settings.setting import latent_betas
 from .backend import accept_megatrons_spellings, local_attention_allowed, pick_backend
+from .checks.contents import examine_contents
 from .checks.data import check_data
 from .checks.export import export_forecast
 from .checks.saving import check_model_can_be_saved, check_outputs, check_saving
@@ -30,33 +34,42 @@ from .command_line import CommandLine, read_command_line
 from .megatron_errors import as_users_mistake
 from .model import NO_QUERY_NORM, model_config, put_edit, put_metadata
 from .qkv_path import choose_qkv_path
-from .resume.compatibility import check_checkpoint_fits, keep_saved_vocabulary, layout_note
-from .resume.data_order import ORDER_KEY
-from .resume.edit_plan import EditPlan, follow_branch, plan_edit
+from .resume.changes import Changes
+from .resume.compatibility import check_checkpoint_fits, layout_note, optimizer_state_fits
+from .resume.defaults import code_rules, take_saved_settings
+from .resume.descent import choose_wandb_run
+from .resume.edit_plan import EditPlan, check_branch_flags, plan_edit
 from .resume.loading import take_checkpoint_arguments
-from .resume.model_changes import Changes
-from .resume.start import Start, check_save_folder, find_start, start_notes
+from .resume.lock import wait_for_folder
+from .resume.save_folder import folder_rules, folders_written
+from .resume.start import Start, find_start
 from .rules import after_validation, before_validation
+from .rules.declarations import needs_new_optimizer, refuse_undeclared, undeclared_settings
+from .rules.ignored import ignored_rules
 from .rules.report import Refusals
+from .rules.schedule import schedule_rules
 from .step.batch import allow_packing_in_a_pipeline
 from .telemetry import check_telemetry
 from .zero.config import plan_engine
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunPlan:
     args: Namespace
     config: PretrainConfigContainer
     edit: Edit
     start: Start | None
+    """`Preflight` replaces it, and `changes`, if the ranks find a later checkpoint."""
+    changes: Changes
     engine: dict[str, Any] | None
     """DeepSpeed's settings; None where Megatron's own optimizer trains."""
     notes: list[str]
-    """What was picked for the user, to be printed once. `Preflight` adds what it says after the load."""
-    ramp: Ramp | None = None
+    """What was picked for the user, to be printed once. `Preflight` adds what it says later."""
+    ramp: Ramp | None
     """None unless one is under way. The scales of `edit` then change with each step."""
-    changes: Changes = field(default_factory=lambda: Changes({}))
-    """The flags that differ from those of `start`."""
+    start_flags: dict[str, Any]
+    wandb: tuple[str | None, str | None] | None
+    """These two are for the run's history."""
 
 
 def configure() -> RunPlan:
@@ -72,55 +85,107 @@ def configure() -> RunPlan:
 
 def _plan(line: CommandLine, refusals: Refusals) -> RunPlan:
     """Go through the stages. Each relies on what the one before it has put into the arguments."""
-    args = line.args
+    args, start_flags = line.args, start_flags_in(vars(line.args))
     with as_users_mistake():
-        start, plan = _find_start_and_edit(args)
-    notes = [*line.notes, *(start_notes(start, args) if start else ()), *plan.notes]
-    notes += _prepare_arguments(args)
+        start, notes = _find_start(line, refusals)
+        plan = _plan_edit(args, start, refusals)
+    notes = [*line.notes, *notes, *plan.notes]
+    _prepare_arguments(args, refusals)
     refusals.add(before_validation(args))
     config = None
     try:
         with as_users_mistake():
             engine = _complete_arguments(line, plan.edit, notes, refusals)
+            changes = Changes.between(start, args, line.flags)
+            notes += _settle_loading(args, start, changes)
+            wandb = choose_wandb_run(args, start)
             config = _build_config(args, start, plan, refusals)
     finally:  # also where Megatron refuses the flags
         refusals.add(after_validation(args, plan.edit, config))
+        if config is None and start:
+            with refusals.going_on():
+                typed = Changes.between(start, args, line.flags).of_typed_flags()
+                refuse_undeclared([*undeclared_settings(typed, args, start)], line.flags, args, start)
     notes += choose_qkv_path(args, config)
-    changes = Changes.between(start.arguments if start else None, args, line.actions, line.changed)
     run = RunPlan(
-        args, config, plan.edit, start, engine, notes, plan.ramp if plan.is_ramping else None, changes
+        args=args,
+        config=config,
+        edit=plan.edit,
+        start=start,
+        changes=changes,
+        engine=engine,
+        notes=notes,
+        ramp=plan.ramp if plan.is_ramping else None,
+        start_flags=start_flags,
+        wandb=wandb,
     )
     _check(run, refusals)
+    _check_declarations(run, refusals)
     if not refusals.messages:
         _describe(run, plan.ramp.end if plan.ramp else plan.edit)
     return run
 
 
-def _find_start_and_edit(args: Namespace) -> tuple[Start | None, EditPlan]:
-    """Find the checkpoint, take from it what the run inherits, and record the edit in the arguments."""
-    follows_branch = follow_branch(args)
+def _find_start(line: CommandLine, refusals: Refusals) -> tuple[Start | None, list[str]]:
+    """Find the checkpoint, and take from it the settings that are not typed."""
+    args = line.args
+    with refusals.going_on():
+        for folder in folders_written(args):
+            wait_for_folder(folder, 60 * args.distributed_timeout_minutes)
+    with refusals.going_on():
+        check_branch_flags(args)
+    refusals.add(folder_rules(args))
     start = find_start(args)
     admit_edited_checkpoints()
     if args.use_checkpoint_args:
-        take_checkpoint_arguments(args, start)
+        take_checkpoint_arguments(args, line.flags, start)
     args.dirgeo_chose_vocab_size = args.padded_vocab_size is not None
-    keep_saved_vocabulary(args, start)
-    # --ckpt-convert-format saves before any data is built.
-    setattr(
-        args, ORDER_KEY, getattr(start.arguments, ORDER_KEY, None) if start and not start.finetune else None
-    )
-    plan = plan_edit(args, start, follows_branch)
+    if start is None:
+        return None, []
+    refusals.add(code_rules(args, line.flags, start))
+    return start, [f"start: {start}", *take_saved_settings(args, line.flags, start)]
+
+
+def _plan_edit(args: Namespace, start: Start | None, refusals: Refusals) -> EditPlan:
+    """Record the edit in the arguments. After a refused one, the other checks go on with none."""
+    plan = EditPlan(Edit(NONE))
+    with refusals.going_on():
+        plan = plan_edit(args, start)
     setattr(args, RAMP_KEY, plan.ramp and plan.ramp.to_dict())
     record_in_arguments(args, plan.edit)
-    return start, plan
+    return plan
 
 
-def _prepare_arguments(args: Namespace) -> list[str]:
+def _settle_loading(args: Namespace, start: Start | None, changes: Changes) -> list[str]:
+    """Have Megatron load the start, and drop the optimizer's state only where this launch asks for it."""
+    if not (args.load or args.pretrained_checkpoint) and (start or args.non_persistent_ckpt_type == "local"):
+        args.load = args.save
+    if start is None or start.weights_only:
+        return []
+    if "no_load_rng" in start.repeats_flags and not getattr(start.arguments, "no_save_rng", None):
+        args.no_load_rng = None
+    is_declared = "optimizer" in changes.flags.declared
+    if is_declared and "optimizer" in changes.differences:
+        args.no_load_optim = True
+    elif "no_load_optim" in start.repeats_flags and not (is_declared and _is_newly_declared(start)):
+        is_needed = any(map(needs_new_optimizer, changes.differences.values()))
+        if not is_needed and optimizer_state_fits(start, args):
+            args.no_load_optim = None
+            return [
+                "an earlier launch has carried out --no-load-optim, so this one keeps the optimizer's state"
+            ]
+    return []
+
+
+def _is_newly_declared(start: Start) -> bool:
+    return "optimizer" not in (getattr(start.arguments, "dirgeo_change", None) or ())
+
+
+def _prepare_arguments(args: Namespace, refusals: Refusals) -> None:
     """Derive what the rules read before Megatron's validation."""
     accept_megatrons_spellings(args)
-    notes = _follow_layer_pattern(args)
+    refusals.add(_follow_layer_pattern(args))
     vars(args).update(latent_betas(vars(args)))
-    return notes
 
 
 def _complete_arguments(
@@ -132,6 +197,7 @@ def _complete_arguments(
     notes += pick_backend(args, edit)
     with local_attention_allowed(args):
         validate_args(args)
+    refusals.add(ignored_rules(args, line.changed))
     notes += line.unused_flags()
     with refusals.going_on():
         notes += check_saving(args)
@@ -144,15 +210,15 @@ def _complete_arguments(
     return engine
 
 
-def _follow_layer_pattern(args: Namespace) -> list[str]:
+def _follow_layer_pattern(args: Namespace) -> list[Refusal]:
     """Derive what Megatron does from a hybrid's pattern, but before our checks read it."""
     if not (pattern := layer_pattern(vars(args))):
         return []
     given, args.num_layers = args.num_layers, len(decoder_symbols(vars(args)))
     args.multi_latent_attention |= any(symbol in pattern for symbol in Symbols.MLA_ATTENTION)
-    if given in (None, args.num_layers):
-        return []
-    return [f"--num-layers has no effect: --hybrid-layer-pattern has {args.num_layers} layers"]
+    mixers = sum(symbol not in (Symbols.MLP, Symbols.MOE) for symbol in decoder_symbols(vars(args)))
+    fault = f"--hybrid-layer-pattern has {args.num_layers} layers, and --num-layers asks for {given}"
+    return [Refusal(given not in (None, args.num_layers, mixers), fault, "Drop --num-layers")]
 
 
 def _build_config(
@@ -186,10 +252,30 @@ def _check(run: RunPlan, refusals: Refusals) -> None:
         with refusals.going_on():
             check_checkpoint_fits(start, args, zero=run.engine is not None)
     with refusals.going_on():
-        run.notes.extend([*check_save_folder(start, run.edit, args), *layout_note(args, start)])
+        run.notes.extend(layout_note(args, start))
     if args.dirgeo_log_interval:
         with refusals.going_on():
             run.notes.extend(check_telemetry(run.config))
+
+
+def _check_declarations(run: RunPlan, refusals: Refusals) -> None:
+    """Refuse the changes that are not declared.
+
+    The ranks share the reading of the tokenizer and the shards, once they are connected. If the launch stops
+    before that, each reads them alone, so that the user need not launch again to learn of the rest.
+    """
+    args, start = run.args, run.start
+    refusals.add(schedule_rules(args, start, run.changes, run.ramp, args.train_iters))
+    undeclared = [*undeclared_settings(run.changes, args, start)] if start else []
+    if undeclared or refusals.messages:
+        # Whatever else goes wrong here follows from the flags that are refused already.
+        with suppress(Exception), refusals.going_on():
+            set_run_config(run.config)
+            run.config.finalize()
+            rebuild_tokenizer(run.config, args)
+            undeclared += examine_contents(start, run.changes, alone=True).undeclared
+    with refusals.going_on():
+        refuse_undeclared(undeclared, run.changes.flags, args, start)
 
 
 def _describe(run: RunPlan, final_edit: Edit) -> None:

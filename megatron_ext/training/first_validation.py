@@ -24,7 +24,7 @@ def begins_from_other_weights(run: RunPlan) -> bool:
     if start is None or uses_cuda_graphs(args):  # a graph must first meet a training step
         return False
     is_new_edit = start.edit != run.edit and not (start.ramp and start.ramp == run.ramp)
-    return start.finetune or (args.dirgeo_change_edit and (args.load != args.save or is_new_edit))
+    return start.finetune or (args.dirgeo_change_edit and (is_new_edit or not start.is_own))
 
 
 class FirstValidation(Callback):

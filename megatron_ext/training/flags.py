@@ -26,6 +26,11 @@ def add_flags(parser: ArgumentParser) -> ArgumentParser:
         "fused_single_qkv_rope, or as Megatron does by default (default auto: fused where possible)"
     )
     add("--dirgeo-qkv-path", choices=(AUTO, *PATHS), default=AUTO, help=about)
+    about = (
+        "go on although these settings differ from the checkpoint's, such as: seq-length data-path. "
+        "One that is named and not typed takes Megatron's default"
+    )
+    add("--dirgeo-change", nargs="+", action="extend", default=[], metavar="NAME", help=about)
     about = "branch --load with a new edit; keep its optimizer, schedule and position in the data"
     add("--dirgeo-change-edit", action="store_true", help=about)
     about = "steps over which the scales move from the checkpoint's edit to the new one (default 0, at once)"
@@ -42,7 +47,7 @@ def add_flags(parser: ArgumentParser) -> ArgumentParser:
     add("--dirgeo-validation-tokens", type=_interval, metavar="N", help=about)
     about = "save checkpoints that plain Megatron will load, and run without their edit"
     add("--dirgeo-allow-stock-load", action="store_true", help=about)
-    about = "load a checkpoint that holds Python objects, which can run any code"
+    about = "load a checkpoint that holds Python objects or names modules, which can run any code"
     add("--dirgeo-trust-checkpoint", action="store_true", help=about)
     about = "where to keep the run's record (default: dirgeo-record in --tensorboard-dir, or else in --save)"
     add("--dirgeo-record", metavar="DIR", help=about)

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 import time
 from argparse import Namespace
 from collections.abc import Sequence
@@ -11,12 +10,13 @@ from typing import Any
 import torch
 from megatron.core.enums import ModelType
 from megatron.core.transformer.multi_token_prediction import get_mtp_ranks
-from megatron.training import get_run_config, pretrain, print_rank_0, set_startup_timestamps
+from megatron.training import get_run_config, pretrain, set_startup_timestamps
 from megatron.training.callbacks import Callback
 from megatron.training.datasets.providers import build_gpt_datasets, is_dataset_built_on_rank
 from megatron.training.global_vars import set_run_config
 from megatron.training.losses import build_loss_func
 
+from .. import log
 from ..errors import DirgeoError, summarize
 from ..files import CANNOT_WRITE
 from .checks.data import check_enough_samples, samples_to_build
@@ -31,11 +31,11 @@ from .megatron_errors import as_users_mistake
 from .ramp import RampScales
 from .recorder import Recorder
 from .resume.data_position import lengthened
-from .resume.start import FirstSaveMarker
 from .step.forward import ForwardStep
 from .step.vocabulary import check_ids_as_they_load
 from .telemetry import Telemetry
 from .validation_set import fixed_validation, is_fixed, settle_validation
+from .zero.masters import check_state_at_each_load
 
 _built: dict[int | None, Any] = {}
 """The datasets of each virtual pipeline stage."""
@@ -49,7 +49,7 @@ def launch(started: float, callbacks: Sequence[Callback], notes: Sequence[str] =
     settle_validation(run.args, run.config, run.start)
     shutdown = Shutdown(run.args)
     for line in (f"edit: {run.edit}", *notes, *run.notes):
-        print_rank_0(f"dirgeo: {line}")
+        log.info(line)
     allow_locked_memory()
     _warn_about_infiniband(run.args)
     set_run_config(run.config)
@@ -59,9 +59,11 @@ def launch(started: float, callbacks: Sequence[Callback], notes: Sequence[str] =
         use_engine(run.engine)
     train, store = rendezvous.connect(pretrain, run.args)
     check_ids_as_they_load()
+    check_state_at_each_load()
     recorder, forward_step = Recorder(run, started), ForwardStep(build_loss_func(run.config))
     first = [FirstValidation(run, forward_step, _built, recorder)] if begins_from_other_weights(run) else []
-    with shutdown, recorder, as_users_mistake(lambda: shutdown.has_trained):
+    preflight = Preflight(run)
+    with preflight, shutdown, recorder, as_users_mistake(lambda: shutdown.has_trained):
         train(
             run.config,
             _datasets,
@@ -70,7 +72,7 @@ def launch(started: float, callbacks: Sequence[Callback], notes: Sequence[str] =
             get_embedding_ranks=_embedding_ranks,
             store=store,
             # Shutdown is last: a user's callback that exits may do so on one rank alone.
-            callbacks=[*_own_callbacks(run, recorder), *first, *callbacks, shutdown],
+            callbacks=[preflight, *_own_callbacks(run, recorder), *first, *callbacks, shutdown],
         )
 
 
@@ -80,7 +82,7 @@ def _warn_about_infiniband(args: Namespace) -> None:
         for finding in infiniband():
             if finding.remedy:
                 fault = f"{finding.name} on {socket.gethostname()}: {finding.found}"
-                print(f"dirgeo: WARNING: {fault}. {finding.remedy}", file=sys.stderr)
+                log.warn(f"{fault}. {finding.remedy}", every_rank=True)
 
 
 def _own_callbacks(run: RunPlan, recorder: Recorder) -> list[Callback]:
@@ -89,7 +91,7 @@ def _own_callbacks(run: RunPlan, recorder: Recorder) -> list[Callback]:
         RampScales(run.ramp) if run.ramp else None,
         Telemetry(interval, run.ramp, recorder.measured) if interval else None,
     ]
-    return [Preflight(run), FirstSaveMarker(), *filter(None, optional), recorder]
+    return [*filter(None, optional), recorder]
 
 
 def _datasets(sample_counts: Sequence[int], vp_stage: int | None = None) -> Any:

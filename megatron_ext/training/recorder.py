@@ -19,6 +19,7 @@ from megatron.training.global_vars import get_train_state
 from megatron.training.training import num_floating_point_operations
 
 from .. import __version__, log
+from ..checkpoints.history import HISTORY_KEY, History
 from ..checkpoints.record import RAMP_KEY
 from ..compat.fixes.reporting import name_divergence, on_each_validation
 from ..geometry.ramp import scales_of
@@ -122,7 +123,10 @@ class Recorder(Callback):
             "weights_only": start.finetune,
             "edit": start.edit and start.edit.to_dict(),
         }
+        self.history = History.from_dict(getattr(run.args, HISTORY_KEY))
         self.writer.write(
+            launch=self.history.launch,
+            resumed=self.history.resumed,
             step=context.train_state.iteration,
             tokens=self._tokens(),
             last_step=run.config.train.train_iters,
@@ -238,7 +242,7 @@ class Recorder(Callback):
         return event
 
     def _tokens(self) -> int:
-        return int(get_train_state().consumed_train_samples * self.run.args.seq_length)
+        return self.history.tokens_at(get_train_state().consumed_train_samples, self.run.args.seq_length)
 
     def _peak_memory(self) -> int:
         if self.on_gpu:

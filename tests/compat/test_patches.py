@@ -49,10 +49,18 @@ BACKENDS = "training/resume/test_backends.py", "test_a_move_fails_without_its_pa
 # The patches whose fault is not a plain run that fails -> the file and the test that show it.
 OTHER_TESTS = {
     **dict.fromkeys(
-        ("around_loading", "before_saving", "watching_reads"),
+        ("around_loading", "around_saving", "before_saving", "watching_reads"),
         ("training/resume/test_start.py", "test_megatron_has_no_callback_for_a_load_or_before_a_save"),
     ),
     "end_the_last_phase": ("training/resume/test_data_order.py", "test_phases_need_their_patch"),
+    "key_indexes_by_content": (
+        "training/resume/test_data_order.py",
+        "test_a_shard_that_was_written_again_is_not_read_by_its_old_indexes",
+    ),
+    "keep_the_tracked_checkpoint": (
+        "training/resume/test_saving.py",
+        "test_megatron_deletes_the_only_whole_non_persistent_checkpoint",
+    ),
     "regroup_optimizer_state": ("training/parallel/test_resume.py", "test_the_experts_move_needs_its_patch"),
     "unpickling_with": (
         "training/resume/test_guard.py",

@@ -18,7 +18,7 @@ def test_each_listed_name_exists():
 
 
 def test_each_name_that_the_source_uses_is_listed():
-    own, used = {"_module", "_asdict", "_exit"}, set()  # Python documents the last two
+    own, used = {"_module", "_asdict", "_replace", "_exit"}, set()  # Python documents the last three
     for path in (ROOT / "megatron_ext").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
             match node:

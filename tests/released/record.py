@@ -1,6 +1,6 @@
-"""Record a release: its public interface, and a tiny file of each format that it stores.
+"""Record a release: a tiny file of each format that it stores.
 
-Run it in a checkout of that release. It writes NAME.json and NAME.tar.xz here, which must never change.
+Run it in a checkout of that release. It writes NAME.tar.xz here, which must never change.
 
     python -m tests.released.record NAME
 """
@@ -102,10 +102,3 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         write_files()
         shutil.make_archive(str(HERE / release), "xztar")
-    from tests.released.interface import describe
-
-    sections = (
-        f'"{section}": {{\n' + ",\n".join(json.dumps({key: x})[1:-1] for key, x in entries.items()) + "\n}"
-        for section, entries in describe().items()
-    )
-    (HERE / f"{release}.json").write_text("{" + ",\n".join(sections) + "}\n")

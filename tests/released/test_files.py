@@ -41,7 +41,8 @@ class ReleasedTrainer(Trainer):
 def assert_holds(new, old, path=""):
     """Whatever `old` says, `new` says too."""
     if isinstance(old, dict):
-        for key in old.keys() - {"versions", "verdict_sentence"}:  # a sentence's wording may improve
+        # A sentence's wording may improve, and an interval over the examples is no longer ever empty.
+        for key in old.keys() - {"versions", "verdict_sentence", "example_margin"}:
             assert_holds(new[key], old[key], f"{path}/{key}")
     elif isinstance(old, list):
         for index, pair in enumerate(zip(new, old, strict=True)):

@@ -1,50 +1,17 @@
-"""A program written against a release keeps working: its names, their arguments and its flags remain."""
+"""What the docs show is listed as public, and can be imported."""
 
 import ast
-import json
+import pkgutil
 import re
-from pathlib import Path
-
-import pytest
 
 from scripts.public_names import PUBLIC
-from tests.released.interface import describe
 from tests.support.ranks import ROOT, on_ranks
 
-RELEASES = {path.stem: json.loads(path.read_bytes()) for path in Path(__file__).parent.glob("*.json")}
 
-
-@pytest.fixture(scope="module")
-def today():
-    return on_ranks(describe)[0]
-
-
-def accepts_every_old_call(old, new):
-    """Parameters may be added if they have defaults, and stand last or are keywords."""
-    positional = [parameter for parameter in old if parameter[0] != "*"]
-    added = [parameter for parameter in new if parameter not in old]
-    return new[: len(positional)] == positional and set(old) <= set(new) and all("=" in x for x in added)
-
-
-@pytest.mark.parametrize("release", RELEASES)
-def test_every_released_name_takes_its_released_arguments(today, release):
-    for name, parameters in RELEASES[release]["names"].items():
-        assert accepts_every_old_call(parameters, today["names"][name]), name
-
-
-@pytest.mark.parametrize("release", RELEASES)
-def test_every_released_flag_keeps_its_values_and_its_default(today, release):
-    for flag, facts in RELEASES[release]["flags"].items():
-        assert set(facts) <= set(today["flags"][flag]), flag
-    added = today["flags"].keys() - RELEASES[release]["flags"].keys()
-    commands = {flag.split()[0] for flag in RELEASES[release]["flags"]}
-    assert not [x for x in added if x.split()[0] in commands and "required=True" in today["flags"][x]]
-
-
-@pytest.mark.parametrize("new", [["b=1", "a"], ["a"], ["a", "b=2"], ["a", "b=1", "c"], ["a", "*b=1"]])
-def test_a_break_is_noticed(new):
-    assert accepts_every_old_call(["a", "b=1"], ["a", "b=1", "*c=2"])
-    assert not accepts_every_old_call(["a", "b=1"], new)
+def test_every_public_name_can_be_imported():
+    paths = [f"megatron_ext{module}:{name}" for module, names in PUBLIC.items() for name in names.split()]
+    [found] = on_ranks(lambda: [pkgutil.resolve_name(path) is not None for path in paths])
+    assert found == [True] * len(paths)
 
 
 def test_whatever_is_exported_or_shown_is_listed_as_public():

@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from megatron_ext.training.resume.model_changes import model_changes
 
 from megatron_ext.settings.table import ROWS, SETTINGS
-from megatron_ext.training.resume.model_changes import model_changes
 from tests.support.ranks import on_ranks
 
 

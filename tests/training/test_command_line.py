@@ -58,8 +58,7 @@ def test_a_wrong_number_of_values_joins_that_message(train):
 
 
 def test_flags_that_do_nothing_are_named_and_the_others_are_not(train):
-    idle = "--rampup-batch-size 2 2 8 --openai-gelu --moe-aux-loss-coeff 1 --muon-momentum 0.5 --img-h 3"
-    idle += " --profile-step-start 2 --inference-max-requests 3 --apply-residual-connection-post-layernorm"
+    idle = "--fp8-amax-history-len 5 --use-flash-attn --profile-step-start 2 --inference-max-requests 3"
     run, plain = train(EDIT, idle), train(EDIT, "--profile")
     named = [line for line in run.log.splitlines() if line.startswith("dirgeo: WARNING: ignored:")]
     flags = {word for line in named for word in line.partition("(")[0].split() if word.startswith("--")}
@@ -68,8 +67,15 @@ def test_flags_that_do_nothing_are_named_and_the_others_are_not(train):
     assert "ignored:" not in plain.log and "no --profile" in plain.log
 
 
+def test_a_flag_that_asks_for_another_model_or_optimization_in_vain_is_refused(train):
+    idle = "--rampup-batch-size 2 2 8 --openai-gelu --moe-aux-loss-coeff 1 --muon-momentum 0.5 --img-h 3"
+    idle += " --apply-residual-connection-post-layernorm --reset-position-ids --mscale 2 --hysteresis 5"
+    named = [line.split()[0] for line in train.refusal(EDIT, idle).removeprefix("dirgeo: ").splitlines()]
+    assert named == [word for word in idle.split() if word.startswith("--")]
+
+
 def test_megatrons_own_objection_while_it_builds_the_model_is_one_line(train):
-    assert "mtp_hsm=True requires" in train.refusal(EDIT, "--mtp-hsm")
+    assert "mtp_hsm=True requires" in train.refusal(EDIT, "--mtp-hsm --mtp-num-layers 1")
 
 
 # The flags of public launch scripts. Sizes and paths are left to the tiny model, and parallel sizes cut to 2.
@@ -97,6 +103,7 @@ SCRIPTS = {
         zero(0),
         {
             "--embed-layernorm": "",
+            "--rampup-batch-size 4 2 16": "",
             "--position-embedding-type alibi": "--position-embedding-type rope",
             "--kill-switch-path stop": "--exit-signal-handler",
             "--train-weighted-split-paths-path a": "",
@@ -113,7 +120,7 @@ SCRIPTS = {
         f"""{SCHEDULE} {ADAM} --attention-backend auto --rampup-batch-size 4 2 16 --init-method-std 0.006
         --fp16 --lr-warmup-fraction .001 --lr-decay-iters 5 --tensor-model-parallel-size 2""",
         "",
-        {},
+        {"--rampup-batch-size 4 2 16": ""},
     ),
     "Megatron-LM, examples/mixtral/train_mixtral_8x7b_distributed.sh": (
         f"""{SCHEDULE} --use-mcore-models --disable-bias-linear --normalization RMSNorm --swiglu

@@ -128,7 +128,8 @@ def test_a_hybrid_matches_the_dense_reference_and_resumes(
     assert (rest.losses, rest.grad_norms) == (whole.losses[1:], whole.grad_norms[1:])
     assert "WARNING" not in "".join(line for line in rest.log.splitlines() if line.startswith("dirgeo"))
     if model == "pattern":
-        assert f"Pass {PATTERN} '{layers}'" in train.refusal(flags[1], "--load", tmp_path / "run")
+        as_a_gpt = "--dirgeo-change hybrid-layer-pattern --load", tmp_path / "run"
+        assert f"Pass {PATTERN} '{layers}'" in train.refusal(flags[1], *as_a_gpt)
 
 
 REFUSED = {

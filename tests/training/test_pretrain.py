@@ -75,7 +75,7 @@ def test_a_resumed_run_has_its_edit_and_the_same_losses(train, tmp_path):
     edit = Edit(["value-exclude-self", "residual-attn", "residual-mlp"], -0.1, 1, "joint", "-3:")
     assert Edit.from_dict(config["model"]["extra_checkpoint_metadata"]["dirgeo"]) == edit
     message = train.refusal("--dirgeo-site value-full", *common)
-    assert all(text in message for text in (str(edit), "value-full (", "--finetune"))
+    assert all(text in message for text in (str(edit), "value-full (", "--dirgeo-change-edit"))
 
     second = train(*common)
     assert first.losses + second.losses == whole.losses

@@ -127,6 +127,7 @@ def test_a_step_is_written_only_once_the_gpu_has_reached_it(tmp_path):
         keeper = recorder.Recorder(
             Bag(args=Bag(dirgeo_record="x", seq_length=2), ramp=None, edit=Edit("none")), 0
         )
+        keeper.history = recorder.History("run")
         keeper.writer = Bag(write=lambda **line: lines.append((line["step"], line["tokens"])))
         for _ in range(3):
             context = Bag(train_state=state, loss_dict={"lm loss": torch.ones(1)}, grad_norm=torch.ones(1))

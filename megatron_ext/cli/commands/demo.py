@@ -5,7 +5,6 @@ Needs no GPU and downloads nothing: the text is Python's own standard library an
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 from ...errors import DirgeoError
 from ...files import FolderKind, check_output_folder, written_in_place
@@ -84,12 +83,3 @@ def _demonstrate(args: argparse.Namespace, passages: list[str], folder: Path) ->
         print(f"{site}: {sample!r}")
     print(f"\nPlot: {args.output / PLOT}\nReport: {args.output / PAGE}\n")
     print_report(findings, as_json=False)
-
-
-def train(launches: list[Any], corpus: Any, steps: int) -> None:
-    """Train the launches side by side, and show their progress."""
-    from ...experiments.processes import run_commands
-
-    commands = {launch.folder: launch.command(corpus, steps) for launch in launches}
-    with ProgressDisplay() as progress:
-        run_commands(commands, len(launches) or 1, progress)

@@ -24,6 +24,14 @@ def around_loading(wrapper: Callable[..., Any]) -> None:
     wrap(training, "load_checkpoint")(wrapper)
 
 
+def around_saving(wrapper: Callable[..., Any]) -> None:
+    """Have the training loop call `wrapper` with `save_checkpoint` and its arguments.
+
+    Upstream: Megatron has no callback before a save, and none that can change where it writes.
+    """
+    wrap(training, "save_checkpoint")(wrapper)
+
+
 def before_saving(callback: Callable[[list[torch.nn.Module]], None]) -> None:
     """Call `callback` with the model's chunks, before Megatron copies its arguments into a checkpoint.
 

@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import shutil
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,7 +18,14 @@ from megatron.core.dist_checkpointing.serialization import load_sharded_metadata
 from megatron.core.msc_utils import MultiStorageClientFeature
 from megatron.training import checkpointing
 
-from ...checkpoints.locate import STATE_TRACKER, TEXT_TRACKER
+from ...checkpoints.locate import (
+    STATE_TRACKER,
+    TEXT_TRACKER,
+    iteration_folder,
+    iteration_of,
+    saved_iterations,
+    tracked_folder,
+)
 from ...files import staged
 from ..patching import patch, wrap
 
@@ -106,6 +114,36 @@ def replace_trackers_by_rename() -> None:
     )
 
 
+def keep_the_tracked_checkpoint() -> None:
+    """Delete only non-persistent checkpoints that are older than the last whole one, and never a tracked one.
+
+    Upstream: before a non-persistent save, Megatron keeps the folder with the highest step, even if its save
+    was killed or is still under way, and deletes the only whole one. After such a save,
+    --save-retain-interval deletes the persistent checkpoint of the previous step, even if that is the latest.
+    """
+
+    def delete_older(save_dir: str, leave_ckpt_num: int = 1, do_async: bool = False) -> None:
+        root = Path(save_dir)
+        if (torch.distributed.is_initialized() and torch.distributed.get_rank()) or not (
+            whole := tracked_folder(root)
+        ):
+            return
+        older = [
+            iteration_folder(root, step) for step in saved_iterations(root) if step < iteration_of(whole)
+        ]
+        deleting = threading.Thread(target=lambda: [shutil.rmtree(x, ignore_errors=True) for x in older])
+        deleting.start()
+        if not do_async:
+            deleting.join()
+
+    patch(checkpointing, cleanup_old_non_persistent_checkpoint=delete_older)
+
+    @wrap(checkpointing, "_async_delete_checkpoint_impl")
+    def unless_tracked(delete: Any, root: str, step: int, *others: Any) -> None:
+        if (folder := iteration_folder(Path(root), step)).is_dir() and folder != tracked_folder(Path(root)):
+            delete(root, step, *others)
+
+
 def _is_local_tracker(path: str) -> bool:
     return Path(path).name in (TEXT_TRACKER, STATE_TRACKER) and not MultiStorageClientFeature.is_enabled()
 
@@ -128,4 +166,9 @@ class _Overriding:
         return getattr(self._module, name)
 
 
-PATCHES = [translate_backend_keys, pickle_tensors_as_zip, replace_trackers_by_rename]
+PATCHES = [
+    translate_backend_keys,
+    pickle_tensors_as_zip,
+    replace_trackers_by_rename,
+    keep_the_tracked_checkpoint,
+]

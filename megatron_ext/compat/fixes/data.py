@@ -1,13 +1,17 @@
 """Mend how Megatron prepares its tokenizer and its datasets."""
 
+import hashlib
+import json
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from pathlib import Path
 from typing import Any
 
+import numpy
 from megatron.core.datasets import utils
+from megatron.core.datasets.megatron_dataset import MegatronDataset
 from megatron.core.tokenizers.text.libraries import huggingface_tokenizer, megatron_hf_tokenizer
 from megatron.training import training
 from torch.utils.data import DataLoader
@@ -69,6 +73,57 @@ def end_the_last_phase() -> None:
             train.train_samples = train.train_samples or train.train_iters * train.global_batch_size
             options["iteration"] = min(options["iteration"], train.train_iters - 1)
         return count(train, validation, **options)
+
+
+def key_indexes_by_content(digests: Mapping[str, str | None]) -> None:
+    """Make a shard's digest part of the name of its cached indexes. `digests` may be filled in later.
+
+    Indexes that were cached under Megatron's own name, as by its tool for large runs, are used if they fit.
+
+    Upstream: Megatron finds the indexes by the shard's path. After the shard is written again, it cuts the
+    new documents at the places of the old ones, and never reads those that were added.
+    """
+
+    @wrap(MegatronDataset, "__init__")
+    def name(initialize: Any, dataset: Any, *arguments: Any, **options: Any) -> None:
+        initialize(dataset, *arguments, **options)
+        if (digest := digests.get(dataset.dataset_path)) and not _has_fitting_indexes(dataset):
+            dataset.unique_identifiers["content"] = digest
+            text = json.dumps(dataset.unique_identifiers, indent=4, default=lambda x: x.unique_identifiers)
+            dataset.unique_description = text
+            dataset.unique_description_hash = hashlib.md5(text.encode(), usedforsecurity=False).hexdigest()
+
+
+def _has_fitting_indexes(dataset: Any) -> bool:
+    """Tell whether indexes exist under the dataset's name, and cut its documents into whole samples."""
+    kind, length = type(dataset).__name__, dataset.config.sequence_length
+    folder = Path(dataset.config.path_to_cache or Path(dataset.dataset_path, "cache", f"{kind}_indices"))
+    start = f"{dataset.unique_description_hash}-{kind}-{dataset.index_split.name}"
+    try:
+        documents, samples = (
+            numpy.load(folder / f"{start}-{x}_index.npy", "r") for x in ("document", "sample")
+        )
+    except (OSError, ValueError, EOFError):
+        return False
+    index = dataset.dataset.index
+    lengths, pointers = index.sequence_lengths, index.sequence_pointers
+    if dataset.indices is not None:
+        first, last = dataset.indices[0], dataset.indices[-1]
+        epochs, rest = divmod(len(documents), len(dataset.indices))
+        tokens = epochs * (
+            (int(pointers[last]) - int(pointers[first])) // index.dtype_size + int(lengths[last])
+        )
+        if rest or abs(tokens - (len(samples) - 1) * length) > length + 1:
+            return False
+    # The last sample of a validation set may be a short one.
+    for place in {int(x) for x in numpy.linspace(0, len(samples) - 3, 16) if x >= 0 and len(samples) > 2}:
+        (begin, skipped), (end, taken) = samples[place : place + 2].tolist()
+        read = documents[begin : end + 1]
+        if read.max() >= len(lengths) or taken > lengths[read[-1]]:
+            return False
+        if lengths[read[:-1]].sum() - skipped + taken != length:
+            return False
+    return True
 
 
 def on_each_batch(callback: Callable[[Any], None]) -> None:

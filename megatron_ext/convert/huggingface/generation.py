@@ -8,6 +8,7 @@ from typing import Any
 import transformers
 
 from ...checkpoints.origin import Origin
+from ...hf.as_trained import trained_context
 from ...hf.card import inherited_from
 from ...hf.model_files import find_file, read_json
 from ...matching.tokenizer import NULL, PROBE
@@ -43,6 +44,7 @@ def origin_of(source: str | Path, model_type: str, config: Any, tokenizer: Any) 
             role: [token, tokenizer.convert_tokens_to_ids(token)] for role, token in roles.items()
         },
         card=inherited_from(source),
+        context=trained_context(config),
     )
 
 

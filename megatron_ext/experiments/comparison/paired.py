@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 from scipy.stats import t as student
 
-from ...analysis.evaluation.results import CONFIDENCE, MEAN, Evaluation, margin_of
+from ...analysis.evaluation.results import CONFIDENCE, MEAN, Evaluation
 from ...run_record import TRAINING_LOSS, Curve
 from ..runs import Run
 from .arms import Arm
@@ -220,8 +220,7 @@ class Contrast:
         def margin(run: Run, base: Run) -> float | None:
             if not (run.zero_shot and base.zero_shot and name in self.zero_shot_names):
                 return None
-            error = run.zero_shot.difference(run.zero_shot.rows[0], name, base.zero_shot.rows[0]).stderr
-            return None if error is None else margin_of(error)
+            return run.zero_shot.difference(run.zero_shot.rows[0], name, base.zero_shot.rows[0]).margin
 
         margins = self.over_pairs(margin)
         return None if margins is None else margins.mean

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from megatron.training import get_args, print_rank_0
 from megatron.training.config import PretrainConfigContainer
 from megatron.training.config.dataset_config import DataConfig
 from megatron.training.global_vars import get_train_state
@@ -82,7 +81,7 @@ def check_enough_samples(
 
 
 def _shortage(run: PretrainConfigContainer, datasets: Sequence[Any], counts: Sequence[int]) -> str | None:
-    wanted = [0 if run.validation.skip_train else _training_samples(run), *counts[1:]]
+    wanted = [0 if run.validation.skip_train else position_and_end()[1], *counts[1:]]
     if run.data.dataloader.dataloader_type not in (None, "single"):  # it repeats, but needs a batch
         wanted = [min(count or 0, run.train.global_batch_size) for count in wanted]
     for name, dataset, count in zip(SPLITS, datasets, wanted, strict=True):
@@ -99,17 +98,6 @@ def _shortage(run: PretrainConfigContainer, datasets: Sequence[Any], counts: Seq
                 )
             return f"The {name} data has {len(dataset):,} samples and the run needs {count:,}. {remedy}."
     return None
-
-
-def _training_samples(run: PretrainConfigContainer) -> int:
-    _, needed = position_and_end()
-    asked = get_args().train_samples
-    if asked and not get_args().phase_transition_iterations and needed <= asked - run.train.global_batch_size:
-        print_rank_0(
-            f"dirgeo: WARNING: the batch size has changed, so Megatron will stop after {needed:,} of "
-            f"--train-samples {asked}. --step-batch-size-schedule counts them rightly."
-        )
-    return needed
 
 
 def local_prefixes(data: DataConfig) -> list[str]:
@@ -157,9 +145,13 @@ def _check_paths(data: DataConfig) -> None:
     prefixes = local_prefixes(data)
     # The first and last catch a mistyped folder, without thousands of ranks each looking up a whole blend.
     for prefix in prefixes[:1] + prefixes[-1:]:
-        for path in (Path(f"{prefix}.idx"), Path(f"{prefix}.bin")):
-            if not path.exists():
-                raise DirgeoError(
-                    f"{path} does not exist. A data path is a prefix without .bin or .idx, such as "
-                    "corpus_text_document; `dirgeo preprocess` prints it."
-                )
+        check_prefix(prefix)
+
+
+def check_prefix(prefix: str) -> None:
+    for path in (Path(f"{prefix}.idx"), Path(f"{prefix}.bin")):
+        if not path.exists():
+            raise DirgeoError(
+                f"{path} does not exist. A data path is a prefix without .bin or .idx, such as "
+                "corpus_text_document; `dirgeo preprocess` prints it."
+            )

@@ -39,6 +39,7 @@ def export_forecast(args: Namespace, run: PretrainConfigContainer, edit: Edit, o
             vocab_size=1,  # Megatron has not counted it yet, and no family minds it
             stock_tokenizer=tokenizer if edit.is_none else None,
             preferred=origin.model_type if origin else None,
+            unedited=edit.is_none,
         )
         edit_of_gpt(edit, vars(args))
     except NotExportableError as error:

@@ -3,21 +3,27 @@
 The ranks share the files out. Each reads a sample of bounded size, so the time does not grow with the corpus.
 """
 
-from collections.abc import Iterator
+import json
+import shlex
+import unicodedata
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy
 import torch.distributed as dist
 from megatron.core.datasets.indexed_dataset import IndexedDataset
-from megatron.training import get_tokenizer, print_rank_0
+from megatron.training import get_args, get_tokenizer
 from megatron.training.config import PretrainConfigContainer
 
 from ...errors import DirgeoError, explaining
+from ...shard_record import SUFFIX, ShardRecord
+from ...tokenizer import Vocabulary
 from ..resume.data_order import Shard
 from ..resume.data_position import read_shard
 from ..step.vocabulary import check_ids
-from .data import SPLITS, local_prefixes
+from .data import SPLITS, check_prefix, local_prefixes
 
 SAMPLED_BYTES = 64 << 20
 """For each rank, over all its files."""
@@ -25,42 +31,60 @@ PLACES = 64
 """The sample comes from this many places, so that a corpus that changes its tokenizer is caught."""
 DOCUMENTS = 16
 """How many documents must end alike before their last id counts as an end token."""
+_LAST_TOKENS = 256
+"""Of each of those documents, so many are searched for that id. An end token stands nowhere else."""
 
 
-class _Outcome(NamedTuple):
-    shards: list[Shard]
-    warnings: list[str]
-    fault: str | None = None
+class ReadShard(NamedTuple):
+    shard: Shard
+    record: ShardRecord | None
+    foreign_end: int | None
+    """For files with no record: the id that ends their documents, if it is not the tokenizer's."""
 
 
-def check_shards_fit(run: PretrainConfigContainer) -> dict[str, Shard]:
-    """Check the shards, and return what each holds by its prefix."""
-    own = local_prefixes(run.data)[dist.get_rank() :: dist.get_world_size()]
-    found, data = _Outcome([], []), run.data.dataset
+def read_shards(run: PretrainConfigContainer, vocabulary: Vocabulary | None, alone: bool) -> list[ReadShard]:
+    """Check the shards, and return what each holds. `vocabulary` is None for the null tokenizer.
+
+    With `alone`, the ranks are not connected, and this one reads all shards.
+    """
+    rank, ranks = (0, 1) if alone else (dist.get_rank(), dist.get_world_size())
+    own, found, fault = local_prefixes(run.data)[rank::ranks], [], None
+    digest_for = cache(vocabulary.digest) if vocabulary else None
     try:
-        for prefix in own:
-            fault = f"{prefix} is not a whole pair of .idx and .bin"
-            with explaining(fault, "Copy it again, or preprocess again."):
-                index = IndexedDataset(prefix, mmap=False).index
-            found.warnings.extend(_check(run, prefix, index, len(own)))
-            found.shards.append(read_shard(prefix, index, data.split if data.blend else None))
+        found = [_read(run, prefix, len(own), vocabulary, digest_for) for prefix in own]
     except DirgeoError as error:
-        found = _Outcome([], [], str(error))
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, found)
-    if refusal := next((each.fault for each in everyone if each.fault), None):
+        fault = str(error)
+    everyone: list[Any] = [(found, fault)] * ranks
+    if not alone:
+        dist.all_gather_object(everyone, (found, fault))
+    if refusal := next((fault for _, fault in everyone if fault), None):
         raise DirgeoError(refusal)
-    if warning := next((warning for each in everyone for warning in each.warnings), None):
-        print_rank_0(f"dirgeo: WARNING: {warning}")
-    return {shard.path: shard for each in everyone for shard in each.shards}
+    shards = [each for found, _ in everyone for each in found]
+    recorded = {each.record.tokenizer.tokens: each.shard.path for each in shards if each.record}
+    if vocabulary is None and len(recorded) > 1:
+        first, second, *_ = recorded.values()
+        raise DirgeoError(f"{first} and {second} were made by different tokenizers. Preprocess one again.")
+    return shards
 
 
-def _check(run: PretrainConfigContainer, prefix: str, index: Any, sharing: int) -> Iterator[str]:
+def _read(
+    run: PretrainConfigContainer,
+    prefix: str,
+    sharing: int,
+    vocabulary: Vocabulary | None,
+    digest_for: Callable[[int], Any] | None,
+) -> ReadShard:
+    check_prefix(prefix)
+    with explaining(f"{prefix} is not a whole pair of .idx and .bin", "Copy it again, or preprocess again."):
+        index = IndexedDataset(prefix, mmap=False).index
     lengths, width, path = index.sequence_lengths, index.dtype_size, Path(f"{prefix}.bin")
     _check_splits(run, prefix, lengths)
+    _check_counts(prefix, index)
     tokens = int(index.sequence_pointers[-1]) // width + int(lengths[-1])
     if (size := path.stat().st_size) < tokens * width:
         raise DirgeoError(f"{path} has {size:,} of its {tokens * width:,} bytes. Copy it again.")
+    if record := ShardRecord.read(prefix):
+        _check_record(prefix, record, digest_for)
 
     def read(start: int, count: int) -> Any:
         return numpy.fromfile(path, index.dtype, min(count, tokens - start), offset=start * width)
@@ -69,15 +93,56 @@ def _check(run: PretrainConfigContainer, prefix: str, index: Any, sharing: int) 
     count = max(SAMPLED_BYTES // (sharing * places * width), 1)
     for start in {int(start) for start in numpy.linspace(0, max(tokens - count, 0), places)}:
         check_ids(read(start, count), prefix)
-    if sharing <= PLACES and len(lengths) >= DOCUMENTS:
-        chosen = numpy.linspace(0, len(lengths) - 1, DOCUMENTS, dtype=int)
-        ends = (int(index.sequence_pointers[i]) // width + int(lengths[i]) for i in chosen if lengths[i])
-        last_ids, expected = {int(read(end - 1, 1)[0]) for end in ends}, get_tokenizer().eod
-        if len(last_ids) == 1 and expected not in last_ids:
-            yield (
-                f"the documents of {prefix} end with id {last_ids.pop()}, and the tokenizer's end token is "
-                f"{expected}. Check that the flags name the tokenizer that made the data."
+    end = record.tokenizer.end if record else _end_token(index, read) if sharing <= PLACES else None
+    if end == get_tokenizer().eod or (vocabulary and (record or _ends_a_sentence(vocabulary, end))):
+        end = None
+    data = run.data.dataset
+    return ReadShard(read_shard(prefix, index, data.split if data.blend else None), record, end)
+
+
+def _check_record(prefix: str, record: ShardRecord, digest_for: Callable[[int], Any] | None) -> None:
+    """Tokens that were added to the tokenizer since do no harm."""
+    if digest_for and (difference := record.tokenizer.difference_to(digest_for(record.tokenizer.size))):
+        raise DirgeoError(
+            f"This launch's tokenizer is not the one that made {prefix}: {difference}. Preprocess the text "
+            f"again, or delete {prefix}{SUFFIX} if you know that the two agree.\n"
+            f"The tokenizer's flags for these files are: {shlex.join(record.tokenizer_flags)}"
+        )
+
+
+def _end_token(index: Any, read: Callable[[int, int], Any]) -> int | None:
+    """Return the id that ends every sampled document, and stands nowhere else in them."""
+    lengths = index.sequence_lengths
+    chosen = {int(i) for i in numpy.linspace(0, len(lengths) - 1, DOCUMENTS) if lengths[int(i)] > 1}
+    if len(chosen) < DOCUMENTS:
+        return None
+    ends = {i: int(index.sequence_pointers[i]) // index.dtype_size + int(lengths[i]) for i in chosen}
+    counts = {i: min(int(lengths[i]), _LAST_TOKENS) for i in chosen}
+    tails = [read(ends[i] - counts[i], counts[i]) for i in chosen]
+    last = int(tails[0][-1])
+    return last if all(tail[-1] == last and last not in tail[:-1] for tail in tails) else None
+
+
+def _ends_a_sentence(vocabulary: Vocabulary, number: int | None) -> bool:
+    """Documents of one line each, and with no end token, all end with a full stop or a newline."""
+    token = vocabulary.tokens.get(number, "x") if number is not None else "x"
+    return all(unicodedata.category(x)[0] in "PZC" for x in str(token).replace("Ċ", "").replace("<0x0A>", ""))
+
+
+def _check_counts(prefix: str, index: Any) -> None:
+    """With --per-dataset-sequences-path, Megatron takes the sizes of the index from that file unchecked."""
+    if path := get_args().per_dataset_sequences_path:
+        listed = _listed_counts(path).get(prefix)
+        if listed and list(listed) != [index.sequence_count, index.document_count]:
+            raise DirgeoError(
+                f"--per-dataset-sequences-path {path} was made for another {prefix}. Make it again, or drop "
+                "the flag."
             )
+
+
+@cache
+def _listed_counts(path: str) -> dict[str, Any]:
+    return dict(json.loads(Path(path).read_bytes()))
 
 
 def _check_splits(run: PretrainConfigContainer, prefix: str, lengths: Any) -> None:

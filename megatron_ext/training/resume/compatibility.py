@@ -7,7 +7,7 @@ from typing import Any
 from megatron.core.dist_checkpointing import check_is_distributed_checkpoint
 
 from ...checkpoints.record import is_megatrons_own
-from ...errors import Refusal, refuse_all
+from ...errors import Refusal, listed, refuse_all
 from .start import Start
 
 CONVERT = "--ckpt-convert-format torch_dist --ckpt-convert-save DIR"
@@ -15,14 +15,6 @@ SAVE_AGAIN = (
     f"Convert it by a launch as it was trained, with {CONVERT} --dist-ckpt-optim-fully-reshardable, or pass "
     "--no-load-optim. The converted run is DIR/torch_dist"
 )
-
-
-def keep_saved_vocabulary(args: Namespace, start: Start | None) -> None:
-    """Release 0.1 sized the embedding for GPT-2 whatever --vocab-file held, and a resume keeps those rows."""
-    if start and start.run_config and not start.finetune and args.vocab_file and not args.padded_vocab_size:
-        saved = start.run_config.get("tokenizer", {}).get("padded_vocab_size")
-        if saved and saved % args.tensor_model_parallel_size == 0:
-            args.padded_vocab_size = saved
 
 
 def check_checkpoint_fits(start: Start, args: Namespace, zero: bool) -> None:
@@ -37,6 +29,14 @@ def check_checkpoint_fits(start: Start, args: Namespace, zero: bool) -> None:
     # Another tool's config, such as Megatron-Bridge's, has other keys.
     if start.run_config and is_megatrons_own(start.run_config):
         refuse_all(_refusals(start, start.run_config, args))
+
+
+def optimizer_state_fits(start: Start, args: Namespace) -> bool:
+    """Tell whether the run could do without --no-load-optim, as far as its layout and its engine go."""
+    if not (start.run_config and is_megatrons_own(start.run_config)):
+        return False
+    loading = Namespace(**vars(args) | {"no_load_optim": None})
+    return not listed(_refusals(start, start.run_config, loading))
 
 
 def layout_note(args: Namespace, start: Start | None) -> list[str]:
@@ -100,11 +100,6 @@ def _refusals(start: Start, saved: dict[str, Any], args: Namespace) -> Iterator[
     if not checkpoint["save_optim"]:
         yield Refusal(True, f"{folder} was saved with --no-save-optim", "Pass --no-load-optim")
         return
-    yield Refusal(
-        optimizer["optimizer"] != args.optimizer,
-        f"{folder} has the state of --optimizer {optimizer['optimizer']}, and this run uses {args.optimizer}",
-        "Pass --no-load-optim to go on from its weights",
-    )
     yield Refusal(
         moves and optimizer["optimizer"] != "adam",
         f"{both}. Only Adam's state can move",

@@ -13,12 +13,12 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from ...formats import DATA_ORDER
+from ...settings.setting import flag_of
 
 ORDER_KEY = "dirgeo_data_order"
 _OWN_LAST_EPOCH = 0.8
 """Megatron shuffles the last epoch apart from the others if the run reads less than this share of it."""
 _PATHS_SHOWN = 3
-_KEPT = "the data keeps its saved order at this length of the run. Where that order ends, more epochs follow"
 
 
 class Shard(NamedTuple):
@@ -138,8 +138,20 @@ class Cursor(NamedTuple):
     """How many of the order's samples lie behind the run."""
 
 
-def go_on(saved: Cursor, asked: Cursor, samples_left: int) -> tuple[DataOrder, str | None]:
-    """Return the order in which a resumed run reads, and what to tell the user of it.
+class Break(NamedTuple):
+    """Says that a resume would not read on where its run stopped."""
+
+    cost: str
+    causes: Mapping[str, str]
+    """Each setting that breaks the order -> what restores it."""
+
+    def __str__(self) -> str:
+        remedies = " and ".join(dict.fromkeys(self.causes.values()))
+        return f"The data does not go on where it stopped. {self.cost} To go on where it stopped, {remedies}."
+
+
+def go_on(saved: Cursor, asked: Cursor, samples_left: int) -> tuple[DataOrder, Break | None]:
+    """Return the order in which a resumed run reads, and what that would repeat or skip.
 
     Where only the run's length would reorder the samples, the saved order is kept.
     """
@@ -150,13 +162,13 @@ def go_on(saved: Cursor, asked: Cursor, samples_left: int) -> tuple[DataOrder, s
     if same and saved.position == asked.position:
         is_counted = all(shard.tokens for shard in same.shards) and not (same.repeats_shards or same.cyclic)
         outgrows = is_counted and asked.position + max(samples_left, 1) > sum(same.samples_by_shard)
-        kept = replace(same, since=old.since, read_before=old.read_before, outgrows_blend=outgrows)
-        return kept, _KEPT if same.size != new.size or (outgrows and samples_left) else None
+        return replace(same, since=old.since, read_before=old.read_before, outgrows_blend=outgrows), None
     new, read = same or new, old._read_by(saved.position)
     order = replace(new, since=asked.position, read_before=read)
     if not (samples_left and (saved.position or old.read_before)):
         return order, None
-    return order, _warning(saved, Cursor(new, asked.position), samples_left)
+    cost = _cost(saved, asked := Cursor(new, asked.position), samples_left)
+    return order, Break(cost, dict(_causes(saved, asked)) or {"data_path": _as_saved(old)}) if cost else None
 
 
 def repeated_tokens(saved: Cursor, asked: Cursor, samples_left: int) -> float:
@@ -180,7 +192,7 @@ def repeated_tokens(saved: Cursor, asked: Cursor, samples_left: int) -> float:
     return repeated
 
 
-def _warning(saved: Cursor, asked: Cursor, samples_left: int) -> str | None:
+def _cost(saved: Cursor, asked: Cursor, samples_left: int) -> str | None:
     old, new = saved.order, asked.order
     known = {*old.read_before, *(name for shard in old.shards for name in (shard.identity, shard.path))}
     fresh = [shard for shard in new.shards if not {shard.identity, shard.path} & known]
@@ -189,30 +201,35 @@ def _warning(saved: Cursor, asked: Cursor, samples_left: int) -> str | None:
         if asked.position == 0:
             return None  # a new phase with data of its own
         return (
-            "WARNING: the data does not go on where it stopped: all its files are new to this run. Nothing "
-            f"repeats, unless they hold text that the old ones did. Their first {asked.position:,} samples "
-            "are skipped. To read those too, add the checkpoint's step to --phase-transition-iterations."
+            f"All its files are new to this run, and their first {asked.position:,} samples would be "
+            "skipped. To read them from their start, add the checkpoint's step to "
+            "--phase-transition-iterations."
         )
     repeated = min(float(f"{repeated_tokens(saved, asked, samples_left):.2g}"), ahead)
-    cost = f"About {repeated:,.0f} of the {ahead:,} tokens ahead will be repeats"
+    cost = f"About {repeated:,.0f} of the {ahead:,} tokens ahead would be repeats"
     if fresh:
         cost += ", or more if the new files hold text that the old ones did"
     elif not all(shard.tokens for shard in new.shards):
-        cost = f"Up to {saved.position * old.sequence_length:,} tokens will be repeats"
-    remedies = " and ".join(_remedies(saved, asked))
-    return (
-        f"WARNING: the data does not go on where it stopped. {cost}, and other text is skipped. "
-        f"To go on where it stopped, {remedies}. "
-        "To keep the change and repeat nothing, train on shards that the run has not read."
-    )
+        cost = f"Up to {saved.position * old.sequence_length:,} tokens would be repeats"
+    trained = {shard.identity: shard.tokens or 0 for shard in old.shards}
+    if new.split and any(
+        shard.tokens and shard.tokens < trained.get(shard.identity, 0) for shard in new.shards
+    ):
+        return f"{cost}, other text would be skipped, and validation would read text that was trained on."
+    return f"{cost}, and other text would be skipped."
 
 
-def _remedies(saved: Cursor, asked: Cursor) -> Iterator[str]:
+def _causes(saved: Cursor, asked: Cursor) -> Iterator[tuple[str, str]]:
     old, new = saved.order, asked.order
-    flags = {"--seed": "seed", "--seq-length": "sequence_length", "--split": "split"}
-    changed = [flag for flag, name in flags.items() if getattr(old, name) != getattr(new, name)]
-    if given := [f"{flag} {value}" for flag in changed if (value := getattr(old, flags[flag])) is not None]:
-        yield f"pass {' '.join(given)}"
+    for name, before, now in (
+        ("seed", old.seed, new.seed),
+        ("seq_length", old.sequence_length, new.sequence_length),
+        ("split", old.split, new.split),
+        ("mid_level_dataset_surplus", old.surplus, new.surplus),
+        ("dataloader_type", *("cyclic" if order.cyclic else "single" for order in (old, new))),
+    ):
+        if before != now and None not in (before, now):
+            yield name, f"pass {flag_of(name)} {before} in place of {now}"
     alike = replace(old, shards=new.shards, weights=new.weights)
     blends = [[(key, stream.share) for key, stream in order._streams().items()] for order in (old, alike)]
     is_resplit = old.split != new.split and old.weights is None and new.weights is None
@@ -220,21 +237,28 @@ def _remedies(saved: Cursor, asked: Cursor) -> Iterator[str]:
         blends = [[key for key, _ in blend] for blend in blends]  # type: ignore[misc]
     is_reblended = blends[0] != blends[1] or (old.weights is None) != (new.weights is None)
     if is_reblended or (old.split is None) != (new.split is None):
-        yield f"give the training data as it was saved ({_blend(old)})"
-    if old.surplus != new.surplus:
-        yield f"pass --mid-level-dataset-surplus {old.surplus}"
-    if (old.cyclic is None) != (new.cyclic is None):
-        yield f"pass --dataloader-type {'cyclic' if old.cyclic else 'single'}"
-    if old.cyclic and old.cyclic != new.cyclic:
+        yield "data_path", _as_saved(old)
+    if old.cyclic and new.cyclic and old.cyclic != new.cyclic:
         batch, ranks, is_sharded = old.cyclic
         sharding = "without" if is_sharded else "with"
-        yield f"keep --micro-batch-size {batch} on {ranks} data-parallel ranks, {sharding} --no-data-sharding"
-    if old.cyclic and old.size != new.size:
-        yield f"keep the run's length of {old.size:,} samples, by which that loader shuffles"
+        remedy = (
+            f"keep --micro-batch-size {batch} on {ranks} data-parallel ranks, {sharding} --no-data-sharding"
+        )
+        yield "dataloader_type", remedy
+    elif old.cyclic and new.cyclic and old.size != new.size:
+        yield (
+            "dataloader_type",
+            f"keep the run's length of {old.size:,} samples, by which that loader shuffles",
+        )
     if old.phase_start != new.phase_start:
-        yield "take the transition that was added or has just passed out of --phase-transition-iterations"
+        remedy = "take the transition that was added or has just passed out of --phase-transition-iterations"
+        yield "phase_transition_iterations", remedy
     elif saved.position != asked.position:
-        yield "drop --override-ckpt-iteration"
+        yield "override_ckpt_iteration", "drop --override-ckpt-iteration"
+
+
+def _as_saved(order: DataOrder) -> str:
+    return f"give the training data as it was saved ({_blend(order)})"
 
 
 def _blend(order: DataOrder) -> str:

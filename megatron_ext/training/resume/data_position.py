@@ -1,7 +1,6 @@
 """Have a resumed run read on where it stopped, also when it has been made longer."""
 
 import hashlib
-import json
 import math
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
@@ -18,12 +17,11 @@ from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegat
 from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 from megatron.core.datasets.utils import normalize
-from megatron.training import get_args, get_run_config
+from megatron.training import get_args, get_run_config, training
 from megatron.training.global_vars import get_train_state
-from megatron.training.training import get_train_valid_test_num_samples
+from megatron.training.state import TrainState
 
-from ...errors import DirgeoError
-from .data_order import ORDER_KEY, Cursor, DataOrder, Shard, go_on
+from .data_order import ORDER_KEY, Break, Cursor, DataOrder, Shard, go_on
 from .start import Start
 
 _DIGEST_PLACES, _DIGEST_BYTES = 8, 512
@@ -47,34 +45,34 @@ def read_shard(prefix: str, index: Any, split: str | None) -> Shard:
     return Shard(prefix, digest.hexdigest()[:16], tokens_before(round(share * len(lengths))))
 
 
-def settle_order(shards: Mapping[str, Shard], start: Start | None, loaded: Namespace | None) -> str | None:
-    """Decide the order once the checkpoint is loaded, and record it. Return what to tell the user.
-
-    `loaded` are the arguments of that checkpoint.
-    """
-    outcome: list[Any] = [None, None, None]
-    if torch.distributed.get_rank() == 0:
-        try:
-            order, note = _order_and_note(shards, start, loaded)
-            outcome = [order and order.to_dict(), note, None]
-        except DirgeoError as error:
-            outcome[2] = str(error)
-    torch.distributed.broadcast_object_list(outcome)
-    stored, note, fault = outcome
-    if fault:
-        raise DirgeoError(fault)
-    setattr(get_args(), ORDER_KEY, stored)
-    return note
+def planned_state(start: Start | None, args: Namespace) -> TrainState:
+    """Return the counts of steps and samples that Megatron will have once it has loaded `start`."""
+    if start is None:
+        return TrainState()
+    samples = 0 if start.finetune else start.samples
+    if args.override_ckpt_iteration is not None:
+        samples = start.resumes_after * args.global_batch_size
+    return TrainState(iteration=start.resumes_after, consumed_train_samples=samples)
 
 
-def _order_and_note(
-    shards: Mapping[str, Shard], start: Start | None, loaded: Namespace | None
-) -> tuple[DataOrder | None, str | None]:
-    run, args, state = get_run_config(), get_args(), get_train_state()
+def count_remaining_steps(state: TrainState) -> None:
+    """End a run of --train-samples at its last sample. Megatron counts every step at the new batch size."""
+    train, args = get_run_config().train, get_args()
+    is_skipping = train.step_batch_size_schedule or train.decrease_batch_size_if_needed
+    if args.train_samples and state.iteration and state.consumed_train_samples and not is_skipping:
+        left = max(args.train_samples - state.consumed_train_samples, 0)
+        train.train_iters = state.iteration + left // train.global_batch_size
+
+
+def plan_order(
+    shards: Mapping[str, Shard], start: Start | None, state: TrainState
+) -> tuple[DataOrder | None, DataOrder | None, Break | None]:
+    """Return the saved order of the samples, this launch's order, and any break between them."""
+    run, args = get_run_config(), get_args()
     if run.validation.skip_train or run.data.is_sft() or args.use_varlen_dataset:
-        return None, None
-    position, end = position_and_end()
-    size = get_train_valid_test_num_samples()[0]
+        return None, None, None
+    position, end = position_and_end(state)
+    size = _samples_of_phase(state)
     settings = vars(run.data.dataset) | vars(run.data.dataloader) | {"args": args}
     is_cyclic = run.data.dataloader.dataloader_type == "cyclic"
     order = _order(
@@ -82,46 +80,20 @@ def _order_and_note(
     )
     if order and not order.repeats_shards and not is_cyclic:
         order = replace(order, size=max(order.size, position + 1))  # a finished run needs a sample left
-    if order is None or loaded is None or (start and start.finetune):
-        return order, None
-    if stored := getattr(loaded, ORDER_KEY, None):
-        saved: DataOrder | None = DataOrder.from_dict(stored)
-    else:
-        saved = _order_from_settings(start, order) if start else None
-    if saved is None:
-        return order, None
-    _refuse_stale_indexes(saved, order, run.data.dataset.path_to_cache)
-    is_rewound = start is not None and args.override_ckpt_iteration is not None
-    read = start.samples if start and is_rewound else state.consumed_train_samples
-    return go_on(Cursor(saved, read - saved.phase_start), Cursor(order, position), max(end - position, 0))
+    if order is None or start is None or start.finetune:
+        return None, order, None
+    stored = getattr(start.arguments, ORDER_KEY, None)
+    if (saved := DataOrder.from_dict(stored) if stored else _order_from_settings(start, order)) is None:
+        return None, order, None
+    cursors = Cursor(saved, start.samples - saved.phase_start), Cursor(order, position)
+    return saved, *go_on(*cursors, max(end - position, 0))
 
 
-def _refuse_stale_indexes(saved: DataOrder, order: DataOrder, cache: str | None) -> None:
-    """Megatron finds its cached indexes by a shard's path, whatever the shard holds by now."""
-    digests = {shard.path: shard.digest for shard in saved.shards}
-    for shard in order.shards:
-        if shard.digest and digests.get(shard.path) not in (None, shard.digest):
-            folder, written = (
-                Path(cache or Path(shard.path, "cache")),
-                Path(f"{shard.path}.idx").stat().st_ctime,
-            )
-            older = (path for path in folder.rglob("*description.txt") if path.stat().st_mtime < written)
-            if any(json.dumps(shard.path) in path.read_text() for path in older):
-                raise DirgeoError(
-                    f"{shard.path} has other contents than at the save, and Megatron would read it by the "
-                    f"old indexes in {folder}. Pass a new --data-cache-path, or restore the shard."
-                )
-
-
-def position_and_end() -> tuple[int, int]:
+def position_and_end(state: TrainState | None = None) -> tuple[int, int]:
     """Where the loader starts and where it will stop, in samples from the start of this phase."""
-    train, state, transitions = (
-        get_run_config().train,
-        get_train_state(),
-        get_args().phase_transition_iterations,
-    )
-    size = get_train_valid_test_num_samples()[0]
-    if transitions:
+    train, state = get_run_config().train, state or get_train_state()
+    size = _samples_of_phase(state)
+    if transitions := get_args().phase_transition_iterations:
         first = max(step for step in (0, *transitions) if step <= state.iteration)
         return (state.iteration - first) * train.global_batch_size, size
     position = state.consumed_train_samples
@@ -130,6 +102,14 @@ def position_and_end() -> tuple[int, int]:
     # From where the run stands, since its earlier steps may have had another batch size.
     end = position + max(train.train_iters - state.iteration, 0) * train.global_batch_size
     return position, min(end, train.train_samples + train.global_batch_size) if train.train_samples else end
+
+
+def _samples_of_phase(state: TrainState) -> int:
+    run, transitions = get_run_config(), get_args().phase_transition_iterations
+    counts = training.calculate_train_valid_test_num_samples(
+        run.train, run.validation, phase_transition_iterations=transitions, iteration=state.iteration
+    )
+    return int(counts[0])
 
 
 def _training_blend(settings: Mapping[str, Any]) -> tuple[Sequence[str], Sequence[float] | None]:

@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from ...edit_flags import FLAGS, given_edit_flags
@@ -11,7 +10,8 @@ from ...geometry.edit import NONE, TRAINING_SITES, Edit
 from ...geometry.ramp import Ramp
 from ...settings.table import uses_cuda_graphs
 from ..flags import PREFIX
-from .start import Start, has_saved
+from .save_folder import is_same_path
+from .start import Start
 
 CHANGE, RAMP, RAMP_OUT = (f"--{PREFIX}{name}" for name in ("change-edit", "ramp-steps", "ramp-out"))
 
@@ -26,56 +26,30 @@ class EditPlan:
     notes: list[str] = field(default_factory=list)
 
 
-def follow_branch(args: Namespace) -> bool:
-    """Point --load at the branch once that has a checkpoint of its own. Tell whether it did."""
+def check_branch_flags(args: Namespace) -> None:
+    """Call it before `find_start`, which clears the flags that an earlier launch has carried out."""
     if not args.dirgeo_change_edit:
-        return False
+        return
     if args.finetune:
         raise DirgeoError(
             f"{CHANGE} keeps the optimizer and the place in the data, and --finetune starts them anew. Drop "
             f"--finetune to branch the run, or drop {CHANGE}: a fine-tune takes a new edit anyway."
         )
-    if not args.load:
-        other = f" Or drop {CHANGE}: --pretrained-checkpoint takes a new edit anyway."
-        raise DirgeoError(
-            f"{CHANGE} needs --load, with the run to branch from.{other * bool(args.pretrained_checkpoint)}"
-        )
     if not args.save:
         raise DirgeoError(f"{CHANGE} needs --save, with a folder for the branch's checkpoints.")
-    if Path(args.load).resolve() == Path(args.save).resolve():
-        if args.ckpt_step:
-            raise DirgeoError(
-                f"{CHANGE} from --ckpt-step would overwrite later steps. Choose another --save."
-            )
-        return False
-    args.dirgeo_trunk = str(Path(args.load).resolve())
-    if "://" in args.save or not has_saved(Path(args.save), args):
-        return False
-    args.load, args.ckpt_step = args.save, None
-    return True
 
 
-def plan_edit(args: Namespace, start: Start | None, follows_branch: bool) -> EditPlan:
-    if follows_branch and start:
-        _refuse_other_trunk(args, start)
-    is_own = (
-        start is not None
-        and not start.finetune
-        and (
-            follows_branch
-            or not args.dirgeo_change_edit
-            or Path(args.load).resolve() == Path(args.save).resolve()
-        )
-    )
+def plan_edit(args: Namespace, start: Start | None) -> EditPlan:
     ramp = start.ramp if start and start.ramp and start.ramp.end.is_none else None
     if start and ramp:
+        goes_on = start.is_own or not (start.finetune or args.dirgeo_change_edit)
         is_pending = start.resumes_after < ramp.after
         asks_for_none = list(given_edit_flags(args, PREFIX).get("sites", ())) == [NONE]
-        if is_own and (args.dirgeo_ramp_out or is_pending) and not asks_for_none:
+        if goes_on and (args.dirgeo_ramp_out or is_pending) and not asks_for_none:
             return _checked(_resumed_ramp_out(args, start, ramp), args)
         if is_pending:  # it was the other run's plan, and has changed no step yet
             start = replace(start, ramp=None)
-    plan = _edit_and_ramp_in(args, start, follows_branch)
+    plan = _edit_and_ramp_in(args, start)
     if args.dirgeo_ramp_out and not (plan.ramp.end if plan.ramp else plan.edit).is_none:
         if plan.ramp and plan.is_ramping:
             raise DirgeoError(
@@ -84,16 +58,6 @@ def plan_edit(args: Namespace, start: Start | None, follows_branch: bool) -> Edi
             )
         plan = _ramped_out(args, plan.edit, start.resumes_after if start else 0, plan.notes)
     return _checked(plan, args)
-
-
-def _refuse_other_trunk(args: Namespace, start: Start) -> None:
-    """A trunk that is gone may only have moved."""
-    trunk = getattr(start.arguments, "dirgeo_trunk", None)
-    if trunk and trunk != args.dirgeo_trunk and Path(trunk).exists():
-        raise DirgeoError(
-            f"--save {args.save} holds a branch of {trunk}, and --load names {args.dirgeo_trunk}. Give each "
-            "branch its own --save. To resume that one, pass its folder as --load too."
-        )
 
 
 def _ramp_out_steps(args: Namespace) -> list[int]:
@@ -114,13 +78,10 @@ def _ramp_out(args: Namespace, edit: Edit) -> Ramp:
 
 
 def _ramped_out(args: Namespace, edit: Edit, step: int, notes: list[str]) -> EditPlan:
-    ramp, (first, last) = _ramp_out(args, edit), _ramp_out_steps(args)
+    ramp, (first, _) = _ramp_out(args, edit), _ramp_out_steps(args)
     if first < step:
         raise DirgeoError(f"{RAMP_OUT} starts at step {first}, and the run is at {step}. Start it later.")
-    notes = [*notes, f"ramp: {ramp}"]
-    if args.train_iters and args.train_iters < last:
-        notes.append(f"WARNING: the run ends at step {args.train_iters}, before the edit is out at {last}.")
-    return EditPlan(edit, ramp, True, notes)
+    return EditPlan(edit, ramp, True, [*notes, f"ramp: {ramp}"])
 
 
 def _resumed_ramp_out(args: Namespace, start: Start, saved: Ramp) -> EditPlan:
@@ -136,13 +97,14 @@ def _resumed_ramp_out(args: Namespace, start: Start, saved: Ramp) -> EditPlan:
     return _ramped_out(args, saved.start, step, [])
 
 
-def _edit_and_ramp_in(args: Namespace, start: Start | None, follows_branch: bool) -> EditPlan:
+def _edit_and_ramp_in(args: Namespace, start: Start | None) -> EditPlan:
     given, steps = given_edit_flags(args, PREFIX), args.dirgeo_ramp_steps
     if start is None:
         if args.dirgeo_change_edit or steps:
             flag = CHANGE if args.dirgeo_change_edit else RAMP
             raise DirgeoError(
-                f"{flag} starts from a checkpoint's edit, and this run has no checkpoint. Drop it."
+                f"{flag} starts from a checkpoint's edit, and this run has no checkpoint. Drop it, or "
+                "name the run to branch from with --load."
             )
         return EditPlan(_new_edit(given))
     saved = start.edit or Edit(NONE)
@@ -150,23 +112,23 @@ def _edit_and_ramp_in(args: Namespace, start: Start | None, follows_branch: bool
     if start.finetune:
         if args.dirgeo_change_edit:
             raise DirgeoError(
-                f"--load {args.load} has no run to branch, so this one starts anew from {start.folder}. "
+                f"--load has no run to branch, so this one starts anew from {start.folder}. "
                 f"Correct --load, or drop {CHANGE}: a new run takes a new edit anyway."
             )
         asked = _new_edit(given) if start.edit is None or "sites" in given else _rescaled(saved, given)
-        return _change(saved, asked, step, steps, must_ramp=False)
+        return _change(saved, asked, step, steps)
     target = start.ramp.end if start.ramp else saved
     if args.dirgeo_change_edit:
         if not given:
             raise DirgeoError(f"{CHANGE} needs the new edit. Pass --{PREFIX}site.")
         asked = Edit(**given) if "sites" in given else _rescaled(target, given)
         if not _are_alike(asked, target, args.num_layers):
-            if follows_branch:
+            if start.is_own and args.load and not is_same_path(args.load, args.save):
                 raise DirgeoError(
                     f"--save {args.save} holds a run with {target}, and the flags ask for {asked}. "
                     "Give each branch its own --save."
                 )
-            return _change(saved, asked, step, steps, must_ramp=True)
+            return _change(saved, asked, step, steps)
     else:
         _refuse_other_edit(given, target, start, args.num_layers)
     return _as_saved(start, target, step, steps)
@@ -197,26 +159,29 @@ def _are_alike(first: Edit, second: Edit, num_layers: int | None) -> bool:
 def _refuse_other_edit(given: dict[str, Any], saved: Edit, start: Start, num_layers: int | None) -> None:
     if not _are_alike(asked := replace(saved, **given), saved, num_layers):
         flags = [f"--{PREFIX}{FLAGS[name]}" for name in given if getattr(asked, name) != getattr(saved, name)]
+        anew = (
+            "For a new run, choose another --save"
+            if start.is_own
+            else "To start anew from its weights, pass --finetune"
+        )
         raise DirgeoError(
             f"{start.folder} was trained with {saved}, but the flags ask for {asked}.\n"
-            f"Drop {' and '.join(flags)} to resume, pass {CHANGE} to branch the run, or pass --finetune to "
-            "start anew from its weights."
+            f"Drop {' and '.join(flags)} to resume. {anew}. To go on with the new edit, add: {CHANGE}"
         )
 
 
-def _change(old: Edit, new: Edit, after: int, steps: int, must_ramp: bool) -> EditPlan:
+def _change(old: Edit, new: Edit, after: int, steps: int) -> EditPlan:
     if _are_alike(old, new, None):
         return EditPlan(new)
-    if steps and Ramp.connects(old, new):
-        ramp = Ramp(old, new, after, steps)
-        return EditPlan(ramp.carrier, ramp, True, [f"ramp: {ramp}"])
-    notes = [f"the edit changes at step {after + 1}, from {old} to {new}"]
-    if steps:
-        fault = f"{RAMP} moves only scales, and {old} and {new} differ in their sites, scope or layers"
-        if must_ramp:
-            raise DirgeoError(f"{fault}. Ramp to none first and then to the new edit, or drop the flag.")
-        notes.append(f"WARNING: {fault}. There is no ramp.")
-    return EditPlan(new, notes=notes)
+    if not steps:
+        return EditPlan(new, notes=[f"the edit changes at step {after + 1}, from {old} to {new}"])
+    if not Ramp.connects(old, new):
+        raise DirgeoError(
+            f"{RAMP} moves only scales, and {old} and {new} differ in their sites, scope or layers. Ramp to "
+            f"none first and then to the new edit, or change it at once with {RAMP} 0."
+        )
+    ramp = Ramp(old, new, after, steps)
+    return EditPlan(ramp.carrier, ramp, True, [f"ramp: {ramp}"])
 
 
 def _as_saved(start: Start, target: Edit, step: int, steps: int) -> EditPlan:

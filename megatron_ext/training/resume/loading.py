@@ -7,18 +7,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.utils import unwrap_model
 from megatron.training.checkpointing import load_args_from_checkpoint
 from megatron.training.global_vars import get_train_state
 
+from ...checkpoints.history import history_of
+from ...checkpoints.locate import iteration_of
 from ...checkpoints.record import ARGUMENT, RAMP_KEY
-from ...compat.fixes.checkpoint_hooks import around_loading, watching_reads
+from ...compat.fixes.checkpoint_hooks import watching_reads
 from ...errors import DirgeoError
 from ...geometry.edit import NONE, Edit
+from ...settings.definition import Part
 from ..megatron_errors import as_users_mistake
-from .model_changes import Changes
-from .optimizer_settings import OptimizerSettings
+from .changes import LENGTH, TENSORS, Changes, Flags
+from .optimizer_settings import OptimizerSettings, place_in_schedule
 from .start import Start
 from .tensors import Allowed, Comparison, compare_request, compare_state, judge, optimizer_misfit
 from .untrusted import data_only
@@ -27,15 +31,15 @@ _MAY_MISS = ("log_unexpected", "log_all", "ignore_all")
 """The values of --dist-ckpt-strictness with which Megatron leaves missing tensors as they are."""
 
 
-def take_checkpoint_arguments(args: Namespace, start: Start | None) -> None:
-    """Carry out --use-checkpoint-args."""
-    if args.load is None and args.pretrained_checkpoint is None:
-        raise DirgeoError("--use-checkpoint-args needs --load or --pretrained-checkpoint.")
+def take_checkpoint_arguments(args: Namespace, flags: Flags, start: Start | None) -> None:
+    """Carry out --use-checkpoint-args, under which the saved model overrides the typed one."""
     if start is None:
+        if args.load is None and args.pretrained_checkpoint is None:
+            raise DirgeoError("--use-checkpoint-args needs --load or --pretrained-checkpoint.")
         return
-    step = start.selectors.get("ckpt_step")
-    place = {"load": str(start.folder.parent), "ckpt_step": step, "non_persistent_ckpt_type": None}
-    given = {name: getattr(args, name) for name in place}
+    place = {"load": str(start.folder.parent), "ckpt_step": _step(start), "non_persistent_ckpt_type": None}
+    # Megatron would import the saved --spec. `take_saved_settings` takes it only from a trusted checkpoint.
+    given = {name: getattr(args, name) for name in {*place, "spec", *(flags.declared & vars(args).keys())}}
     with _reading(args, start):
         vars(args).update(place)
         load_args_from_checkpoint(args)
@@ -49,22 +53,19 @@ class CheckedLoad:
         self, args: Namespace, start: Start | None, changes: Changes, say: Callable[[str], None]
     ) -> None:
         self.args, self.start, self.changes, self.say = args, start, changes, say
-        is_anew = start is not None and (start.finetune or start.is_release)
+        is_anew = start is not None and start.weights_only
         self.loads_optimizer = not (is_anew or args.no_load_optim or args.skip_train)
         self.loads_generators = not (is_anew or args.no_load_rng)
         self.has_loaded = False
         self.model: list[Any] = []
         self.settings: OptimizerSettings | None = None
-        self.saved_arguments = start.arguments if start else None
-        """Those of the checkpoint that was loaded."""
+        self.node_local: dict[str, Any] | None = None
+        """The arguments and the schedule of a node-local checkpoint, if Megatron has found one."""
 
-    def install(self) -> None:
-        around_loading(self._load)
-
-    def _load(self, load: Any, model: Any, optimizer: Any, scheduler: Any, **options: Any) -> Any:
+    def __call__(self, load: Any, model: Any, optimizer: Any, scheduler: Any, **options: Any) -> Any:
         start = self.start
         if self.loads_optimizer and optimizer is not None and not optimizer.is_stub_optimizer:
-            self.settings = OptimizerSettings(optimizer, scheduler)
+            self.settings = OptimizerSettings(optimizer, scheduler, self.args, self.changes)
         self.model = unwrap_model(model)
         fault = f"Megatron cannot load {start.folder if start else self.args.load} with these flags"
         with (
@@ -72,26 +73,59 @@ class CheckedLoad:
             as_users_mistake(fault=fault),
             watching_reads(self._check_request, self._check_state),
         ):
-            result = load(model, optimizer, scheduler, **options, **(start.selectors if start else {}))
+            result = load(model, optimizer, scheduler, **options, **self._selectors())
         if start and not self.has_loaded:
             raise DirgeoError(f"{start.folder} is gone, and Megatron would start again. Restore it.")
-        for note in self.settings.settle() if self.settings and self.has_loaded else ():
-            self.say(note)
-        if self.args.no_load_optim and scheduler is not None and get_train_state().consumed_train_samples:
-            self._place_schedule(scheduler)
+        if self.settings and self.has_loaded:
+            self.settings.settle()
+        if (loaded := self.loaded()) and not loaded.weights_only and scheduler is not None:
+            self._place_schedule(loaded, scheduler)
         return result
 
-    def _place_schedule(self, scheduler: Any) -> None:
-        """With the optimizer's state, Megatron also leaves out the run's place in its schedule."""
-        if self.start and (self.start.finetune or self.start.is_release):
-            return
-        if scheduler.override_opt_param_scheduler:
-            scheduler.step(increment=get_train_state().consumed_train_samples)
-        elif scheduler.lr_warmup_steps or scheduler.lr_decay_style != "constant":
-            self.say(
-                "WARNING: with --no-load-optim, the learning rate starts its schedule again. To go on from "
-                "the run's place in it, add --override-opt-param-scheduler."
-            )
+    def loaded(self) -> Start | None:
+        """Return the checkpoint that Megatron has read. Only the ranks can find a node-local one."""
+        if self.node_local is None:
+            return self.start
+        state, saved = get_train_state(), self.node_local["args"]
+        folder = Path(self.args.non_persistent_local_ckpt_dir)
+        return Start(
+            folder,
+            self.start.edit if self.start else None,
+            finetune=False,
+            history=history_of(folder, saved),
+            is_own=True,
+            arguments=saved,
+            step=state.iteration,
+            samples=state.consumed_train_samples,
+            resumes_after=state.iteration,
+            schedule=self.node_local["opt_param_scheduler"] or {},
+        )
+
+    def _selectors(self) -> dict[str, Any]:
+        """Return the options with which Megatron reads the planned folder and no other.
+
+        Left to itself, it prefers a later non-persistent checkpoint even to --ckpt-step.
+        """
+        if (start := self.start) is None:
+            return {}
+        looks_on_nodes = self.args.non_persistent_ckpt_type == "local" and not self.args.ckpt_step
+        return {
+            "load_dir": str(start.folder.parent),
+            "ckpt_step": _step(start),
+            "finetune": start.finetune,
+            "load_optim": not self.args.no_load_optim,
+            "pretrained_checkpoint": None,
+            "non_persistent_ckpt_type": "local" if looks_on_nodes else None,
+        }
+
+    def _place_schedule(self, start: Start, scheduler: Any) -> None:
+        """Megatron loses the place without the optimizer's state, and miscounts it at a new batch size."""
+        scheduler.num_steps = place_in_schedule(start, self.args, get_train_state())
+        before = get_canonical_lr_for_logging(scheduler.optimizer.param_groups)
+        scheduler.step(increment=0)
+        after = get_canonical_lr_for_logging(scheduler.optimizer.param_groups)
+        if self.settings and LENGTH & self.changes.differences.keys() and before != after:
+            self.say(f"the schedule now ends with the run, so the learning rate goes on from {after:.3g}")
 
     def _check_request(self, request: dict[str, Any]) -> None:
         if self.start:
@@ -99,9 +133,9 @@ class CheckedLoad:
 
     def _check_state(self, state: dict[str, Any], folder: Path | None, is_whole: bool) -> None:
         self.has_loaded = True
-        self.saved_arguments = state.get("args")
         if folder is None:
-            check_node_local(self.saved_arguments, self.args, self.start)
+            check_node_local(state.get("args"), self.args, self.start)
+            self.node_local = {key: state.get(key) for key in ("args", "opt_param_scheduler")}
         elif self.start is None or folder.resolve() != self.start.folder.resolve():
             planned = self.start.folder if self.start else "random weights"
             raise DirgeoError(
@@ -112,10 +146,8 @@ class CheckedLoad:
             self._judge(compare_state(state, self.model), folder)
         if is_whole and self.loads_generators:
             self._keep_own_generators(state)
-        if self.settings:
-            self.settings.check_schedule(state)
-            if not self.settings.match_groups(state):
-                raise optimizer_misfit(folder or Path(self.args.load), self.changes)
+        if self.settings and not self.settings.match_groups(state):
+            raise optimizer_misfit(folder or Path(self.args.load), self.changes)
 
     def _keep_own_generators(self, state: dict[str, Any]) -> None:
         """A CPU and a GPU have different random generators, and Megatron would fail on the other's state."""
@@ -129,12 +161,19 @@ class CheckedLoad:
             self.say("The checkpoint is from another kind of device, so dropout starts again from --seed.")
 
     def _judge(self, found: Comparison, folder: Path) -> None:
-        may_miss = self.args.dist_ckpt_strictness in _MAY_MISS
-        # Megatron lets only a fine-tune leave out layers, and says so after the load.
-        may_drop = "num_layers" not in self.changes.flags or bool(self.start and self.start.finetune)
-        allowed = Allowed(may_miss, may_drop, not self.loads_optimizer)
-        for note in judge(found, folder, self.changes, allowed):
+        changes = self.changes
+        is_declared = TENSORS in changes.flags.declared or any(
+            part is Part.MODEL and name in changes.flags.declared
+            for name, part, _, _ in changes.differences.values()
+        )
+        is_lenient = self.args.dist_ckpt_strictness in _MAY_MISS
+        allowed = Allowed(is_declared or is_lenient, is_declared, is_lenient or not self.loads_optimizer)
+        for note in judge(found, folder, changes, allowed):
             self.say(note)
+
+
+def _step(start: Start) -> int | None:
+    return iteration_of(start.folder) or None
 
 
 def check_node_local(saved: Namespace | None, args: Namespace, start: Start | None) -> None:

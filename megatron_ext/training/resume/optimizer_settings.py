@@ -1,82 +1,92 @@
-"""Let a resume change its learning rate, and name the optimizer's flags that a resume cannot change.
+"""Make a changed setting of the optimizer take effect on a resume, and keep the run's place in its schedule.
 
-Megatron finds the saved state of a parameter group by the group's settings, its learning rates among them. So
-it fails on a new --lr before it reaches the flags that say which rate holds.
+Megatron's load overwrites each parameter group with the saved one. It finds that by the group's settings, its
+learning rates among them, so it fails on a new --lr before it decides which rate holds.
 """
 
+from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from megatron.core.optimizer.optimizer import get_param_group_identifier_tuple
+from megatron.training.state import TrainState
 
 from ...errors import DirgeoError
+from ...settings.definition import Part, part_of
+from .changes import BATCH, CHANGE, LENGTH, SCHEDULE, Changes
+from .start import Start
 
 type Group = dict[str, Any]
 RATES = ("max_lr", "min_lr")
-KEPT = {
-    "betas": "--adam-beta1 --adam-beta2",
-    "eps": "--adam-eps",
-    "momentum": "--sgd-momentum --muon-momentum",
-}
-SCHEDULE = {
-    "max_lr": "--lr",
-    "min_lr": "--min-lr",
-    "lr_warmup_steps": "the warm-up in samples",
-    "lr_decay_steps": "the decay in samples",
-    "lr_decay_style": "--lr-decay-style",
-    "start_wd": "the first weight decay",
-    "end_wd": "the last weight decay",
-    "wd_incr_steps": "the run's length in samples",
-    "wd_incr_style": "--weight-decay-incr-style",
-}
+_OF_THE_SCHEDULE = (*RATES, "start_wd", "end_wd", "wd_mult", "lr_mult")
+_STATE = ("params", "step")
+_CONSTANTS = {"betas": ("adam_beta1", "adam_beta2"), "eps": ("adam_eps",)}
 
 
 class OptimizerSettings:
     """Reconciles the flags with the saved state. Make it before the load changes the groups."""
 
-    def __init__(self, optimizer: Any, scheduler: Any) -> None:
-        self.optimizer, self.scheduler = optimizer, scheduler
+    def __init__(self, optimizer: Any, scheduler: Any, args: Namespace, changes: Changes) -> None:
+        self.optimizer, self.flags = optimizer, changes.flags
         self.asked = [dict(group) for group in optimizer.param_groups]
-
-    def check_schedule(self, state: dict[str, Any]) -> None:
-        if self.scheduler.override_opt_param_scheduler or self.scheduler.use_checkpoint_opt_param_scheduler:
-            return
-        saved, asked = state.get("opt_param_scheduler") or {}, self.scheduler.state_dict()
-        if changed := [
-            f"{name} was {saved[key]} and is {asked[key]}"
-            for key, name in SCHEDULE.items()
-            if saved.get(key, asked[key]) != asked[key]
-        ]:
-            raise DirgeoError(
-                f"The schedule is not the checkpoint's: {', '.join(changed)}. Pass "
-                "--override-opt-param-scheduler to follow the flags, or --use-checkpoint-opt-param-scheduler."
-            )
+        # A checkpoint of an earlier release may hold other values than its flags. Those hold until declared.
+        changed = changes.differences.keys() | changes.flags.declared
+        rescheduled = BATCH if args.use_checkpoint_opt_param_scheduler else BATCH | LENGTH | SCHEDULE
+        self.follows_flags = bool(args.override_opt_param_scheduler or changed & rescheduled)
+        others = changed - BATCH - LENGTH - SCHEDULE - {"micro_batch_size"}
+        self.has_new_settings = any(part_of(name) is Part.OPTIMIZATION for name in others)
+        scheduler.override_opt_param_scheduler = self.follows_flags
+        scheduler.use_checkpoint_opt_param_scheduler = not self.follows_flags
 
     def match_groups(self, state: dict[str, Any]) -> bool:
         """Give the groups their saved rates, by which Megatron finds them. Tell whether it will find all."""
         groups, saved = self.optimizer.param_groups, list(_groups_in(state.get("optimizer")))
+        if not self.has_new_settings:
+            self._refuse_other_constants(saved)
         _take_rates(groups, saved)
         return not saved or set(map(_identity, groups)) <= set(map(_identity, saved))
 
-    def settle(self) -> list[str]:
-        """After the load, set the rates that hold, and name the flags that do not."""
-        pairs = list(zip(self.asked, self.optimizer.param_groups, strict=True))
-        notes = []
-        for key, flags in KEPT.items():
-            if kept := [group[key] for old, group in pairs if key in old and _differ(old[key], group[key])]:
-                notes.append(f"WARNING: ignored: {flags} (a resume keeps the saved {key}, {kept[0]})")
-        if self.scheduler.override_opt_param_scheduler:
-            # Megatron gives every group --lr, also those that --decoupled-lr or --use-mup set apart.
-            for old, group in pairs:
-                group.update({key: old[key] for key in RATES if key in old})
-        self.scheduler.step(increment=0)
-        return notes
+    def _refuse_other_constants(self, saved: list[Group]) -> None:
+        """Stock Megatron and earlier releases saved a changed flag with the run, and went on without it."""
+        for key, names in _CONSTANTS.items():
+            typed = [self.flags.name_of(name) for name in names if name in self.flags.typed]
+            held, asked = ({_listed(x[key]) for x in groups if key in x} for groups in (saved, self.asked))
+            if typed and held and asked and held.isdisjoint(asked):
+                raise DirgeoError(
+                    f"The optimizer was trained with the {key} {min(held)}, and the flags give {min(asked)}. "
+                    f"Drop --{' and --'.join(typed)}. "
+                    f"To go on with the change, add: {CHANGE} {' '.join(typed)}"
+                )
+
+    def settle(self) -> None:
+        """After the load, put back what the flags have changed."""
+        for asked, group in zip(self.asked, self.optimizer.param_groups, strict=True):
+            for key in asked.keys() - {*_STATE, "lr"}:
+                if self.follows_flags if key in _OF_THE_SCHEDULE else self.has_new_settings:
+                    group[key] = asked[key]
 
 
-def _differ(first: Any, second: Any) -> bool:
-    """A saved tuple can come back as a list."""
-    return list(first) != list(second) if isinstance(first, tuple) else first != second
+def place_in_schedule(start: Start, args: Namespace, state: TrainState) -> int:
+    """Return how far the run is along its schedule, in the samples that Megatron's scheduler counts.
+
+    Under --train-iters, Megatron turns every bound of the schedule into samples by the present batch size.
+    So the place must be counted at that size too, whatever size the earlier steps had.
+    """
+    saved = vars(start.arguments or Namespace())
+    in_steps, was_in_steps = (
+        bool(x.get("train_iters")) and not x.get("step_batch_size_schedule") for x in (vars(args), saved)
+    )
+    place = start.schedule.get("num_steps")
+    is_renumbered = args.override_ckpt_iteration is not None and args.override_opt_param_scheduler
+    if place is None or is_renumbered or in_steps != was_in_steps:
+        return int(state.iteration * args.global_batch_size if in_steps else state.consumed_train_samples)
+    # The saved place leaves out the steps that fp16 has skipped.
+    return round(place * args.global_batch_size / saved["global_batch_size"]) if in_steps else int(place)
+
+
+def _listed(value: Any) -> str:
+    return ", ".join(f"{x:g}" for x in (value if isinstance(value, list | tuple) else [value]))
 
 
 def _groups_in(state: Any) -> Iterator[Group]:

@@ -1,15 +1,16 @@
-"""Find the checkpoint that a run starts from, and read what it says of itself."""
+"""Find the checkpoint that a launch starts from, and read what it says of itself.
+
+A --save folder belongs to one run. If it holds a checkpoint, the launch continues that run or is refused.
+--load and --pretrained-checkpoint then only say where the run once began.
+"""
 
 import shlex
 from argparse import Namespace
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from megatron.training import get_run_config
-from megatron.training.callbacks import Callback, CallbackContext
-
+from ...checkpoints.history import History, history_of, start_flags_in
 from ...checkpoints.locate import (
     RELEASE,
     how_to_track,
@@ -22,12 +23,10 @@ from ...checkpoints.locate import (
 from ...checkpoints.metadata import arguments_in, saved_arguments, saved_state
 from ...checkpoints.origin import Origin, recorded_origin
 from ...checkpoints.record import read_run_config, recorded_edit, recorded_ramp
-from ...errors import DirgeoError, explaining
+from ...errors import DirgeoError
 from ...geometry.edit import Edit
 from ...geometry.ramp import Ramp
-
-NON_PERSISTENT = "non_persistent"
-UNSAVED_MARKER = ".dirgeo-no-checkpoint-yet"
+from .save_folder import is_same_path, latest_checkpoint, local_path, recent_folders, writes_checkpoints
 
 
 @dataclass(frozen=True)
@@ -36,27 +35,42 @@ class Start:
     edit: Edit | None
     """None where stock Megatron saved the checkpoint."""
     finetune: bool
-    run_config: dict[str, Any] | None
+    history: History
+    is_own: bool = False
+    """Whether it is the latest checkpoint of the run that --save belongs to."""
+    run_config: dict[str, Any] | None = None
     origin: Origin | None = None
     ramp: Ramp | None = None
     """In this run's numbering of the steps."""
     arguments: Namespace | None = None
-    """Those of the run that saved it."""
+    """Those of the launch that saved it."""
     step: int = 0
     """The step at which it was saved."""
     samples: int = 0
     """How many samples its run had read."""
     resumes_after: int = 0
     """What Megatron will count that step as. A fine-tune and a `release` count from 0."""
-    selectors: dict[str, Any] = field(default_factory=dict)
-    """The options with which Megatron's `load_checkpoint` reads this folder and no other."""
+    schedule: dict[str, Any] = field(default_factory=dict)
+    """The saved state of the learning rate's schedule."""
+    repeats_flags: frozenset[str] = frozenset()
+    """The typed flags that an earlier launch of the run has carried out, such as --no-load-optim."""
 
     @property
     def is_release(self) -> bool:
         return self.folder.name == RELEASE
 
+    @property
+    def weights_only(self) -> bool:
+        """Whether the optimizer and the schedule start anew."""
+        return self.finetune or self.is_release
+
+    @property
+    def tokens(self) -> int:
+        """How many tokens its run had trained on."""
+        return self.history.tokens_at(self.samples, getattr(self.arguments, "seq_length", None) or 0)
+
     def __str__(self) -> str:
-        if self.finetune or self.is_release:
+        if self.weights_only:
             anew = ", from the first sample" if self.finetune else ""
             return f"the weights of {self.folder}, with a new optimizer and schedule{anew}"
         renumbered = f", counted as step {self.resumes_after}" if self.resumes_after != self.step else ""
@@ -64,209 +78,186 @@ class Start:
 
 
 def find_start(args: Namespace) -> Start | None:
-    """The checkpoint that Megatron will load. Where it would fall back on random weights unasked, refuse."""
+    """Return the checkpoint to load. Clear the flags in `args` that were meant for an earlier launch."""
     if any("://" in path for path in (args.load or "", args.pretrained_checkpoint or "")):
         raise DirgeoError(
             "The edit cannot be read back from object storage. Copy the checkpoint to a folder."
         )
-    root = Path(args.load) if args.load else None
-    if args.pretrained_checkpoint and not (root and has_saved(root, args)):
-        if root:
-            _refuse_lost_tracker(root)
-        root = Path(args.pretrained_checkpoint)
-        # --non-persistent-global-ckpt-dir is this run's folder, and says nothing of the pretrained model.
-        recent = None if args.non_persistent_global_ckpt_dir else _non_persistent(root, args)
-        if (folder := _choose(root, recent, args.ckpt_step)) is None:
-            raise DirgeoError(f"--pretrained-checkpoint {root} holds no checkpoint.")
-        return _read(folder, args, True, _selectors(folder, recent, args.ckpt_step, args))
-    finetune = args.finetune or args.freeze_all_layers
-    if root is None:
+    save = local_path(args.save)
+    continues = save and (writes_checkpoints(args) or not (args.load or args.pretrained_checkpoint))
+    if save and continues and (latest := latest_checkpoint(save, args)):
+        return _continued(latest, args)
+    return _begun(args)
+
+
+def restart_point(args: Namespace) -> Start | None:
+    """Return the latest checkpoint in --save, for a launch that starts again within its own process."""
+    if (latest := latest_checkpoint(Path(args.save), args)) is None:
         return None
-    recent = _non_persistent(root, args)
-    step = None if _step_is_of_pretrained(root, recent, args) else args.ckpt_step
-    if folder := _choose(root, recent, step):
-        return _read(
-            folder, args, finetune, _selectors(folder, recent, step, args) | {"pretrained_checkpoint": None}
-        )
-    if (number := root.name.removeprefix("iter_")).isdecimal() and root.name != number and root.is_dir():
-        raise DirgeoError(
-            f"--load {args.load} holds no checkpoint, because it is one. "
-            f"Pass --load {shlex.quote(str(root.parent))} --ckpt-step {int(number)}."
-        )
+    return replace(_read(latest, Namespace(override_ckpt_iteration=None), finetune=False), is_own=True)
+
+
+def _begun(args: Namespace) -> Start | None:
+    """Where Megatron would fall back on random weights unasked, refuse."""
+    finetune = bool(args.finetune or args.freeze_all_layers)
+    if args.load and (folder := _named(Path(args.load), args, finetune)):
+        return _read(folder, args, finetune)
+    if args.pretrained_checkpoint:
+        root = Path(args.pretrained_checkpoint)
+        if (folder := _named(root, args, finetune=True)) is None:
+            raise _holds_no_checkpoint("--pretrained-checkpoint", root, "")
+        return _read(folder, args, finetune=True)
     # Loading from the folder that the job saves to is how it resumes itself, and is empty the first time.
-    if finetune or not _is_same(args.save, root):
-        raise DirgeoError(
-            f"--load {args.load} holds no checkpoint. Give the folder that contains iter_*, or drop --load "
-            "to start from random weights."
-        )
+    if args.load and (finetune or args.ckpt_step or not is_same_path(args.save, args.load)):
+        raise _holds_no_checkpoint("--load", Path(args.load), ", or drop --load to start from random weights")
     return None
 
 
-def has_saved(root: Path, args: Namespace) -> bool:
-    """Tell whether the run whose --save is `root` has a checkpoint, be it only a non-persistent one."""
-    if tracked_folder(root):
-        return True
-    recent = _non_persistent(root, args)
-    if recent and args.non_persistent_global_ckpt_dir:
-        return _was_saved_to(saved_arguments(recent), root)
-    return recent is not None
+def _holds_no_checkpoint(flag: str, root: Path, other_way: str) -> DirgeoError:
+    if (number := root.name.removeprefix("iter_")).isdecimal() and root.name != number and root.is_dir():
+        return DirgeoError(
+            f"{flag} {root} holds no checkpoint, because it is one. "
+            f"Pass {flag} {shlex.quote(str(root.parent))} --ckpt-step {int(number)}."
+        )
+    return DirgeoError(f"{flag} {root} holds no checkpoint. Give the folder that contains iter_*{other_way}.")
 
 
-def start_notes(start: Start, args: Namespace) -> list[str]:
-    """Say where the run starts, and warn if that is not where --load points."""
-    notes = [f"start: {start}"]
-    shared = args.non_persistent_global_ckpt_dir
-    if shared and start.folder.parent == Path(shared):
-        roots = [Path(root) for root in (args.load, args.save) if root]
-        if not any(_was_saved_to(start.arguments, root) for root in roots):
-            notes.append(
-                f"WARNING: {start.folder} is from a run with another --save. Unless that run is this one, "
-                "give each its own --non-persistent-global-ckpt-dir."
-            )
-    if not (start.finetune or args.ckpt_step or args.non_persistent_ckpt_type):
-        recent = _tracked_if_sound(start.folder.parent / NON_PERSISTENT)
-        if recent and iteration_of(recent) > iteration_of(start.folder):
-            notes.append(
-                f"WARNING: {recent} is later. To resume that, pass --non-persistent-ckpt-type global."
-            )
-    return notes
-
-
-def check_save_folder(start: Start | None, edit: Edit, args: Namespace) -> list[str]:
-    """Warn a run that will write over checkpoints that it does not continue. Refuse it if an edit is lost.
-
-    This is the usual fault of a job that is queued again with the command of its first launch.
-    """
-    is_saving = args.save and "://" not in args.save and not (args.skip_train or args.ckpt_convert_format)
-    if not is_saving or (latest := _tracked_if_sound(Path(args.save))) is None:
-        return []
-    is_resume = start is not None and not start.finetune
-    is_own = is_resume and _is_same(args.load, args.save)
-    if start and is_own and iteration_of(start.folder) >= iteration_of(latest):
-        return []
-    if is_resume and not is_own:
-        held = recorded_edit(latest, read_run_config(latest), lambda: saved_arguments(latest))
-        if held and not held.is_none and held.sites != edit.sites:
-            raise DirgeoError(
-                f"--save {args.save} holds a run with {held}, which this one, with {edit}, would overwrite. "
-                "To resume that run, pass its folder as --load too. Otherwise choose another --save."
-            )
-    source = start.folder if start else "random weights"
-    return [
-        f"WARNING: --save holds {latest}, but this run starts from {source} and will write over it. "
-        "To resume it, give that folder as --load, with no --finetune or --ckpt-step."
-    ]
-
-
-def _tracked_if_sound(root: Path) -> Path | None:
-    """A folder that the run does not load must not stop it."""
-    try:
-        return tracked_folder(root)
-    except (DirgeoError, OSError):
-        return None
-
-
-def _step_is_of_pretrained(root: Path, recent: Path | None, args: Namespace) -> bool:
-    """A job that began at a --ckpt-step of --pretrained-checkpoint still has that flag when it resumes."""
-    if not (args.pretrained_checkpoint and args.ckpt_step and _is_same(args.save, root)):
-        return False
-    latest = _choose(root, recent, None)
-    return latest is not None and getattr(saved_arguments(latest), "ckpt_step", None) == args.ckpt_step
-
-
-def _is_same(first: str | Path | None, second: str | Path | None) -> bool:
-    return first is not None and second is not None and Path(first).resolve() == Path(second).resolve()
-
-
-def _was_saved_to(arguments: Namespace | None, root: Path) -> bool:
-    return _is_same(getattr(arguments, "save", None), root)
-
-
-def _non_persistent(root: Path, args: Namespace) -> Path | None:
-    if args.non_persistent_ckpt_type != "global":
-        return None
-    return tracked_folder(Path(args.non_persistent_global_ckpt_dir or root / NON_PERSISTENT))
-
-
-def _choose(root: Path, recent: Path | None, step: int | None) -> Path | None:
-    """Take the step that was asked for. Otherwise take the later checkpoint, as Megatron does."""
-    if not step:
-        if found := [folder for folder in (recent, tracked_folder(root)) if folder]:
-            return max(found, key=iteration_of)
-        _refuse_lost_tracker(root)
-        return None
-    folder = iteration_folder(root, step)
-    if not folder.is_dir():
-        if recent and iteration_of(recent) == step:
-            return recent
-        raise DirgeoError(f"--ckpt-step {step}: {folder} does not exist.")
+def _named(root: Path, args: Namespace, finetune: bool) -> Path | None:
+    """Return the checkpoint that --ckpt-step picks in `root`, or else the latest."""
+    if not args.ckpt_step or not (saved_iterations(root) or latest_checkpoint(root, args)):
+        # A fine-tune takes a model that was meant to be kept, unless the flags allow the other kind.
+        if finetune and args.non_persistent_ckpt_type is None and (kept := tracked_folder(root)):
+            return kept
+        return latest_checkpoint(root, args)
+    folders = [iteration_folder(home, args.ckpt_step) for home in (root, *recent_folders(root, args))]
+    if (folder := next((folder for folder in folders if folder.is_dir()), None)) is None:
+        raise DirgeoError(f"--ckpt-step {args.ckpt_step}: {folders[0]} does not exist.")
     if (root / RELEASE).is_dir() and tracked_folder(root) == root / RELEASE:
         raise DirgeoError(
-            f"Megatron would load {root / RELEASE}, which the tracker names, and not --ckpt-step {step}. "
-            f"{how_to_track(root)}"
+            f"Megatron would load {root / RELEASE}, which the tracker names, and not --ckpt-step "
+            f"{args.ckpt_step}. {how_to_track(root)}"
         )
     return folder
 
 
-def _refuse_lost_tracker(root: Path) -> None:
-    if saved_iterations(root) and not (root / UNSAVED_MARKER).exists():
+def _continued(latest: Path, args: Namespace) -> Start:
+    """Check that the flags ask for the run that saved `latest`."""
+    names_other = bool(args.load) and not is_same_path(args.load, args.save)
+    if latest.name == RELEASE and is_same_path(
+        args.load or args.pretrained_checkpoint or args.save, args.save
+    ):
+        # An imported model, which is trained where it lies.
+        return _read(
+            latest, args, finetune=bool(args.finetune or (args.pretrained_checkpoint and not args.load))
+        )
+    saved, typed = arguments_in(_state_of(latest)[0]), start_flags_in(vars(args))
+    history = history_of(latest, saved)
+    if fault := _other_origin(history, saved, args, names_other):
         raise DirgeoError(
-            f"{root} has checkpoints but no tracker, so Megatron would start again. {how_to_track(root)}"
+            f"--save {args.save} holds a run that did not begin from {fault}, and a folder belongs to one "
+            f"run. Give each run its own --save. To go on with that one, drop {fault}."
+        )
+    done = {name for name in typed if names_other or history.start_flags.get(name) == typed[name]}
+    if args.pretrained_checkpoint and history.ancestors and args.ckpt_step == history.ancestors[-1].step:
+        done.add("ckpt_step")
+    vars(args).update(dict.fromkeys(done & {"finetune", "ckpt_step", "override_ckpt_iteration"}))
+    args.finetune = bool(args.finetune)
+    _refuse_going_back(latest, args)
+    return replace(_read(latest, args, finetune=False), is_own=True, repeats_flags=frozenset(done))
+
+
+def _other_origin(
+    history: History, saved: Namespace | None, args: Namespace, names_other: bool
+) -> str | None:
+    """Return the flags that name a checkpoint from which the run did not begin."""
+    flag, root = ("--load", args.load) if names_other else ("--pretrained-checkpoint", None)
+    if not (names_other and _run_in(Path(root))) and args.pretrained_checkpoint:
+        flag, root = "--pretrained-checkpoint", args.pretrained_checkpoint
+    if root is None or is_same_path(root, args.save):
+        return None
+    source, parent = _run_in(Path(root)), history.ancestors[-1] if history.ancestors else None
+    is_pretrained = flag != "--load"
+    if parent and source and (parent.weights_only or not is_pretrained):
+        is_origin = (
+            source == parent.run
+            and args.ckpt_step in (None, parent.step, history.start_flags.get("ckpt_step"))
+            and (parent.weights_only or not args.finetune)
+        )
+    elif parent and not source:  # it has been moved or deleted since
+        is_origin = True
+    else:
+        is_origin = source in [each.run for each in history.ancestors] or _had_path(
+            history, saved, root, args
+        )
+    if is_origin:
+        return None
+    step = f" --ckpt-step {args.ckpt_step}" if args.ckpt_step else ""
+    return f"{flag} {root}{step}{' --finetune' if args.finetune else ''}"
+
+
+def _had_path(history: History, saved: Namespace | None, root: str, args: Namespace) -> bool:
+    """A run that began under an earlier release names its origin only by a path, if at all."""
+    trunk = getattr(saved, "dirgeo_trunk", None)
+    paths = trunk, getattr(saved, "load", None), getattr(saved, "pretrained_checkpoint", None)
+    if any(is_same_path(path, root) for path in paths):
+        return True
+    is_moved_branch = args.dirgeo_change_edit and not (trunk and Path(trunk).exists())
+    return history.launch is None and (is_moved_branch or is_same_path(args.load, args.save))
+
+
+def _run_in(root: Path) -> str | None:
+    """Return the id of the run whose checkpoints `root` holds. A folder that is not loaded may be damaged."""
+    try:
+        folder = latest_checkpoint(root)
+        return history_of(folder, saved_arguments(folder)).run if folder else None
+    except (DirgeoError, OSError):
+        return None
+
+
+def _refuse_going_back(latest: Path, args: Namespace) -> None:
+    """Each of these would count the steps from an earlier one, and so save over the later checkpoints."""
+    step, rewound = iteration_of(latest), args.override_ckpt_iteration
+    given = {
+        "--finetune": args.finetune,
+        f"--ckpt-step {args.ckpt_step}": args.ckpt_step and args.ckpt_step != step,
+        f"--override-ckpt-iteration {rewound}": rewound is not None and rewound < step,
+    }
+    if flags := " and ".join(flag for flag, goes_back in given.items() if goes_back):
+        raise DirgeoError(
+            f"With {flags}, this launch would overwrite later steps of the run in --save {args.save}, which "
+            f"has reached step {step}. Drop {flags} to go on with that run. To start another from it, pass "
+            f"--load {shlex.quote(args.save)} and choose another --save."
         )
 
 
-def _selectors(folder: Path, recent: Path | None, step: int | None, args: Namespace) -> dict[str, Any]:
-    """Left to itself, Megatron prefers a later non-persistent checkpoint even to --ckpt-step.
-
-    It would also take a checkpoint that a running job saved after this one was planned.
-    """
-    if args.non_persistent_ckpt_type == "local" and not step:
-        return {"ckpt_step": None}  # only the ranks can find those, so they are checked once they are loaded
-    kind = args.non_persistent_ckpt_type if folder == recent else None
-    return {"ckpt_step": iteration_of(folder) or None, "non_persistent_ckpt_type": kind}
-
-
-def _read(folder: Path, args: Namespace, finetune: bool, selectors: dict[str, Any]) -> Start:
-    run_config = read_run_config(folder)
+def _state_of(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     try:
-        state, counts = saved_state(folder), train_state_of(folder)
+        return saved_state(folder), train_state_of(folder)
     except DirgeoError as error:
         raise DirgeoError(f"{error}\n{how_to_track(folder.parent, folder)}") from error
+
+
+def _read(folder: Path, args: Namespace, finetune: bool) -> Start:
+    run_config, (state, counts) = read_run_config(folder), _state_of(folder)
     arguments = arguments_in(state)
     step = int(state.get("iteration") or counts.get("step", 0))
-    samples = int(counts.get("consumed_train_samples", getattr(arguments, "consumed_train_samples", 0)))
     after = 0 if finetune or folder.name == RELEASE else int(counts.get("step", step))
     if args.override_ckpt_iteration is not None:
         after = args.override_ckpt_iteration
     edit = recorded_edit(folder, run_config, lambda: arguments)
     if ramp := recorded_ramp(run_config, lambda: arguments):
         ramp = (ramp.ended_by(step) if edit == ramp.end else ramp).moved(after - step)
-    origin = recorded_origin(run_config, lambda: arguments)
-    return Start(folder, edit, finetune, run_config, origin, ramp, arguments, step, samples, after, selectors)
-
-
-class FirstSaveMarker(Callback):
-    """Marks --save until a save has finished, so that a job killed in its first save can start again."""
-
-    def on_train_start(self, context: CallbackContext) -> None:
-        if (root := self._root()) is None:
-            return
-        if tracked_folder(root) is not None:
-            (root / UNSAVED_MARKER).unlink(missing_ok=True)
-        elif not saved_iterations(root):
-            (root / UNSAVED_MARKER).touch()
-
-    def on_checkpoint_saved(self, context: CallbackContext) -> None:
-        if (root := self._root()) is not None and tracked_folder(root) is not None:
-            (root / UNSAVED_MARKER).unlink(missing_ok=True)
-
-    def on_setup_start(self, context: CallbackContext) -> None:
-        # A folder that cannot be made should stop the job now, not at its first save.
-        if (root := self._root()) is not None:
-            with explaining(f"--save {root}", "Choose a folder that can be written.", (OSError,)):
-                root.mkdir(parents=True, exist_ok=True)
-
-    @staticmethod
-    def _root() -> Path | None:
-        save = get_run_config().checkpoint.save
-        return Path(save) if save and "://" not in save and torch.distributed.get_rank() == 0 else None
+    return Start(
+        folder,
+        edit,
+        finetune,
+        history_of(folder, arguments),
+        run_config=run_config,
+        origin=recorded_origin(run_config, lambda: arguments),
+        ramp=ramp,
+        arguments=arguments,
+        step=step,
+        samples=int(counts.get("consumed_train_samples", getattr(arguments, "consumed_train_samples", 0))),
+        resumes_after=after,
+        schedule=state.get("opt_param_scheduler") or {},
+    )

@@ -22,7 +22,8 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from ...checkpoints.metadata import read_index
 from ...errors import DirgeoError
-from .model_changes import Changes
+from ...settings.definition import Part
+from .changes import CHANGE, TENSORS, Changes
 
 type Shape = tuple[int, ...]
 type State = dict[str, Any]
@@ -62,7 +63,7 @@ class Comparison:
 
 
 def compare_request(request: State, folder: Path) -> Comparison:
-    """Compare a request for a torch_dist checkpoint, and take the new prediction layers out of it."""
+    """Compare a request for a torch_dist checkpoint, and leave out of it the tensors that are missing."""
     entries = read_index(folder).state_dict_metadata
     stored = {key: tuple(x.size) for key, x in entries.items() if isinstance(x, TensorStorageMetadata)}
     found = Comparison()
@@ -73,7 +74,7 @@ def compare_request(request: State, folder: Path) -> Comparison:
         tensors = list(_tensors_of(entry))
         for tensor in tensors:
             found.add(tensor.key, None if tensor.allow_shape_mismatch else tuple(tensor.global_shape), stored)
-        is_fresh = any(tensor.key in found.fresh for tensor in tensors)
+        is_fresh = any(tensor.key not in stored for tensor in tensors)
         return LocalNonpersistentObject(entry.data) if is_fresh else entry
 
     for section in filter(_MODEL_SECTION.fullmatch, request):
@@ -104,7 +105,7 @@ def compare_state(state: State, model: list[torch.nn.Module]) -> Comparison:
 
 class Allowed(NamedTuple):
     missing: bool
-    """Whether the user has asked Megatron to leave missing tensors at their initial values."""
+    """Whether the user has asked for missing tensors to be left at their initial values."""
     extra: bool
     other_optimizer: bool
 
@@ -112,7 +113,7 @@ class Allowed(NamedTuple):
 def judge(found: Comparison, folder: Path, changes: Changes, allowed: Allowed) -> list[str]:
     """Refuse a checkpoint that does not fit, and otherwise return what to say of it."""
     extra = found.stored - found.used
-    faults = [
+    faults = "; ".join(
         f"{_listed(keys)} {verb}"
         for keys, verb in [
             (found.missing, "not in the checkpoint"),
@@ -120,26 +121,29 @@ def judge(found: Comparison, folder: Path, changes: Changes, allowed: Allowed) -
             (extra, "in the checkpoint only"),
         ]
         if keys
-    ]
-    flags = f"Changed flags: {changes.to_tensors()}." if changes.to_tensors() else "No flag explains it."
+    )
     if found.reshaped or (found.missing and not allowed.missing) or (extra and not allowed.extra):
-        raise DirgeoError(
-            f"The model is not the one in {folder}: {'; '.join(faults)}.\n"
-            f"{flags} Give the model flags that it was saved with."
-        )
-    if found.of_optimizer and not (allowed.other_optimizer or allowed.missing):
+        changed = changes.in_words(Part.MODEL)
+        cause = f"This launch has {changed}." if changed else "No flag explains it."
+        remedy = "Give the model flags that it was saved with."
+        if not found.reshaped:
+            remedy += f" To drop the extra tensors and draw the missing ones anew, add: {CHANGE} {TENSORS}"
+        raise DirgeoError(f"The model is not the one in {folder}: {faults}.\n{cause} {remedy}")
+    if found.of_optimizer and not allowed.other_optimizer:
         raise optimizer_misfit(folder, changes)
-    notes = [f"WARNING: the model is not the one in {folder}: {'; '.join(faults)}. {flags}"] if faults else []
+    notes = [f"as the flags ask, the model is not the one in {folder}: {faults}"] if faults else []
     if found.fresh:
         notes.append(f"{folder} lacks these multi-token prediction layers, so they start from random weights")
     return notes
 
 
 def optimizer_misfit(folder: Path, changes: Changes) -> DirgeoError:
-    flags = f" Changed flags: {changes.to_optimizer()}." if changes.to_optimizer() else ""
+    changed = changes.in_words(Part.MODEL, Part.OPTIMIZATION, Part.EXECUTION)
+    cause = f", which has {changed}" if changed else ""
     return DirgeoError(
-        f"The optimizer's state in {folder} does not fit this run.{flags}\n"
-        "Give the flags that it was saved with, or pass --no-load-optim to go on from its weights."
+        f"The optimizer's state in {folder} does not fit this run{cause}.\n"
+        "Give the flags that it was saved with. To go on from its weights, add: "
+        f"--no-load-optim {CHANGE} optimizer"
     )
 
 

@@ -80,10 +80,10 @@ def test_an_id_that_the_sample_missed_stops_the_step_that_reads_it(train):
     )
 
 
-def test_documents_that_end_in_another_token_draw_a_warning(train):
-    assert "end with id" not in train(EDIT, "--train-iters 1").log
-    log = train(EDIT, "--train-iters 1 --vocab-size 200").log
-    assert f"end with id {VOCABULARY - 1}, and the tokenizer's end token is 199" in log
+def test_a_wrong_end_token_is_refused_where_it_is_read(train):
+    assert train(EDIT, "--train-iters 1 --vocab-size 200").losses
+    masked = EDIT, "--train-iters 1 --vocab-size 200 --eod-mask-loss"
+    assert f"end token is 199. Pass --null-tokenizer-eod-id {VOCABULARY - 1}." in train.refusal(*masked)
 
 
 def test_a_resume_has_data_for_what_is_left_of_it(train, tmp_path):
@@ -113,11 +113,10 @@ def test_a_blend_has_data_for_a_late_first_validation_and_a_changed_batch(train,
 
     blend = EDIT, f"--data-path 1 {tokens} 1 {tokens}"
     train(*blend, "--train-iters 4 --eval-interval 2 --eval-iters 2 --start-eval-at-iter 2")
-    run = *blend, "--train-samples 96 --save-interval 4 --save", tmp_path / "run", "--load", tmp_path / "run"
-    train(*run, "--exit-interval 4", before=by_samples)
-    other = "--ckpt-step 4 --global-batch-size"
-    assert len(train(*run, f"{other} 6", before=by_samples).losses) == 11  # 98 samples, of a blend of 96
-    assert "will stop after 64 of" in train(*run, f"{other} 16", before=by_samples).log
+    run = *blend, "--train-samples 96 --save-interval 4"
+    train(*run, "--exit-interval 4 --save", tmp_path / "run", before=by_samples)
+    other = "--global-batch-size 6 --dirgeo-change global-batch-size --load", tmp_path / "run"
+    assert len(train(*run, *other, before=by_samples).losses) == (96 - 32) // 6
 
 
 def test_the_classic_flags_use_their_own_vocabulary_and_no_hub(train, tmp_path):
@@ -138,7 +137,7 @@ def test_the_classic_flags_use_their_own_vocabulary_and_no_hub(train, tmp_path):
     whole = train(*run, "--padded-vocab-size 256", inspect=describe, before=offline)
     assert whole.values == [(96, 95, [94, 0])]
     # As a checkpoint of release 0.1 does, this one has more rows than its vocabulary needs.
-    assert train(*run, "--ckpt-step 3 --load", tmp_path / "run").losses == whole.losses[3:]
+    assert train(*run[:-2], "--ckpt-step 3 --load", tmp_path / "run").losses == whole.losses[3:]
     assert "--vocab-file and --merge-file" in train.refusal(*flags, tmp_path / "absent.txt")
 
 

@@ -43,7 +43,7 @@ def open_and_predicted(context):
 
 
 def test_a_blend_passes_the_soft_limit_on_open_files_and_is_refused_at_the_hard_one(train, shards):
-    flags = EDIT, "--train-iters 1 --eval-iters 1 --data-path", *weighted(shards)
+    flags = EDIT, "--train-iters 1 --eval-iters 1 --dirgeo-validation-tokens 0 --data-path", *weighted(shards)
     message = train.refusal(*flags, before=limit_open_files(200, 300))
     assert "270 files" in message and "may open 300" in message and "--ulimit nofile" in message
     train(*flags)  # the indexes are mapped only once they are in the cache

@@ -144,13 +144,11 @@ def test_a_mixture_moves_between_sizes_of_expert_parallelism_with_its_optimizer(
     train, tmp_path, optimizer, legs
 ):
     flags = MODELS["MoE"], "--dirgeo-site value-full --decoupled-lr 5e-3 --train-iters 9", optimizer
-    saved = "--save-interval 2 --load", tmp_path / "saved", "--save", tmp_path / "saved"
     (ranks, *layout), *others = legs
+    saved = "--save-interval 2 --save", tmp_path / "saved"
     whole = train(*flags, *saved, *layout, f"--exit-interval {2 * len(legs)}", ranks=ranks)
-    parts = [
-        train(*flags, *saved, *layout, f"--exit-interval 2 --ckpt-step {2 * leg}", ranks=ranks)
-        for leg, (ranks, *layout) in enumerate(others, 1)
-    ]
+    branch = "--exit-interval 2 --ckpt-step 2 --load", tmp_path / "saved", "--save", tmp_path / "branch"
+    parts = [train(*flags, *branch, *layout, ranks=ranks) for ranks, *layout in others]
     tolerance = 1e-2 if "--bf16" in optimizer or "muon" in optimizer else 1e-5
     assert [x for part in parts for x in part.losses] == pytest.approx(whole.losses[2:], abs=tolerance)
 

@@ -1,5 +1,8 @@
-"""Text in which a repeat can be seen, and a way to see what a launch reads."""
+"""Text in which a repeat can be seen, and ways to watch a launch, to kill it and to follow its remedy."""
 
+import os
+import signal
+import sys
 from pathlib import Path
 
 import numpy
@@ -48,3 +51,47 @@ def samples_in(log):
 
 def texts_of(samples):
     return {sample[start : start + RUN] for sample in samples for start in range(len(sample) - RUN + 1)}
+
+
+def remedy_in(message):
+    """The flags that a refusal tells the user to add."""
+    return message.rpartition("add: ")[2].strip()
+
+
+def killed_at(operation, *folders):
+    """For `before`: die just before the given change of a file in `folders`, counted from the first step on.
+
+    Python reports each open, rename and deletion, so this reaches every point of every kind of save.
+    """
+
+    def install():
+        from megatron.training import training
+
+        places, step, count = tuple(map(str, folders)), training.train_step, [None]
+
+        def first_step(*arguments, **options):
+            count[0] = count[0] or 0
+            return step(*arguments, **options)
+
+        def watch(event, details):
+            is_write = (
+                event == "open" and isinstance(details[2], int) and details[2] & (os.O_WRONLY | os.O_RDWR)
+            )
+            is_change = is_write or event in ("os.rename", "os.mkdir", "shutil.rmtree")
+            # `rmtree` names each file from within its folder.
+            is_inside = event == "os.remove" or (is_change and str(details[0]).startswith(places))
+            if count[0] is not None and is_inside:
+                count[0] += 1
+                if count[0] == operation:
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+        training.train_step = first_step
+        sys.addaudithook(watch)
+
+    return install
+
+
+def files_in(folder):
+    """Every file of the run's checkpoints, with its content."""
+    paths = (path for path in Path(folder).rglob("*") if path.is_file() and "dirgeo-record" not in path.parts)
+    return {path: path.read_bytes() for path in paths}

@@ -1,4 +1,4 @@
-"""A resume reads on where it stopped, or says how much text it will repeat and how to avoid that."""
+"""A resume reads on where it stopped, or is refused with how much text it would repeat."""
 
 import random
 import re
@@ -85,21 +85,32 @@ def random_resumes(folder):
         estimate = repeated_tokens(Cursor(old, position), Cursor(order, position), len(after) - position)
         common = min(len(before), len(stock))
         goes_on = after[:common] == before[:common]
-        results.append((seed, name, note, goes_on, stock[:common] == before[:common], repeats, estimate))
+        results.append(
+            (
+                seed,
+                name,
+                note,
+                order.size != new.size,
+                goes_on,
+                stock[:common] == before[:common],
+                repeats,
+                estimate,
+            )
+        )
     return results
 
 
 def test_the_verdict_and_the_estimate_agree_with_megatrons_own_datasets(tmp_path):
     [results] = on_ranks(lambda: random_resumes(tmp_path))
     kinds = set()
-    for seed, changed, note, goes_on, megatron_would, repeats, estimate in results:
-        kind = "silent" if note is None else "warned" if "WARNING" in note else "kept"
+    for seed, changed, note, is_resized, goes_on, megatron_would, repeats, estimate in results:
+        kind = "broken" if note else "kept" if is_resized else "silent"
         kinds.add(kind)
-        assert (goes_on, megatron_would) == (kind != "warned", kind == "silent"), (seed, note)
+        assert (goes_on, megatron_would) == (kind != "broken", kind == "silent"), (seed, note)
         assert changed != "size" or goes_on
-        if kind == "warned":
+        if kind == "broken":
             assert estimate == pytest.approx(repeats, rel=0.15, abs=300), (seed, changed)
-    assert kinds == {"silent", "kept", "warned"}
+    assert kinds == {"silent", "kept", "broken"}
 
 
 def test_each_further_epoch_has_every_sample_once_in_another_order():
@@ -120,19 +131,23 @@ def test_each_further_epoch_has_every_sample_once_in_another_order():
 @pytest.mark.parametrize(
     ("change", "position", "expected"),
     [
-        ({"seed": 2}, 400, "About 16,000 of the 40,000 tokens ahead will be repeats.* pass --seed 1\\."),
-        ({"sequence_length": 50, "split": "9,1"}, 400, "pass --seq-length 100 --split 1,0,0\\."),
+        (
+            {"seed": 2},
+            400,
+            "About 16,000 of the 40,000 tokens ahead would be repeats.* pass --seed 1 in place of 2",
+        ),
+        ({"sequence_length": 50, "split": "9,1"}, 400, "--seq-length 100 in .* and pass --split 1,0,0"),
         ({"shards": (Shard("data/a", "longer", 200_000),)}, 400, "About 8,000 .* as it was saved \\(data/a,"),
-        ({"shards": (Shard("data/b", "b", 100_000),)}, 400, "all its files are new.* first 400 samples"),
+        ({"shards": (Shard("data/b", "b", 100_000),)}, 400, "All its files are new.* first 400 samples"),
         ({"shards": (*ORDER.shards, Shard("b", "b", 100_000))}, 400, "About 20,000 .* more if the new files"),
         ({"cyclic": (2, 1, True)}, 400, "pass --dataloader-type single"),
         ({}, 300, "About 10,000 .* drop --override-ckpt-iteration"),
         ({"phase_start": 400}, 0, "About 40,000 .* out of --phase-transition-iterations"),
     ],
 )
-def test_a_warning_has_the_cost_and_the_remedy(change, position, expected):
+def test_a_break_has_the_cost_and_the_remedy(change, position, expected):
     _, note = go_on(Cursor(ORDER, 400), Cursor(replace(ORDER, **change), position), 400)
-    assert re.search(expected, note), note
+    assert re.search(expected, str(note)), note
 
 
 def test_a_new_phase_on_new_data_is_no_fault_and_the_old_data_is_remembered():
@@ -140,7 +155,7 @@ def test_a_new_phase_on_new_data_is_no_fault_and_the_old_data_is_remembered():
     second, note = go_on(Cursor(ORDER, 400), Cursor(other, 0), 400)
     assert note is None and DataOrder.from_dict(second.to_dict()) == second
     _, note = go_on(Cursor(second, 400), Cursor(replace(ORDER, seed=5, phase_start=800), 0), 100)
-    assert "About 4,000 of the 10,000" in note
+    assert "About 4,000 of the 10,000" in str(note)
 
 
 @pytest.mark.parametrize(
@@ -171,9 +186,9 @@ def test_a_run_that_is_moved_and_made_longer_reads_all_its_text_before_any_again
 
     logs = [launch(data, "--exit-interval 3")]
     moved = shutil.move(data, tmp_path / "moved")
-    longer = "--train-iters 30 --override-opt-param-scheduler"
+    longer = "--train-iters 30"
     logs += [launch(moved, longer, "--exit-interval 8"), launch(moved, longer, "--exit-interval 15")]
-    assert "keeps its saved order" in logs[1] and "dirgeo: WARNING" not in "".join(logs)
+    assert "dirgeo: WARNING" not in "".join(logs)
     assert "changed since" in logs[1] and "changed since" not in logs[2]
     read = sorted({each for log in logs for each in samples_in(log)})
     first_epoch = [sample for step, sample in read if step <= 9]
@@ -188,7 +203,7 @@ def test_phases_work_with_train_iters_and_a_checkpoint_without_a_record_is_compa
         prepare_megatron()
         from megatron_ext.training.checks import preflight
 
-        preflight.settle_order = lambda *args: None
+        preflight.ORDER_KEY = preflight.CONTENTS_KEY = "unrecorded"
 
     train = EngineTrainer(write_shards(tmp_path / "data", [3000])[0], tmp_path)
     run = "--dirgeo-site none --phase-transition-iterations 3 --save-interval 2 --save", tmp_path / "run"
@@ -196,22 +211,35 @@ def test_phases_work_with_train_iters_and_a_checkpoint_without_a_record_is_compa
     assert len(whole.losses) == 3
     inside = train(*run, "--ckpt-step 2 --load", tmp_path / "run", "--save", tmp_path / "other")
     assert inside.losses == whole.losses[2:] and "dirgeo: WARNING" not in inside.log
-    assert "About 380 of the 384 tokens ahead" in train(*run, "--load", tmp_path / "run").log
+    assert "About 380 of the 384 tokens ahead" in train.refusal(*run)
 
 
-def test_a_shard_that_was_written_again_is_not_read_by_its_old_indexes(tmp_path):
-    [prefix] = write_shards(tmp_path / "data", [3000])
-    train = EngineTrainer(prefix, tmp_path)
-    run = (
-        "--dirgeo-site none --exit-interval 1 --save-interval 1 --load",
-        tmp_path / "run",
-        "--save",
-        tmp_path / "run",
-    )
-    train(*run)
-    on_ranks(lambda: write_shard(prefix, numpy.arange(2000) % 90))
-    assert "Pass a new --data-cache-path" in train.refusal(*run)
-    assert "does not go on" in train(*run, "--data-cache-path", tmp_path / "new").log
+def stock_indexes():
+    from megatron_ext.compat import prepare_megatron
+
+    prepare_megatron()
+    from megatron_ext.training.checks import preflight
+
+    preflight.key_indexes_by_content = lambda digests: None
+
+
+@pytest.mark.parametrize("cached_by", [None, stock_indexes], ids=["dirgeo", "Megatron"])
+def test_a_shard_that_was_written_again_is_not_read_by_its_old_indexes(tmp_path, cached_by):
+    [prefix] = write_shards(tmp_path / "data", [1000])
+    train, run = EngineTrainer(prefix, tmp_path), "--dirgeo-site none --num-layers 1 --train-iters 2"
+
+    def cached():
+        return sorted((tmp_path / "cache").iterdir())
+
+    train(run, before=cached_by)
+    first = cached()
+    train(run)
+    assert cached() == first
+    on_ranks(lambda: write_shard(prefix, numpy.random.default_rng(1).integers(90, size=3000)))
+    right = train(run, "--data-cache-path", tmp_path / "new").losses
+    assert train(run).losses == right
+    if cached_by:
+        assert train(run, before=stock_indexes).losses != right
 
 
 @pytest.mark.slow

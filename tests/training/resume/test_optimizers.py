@@ -1,4 +1,4 @@
-"""Every optimizer resumes, and a resume follows or names each of the optimizer's flags."""
+"""Every optimizer resumes, and a new learning rate holds once it is asked for."""
 
 import pytest
 
@@ -27,8 +27,8 @@ def rates(context):
 )
 def test_another_optimizer_resumes_exactly(train, tmp_path, flags):
     whole = train(EDIT, flags, "--save-interval 3 --save", tmp_path / "run")
-    assert train(flags, "--ckpt-step 3 --load", tmp_path / "run").losses == whole.losses[3:]
-    assert "and this run uses adam" in train.refusal("--load", tmp_path / "run")
+    assert train("--ckpt-step 3 --load", tmp_path / "run").losses == whole.losses[3:]
+    assert "has --optimizer adam" in train.refusal("--optimizer adam --load", tmp_path / "run")
 
 
 @slow
@@ -45,23 +45,27 @@ def test_muon_gives_the_same_steps_under_tensor_parallelism(train, tmp_path):
     ["", pytest.param(DISTRIBUTED, marks=slow), zero(1)],
     ids=["plain", "distributed", "ZeRO"],
 )
-def test_a_new_rate_holds_only_with_the_override(train, tmp_path, engine):
+def test_a_new_rate_holds_once_it_is_asked_for(train, tmp_path, engine):
     run = engine, "--decoupled-lr 5e-3 --decoupled-min-lr 0"
     whole = train(EDIT, *run, "--save-interval 3 --save", tmp_path / "run")
     resume = *run, "--ckpt-step 3 --lr 7e-3 --load", tmp_path / "run"
-    assert "--override-opt-param-scheduler to follow the flags" in train.refusal(*resume)
-    kept = train(*resume, "--use-checkpoint-opt-param-scheduler --adam-beta2 0.5", inspect=rates)
+    assert "add: --dirgeo-change lr" in train.refusal(*resume)
+    kept = train(*resume, "--use-checkpoint-opt-param-scheduler", inspect=rates)
     assert (kept.losses, kept.values) == (whole.losses[3:], [[3e-3, 5e-3]])
-    assert "ignored: --adam-beta1 --adam-beta2" in kept.log
-    changed = train(*resume, "--override-opt-param-scheduler", inspect=rates)
-    assert changed.values == [[5e-3, 7e-3]] and "ignored: --adam" not in changed.log
+    changed = train(
+        *resume, "--dirgeo-change lr" if engine else "--override-opt-param-scheduler", inspect=rates
+    )
+    assert changed.values == [[5e-3, 7e-3]]
     assert changed.losses[0] == whole.losses[3] and changed.losses[1] != whole.losses[4]
 
 
-def test_a_resume_without_its_optimizer_keeps_its_place_in_the_schedule_or_says_so(train, tmp_path):
-    run = EDIT, "--lr-warmup-iters 5 --exit-interval 3"
-    train(*run, "--exit-interval 2 --save-interval 2 --save", tmp_path / "run")
-    resume = *run, "--no-load-optim --load", tmp_path / "run"
-    assert "starts its schedule again" in train(*resume).log
-    kept = train(*resume, "--override-opt-param-scheduler")
-    assert kept.curves["learning-rate"] == {3: pytest.approx(3e-3 * 3 / 5)}
+def test_betas_that_an_earlier_release_saved_and_never_used_must_be_declared(train, tmp_path):
+    def ignored_as_in_megatron():
+        from megatron_ext.training.resume.optimizer_settings import OptimizerSettings
+
+        OptimizerSettings.settle = lambda self: None
+
+    run = EDIT, "--num-layers 1 --exit-interval 1 --save", tmp_path
+    train(*run)
+    train(*run, "--adam-beta2 0.5 --dirgeo-change adam-beta2", before=ignored_as_in_megatron)
+    assert "the betas 0.9, 0.999, and the flags give 0.9, 0.5" in train.refusal(*run, "--adam-beta2 0.5")

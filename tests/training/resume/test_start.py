@@ -8,10 +8,12 @@ import torch
 
 from megatron_ext import Edit
 from megatron_ext.checkpoints.guard import Guard
+from megatron_ext.checkpoints.history import Ancestor, History
 from megatron_ext.checkpoints.locate import TEXT_TRACKER
 from megatron_ext.checkpoints.metadata import saved_arguments
 from megatron_ext.checkpoints.record import read_run_config, recorded_edit
 from megatron_ext.geometry.ramp import Ramp
+from megatron_ext.training.resume.save_folder import Owner
 from tests.support.layouts import EngineTrainer
 from tests.support.ranks import on_ranks
 
@@ -90,28 +92,39 @@ def plan(**flags):
     """The start and the edit for these flags, or the refusal."""
     from argparse import ArgumentParser
 
-    from megatron_ext.errors import DirgeoError
+    from megatron_ext.errors import DirgeoError, refuse_all
     from megatron_ext.training.flags import add_flags
-    from megatron_ext.training.resume.edit_plan import follow_branch, plan_edit
-    from megatron_ext.training.resume.start import check_save_folder, find_start, start_notes
+    from megatron_ext.training.resume.edit_plan import check_branch_flags, plan_edit
+    from megatron_ext.training.resume.save_folder import folder_rules
+    from megatron_ext.training.resume.start import find_start
 
     unset = """load save pretrained_checkpoint finetune freeze_all_layers ckpt_step override_ckpt_iteration
-        non_persistent_global_ckpt_dir num_layers train_iters skip_train ckpt_convert_format
+        non_persistent_global_ckpt_dir num_layers train_iters skip_train ckpt_convert_format ckpt_convert_save
         enable_cuda_graph external_cuda_graph"""
     args = add_flags(ArgumentParser()).parse_args([])
     vars(args).update(dict.fromkeys(unset.split()), non_persistent_ckpt_type="global", cuda_graph_impl="none")
     vars(args).update({name: str(x) if hasattr(x, "parts") else x for name, x in flags.items()})
     try:
-        follows = follow_branch(args)
+        check_branch_flags(args)
+        refuse_all(folder_rules(args))
         start = find_start(args)
-        edits = plan_edit(args, start, follows)
-        notes = check_save_folder(start, edits.edit, args)
+        edits = plan_edit(args, start)
     except DirgeoError as error:
         return str(error)
     if start is None:
-        return notes
+        return None, False, edits.edit
     first = edits.ramp.edit_at(start.resumes_after + 1) if edits.ramp else edits.edit
-    return start.folder, bool(start.finetune), first, " ".join(start_notes(start, args) + notes)
+    return start.folder, bool(start.finetune), first
+
+
+def assert_plans(cases):
+    """An expected text is part of a refusal. A folder alone is resumed, with no edit."""
+    [found] = on_ranks(lambda: [plan(**flags) for flags, _ in cases])
+    for (flags, expected), outcome in zip(cases, found, strict=True):
+        if isinstance(expected, str):
+            assert isinstance(outcome, str) and expected in outcome, (flags, outcome)
+        else:
+            assert outcome == (expected if isinstance(expected, tuple) else (expected, False, NONE)), flags
 
 
 def test_which_checkpoint_and_which_edit_a_launch_starts_from(tmp_path):
@@ -119,7 +132,7 @@ def test_which_checkpoint_and_which_edit_a_launch_starts_from(tmp_path):
     full = {"dirgeo_edit": FULL.to_dict()}
     kept, recent = write(run, "iter_0000004", 4), write(run / "non_persistent", "iter_0000006", 6)
     only_recent = write(young / "non_persistent", "iter_0000002", 2, **full)
-    foreign = write(shared, "iter_0000009", 9, save=str(tmp_path / "elsewhere"))
+    write(shared, "iter_0000009", 9, save=str(tmp_path / "elsewhere"))
     write(model, "iter_0000003", 3)
     released = write(model, "release", 0, **full)
     done = write(ramped, "iter_0000020", 20, **as_release_0_1(RAMP_IN, FULL, FULL))
@@ -128,58 +141,82 @@ def test_which_checkpoint_and_which_edit_a_launch_starts_from(tmp_path):
     second = write(continued, "iter_0000005", 5, ckpt_step=3)
     write(twig, "iter_0000008", 8, dirgeo_trunk=str(ramped), **full)
     again = {"load": continued, "save": continued, "pretrained_checkpoint": model}
-    cases = [
-        ({"load": run}, (recent, False, NONE)),
-        ({"load": run, "ckpt_step": 4}, (kept, False, NONE)),
-        ({"load": run, "ckpt_step": 6}, (recent, False, NONE)),
+    rescaled = {"dirgeo_change_edit": True, "dirgeo_parallel_scale": 0.5}
+    assert_plans([
+        ({"load": run}, recent),
+        ({"save": run}, recent),
+        ({"load": run, "non_persistent_ckpt_type": None}, recent),
+        ({"load": run, "ckpt_step": 4}, kept),
+        ({"load": run, "ckpt_step": 6}, recent),
         ({"load": young, "pretrained_checkpoint": model}, (only_recent, False, FULL)),
         ({"load": run, "save": young, **branch}, (only_recent, False, FULL)),
         ({"pretrained_checkpoint": model, "non_persistent_global_ckpt_dir": shared}, (released, True, FULL)),
+        ({"pretrained_checkpoint": model, "save": model}, (released, True, FULL)),
         ({"load": ramped, "override_ckpt_iteration": 0}, (done, False, FULL)),
         ({"load": model, "ckpt_step": 3}, "which the tracker names"),
-        ({**again, "ckpt_step": 3}, (second, False, NONE)),
+        ({**again, "ckpt_step": 3}, second),
         ({"load": kept}, f"--load {run} --ckpt-step 4"),
-        ({"load": run, "save": twig, **branch}, "holds a branch of"),
+        ({"load": run, "save": twig, **branch}, f"did not begin from --load {run}"),
         ({"pretrained_checkpoint": run, "dirgeo_parallel_scale": 0.5}, "must name its site"),
-        (
-            {"load": run, "save": tmp_path / "new", "dirgeo_change_edit": True, "dirgeo_parallel_scale": 0.5},
-            "Pass --dirgeo-site too",
-        ),
-        ({"load": run, "non_persistent_ckpt_type": None}, (kept, False, NONE)),
+        ({"load": run, "save": tmp_path / "new", **rescaled}, "Pass --dirgeo-site too"),
         ({"load": run, **branch}, "needs --save"),
-        ({"save": run, **branch}, "needs --load"),
+        ({"save": tmp_path / "new", **branch}, "branch from with --load"),
         ({"load": run, "save": young, "finetune": True, **branch}, "Drop --finetune"),
-        (
-            {"load": tmp_path / "typo", "save": shared / "x", "pretrained_checkpoint": model, **branch},
-            "no run",
-        ),
-        ({"load": run, "non_persistent_global_ckpt_dir": shared}, (foreign, False, NONE)),
-    ]
-    [found] = on_ranks(lambda: [plan(**flags) for flags, _ in cases])
-    for (flags, expected), outcome in zip(cases, found, strict=True):
-        assert expected in outcome if isinstance(expected, str) else outcome[:3] == expected, (flags, outcome)
-    assert "another --save" in found[-1][3] and "WARNING" not in found[0][3]
-    assert sum("iter_0000006 is later" in outcome[3] for outcome in found) == 1
+        ({"load": tmp_path / "typo", "save": tmp_path, "pretrained_checkpoint": model, **branch}, "no run"),
+        ({"load": run, "non_persistent_global_ckpt_dir": shared}, recent),
+        ({"save": run, "non_persistent_global_ckpt_dir": shared}, "a run with another --save"),
+        ({"load": run, "ckpt_convert_format": "b", "ckpt_convert_save": tmp_path}, recent),
+        ({"load": run, "ckpt_convert_format": "e", "ckpt_convert_save": tmp_path}, "would replace"),
+    ])  # fmt: skip
 
 
-def test_a_run_does_not_write_over_another_in_silence(tmp_path):
-    trunk, branch = tmp_path / "trunk", tmp_path / "branch"
-    for root, edit in (trunk, NONE), (branch, FULL):
-        write(root, "iter_0000002", 2, dirgeo_edit=edit.to_dict())
-        write(root, "iter_0000004", 4, dirgeo_edit=edit.to_dict())
-    cases = [
-        ({"load": branch, "save": branch}, None),
-        ({"load": trunk, "save": tmp_path / "new"}, None),
-        ({"load": trunk, "save": branch}, "would overwrite"),
-        ({"load": branch, "save": trunk}, "will write over it"),
-        ({"load": trunk, "save": trunk, "ckpt_step": 2}, "will write over it"),
-        ({"load": trunk, "save": trunk, "finetune": True}, "will write over it"),
-        ({"load": tmp_path / "typo", "save": trunk, "pretrained_checkpoint": branch}, "will write over it"),
-        ({"save": trunk, "dirgeo_site": ["none"]}, "starts from random weights"),
-    ]
-    [found] = on_ranks(lambda: [str(plan(**flags)) for flags, _ in cases])
-    for (flags, expected), said in zip(cases, found, strict=True):
-        assert expected in said if expected else "write" not in said.replace(str(tmp_path), ""), (flags, said)
+def test_a_save_folder_is_continued_or_refused_and_never_written_over(tmp_path):
+    def run(name, *ancestors, steps=(2, 4), home=None, **start_flags):
+        history = History(name, "launch", ancestors=ancestors, start_flags=start_flags).to_dict()
+        folders = [write(home or tmp_path / name, f"iter_{x:07d}", x, dirgeo_history=history) for x in steps]
+        return tmp_path / name, folders[-1]
+
+    trunk, trunks = run("trunk")
+    other, _ = run("other")
+    branch, branchs = run("branch", Ancestor("trunk", 2, False), ckpt_step=2)
+    tuned, tuneds = run("tuned", Ancestor("trunk", 4, True), finetune=True)
+    twig, twigs = run("twig", Ancestor("trunk", 4, True), Ancestor("tuned", 2, False))
+    moved = shutil.copytree(trunk, tmp_path / "moved")
+    away, aways = run("away", home=tmp_path / "scratch")
+    Owner("away", str(tmp_path / "scratch")).write(away)
+    old_branch = write(tmp_path / "old", "iter_0000006", 6, load=str(trunk), save="old")
+    another, going_back = "did not begin from", "would overwrite later steps"
+    assert_plans([
+        ({"save": trunk}, trunks),
+        ({"save": trunk, "load": trunk}, trunks),
+        ({"save": trunk, "load": trunk, "ckpt_step": 4}, trunks),
+        ({"save": trunk, "load": trunk, "ckpt_step": 2}, going_back),
+        ({"save": trunk, "load": trunk, "finetune": True}, going_back),
+        ({"save": trunk, "override_ckpt_iteration": 1}, going_back),
+        ({"save": trunk, "load": trunk, "ckpt_step": 2, "skip_train": True}, trunk / "iter_0000002"),
+        ({"save": trunk, "load": branch}, another),
+        ({"save": trunk, "load": tmp_path / "typo"}, another),
+        ({"save": trunk, "pretrained_checkpoint": other}, another),
+        ({"save": trunk, "dirgeo_site": ["value-full"]}, "choose another --save"),
+        ({"save": branch, "load": trunk, "ckpt_step": 2}, branchs),
+        ({"save": branch, "load": trunk}, branchs),
+        ({"save": branch, "load": branch, "ckpt_step": 2}, branchs),
+        ({"save": branch, "load": moved, "ckpt_step": 2}, branchs),
+        ({"save": branch, "load": tmp_path / "deleted", "ckpt_step": 2}, branchs),
+        ({"save": branch, "load": trunk, "ckpt_step": 4}, another),
+        ({"save": branch, "load": trunk, "finetune": True}, another),
+        ({"save": branch, "load": other}, another),
+        ({"save": tuned, "load": trunk, "finetune": True}, tuneds),
+        ({"save": tuned, "pretrained_checkpoint": trunk}, tuneds),
+        ({"save": tuned, "load": tuned, "pretrained_checkpoint": other}, another),
+        ({"save": twig, "load": twig, "pretrained_checkpoint": trunk}, twigs),
+        ({"save": twig, "load": tuned, "pretrained_checkpoint": trunk}, twigs),
+        ({"save": away}, aways),
+        ({"save": away, "non_persistent_global_ckpt_dir": aways.parent}, aways),
+        ({"save": trunk, "non_persistent_global_ckpt_dir": aways.parent}, "a run with another --save"),
+        ({"save": old_branch.parent, "load": trunk}, old_branch),
+        ({"save": old_branch.parent, "load": other}, another),
+    ])  # fmt: skip
 
 
 def test_a_ramp_out_is_planned_resumed_moved_or_refused(tmp_path):
@@ -254,10 +291,11 @@ def test_the_checkpoint_that_megatron_saves_on_a_nan_is_loaded(train, tmp_path):
         outcome = train.start(*flags)[0].wait()
         assert outcome.codes == [RESUME_TO_DISAMBIGUATE], outcome.log[-2000:]
     assert "successfully loaded" in outcome.log
+    assert [path.name for path in run.glob("*/")] == ["iter_0000001"]
 
 
 def test_megatron_has_no_callback_for_a_load_or_before_a_save():
-    """One would replace `around_loading`, `watching_reads` or `before_saving`."""
+    """One would replace `around_loading`, `around_saving`, `watching_reads` or `before_saving`."""
 
     def events():
         from megatron.training.callbacks import Callback

@@ -1,1 +1,0 @@
-"""Keep a released import path. Comparisons are in `megatron_ext.experiments`."""
