@@ -71,7 +71,6 @@ class LaunchRecord:
     start_tokens: float = 0
     last_step: int | None = None
     """The step at which the run is meant to end."""
-    arguments: dict[str, str] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     """Megatron's arguments and dirgeo's, in JSON's types. `RunDefinition.of` reads them."""
     id: str | None = None
@@ -99,7 +98,7 @@ class LaunchRecord:
 
     @property
     def has_trained(self) -> bool:
-        return TRAINING_LOSS in self.curves and bool(self.arguments or self.settings)
+        return TRAINING_LOSS in self.curves and bool(self.settings)
 
     @property
     def is_running(self) -> bool:
@@ -231,7 +230,6 @@ def _read_launch(path: Path) -> LaunchRecord | None:
             launch.start, launch.start_tokens = entry["step"], entry["tokens"]
             launch.last_step, launch.parameters = entry["last_step"], entry["parameters"]
             launch.flops_per_token = entry.get("flops_per_token")
-            launch.arguments = {name: str(value) for name, value in entry["settings"].items()}
             launch.id, launch.resumed = entry.get("launch"), entry.get("resumed")
             launch.settings = entry["settings"] if launch.id else _with_containers(entry["settings"])
             launch.warnings += [

@@ -20,7 +20,7 @@ PUBLIC = {
     ".files": "FolderKind check_output_folder",
     ".hf": "apply_edit attach_edit load_model load_tokenizer read_config refresh_code save_edited",
     ".hf.observe": "observe",
-    ".mcore": "add_edit",
+    ".mcore": "add_edit edit_recipe",
     ".training": "main",
     ".training.configure": "configure",
     ".training.model": "edited_block_spec prediction_layer_spec",

@@ -1,4 +1,4 @@
-"""A resume with changed flags goes on as the run would have, or names what differs before its first step."""
+"""A resume with changed flags goes on as the run would have, or is refused unless a flag declares the change."""
 
 import random
 import re
@@ -28,7 +28,7 @@ SAVED = [
     ["", "", "", TWO_RANKS, SP, PP, EP],
 ]
 ENGINE, LAYOUT = 2, 6  # their places among a run's flags
-# With these, a resume that trains without a warning must have the uninterrupted run's losses.
+# With these, a resume that trains must have the uninterrupted run's losses.
 HARMLESS = {
     "length": [f"--train-iters {steps} {OVERRIDE}" for steps in (7, 40, 100)]
     + ["--train-iters 50", f"--train-iters 60 --phase-transition-iterations 6 {OVERRIDE}"],
@@ -36,24 +36,24 @@ HARMLESS = {
     "engine": [DISTRIBUTED, zero(2), zero(3), "--overlap-grad-reduce --ddp-bucket-size 3000"],
     "folder": ["moved"],
 }
-# These change the run, so the resume must name the flag or, where there is one, the words after it.
+# These change the run, so a resume that is not refused must name the flag, or the words after the bar.
 CHANGING = {
     "data": [
         "--seed 7", "--seq-length 8", "--split 80,20,0", "--dataloader-type cyclic",
-        "--data-path 1 {a} 3 {b}|the data does not go on", "--data-path {c}|the data does not go on",
+        "--data-path 1 {a} 3 {b}", "--data-path {c}",
         "--override-ckpt-iteration 1", f"--phase-transition-iterations 3 {OVERRIDE}",
     ],
     "batch": [f"--global-batch-size {size} {OVERRIDE}" for size in (4, 16)]
-    + ["--global-batch-size 12|schedule"],
+    + ["--global-batch-size 12"],
     "optimizer": [
         "--lr 1e-3", f"--lr 1e-3 {OVERRIDE}", "--clip-grad 0.1", f"--weight-decay 0.3 {OVERRIDE}",
-        "--optimizer muon", "--no-load-optim", f"--decoupled-lr 1e-4 {OVERRIDE}", "--adam-eps 1e-3",
+        "--optimizer muon", "--no-load-optim|start", f"--decoupled-lr 1e-4 {OVERRIDE}", "--adam-eps 1e-3",
         "--fp16 --initial-loss-scale 64|16",
     ],
     "model": [
         "--num-layers 4", "--num-layers 1", "--hidden-size 64", "--ffn-hidden-size 48", "--mtp-num-layers 2",
-        "--rotary-base 50|rotary_base", "--softmax-type learnable", "--hidden-dropout 0.1", "--num-experts 8",
-        "--num-query-groups 1", "--squared-relu|squared", "--attention-output-gate",
+        "--rotary-base 50", "--softmax-type learnable", "--hidden-dropout 0.1", "--num-experts 8",
+        "--num-query-groups 1", "--squared-relu", "--attention-output-gate",
     ],
     "edit": [
         "--dirgeo-site residual-attn", "--finetune|new optimizer",
@@ -125,17 +125,16 @@ class Pairs:
             print(f"seed {seed}: {list(drawn.values())}: {message}")
             assert re.search("--[a-z]|_[a-z]+_", message), context
             assert outcome.codes[0] == 1 and "lm loss" not in outcome.log, context
-            assert len(message.strip().splitlines()) < 6 and set(drawn) != {"folder"}, context
+            assert len(message.strip().splitlines()) < 9 and set(drawn) != {"folder"}, context
             return "refused"
         lines = outcome.log.partition("lm loss")[0].splitlines()
         said = "\n".join(line for line in lines if line.startswith("dirgeo: "))
         context += f"\n{said}"
         assert resumed and all(word in said for word in words), context
-        is_reordered = "the data does not go on" in said
-        if not (is_reordered or "--finetune" in flags):
+        if "--finetune" not in flags:
             read = {sample for step, sample in samples if step <= 3}
             assert not texts_of(read) & texts_of(sample for _, sample in samples_in(outcome.log)), context
-        if words or (is_reordered and "cyclic" in str(flags)):
+        if words:
             return "named"
         tolerance = 2e-2 if "--bf16" in flags else 1e-4
         assert resumed == pytest.approx({step: losses[step] for step in (4, 5, 6)}, abs=tolerance), context

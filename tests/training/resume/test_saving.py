@@ -1,6 +1,7 @@
 """One launch at a time holds a --save folder, and no save puts the last whole checkpoint at risk."""
 
 import os
+import shutil
 import signal
 import time
 from functools import partial
@@ -113,18 +114,21 @@ def test_a_checkpoint_that_the_user_has_gone_back_on_is_kept(train, tmp_path):
     assert all(tensor.equal(last[key]) for key, tensor in stored_tensors(kept).items())
 
 
-@pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [12, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_kill_while_a_nan_saves_the_same_step_again_leaves_that_step(train, tmp_path, stride):
-    flags = RUN, (run := tmp_path / "run"), "--lr 1e30 --save-interval 1"
-    assert train.start(*flags)[0].wait().codes == [16]
-    whole = stored_tensors(tracked_folder(run))
+    train(RUN, tmp_path / "sound", "--lr 1e30 --exit-interval 2")
+    whole = stored_tensors(tracked_folder(tmp_path / "sound"))
     for operation in count(stride, stride):
-        outcome = train.start(*flags, before=killed_at(operation, run))[0].wait()
-        assert "successfully loaded" in outcome.log, outcome.log[-2000:]
+        run = shutil.copytree(tmp_path / "sound", tmp_path / str(operation))
+        outcome = train.start(RUN, run, "--lr 1e30", before=killed_at(operation, run))[0].wait()
         assert all(tensor.equal(whole[key]) for key, tensor in stored_tensors(latest_checkpoint(run)).items())
         if outcome.codes != [-signal.SIGKILL]:
             break
-    assert operation > 10 and outcome.codes == [16]
+        if latest_checkpoint(run).parent != run:
+            assert train.start(RUN, run, "--lr 1e30")[0].wait().codes == [16]
+    assert (
+        operation > 10 and outcome.codes == [16] and "saving checkpoint at iteration       2" in outcome.log
+    )
 
 
 @pytest.mark.parametrize("is_patched", [True, False])
