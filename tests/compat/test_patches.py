@@ -57,6 +57,10 @@ OTHER_TESTS = {
         "training/resume/test_data_order.py",
         "test_a_shard_that_was_written_again_is_not_read_by_its_old_indexes",
     ),
+    "check_the_first_step": (
+        "training/resume/test_saving.py",
+        "test_a_nan_in_the_first_step_of_a_launch_is_not_saved",
+    ),
     "keep_the_tracked_checkpoint": (
         "training/resume/test_saving.py",
         "test_megatron_deletes_the_only_whole_non_persistent_checkpoint",

@@ -16,6 +16,7 @@ from megatron.core.dist_checkpointing.dict_utils import dict_list_map_inplace
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedObject, ShardedTensor
 from megatron.core.dist_checkpointing.serialization import load_sharded_metadata
 from megatron.core.msc_utils import MultiStorageClientFeature
+from megatron.core.rerun_state_machine import RerunState, RerunStateMachine
 from megatron.training import checkpointing
 
 from ...checkpoints.locate import (
@@ -26,6 +27,7 @@ from ...checkpoints.locate import (
     saved_iterations,
     tracked_folder,
 )
+from ...errors import Diverged
 from ...files import staged
 from ..patching import patch, wrap
 
@@ -144,6 +146,26 @@ def keep_the_tracked_checkpoint() -> None:
             delete(root, step, *others)
 
 
+def check_the_first_step() -> None:
+    """Stop at a NaN in a launch's first step, and save nothing.
+
+    Upstream: Megatron leaves that step unchecked, since it could not save yet. The NaN then reaches the
+    weights, which it saves at the next step as the latest checkpoint. That can delete the last sound one.
+    """
+
+    @wrap(RerunStateMachine, "validate_result")
+    def validate(
+        original: Any, machine: Any, result: Any, rejection_func: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        original(machine, result, rejection_func, *args, **kwargs)
+        is_unchecked = machine.state is RerunState.INITIAL_RUN and not machine.first_iteration_complete
+        if is_unchecked and kwargs.get("fatal", True) and rejection_func(result):
+            raise Diverged(
+                f"The first step of this launch has {kwargs.get('message', 'found a NaN')}, so nothing was "
+                "saved. If it does so again, begin from an earlier checkpoint, or with a lower --lr."
+            )
+
+
 def _is_local_tracker(path: str) -> bool:
     return Path(path).name in (TEXT_TRACKER, STATE_TRACKER) and not MultiStorageClientFeature.is_enabled()
 
@@ -171,4 +193,5 @@ PATCHES = [
     pickle_tensors_as_zip,
     replace_trackers_by_rename,
     keep_the_tracked_checkpoint,
+    check_the_first_step,
 ]

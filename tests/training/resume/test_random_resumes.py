@@ -1,4 +1,4 @@
-"""A resume with changed flags goes on as the run would have, or is refused unless a flag declares the change."""
+"""A resume with changed flags goes on as the run would have, or needs a flag that declares the change."""
 
 import random
 import re

@@ -1,7 +1,6 @@
 """One launch at a time holds a --save folder, and no save puts the last whole checkpoint at risk."""
 
 import os
-import shutil
 import signal
 import time
 from functools import partial
@@ -114,21 +113,32 @@ def test_a_checkpoint_that_the_user_has_gone_back_on_is_kept(train, tmp_path):
     assert all(tensor.equal(last[key]) for key, tensor in stored_tensors(kept).items())
 
 
+DIVERGING = "--lr 1e30 --save-interval 1"  # the second step gives a NaN
+
+
 @pytest.mark.parametrize("stride", [12, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_kill_while_a_nan_saves_the_same_step_again_leaves_that_step(train, tmp_path, stride):
-    train(RUN, tmp_path / "sound", "--lr 1e30 --exit-interval 2")
-    whole = stored_tensors(tracked_folder(tmp_path / "sound"))
-    for operation in count(stride, stride):
-        run = shutil.copytree(tmp_path / "sound", tmp_path / str(operation))
-        outcome = train.start(RUN, run, "--lr 1e30", before=killed_at(operation, run))[0].wait()
-        assert all(tensor.equal(whole[key]) for key, tensor in stored_tensors(latest_checkpoint(run)).items())
-        if outcome.codes != [-signal.SIGKILL]:
-            break
-        if latest_checkpoint(run).parent != run:
-            assert train.start(RUN, run, "--lr 1e30")[0].wait().codes == [16]
-    assert (
-        operation > 10 and outcome.codes == [16] and "saving checkpoint at iteration       2" in outcome.log
-    )
+    kills_in_the_second_save = 0
+    for operation in count(20, stride):
+        run = tmp_path / str(operation)
+        outcome = train.start(RUN, run, DIVERGING, before=killed_at(operation, run))[0].wait()
+        if outcome.log.count("] saving checkpoint at iteration       1") == 2:
+            assert all(tensor.isfinite().all() for tensor in stored_tensors(latest_checkpoint(run)).values())
+            if outcome.codes == [16]:
+                break
+            kills_in_the_second_save += 1
+            if latest_checkpoint(run).parent != run:
+                assert train.start(RUN, run, DIVERGING)[0].wait().codes == [16]
+        assert outcome.codes == [-signal.SIGKILL]
+    assert kills_in_the_second_save
+
+
+def test_a_nan_in_the_first_step_of_a_launch_is_not_saved(train, tmp_path):
+    train(RUN, run := tmp_path / "run", DIVERGING, "--exit-interval 1")
+    assert "The first step of this launch has found NaN" in train.refusal(RUN, run, DIVERGING)
+    assert tracked_folder(run).name == "iter_0000001"
+    train.start(RUN, run, DIVERGING, before=partial(leave_out, "check_the_first_step"))[0].wait()
+    assert not all(tensor.isfinite().all() for tensor in stored_tensors(tracked_folder(run)).values())
 
 
 @pytest.mark.parametrize("is_patched", [True, False])
