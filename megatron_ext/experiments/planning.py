@@ -2,7 +2,7 @@
 
 import secrets
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import product
@@ -23,7 +23,7 @@ from .rehearsal import Rehearsal
 
 FIRST_SEED = 1234  # Megatron's default
 VALIDATION_TOKENS = "--dirgeo-validation-tokens"
-_STEPS_WORTH_SAVING = 1000
+_STEPS_BETWEEN_SAVES = 1000
 _SAVING = ("--save-interval", "--persistent-save-interval", "--non-persistent-save-interval")
 
 
@@ -83,7 +83,9 @@ class Experiment(Design):
                 old = None
             plan.runs[name] = _completed(entry, old, rehearsals.get(name, Rehearsal()))
         runs = [self.run_of(name, plan) for name in entries]
-        notes += dict.fromkeys(note for run in runs for note in _about_length(run, plan.step or 0))
+        for run in runs:
+            if (plan.step or 0) >= (last := Flags(run.flags).number("--train-iters")) > 0:
+                raise DirgeoError(no_step_left(plan.step or 0, last))
         return plan, runs, notes
 
     def open(
@@ -165,6 +167,7 @@ class Experiment(Design):
             "--tensorboard-dir": folder / TENSORBOARD,
             FLAG: folder / RECORD,
             "--wandb-exp-name": (title := given.value("--wandb-exp-name")) and f"{title}-{name}",
+            **_saving(given, step or 0),
             **own_paths(given, folder, f"{name}-{entry.key}"),
         }
         pairs = [str(word) for pair in own.items() if pair[1] is not None for word in pair]
@@ -207,14 +210,12 @@ def _has_trained(folder: Path) -> bool:
     return tracked_folder(folder / CHECKPOINTS) is not None or any(results)
 
 
-def _about_length(run: PlannedRun, first_step: int) -> Iterator[str]:
-    """Refuse a branch that has no step left, and warn of a long run that never saves on its way."""
-    flags = Flags(run.flags)
-    if first_step >= (last := flags.number("--train-iters")) > 0:
-        raise DirgeoError(no_step_left(first_step, last))
-    is_long = last - first_step > _STEPS_WORTH_SAVING if last else "--train-samples" in flags
-    if is_long and not any(x in flags for x in _SAVING):
-        yield "Warning: a run saves only at its end, so an interruption would lose it. Add --save-interval."
+def _saving(given: Flags, first_step: int) -> dict[str, int]:
+    """Have a long run keep its latest checkpoint, where the flags would let an interruption lose the run."""
+    last = given.number("--train-iters")
+    if any(flag in given for flag in _SAVING) or 0 < last <= first_step + _STEPS_BETWEEN_SAVES:
+        return {}
+    return {"--save-interval": _STEPS_BETWEEN_SAVES, "--save-retain-interval": _STEPS_BETWEEN_SAVES * 10**6}
 
 
 def no_step_left(step: int, last: int) -> str:

@@ -8,7 +8,7 @@ import pytest
 from megatron_ext import Edit
 from megatron_ext.cli.main import main
 from megatron_ext.experiments.commands import Slurm
-from megatron_ext.experiments.flags import OWN_FLAGS, WRITTEN_FILES, WRITTEN_FOLDERS
+from megatron_ext.experiments.flags import OWN_FLAGS, WRITTEN_FILES, WRITTEN_FOLDERS, Flags
 from megatron_ext.experiments.folder import Plan
 from megatron_ext.experiments.planning import PlannedRun
 from megatron_ext.settings.table import SETTINGS
@@ -187,17 +187,17 @@ def test_someone_elses_folder_is_left_alone(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("flags", "warns"),
+    ("flags", "interval"),
     [
-        ("--train-iters 5000", True),
-        ("--train-samples 5000", True),
-        ("--train-iters 5000 --save-interval 500", False),
-        ("--train-iters 300", False),
+        ("--train-iters 5000", "1000"),
+        ("--train-samples 5000", "1000"),
+        ("--train-iters 5000 --save-interval 500", "500"),
+        ("--train-iters 300", None),
     ],
 )
-def test_a_long_run_that_could_not_be_resumed_is_named_before_it_trains(tmp_path, capsys, flags, warns):
-    assert main([*AB, "--dry-run", "--output", str(tmp_path), "--", *flags.split()]) == 0
-    assert capsys.readouterr().err.count("Add --save-interval") == warns
+def test_a_long_run_saves_on_its_way(tmp_path, capsys, flags, interval):
+    words = plan(capsys, tmp_path, flags=flags.split())[0]
+    assert Flags(words).value("--save-interval") == interval
 
 
 def test_megatrons_flags_without_the_separator_get_the_remedy(tmp_path, capsys):

@@ -159,7 +159,8 @@ def test_the_arms_start_from_an_import(ab, tmp_path, tokens, capsys):
     assert first[0] == pytest.approx(first[1]) and first[0]
 
 
-def test_a_ramp_out_is_an_arm_like_any_other(ab, tmp_path):
+def test_a_ramp_out_is_an_arm_like_any_other(ab, tmp_path, monkeypatch):
+    monkeypatch.setattr("megatron_ext.experiments.planning._STEPS_BETWEEN_SAVES", 2)
     out = "--dirgeo-site value-full --dirgeo-ramp-out"
     result = ab(
         "--arm",
@@ -171,6 +172,8 @@ def test_a_ramp_out_is_an_arm_like_any_other(ab, tmp_path):
     _, out = result["arms"]
     assert (out["label"], out["edit"]["sites"], out["jump"]) == ("out", ["none"], None)
     assert "changes by" in out["verdict_sentence"] and out["loss_difference"]["mean"]
+    assert [x.name for x in (tmp_path / "out/out/checkpoints").glob("iter_*")] == ["iter_0000006"]
+    assert "saving checkpoint at iteration       4" in (tmp_path / "out/out/train.log").read_text()
     assert "ramped out after step 2" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
 
 
