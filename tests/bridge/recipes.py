@@ -23,6 +23,7 @@ SIZES = {
 }
 FAMILIES = {
     "llama": ("llama.llama3", "llama32_1b_pretrain_config", "LlamaConfig", {}),
+    "hybrid": ("llama.llama3", "llama32_1b_pretrain_config", "LlamaConfig", {}),
     "qwen3": ("qwen.qwen3", "qwen3_600m_pretrain_config", "Qwen3Config", {}),
     "qwen3_moe": (
         "qwen.qwen3_moe",
@@ -91,6 +92,8 @@ def tiny_recipe(family, kind, tokens, folder, steps=4):
         recipe = getattr(import_module(f"megatron.bridge.recipes.{module}"), name)()
     if kind == "provider":
         recipe.model = bridge.to_megatron_provider(load_weights=False)
+    if family == "hybrid":
+        recipe.model = _as_pattern(recipe.model)
     model = recipe.model
     for part in ("tensor", "pipeline", "expert"):
         setattr(model, f"{part}_model_parallel_size", 1)
@@ -114,6 +117,18 @@ def tiny_recipe(family, kind, tokens, folder, steps=4):
     recipe.checkpoint.save_interval, recipe.checkpoint.async_save = 2, False
     recipe.dist.distributed_backend = "cuda:nccl,cpu:gloo" if torch.cuda.is_available() else "gloo"
     return recipe
+
+
+def _as_pattern(gpt):
+    from megatron.bridge.models.hybrid.model_config import BridgeHybridModelConfig
+
+    gpt.transformer.num_layers = 4
+    return BridgeHybridModelConfig(
+        transformer=gpt.transformer,
+        hybrid_layer_pattern="*-*-",
+        vocab_size=gpt.vocab_size,
+        position_embedding_type="rope",
+    )
 
 
 def pretrain(recipe):

@@ -306,6 +306,24 @@ REFUSED = [
 ]
 
 
+def check_fp8_attention_is_refused_in_a_ring_under_every_edit():
+    def build(**settings):
+        config = make_config()
+        vars(config).update(fp8="hybrid", fp8_dot_product_attention=True, context_parallel_size=2)
+        vars(config).update(settings)
+        check_supported(config, Edit("none"))
+
+    for kind in (None, "p2p", "a2a+p2p", ["a2a", "p2p", "a2a"]):
+        with pytest.raises(DirgeoError, match="wrong gradients under --cp-comm-type p2p"):
+            build(cp_comm_type=kind)
+    for settings in (
+        {"cp_comm_type": "a2a"},
+        {"context_parallel_size": 1},
+        {"fp8_dot_product_attention": False},
+    ):
+        build(**settings)
+
+
 def check_each_bypass_is_refused_for_its_sites_alone():
     for sites, flag, settings in REFUSED:
         config = make_config()

@@ -170,7 +170,8 @@ class Comparisons:
         if outcome.failed and not re.search("Traceback|lm loss", outcome.log) and "dirgeo: " in outcome.log:
             return outcome.log.rpartition("dirgeo: ")[2]
         outcome.checked()
-        errors = {"state": worst_state(stored_tensors(saved / "iter_0000002"), expected)}
+        found = stored_tensors(saved / "iter_0000002")
+        errors = {"gradient": worst_gradient(found, expected), "state": worst_state(found, expected)}
         if resume:
             # Megatron's plain optimizer cannot read the distributed one's state.
             anew = "--no-load-optim --exit-interval 3" * is_distributed
@@ -180,8 +181,14 @@ class Comparisons:
         return errors
 
 
+def worst_gradient(found, expected):
+    """Twice Adam's first moment is the second step's gradient plus half of the first's."""
+    errors = ((2 * (found[key] - expected[key]).abs().max(), key) for key in expected if ".exp_avg." in key)
+    return max((error.nan_to_num(float("inf")).item(), key) for error, key in errors)
+
+
 def worst_state(found, expected):
-    """Adam's first moment is a sum of the two steps' gradients. A tensor's error is relative to its norm.
+    """The weights and both moments. A tensor's error is relative to its norm.
 
     One that is 0 but for rounding, such as that of the keys' bias, is measured against 1% of the largest.
     """
@@ -194,6 +201,8 @@ def worst_state(found, expected):
     return max(errors)
 
 
-def assert_agrees(errors, limit=LIMIT):
+def assert_agrees(errors, is_delta_net=False):
+    """A tiny delta net magnifies rounding: on one rank, the last bit of its weights moves it as far."""
     assert not isinstance(errors, str), errors
-    assert all(error <= limit for error, _ in errors.values()), errors
+    limits = dict.fromkeys(errors, LIMIT) | ({"state": 10 * LIMIT} if is_delta_net else {})
+    assert all(errors[name][0] <= limit for name, limit in limits.items()), errors

@@ -193,7 +193,7 @@ def comparisons(tokens, tmp_path_factory):
 def test_a_hybrid_under_zero_follows_one_rank_and_resumes_there(comparisons, model, stage):
     errors = comparisons.errors(Case(UNDER_ZERO[model], EVERYTHING, [zero(stage)]))
     print(f"\nRESULT {model}, ZeRO-{stage}: {errors}")
-    assert_agrees(errors)
+    assert_agrees(errors, model != "dense")
 
 
 @slow

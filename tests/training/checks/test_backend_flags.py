@@ -134,6 +134,23 @@ def test_latent_attention_on_two_tensor_ranks_follows_one(train, tmp_path, te):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("te", "layout", "is_right"),
+    [(None, SP, False), (CI_RELEASE, TP, False), (CI_RELEASE, SP, True)],
+    ids=["local", "TE", "TE, sequence parallelism"],
+)
+def test_latent_attention_is_refused_where_an_older_megatron_has_wrong_gradients(train, te, layout, is_right):
+    def as_on_an_older_release():
+        from megatron_ext.mcore import refusals
+
+        refusals.is_pinned = lambda: False
+
+    flags = EDIT, LATENT, "--q-lora-rank 16 --train-iters 1", layout
+    outcome = train.start(*flags, ranks=2, te=te, before=as_on_an_older_release)[0].wait()
+    assert outcome.failed != is_right and ("latent attention wrong gradients" in outcome.log) != is_right
+
+
+@pytest.mark.slow
 def test_a_fused_down_projection_is_refused_only_where_megatron_cannot_save_it(train, tmp_path):
     flags = EDIT, LATENT, "--q-lora-rank 16 --qk-layernorm --mla-down-proj-fusion --save-interval 2"
     assert "--mla-down-proj-fusion" in train.refusal(*flags, "--save", tmp_path / "saved", te=CI_RELEASE)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.draws import Comparisons, assert_agrees, draw
 
-QUICK = ()
+QUICK = (7,)
 
 
 @pytest.mark.parametrize(
@@ -22,4 +22,4 @@ def test_a_draw_follows_one_rank(train, seed):
             errors
         )
     else:
-        assert_agrees(errors)
+        assert_agrees(errors, "--linear-key-head-dim" in case.model)
