@@ -6,7 +6,6 @@ survives where someone copies the shards alone. On a ramp only the arguments fol
 asynchronous save writes run_config.yaml some steps later.
 """
 
-import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 
 import yaml
 
+from .. import log
 from ..errors import DirgeoError
 from ..formats import LAYER_EDITS
 from ..geometry.edit import Edit
@@ -111,11 +111,10 @@ def _edit_on_ramp(ramp: Ramp, folder: Path, arguments: object) -> Edit:
         return ramp.end if guard == str(ramp.end) else expected
     if getattr(arguments, OPT_OUT, False) and getattr(arguments, "override_ckpt_iteration", None) is not None:
         likely, other = (ramp.end, expected) if step <= ramp.after else (expected, ramp.end)
-        warnings.warn(
-            f"dirgeo: {folder} is ambiguous: its run counted its steps anew, and did not record whether its "
+        log.warn(
+            f"{folder} is ambiguous: its run counted its steps anew, and did not record whether its "
             f"ramp had ended. It is read as {likely}, and may have been {other}. The line `dirgeo: ramp` in "
-            "that run's log means that it had not ended.",
-            stacklevel=1,
+            "that run's log means that it had not ended."
         )
         return likely
     return expected

@@ -19,6 +19,7 @@ from .resume.changes import CHANGE, EDIT, Flags, declared_settings
 class CommandLine:
     args: Namespace = field(default_factory=Namespace)
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
     """Their flags are left out of `args`, so that the other checks can add to the same message."""
     changed: dict[str, str] = field(default_factory=dict)
@@ -31,7 +32,7 @@ class CommandLine:
         for name, flag in self.changed.items():
             if reason := why_unused(name, vars(self.args)):
                 by_reason.setdefault(reason, []).append(flag)
-        return [f"WARNING: ignored: {' '.join(flags)} ({reason})" for reason, flags in by_reason.items()]
+        return [f"ignored: {' '.join(flags)} ({reason})" for reason, flags in by_reason.items()]
 
 
 def read_command_line() -> CommandLine:
@@ -46,7 +47,7 @@ def read_command_line() -> CommandLine:
         given = sorted(_by_flag(typed[1:]), key=lambda words: words[0] != "--checkpoint-activations")
         kept = [each for words in given for each in _understood(words, parser, line)]
         used.update((words[0], known[words[0]]) for words in kept if words[0] in known)
-        line.notes += _repeated_edit_flags(kept)
+        line.warnings += _repeated_edit_flags(kept)
         parser.exit_on_error = True
         sys.argv[1:] = [word for words in kept for word in _for_argparse(words)]
         return parser
@@ -153,6 +154,6 @@ def _repeated_edit_flags(groups: list[list[str]]) -> Iterator[str]:
         if lost := [" ".join(words[1:]) for words in groups if words[0] == flag and words != holds]:
             advice = f" To edit several sites, list them after one {flag}." if flag.endswith("site") else ""
             yield (
-                f"WARNING: {flag} is given more than once. The last holds: {' '.join(holds[1:])}, "
+                f"{flag} is given more than once. The last holds: {' '.join(holds[1:])}, "
                 f"and not {' or '.join(lost)}.{advice}"
             )

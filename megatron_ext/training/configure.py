@@ -65,6 +65,7 @@ class RunPlan:
     """DeepSpeed's settings; None where Megatron's own optimizer trains."""
     notes: list[str]
     """What was picked for the user, to be printed once. `Preflight` adds what it says later."""
+    warnings: list[str]
     ramp: Ramp | None
     """None unless one is under way. The scales of `edit` then change with each step."""
     start_flags: dict[str, Any]
@@ -115,6 +116,7 @@ def _plan(line: CommandLine, refusals: Refusals) -> RunPlan:
         changes=changes,
         engine=engine,
         notes=notes,
+        warnings=line.warnings,
         ramp=plan.ramp if plan.is_ramping else None,
         start_flags=start_flags,
         wandb=wandb,
@@ -198,9 +200,9 @@ def _complete_arguments(
     with local_attention_allowed(args):
         validate_args(args)
     refusals.add(ignored_rules(args, line.changed))
-    notes += line.unused_flags()
+    line.warnings += line.unused_flags()
     with refusals.going_on():
-        notes += check_saving(args)
+        check_saving(args)
     allow_packing_in_a_pipeline(args)
     engine, engine_notes = plan_engine(args)
     notes += engine_notes

@@ -50,6 +50,8 @@ def launch(started: float, callbacks: Sequence[Callback], notes: Sequence[str] =
     shutdown = Shutdown(run.args)
     for line in (f"edit: {run.edit}", *notes, *run.notes):
         log.info(line)
+    for warning in run.warnings:
+        log.warn(warning)
     allow_locked_memory()
     _warn_about_infiniband(run.args)
     set_run_config(run.config)

@@ -144,20 +144,6 @@ def test_transformer_engines_attention_backends_mean_nothing_without_it(train):
     )
 
 
-def test_fp8_that_would_not_resume_is_named_at_the_start():
-    def notes():
-        from argparse import Namespace
-
-        from megatron_ext.training.checks.saving import check_saving
-
-        run = {"async_save": False, "save": "saved", "fp8": "hybrid", "use_distributed_optimizer": False}
-        run |= {"multi_latent_attention": False}
-        return [check_saving(Namespace(**run, fp8_recipe=recipe)) for recipe in ("delayed", "tensorwise")]
-
-    (delayed,), tensorwise = on_ranks(notes)[0]
-    assert "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE=1" in delayed and not tensorwise
-
-
 def test_latent_attention_takes_every_site(train):
     latent = """--multi-latent-attention --num-query-groups 4 --q-lora-rank 16 --kv-lora-rank 16
     --qk-head-dim 8 --qk-pos-emb-head-dim 4 --v-head-dim 6 --rope-type rope --train-iters 3 --num-layers 2"""

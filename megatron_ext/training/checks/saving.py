@@ -1,22 +1,20 @@
 """Refuse the flags on which Megatron would fail only at the first save or the first resume."""
 
-import os
 from argparse import Namespace
 from pathlib import Path
 
 from megatron.core.dist_checkpointing.strategies.nvrx import NVRX_MIN_VERSION, has_nvrx_async_support
 from megatron.core.transformer.multi_token_prediction import get_mtp_ranks
+from megatron.training.checkpointing import checkpoint_exists
 from megatron.training.models.gpt import GPTModelConfig
 
 from ...errors import DirgeoError
 from ...files import check_writable
 from ...settings.setting import flag_of
 
-TRUST_FP8_STATE = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 
-
-def check_saving(args: Namespace) -> list[str]:
-    """Refuse what cannot be saved, and return a note on what a resume will need."""
+def check_saving(args: Namespace) -> None:
+    """Refuse what cannot be saved."""
     if args.async_save and not has_nvrx_async_support():
         raise DirgeoError(
             f"--async-save needs another package: pip install 'nvidia-resiliency-ext>={NVRX_MIN_VERSION}'. "
@@ -29,13 +27,11 @@ def check_saving(args: Namespace) -> list[str]:
             "With --mla-down-proj-fusion, Megatron cannot save this optimizer's state. Drop the flag, or use "
             "--use-distributed-optimizer without --dist-ckpt-optim-fully-reshardable."
         )
-    if args.save and args.fp8 and args.fp8_recipe == "delayed" and os.environ.get(TRUST_FP8_STATE) != "1":
-        return [
-            "WARNING: Recent releases of Transformer Engine, such as 2.19, resume --fp8-recipe delayed only "
-            f"with {TRUST_FP8_STATE}=1, as its state is a pickle. "
-            "Set that if you trust the checkpoint's folder, or use another recipe."
-        ]
-    return []
+    if args.save and "://" in args.save and checkpoint_exists(args.save):
+        raise DirgeoError(
+            f"--save {args.save} holds a run, which cannot be resumed from object storage and would be "
+            "overwritten. Copy it to a folder and give that as --save, or choose another place."
+        )
 
 
 def check_outputs(args: Namespace) -> None:

@@ -1,7 +1,6 @@
 """Find out what a job runs on, and warn of GPUs that it holds and does not use."""
 
 import socket
-import sys
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
@@ -9,6 +8,8 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
+
+from ... import log
 
 
 class Seat(NamedTuple):
@@ -29,8 +30,8 @@ def survey_hardware(args: Namespace) -> dict[str, Any]:
     if args.world_size > 1 and not args.fake_process_group:
         torch.distributed.all_gather_object(found, found[0])
     seats = [Seat(*each) for each in found]
-    if args.rank == 0 and (warning := idle_gpus(seats)):
-        print(f"dirgeo: WARNING: {warning}", file=sys.stderr)
+    if warning := idle_gpus(seats):
+        log.warn(warning)
     devices = " and ".join(sorted({seat.device for seat in seats}))
     return {"device": devices, "ranks": len(seats), "nodes": len({seat.host for seat in seats})}
 

@@ -25,7 +25,7 @@ from .changes import LENGTH, TENSORS, Changes, Flags
 from .optimizer_settings import OptimizerSettings, place_in_schedule
 from .start import Start
 from .tensors import Allowed, Comparison, compare_request, compare_state, judge, optimizer_misfit
-from .untrusted import data_only
+from .untrusted import data_only, reading_fp8_state
 
 _MAY_MISS = ("log_unexpected", "log_all", "ignore_all")
 """The values of --dist-ckpt-strictness with which Megatron leaves missing tensors as they are."""
@@ -70,6 +70,7 @@ class CheckedLoad:
         fault = f"Megatron cannot load {start.folder if start else self.args.load} with these flags"
         with (
             _reading(self.args, start),
+            reading_fp8_state() if start or self.args.non_persistent_ckpt_type == "local" else nullcontext(),
             as_users_mistake(fault=fault),
             watching_reads(self._check_request, self._check_state),
         ):

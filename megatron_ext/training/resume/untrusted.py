@@ -5,6 +5,7 @@ its FP8 state. Either would call any function that the file asks for.
 """
 
 import io
+import os
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +21,7 @@ from torch.distributed.checkpoint import CheckpointException
 from ...compat.fixes.checkpoint_hooks import unpickling_with
 from ...errors import DirgeoError
 
+_READS_FP8_STATE = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 TRUST = "--dirgeo-trust-checkpoint"
 RECIPES = "transformer_engine.common.recipe"
 SAVED_ON_A_NAN = (Call, Caller)
@@ -59,6 +61,21 @@ def _load_weights(load: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _load_fp8_state(data: bytes) -> Any:
     return _RecipeUnpickler(io.BytesIO(data)).load()
+
+
+@contextmanager
+def reading_fp8_state() -> Iterator[None]:
+    """Let Transformer Engine read its pickled scaling history, without which it cannot resume delayed FP8.
+
+    Use it under `data_only`, which makes that safe, or for a checkpoint that the user trusts.
+    """
+    is_set = _READS_FP8_STATE in os.environ
+    os.environ.setdefault(_READS_FP8_STATE, "1")
+    try:
+        yield
+    finally:
+        if not is_set:
+            del os.environ[_READS_FP8_STATE]
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from megatron_ext import Edit
 from megatron_ext.checkpoints.guard import Guard
 from megatron_ext.checkpoints.metadata import saved_arguments
 from tests.support.layouts import EngineTrainer, zero
-from tests.support.on_te.releases import OLDEST
+from tests.support.on_te.releases import CI_RELEASE, OLDEST
 from tests.support.pickles import MakesFolder
 from tests.support.ranks import on_ranks
 
@@ -229,9 +229,10 @@ def test_a_planted_object_is_refused_in_one_line_and_does_not_run(train, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_pickle_in_transformer_engines_state_does_not_run(train, tmp_path):
-    folder = saved(train, "run", "--dirgeo-site none", te=OLDEST)
+@pytest.mark.parametrize(("te", "flags"), [(OLDEST, ""), (CI_RELEASE, "--bf16 --fp8-format hybrid")])
+def test_a_pickle_in_transformer_engines_state_does_not_run(train, tmp_path, te, flags):
+    folder = saved(train, "run", "--dirgeo-site none", flags, te=te)
     state = torch.frombuffer(bytearray(pickle.dumps(MakesFolder(tmp_path / "ran"))), dtype=torch.uint8)
     plant(folder / "iter_0000002", "linear_qkv._extra_state", state)
-    assert "mkdir, which could run code" in train.refusal("--load", folder, te=OLDEST)
+    assert "mkdir, which could run code" in train.refusal(flags, "--load", folder, te=te)
     assert not (tmp_path / "ran").exists()

@@ -63,10 +63,10 @@ def test_a_checkpoint_of_release_0_1_has_its_edit_under_any_name(tmp_path, name,
     assert edit_in(write(tmp_path, name, step, **as_release_0_1(ramp, built, computed))) == computed
 
 
-def test_one_that_cannot_say_is_called_ambiguous(tmp_path):
+def test_one_that_cannot_say_is_called_ambiguous(tmp_path, capsys):
     stored = as_release_0_1(RAMP_IN, FULL, None, dirgeo_allow_stock_load=True, override_ckpt_iteration=0)
-    with pytest.warns(UserWarning, match="is ambiguous"):
-        assert edit_in(write(tmp_path, "iter_0000002", 2, **stored)) == FULL
+    assert edit_in(write(tmp_path, "iter_0000002", 2, **stored)) == FULL
+    assert "is ambiguous" in capsys.readouterr().err
 
 
 def test_a_ramp_survives_a_continued_run_a_recent_checkpoint_and_new_numbers(train, tmp_path):

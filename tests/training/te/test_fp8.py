@@ -3,7 +3,6 @@
 With `-s` the tests print what they measure.
 """
 
-import os
 from functools import partial
 
 import pytest
@@ -17,7 +16,6 @@ from tests.support.on_te.releases import CI_RELEASE, NEWEST, OLDEST
 from tests.support.ranks import on_ranks
 
 CHECKS = "tests.mcore.te.checks_fp8"
-TRUST = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
 RECIPES = TENSORWISE, DELAYED = "tensorwise", "delayed"
 LOSS_LIMIT, NORM_LIMIT = 3e-2, 5e-2
 
@@ -194,24 +192,14 @@ def test_fp8_attention_costs_the_16_bit_tensors_that_it_does_not_keep(train, rec
     assert 1 < saved_ratio(train, "value-full", recipe, 2, before=with_fp8_attention) <= limit
 
 
-def trusting(answer):
-    return lambda: os.environ.update({TRUST: answer})
-
-
 @slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_resume_and_export(train, tmp_path, recipe):
     saved = tmp_path / "saved"
     flags = "--num-layers 2 --train-iters 4 --num-query-groups 4 --swiglu --normalization RMSNorm", FULL
     flags += in_fp8(recipe), "--fp8-amax-history-len 4 --fp8-amax-compute-algo max"
-    whole = train(*flags, "--save-interval 2 --save", saved, te=CI_RELEASE, before=trusting("0"))
-    assert (f"{TRUST}=1" in whole.log) == (recipe == DELAYED)
-
-    resume = *flags, "--ckpt-step 2 --load", saved
-    if recipe == DELAYED:
-        untrusted = train.start(*resume, te=CI_RELEASE)[0].wait()
-        assert untrusted.failed and f"{TRUST}=1" in untrusted.log and "lm loss" not in untrusted.log
-    resumed = train(*resume, te=CI_RELEASE, before=trusting("1") if recipe == DELAYED else None)
+    whole = train(*flags, "--save-interval 2 --save", saved, te=CI_RELEASE)
+    resumed = train(*flags, "--ckpt-step 2 --load", saved, te=CI_RELEASE)
     assert (resumed.losses, resumed.grad_norms) == (whole.losses[2:], whole.grad_norms[2:])
 
     assert saved_arguments(saved / "iter_0000004").fp8 == "hybrid"
