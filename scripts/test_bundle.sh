@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Prove on a CPU that the bundle is enough. A fresh clone runs with no network, no pip and no compiler, on a
 # Python that has only torch, Triton, transformers and what they require. Run it as `make test-bundle`.
+# QUALIFY_ARGS adds flags to its run of qualify, such as `--ranks 2` or `--stages doctor`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -24,6 +25,6 @@ if compgen -G 'bundle/transformer_engine-*.zip' >/dev/null; then
   offline python3 bundle/run.py -m scripts.check_bundled_te
   offline python3 bundle/run.py -m pytest -m slow --quiet tests/stand_ins/test_real_extension.py
 fi
-offline "$(command -v make)" qualify ARGS='--ranks 2 --minutes 60'
+offline "$(command -v make)" qualify ARGS="--minutes 60 ${QUALIFY_ARGS:-}"
 # The GPU cases are collected and skip. The rest of the folder runs.
 offline python3 bundle/run.py -m pytest -m '' --quiet -r fE tests/gpu

@@ -24,6 +24,8 @@ ELSEWHERE = {
     "make demo": "tests/demo/test_demo.py",  # and `make test` is the quick part of this run
     " qualify": "tests/qualify/test_command.py",
     "make bundle": "tests/qualify/test_bundle.py",
+    "scripts.gpu_visit": "tests/qualify/test_gpu_visit.py",
+    "benchmarks.step_goals": "tests/qualify/test_gpu_visit.py",
     "docker build": "tests/examples/test_docker.py",
     "hostfile.sh": "tests/examples/test_jobs.py",
     "sbatch": "tests/examples/test_slurm.py",

@@ -1,10 +1,12 @@
 """Run launches on the job's ranks, and turn a crash or a hang into a sentence that names ranks and places."""
 
 import multiprocessing
+import secrets
 import socket
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.context import ForkContext, ForkServerContext
 from pathlib import Path
@@ -78,6 +80,15 @@ def _starter(on_gpu: bool) -> ForkContext | ForkServerContext:
     return starter
 
 
+def _free_port() -> int:
+    """Not one that the kernel hands out: another launch's connection could take it while the ranks start."""
+    while True:
+        port = 10000 + secrets.randbelow(20000)
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("", port))
+            return port
+
+
 class _Running:
     """This process's ranks of one launch. The launch ends once every rank of it has reported."""
 
@@ -86,9 +97,7 @@ class _Running:
         self.launch, self.leads, self.hang_seconds = launch, meeting.leads, launcher.hang_seconds
         self.reports = Mailbox(meeting.store, launch.name, launch.ranks)
         if self.leads:
-            with socket.socket() as probe:
-                probe.bind(("", 0))
-                self.reports.store.set("port", str(probe.getsockname()[1]))
+            self.reports.store.set("port", str(_free_port()))
         port, folder = int(self.reports.store.get("port")), launcher.scratch / "ranks" / launch.name
         self.ranks = {
             rank: Rank(

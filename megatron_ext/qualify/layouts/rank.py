@@ -1,10 +1,12 @@
 """Run one rank of the launch script in a child process, and tell how far it got and why it stopped."""
 
 import faulthandler
+import multiprocessing
 import os
 import re
 import signal
 import sys
+import threading
 import time
 from multiprocessing.context import ForkContext, ForkServerContext
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import Any, NamedTuple
 from ...errors import summarize
 
 LOG_CHARACTERS = 6000
+LIBRARY = re.compile(r"/(megatron|megatron_ext|deepspeed|transformer_engine)/(?!qualify/|.*site-packages)")
 FRAME = re.compile(r'File "(?P<path>.+)", line (?P<line>\d+) in (?P<function>.+)')
 
 
@@ -75,10 +78,8 @@ class Rank:
 
 
 def _place(stack: str) -> str:
-    """The innermost call outside torch. On a GPU, the backward pass has a thread of its own."""
-    frames = [
-        frame for frame in FRAME.finditer(stack) if re.search("megatron|deepspeed|_engine/", frame["path"])
-    ]
+    """The innermost call outside torch, in any thread: on a GPU, the backward pass has its own."""
+    frames = [frame for frame in FRAME.finditer(stack) if LIBRARY.search(frame["path"])]
     return f"{frames[0]['function']} ({Path(frames[0]['path']).name}:{frames[0]['line']})" if frames else "?"
 
 
@@ -90,6 +91,7 @@ def _train(flags: list[str], environment: dict[str, str], folder: Path) -> None:
         os.dup2(log.fileno(), 2)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1, (folder / "stack").open("w"))
+    threading.Thread(target=_end_with_the_stage, daemon=True).start()
     try:
         _launch(flags, folder / "phases")
     except BaseException as error:
@@ -98,6 +100,13 @@ def _train(flags: list[str], environment: dict[str, str], folder: Path) -> None:
         elif isinstance(error.code, str):
             (folder / "fault").write_text(summarize(error).removeprefix("dirgeo: "))
         raise
+
+
+def _end_with_the_stage() -> None:
+    """A rank that hangs would otherwise hold its GPU after the stage was killed."""
+    if stage := multiprocessing.parent_process():
+        stage.join()
+        os._exit(1)
 
 
 def _launch(flags: list[str], phases: Path) -> None:

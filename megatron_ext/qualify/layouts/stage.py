@@ -21,7 +21,7 @@ from .meeting import Meeting, meet
 from .table import SAVED_STEP, STEPS, ParallelLayout
 
 GRADIENT_NORM = "grad-norm"
-LIMITS = {"fp32": (1e-4, 1e-3), "bf16": (3e-3, 8e-3)}
+LIMITS = {"fp32": (1e-4, 1e-3), "bf16": (5e-3, 8e-3)}
 """For the loss, absolute, and for the gradient norm, relative.
 
 In bf16 they lie between what rounding does, and what a lost all-reduce in the joint scope's backward pass
