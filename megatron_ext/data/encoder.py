@@ -1,27 +1,30 @@
 """Encode text as Megatron's `HuggingFaceTokenizer` does, in a form that is cheap to pickle."""
 
-from array import array
+import pickle
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy
 import tokenizers
 
 from ..errors import DirgeoError
 from ..tokenizer import TokenizerDigest, Vocabulary, end_of_document_id, read_tokenizer, vocabulary_size
+from .fast_encoding import FastEncoding, Flat, encode_with, flattened
 
 
 class Encoded(NamedTuple):
     """Documents end to end, their lengths, and how many were dropped for having no tokens of their own."""
 
-    ids: array
-    lengths: list[int]
+    ids: numpy.ndarray
+    lengths: numpy.ndarray
     empty: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Encoder:
-    # A bare `tokenizers.Tokenizer` wherever that gives the same ids: unpickling it imports no transformers.
-    tokenizer: Any
+    pickled_tokenizer: bytes
+    """A bare `tokenizers.Tokenizer` wherever that gives the same ids. Only the workers unpickle it."""
     vocab_size: int
     special_tokens: bool
     # What the tokenizer itself puts around each document, and what is appended after that.
@@ -29,19 +32,35 @@ class Encoder:
     after: list[int]
     appended: list[int]
     digest: TokenizerDigest
+    uses_fastokens: bool = True
+    _has_encoded: bool = False
 
     def encode(self, texts: list[str]) -> Encoded:
-        if isinstance(self.tokenizer, tokenizers.Tokenizer):
-            encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=self.special_tokens)
-            documents = [encoding.ids for encoding in encodings]
-        else:
-            documents = self.tokenizer(texts, add_special_tokens=self.special_tokens, verbose=False).input_ids
-        ids, lengths = array("i"), []
-        for document in documents:
-            if len(document) > len(self.before) + len(self.after):
-                ids.fromlist(document + self.appended)
-                lengths.append(len(document) + len(self.appended))
+        ids, lengths = self._ids(texts)
+        has_text = lengths > len(self.before) + len(self.after)
+        if not has_text.all():
+            ids, lengths = ids[has_text.repeat(lengths)], lengths[has_text]
+        for token in self.appended:
+            ids, lengths = numpy.insert(ids, lengths.cumsum(), token), lengths + 1
         return Encoded(ids, lengths, len(texts) - len(lengths))
+
+    def _ids(self, texts: list[str]) -> Flat:
+        if not isinstance(self._tokenizer, tokenizers.Tokenizer):
+            encodings = self._tokenizer(texts, add_special_tokens=self.special_tokens, verbose=False)
+            return flattened(encodings.input_ids)
+        # To load fastokens takes longer than to encode one batch without it.
+        is_worth_it, self._has_encoded = self._has_encoded, True
+        if is_worth_it and self.uses_fastokens and self._fast:
+            return self._fast.encode(texts)
+        return encode_with(self._tokenizer, texts, self.special_tokens)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return pickle.loads(self.pickled_tokenizer)
+
+    @cached_property
+    def _fast(self) -> FastEncoding | None:
+        return FastEncoding.of(self._tokenizer, self.special_tokens)
 
 
 def load_encoder(name: str, append_eod: bool, special_tokens: bool, trust_remote_code: bool) -> Encoder:
@@ -55,7 +74,7 @@ def load_encoder(name: str, append_eod: bool, special_tokens: bool, trust_remote
         )
     return Encoder(
         digest=Vocabulary.of(tokenizer, special_tokens).digest(),
-        tokenizer=_lightest_equivalent(tokenizer),
+        pickled_tokenizer=pickle.dumps(_lightest_equivalent(tokenizer)),
         vocab_size=vocabulary_size(tokenizer),
         special_tokens=special_tokens,
         before=before,

@@ -6,22 +6,24 @@ result.outputs[0].prefix, result.training_flags
 
 import errno
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
+from .. import log
 from ..errors import DirgeoError
 from ..files import sole_writer, staged
 from ..shard_record import SUFFIX, ShardRecord
 from ..tokenizer import resolve_tokenizer
 from .documents import Documents
-from .encoder import Encoded, Encoder, load_encoder
+from .encoder import Encoded, Encoder
+from .fast_encoding import OtherIdsError
 from .sources import LocalInput, ReadOptions, Source
-from .workers import encode_in_order
-from .writer import token_dtype, write_dataset
+from .workers import encode_in_order, load_quickly
+from .writer import INDEX_MAGIC, token_dtype, write_dataset
 
 __all__ = ["Output", "Preprocessed", "preprocess"]
 
@@ -69,6 +71,7 @@ def preprocess(
     special_tokens: bool = True,
     trust_remote_code: bool = False,
     workers: int | None = None,
+    fastokens: bool = True,
     overwrite: bool = False,
     on_progress: OnProgress = lambda output, fraction: None,
 ) -> Preprocessed:
@@ -76,10 +79,34 @@ def preprocess(
 
     The files appear together or not at all, and do not depend on `workers`. After each batch, `on_progress`
     gets the counts so far and the fraction of the input read, or None if its size is unknown.
+    Without `fastokens`, only the tokenizer itself encodes, which gives the same ids more slowly.
     """
     workers = _worker_count(workers)
     tokenizer = resolve_tokenizer(os.fspath(tokenizer))
     readers = _readers(Documents(sources, options), keys)
+    load = partial(load_quickly, tokenizer, append_eod, special_tokens, trust_remote_code)
+    flags = _tokenizer_flags(tokenizer, special_tokens, trust_remote_code)
+    tokenize = partial(_tokenize, readers, load, flags, output_prefix, workers, overwrite, on_progress)
+    try:
+        return tokenize(fastokens)
+    except OtherIdsError:
+        fault = "fastokens gave other ids than the tokenizer itself for a sample of this text"
+        if pipe := _pipe_among(readers[0]):
+            raise DirgeoError(f"{fault}, and {pipe} cannot be read again. Pass --no-fastokens.") from None
+        log.warn(f"{fault}. Starting again without it, which is slower.")
+        return tokenize(False)
+
+
+def _tokenize(
+    readers: list[Documents],
+    load: Callable[[], Encoder],
+    tokenizer_flags: list[str],
+    output_prefix: str | os.PathLike[str],
+    workers: int,
+    overwrite: bool,
+    on_progress: OnProgress,
+    fastokens: bool,
+) -> Preprocessed:
     outputs = [
         Output(Path(f"{os.fspath(output_prefix)}_{reader.options.key}_document").expanduser().absolute())
         for reader in readers
@@ -87,6 +114,7 @@ def preprocess(
     with ExitStack() as stack:
         for output in outputs:  # or the tokens of one run could end up under the index of another
             stack.enter_context(sole_writer(output.prefix))
+            _refuse_other_files(output)
         # The stack unwinds backwards, so each index appears after its tokens and their record.
         # A record that has lost its tokens describes nothing, and is replaced unasked.
         files = {".idx": overwrite, ".bin": overwrite, SUFFIX: True}
@@ -99,9 +127,9 @@ def preprocess(
         ]
         # Most mistakes show in the first batch, so it is read before the slow imports.
         streams = [_started(_batches(stack.enter_context(closing(iter(r)))), r) for r in readers]
-        encoder = load_encoder(tokenizer, append_eod, special_tokens, trust_remote_code)
+        encoder = replace(load(), uses_fastokens=fastokens)
         dtype = token_dtype(encoder.vocab_size)
-        record = ShardRecord(encoder.digest, _tokenizer_flags(tokenizer, encoder, trust_remote_code))
+        record = ShardRecord(encoder.digest, tokenizer_flags)
         for reader, batches, output, draft in zip(readers, streams, outputs, drafts, strict=True):
             idx, tokens, record_path = draft
             with closing(encode_in_order(encoder, batches, workers)) as encoded:
@@ -123,11 +151,15 @@ def _worker_count(workers: int | None) -> int:
 
 def _readers(documents: Documents, keys: Sequence[str]) -> list[Documents]:
     keys = list(dict.fromkeys(keys or [documents.options.key]))
+    if len(keys) > 1 and (pipe := _pipe_among(documents)):
+        raise DirgeoError(f"Each key takes a pass, and {pipe} can be read only once. Give one key.")
     sources = [source.path if isinstance(source, LocalInput) else source for source in documents.inputs]
-    for source in sources:
-        if len(keys) > 1 and isinstance(source, Path) and not (source.is_file() or source.is_dir()):
-            raise DirgeoError(f"Each key takes a pass, and {source} can be read only once. Give one key.")
     return [Documents(sources, replace(documents.options, key=key)) for key in keys]
+
+
+def _pipe_among(documents: Documents) -> Path | None:
+    paths = (source.path for source in documents.inputs if isinstance(source, LocalInput))
+    return next((path for path in paths if not (path.is_file() or path.is_dir())), None)
 
 
 def _file(output: Output, suffix: str) -> Path:
@@ -180,19 +212,41 @@ def _write(batches: Iterable[Encoded], output: Output, bin_path: Path, idx_path:
         ) from None
 
 
+def _refuse_other_files(output: Output) -> None:
+    """Refuse files under our names that are no token files, or that have changed since their record.
+
+    Token files of earlier releases have no record, and the same bytes as those of Megatron's own tool.
+    """
+    index, tokens = _file(output, ".idx"), _file(output, ".bin")
+    has_record = _file(output, SUFFIX).exists()
+    if index.is_file():
+        with index.open("rb") as file:
+            is_ours = file.read(len(INDEX_MAGIC)) == INDEX_MAGIC
+        is_ours &= not (has_record and tokens.is_file()) or ShardRecord.read(output.prefix) is not None
+    else:  # a run that is killed between its renames leaves a record, and no index
+        is_ours = not index.exists() and (has_record or not tokens.exists())
+    if not is_ours:
+        raise DirgeoError(
+            f"{output.prefix}.bin and .idx are not as dirgeo wrote them, so --overwrite never replaces them. "
+            "Move them, or choose another --output-prefix."
+        )
+
+
 def _retire_previous(outputs: list[Output], overwrite: bool) -> None:
-    # Megatron finds its cached sample indices by the data's path, and would apply the old ones to new data.
     for output in outputs:
-        if (cache := output.prefix / "cache" / "GPTDataset_indices").is_dir():
-            shutil.rmtree(cache)
+        _refuse_other_files(output)
+    # Stock Megatron finds its cached sample indices by the data's path, and would apply them to new data.
+    for output in outputs:
+        for cached in (output.prefix / "cache" / "GPTDataset_indices").glob("*-GPTDataset-*"):
+            cached.unlink()
     # After a stop between the two renames, an old index would describe the new tokens.
     for output in outputs if overwrite else []:
         _file(output, ".idx").resolve().unlink(missing_ok=True)
 
 
-def _tokenizer_flags(tokenizer: str, encoder: Encoder, remote_code: bool) -> list[str]:
+def _tokenizer_flags(tokenizer: str, special_tokens: bool, remote_code: bool) -> list[str]:
     return [
         *("--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", tokenizer),
-        *([] if encoder.special_tokens else ["--tokenizer-hf-no-include-special-tokens"]),
+        *([] if special_tokens else ["--tokenizer-hf-no-include-special-tokens"]),
         *(["--trust-remote-code"] if remote_code else []),
     ]

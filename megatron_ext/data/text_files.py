@@ -133,6 +133,8 @@ def _checked(line: str, encoding: str) -> str | BadRecord:
 
 def is_unicode(text: str) -> bool:
     """False for a string with a lone surrogate, which no tokenizer takes."""
+    if text.isascii():
+        return True
     try:
         text.encode()
     except UnicodeEncodeError:

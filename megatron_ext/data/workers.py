@@ -11,13 +11,42 @@ import pickle
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from itertools import islice
 from multiprocessing.connection import Connection
+from typing import Any
 
 from ..errors import DirgeoError, summarize
-from .encoder import Encoded, Encoder
+from .encoder import Encoded, Encoder, load_encoder
+from .fast_encoding import OtherIdsError
+
+# --workers counts the cores that are used, so each worker keeps to one.
+_ONE_THREAD = {
+    "TOKENIZERS_PARALLELISM": "false",
+    **dict.fromkeys(("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+}
+
+
+def load_quickly(name: str, append_eod: bool, special_tokens: bool, trust_remote_code: bool) -> Encoder:
+    """Call `load_encoder` where transformers does not import torch, which takes seconds and 600 MB.
+
+    That is in another process, because transformers could never again load a model in this one.
+    """
+    load = partial(load_encoder, name, append_eod, special_tokens, trust_remote_code)
+    if trust_remote_code or "torch" in sys.modules:  # a tokenizer's own code may need torch
+        return load()
+    with closing(_Worker()) as worker:
+        worker.send(pickle.dumps(_without_torch))
+        worker.send(load)
+        return worker.receive()
+
+
+def _without_torch(load: Callable[[], Encoder]) -> Encoder:
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would say that torch is missing
+    return load()
 
 
 def encode_in_order(
@@ -26,7 +55,7 @@ def encode_in_order(
     """Each worker holds one batch at a time, which bounds memory. Closing the generator ends the workers."""
     with ExitStack() as stack:
         started = [(stack.enter_context(closing(_Worker())), batch) for batch in islice(batches, workers)]
-        pickled_encoder = pickle.dumps(encoder)
+        pickled_encoder = pickle.dumps(encoder.encode)
         for worker, _ in started:
             worker.send(pickled_encoder)
         for worker, batch in started:
@@ -50,7 +79,7 @@ class _Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 # The path holds the code of a tokenizer loaded with trust_remote_code.
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TOKENIZERS_PARALLELISM": "false"},
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | _ONE_THREAD,
                 process_group=0,  # Ctrl-C goes to the parent alone
             )
 
@@ -58,11 +87,11 @@ class _Worker:
         with self._reporting_death():
             self._connection.send(message)
 
-    def receive(self) -> Encoded:
+    def receive(self) -> Any:
         with self._reporting_death():
             reply = self._connection.recv()
-        if isinstance(reply, str):
-            raise DirgeoError(f"The tokenizer failed on this text: {reply}\nCheck it, or choose another.")
+        if isinstance(reply, Exception):
+            raise reply
         return reply
 
     def close(self) -> None:
@@ -84,14 +113,17 @@ class _Worker:
 
 
 def _serve(connection: Connection) -> None:
+    """Receive a function, and then answer each message with its result or its error."""
     with suppress(EOFError, OSError):  # the parent has gone
-        encoder = pickle.loads(connection.recv())
+        function = pickle.loads(connection.recv())
         while True:
-            batch = connection.recv()
+            argument = connection.recv()
             try:
-                reply = encoder.encode(batch)
+                reply = function(argument)
+            except (DirgeoError, OtherIdsError) as error:
+                reply = error
             except Exception as error:  # the tokenizers library raises the bare class
-                reply = summarize(error)
+                reply = DirgeoError(f"The tokenizer failed: {summarize(error)}\nCheck it, or choose another.")
             connection.send(reply)
 
 

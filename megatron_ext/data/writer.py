@@ -1,18 +1,14 @@
-"""Write an indexed dataset with Megatron's `IndexedDatasetBuilder`, in constant memory.
+"""Write Megatron's indexed dataset, byte for byte as its `IndexedDatasetBuilder` does, in constant memory.
 
-The builder keeps three Python lists with an entry per document, which is over 100 GB for a billion documents.
-Here it writes the tokens and the index's header. The lengths wait in a file, and the index's three arrays are
-streamed from there. The result is the builder's own, byte for byte.
+That builder keeps three Python lists with an entry per document, which is over 100 GB for a billion
+documents. To import it also takes longer than to tokenize a small corpus. Here the lengths wait in a file,
+and the index's three arrays are streamed from there.
 """
 
-import logging
 import os
 import struct
-import sys
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,9 +16,10 @@ import numpy
 
 from .encoder import Encoded
 
+INDEX_MAGIC = b"MMIDIDX\0\0"
+_INDEX_VERSION = 1
+_DTYPE_CODES = {"int32": 4, "uint16": 8}
 _DOCUMENTS_AT_ONCE = 1 << 16
-# How the index of an empty dataset ends: no sequences, one document boundary, and that boundary.
-_EMPTY_INDEX_BODY = struct.pack("<QQq", 0, 1, 0)
 
 
 def token_dtype(vocab_size: int) -> str:
@@ -32,58 +29,34 @@ def token_dtype(vocab_size: int) -> str:
 
 
 def write_dataset(batches: Iterable[Encoded], bin_path: Path, idx_path: Path, dtype: str) -> None:
-    with _quiet():
-        from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
-
-    builder = IndexedDatasetBuilder(str(bin_path), dtype=numpy.dtype(dtype).type)
-    try:
-        with tempfile.TemporaryFile(dir=idx_path.parent) as lengths:
+    with tempfile.TemporaryFile(dir=idx_path.parent) as lengths:
+        with bin_path.open("wb") as tokens:
             for batch in batches:
-                builder.add_document(batch.ids, lengths=[])
-                builder.document_indices.pop()
-                lengths.write(numpy.array(batch.lengths, numpy.int32).data)
-            builder.finalize(str(idx_path))
-            _fill_index(idx_path, lengths, numpy.dtype(dtype).itemsize)
-    finally:
-        with suppress(OSError):  # after a failed write, closing fails in the same way
-            builder.data_file.close()
+                tokens.write(numpy.asarray(batch.ids, dtype).data)
+                lengths.write(numpy.asarray(batch.lengths, numpy.int32).data)
+        with idx_path.open("wb") as index:
+            _write_index(index, lengths, dtype)
     for path in (bin_path, idx_path):
         with path.open("rb+") as file:
             os.fsync(file)  # a network file system may report a full disk no sooner
 
 
-def _fill_index(idx_path: Path, lengths: IO[bytes], token_bytes: int) -> None:
+def _write_index(index: IO[bytes], lengths: IO[bytes], dtype: str) -> None:
+    """After the header come each sequence's length, its offset in bytes, and the documents' bounds."""
     count = lengths.tell() // numpy.dtype(numpy.int32).itemsize
-    with idx_path.open("rb+") as index:
-        index.seek(-len(_EMPTY_INDEX_BODY), os.SEEK_END)
-        if index.read() != _EMPTY_INDEX_BODY:
-            raise RuntimeError("This version of Megatron writes an index format that dirgeo does not know.")
-        index.seek(-len(_EMPTY_INDEX_BODY), os.SEEK_END)
-        index.write(struct.pack("<QQ", count, count + 1))
-        for chunk in _chunks(lengths):
-            index.write(chunk.data)
-        offset = 0
-        for chunk in _chunks(lengths):
-            sizes = chunk.astype(numpy.int64) * token_bytes
-            index.write((offset + sizes.cumsum() - sizes).data)
-            offset += int(sizes.sum())
-        for start in range(0, count + 1, _DOCUMENTS_AT_ONCE):
-            index.write(numpy.arange(start, min(start + _DOCUMENTS_AT_ONCE, count + 1), dtype="<i8").data)
+    index.write(INDEX_MAGIC + struct.pack("<QBQQ", _INDEX_VERSION, _DTYPE_CODES[dtype], count, count + 1))
+    for chunk in _chunks(lengths):
+        index.write(chunk.data)
+    offset = 0
+    for chunk in _chunks(lengths):
+        sizes = chunk.astype(numpy.int64) * numpy.dtype(dtype).itemsize
+        index.write((offset + sizes.cumsum() - sizes).data)
+        offset += int(sizes.sum())
+    for start in range(0, count + 1, _DOCUMENTS_AT_ONCE):
+        index.write(numpy.arange(start, min(start + _DOCUMENTS_AT_ONCE, count + 1), dtype="<i8").data)
 
 
 def _chunks(lengths: IO[bytes]) -> Iterator[Any]:
     lengths.seek(0)
     while data := lengths.read(_DOCUMENTS_AT_ONCE * numpy.dtype(numpy.int32).itemsize):
         yield numpy.frombuffer(data, numpy.int32)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Importing Megatron warns about CUDA, Transformer Engine and Apex, none of which matters here."""
-    previous = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
-            yield
-    finally:
-        logging.disable(previous)

@@ -138,3 +138,23 @@ def test_wikitext(test_data, out, name):
     megatron = HuggingFaceTokenizer(name)
     lines = [line for line in path.read_text(encoding="utf-8").split("\n") if line.strip()]
     assert stored(result.outputs[0].prefix) == [[*megatron.text_to_ids(line), megatron.eod] for line in lines]
+
+
+@pytest.mark.parametrize("suffix", ["bin", "idx"])
+def test_overwriting_spares_what_is_not_ours(jsonl, tokenizer, out, suffix):
+    def refused():
+        with pytest.raises(DirgeoError, match="never replaces"):
+            preprocess(jsonl(["a"]), tokenizer, out / "x", overwrite=True)
+        assert mine.read_text() == "mine"
+
+    (mine := out / f"x_text_document.{suffix}").write_text("mine")
+    refused()
+    mine.unlink()
+    prefix = preprocess(jsonl(["a"]), tokenizer, out / "x").outputs[0].prefix
+    (notes := prefix / "cache/GPTDataset_indices/notes.txt").parent.mkdir(parents=True)
+    notes.touch()
+    Path(f"{prefix}.dirgeo").unlink()  # as an earlier release left them
+    preprocess(jsonl(["1"]), tokenizer, out / "x", overwrite=True)
+    assert notes.exists()
+    mine.write_text("mine")
+    refused()

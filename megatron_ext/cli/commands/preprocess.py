@@ -39,10 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="leave out the tokens that the tokenizer itself adds, such as Llama's BOS",
     )
     add("--trust-remote-code", action="store_true", help="let the tokenizer run its own code")
+    about_fast = "encode with the tokenizer itself, and never with fastokens: the same ids, more slowly"
+    add("--no-fastokens", action="store_false", dest="fastokens", help=about_fast)
 
     add = parser.add_argument_group("output").add_argument
     add("--output-prefix", required=True, metavar="P", help="writes P_text_document.{bin,idx}")
-    add("--overwrite", action="store_true", help="replace existing output")
+    add("--overwrite", action="store_true", help="replace earlier token files")
     add("--workers", type=int, metavar="N", help="default: one per core, up to 16")
     about_log = f"documents between progress lines in a log (default: every {SECONDS_BETWEEN_LINES} s)"
     add("--log-interval", type=int, metavar="N", help=about_log)
@@ -71,6 +73,7 @@ def run(args: argparse.Namespace) -> None:
             special_tokens=args.special_tokens,
             trust_remote_code=args.trust_remote_code,
             workers=args.workers,
+            fastokens=args.fastokens,
             overwrite=args.overwrite,
             on_progress=partial(_show, progress, args.log_interval),
         )
