@@ -9,7 +9,6 @@ Checkpoints name this module and `this_checkpoint_needs_its_dirgeo_edit`, so nei
 
 import os
 import sys
-import warnings
 from argparse import Namespace
 from typing import Any
 
@@ -19,7 +18,7 @@ GUARD = "dirgeo_guard"
 OPT_OUT = "dirgeo_allow_stock_load"
 VARIABLE = OPT_OUT.upper()
 
-_applied: set[str | None] = set()
+_is_admitted = False
 
 
 class Guard(str):
@@ -37,15 +36,14 @@ def this_checkpoint_needs_its_dirgeo_edit(edit: str) -> Guard:
     Its name is all that torch shows when it refuses a checkpoint of `--ckpt-format torch`.
     """
     # --use-checkpoint-args reads before a script has built its spec. The weights' load comes here again.
-    if not (_applied or _is_reading_flags() or os.environ.get(VARIABLE) == "1"):
-        raise RuntimeError(
+    if not (_is_admitted or _is_reading_flags() or os.environ.get(VARIABLE) == "1"):
+        # Megatron turns an Exception from a checkpoint of --ckpt-format torch into exit status 0.
+        stop = RuntimeError if megatron_arguments() is None else SystemExit
+        raise stop(
             f"dirgeo: this checkpoint was trained with {edit}, and this program would run it without. "
             f"Load it with pretrain_gpt_dirgeo.py, or call add_edit on your layer spec. To drop the edit on "
             f"purpose, set {VARIABLE}=1."
         )
-    if _applied and not _applied & {edit, None}:
-        current = " and ".join(sorted(map(str, _applied)))
-        warnings.warn(f"dirgeo: the checkpoint was trained with {edit}; this run has {current}", stacklevel=1)
     return Guard(edit)
 
 
@@ -60,9 +58,10 @@ def megatron_arguments() -> Namespace | None:
     return getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
 
 
-def admit_edited_checkpoints(edit: object | None = None) -> None:
-    """Declare that this process applies `edit`. With None, it reads each checkpoint's edit for itself."""
-    _applied.add(None if edit is None else str(edit))
+def admit_edited_checkpoints() -> None:
+    """Declare that this process applies an edit. `edit_change` checks that it is the checkpoint's."""
+    global _is_admitted
+    _is_admitted = True
 
 
 def guard_checkpoints(args: Namespace, edit: object | None) -> None:

@@ -37,7 +37,7 @@ def edit_recipe[Recipe](recipe: Recipe, edit: Edit, *, fused_qkv: bool = False) 
         )
     setattr(getattr(model, "transformer", model), _REQUEST, (edit, fused_qkv))
     if not edit.is_none:
-        admit_edited_checkpoints(edit)  # Bridge may open the checkpoint before it builds the model
+        admit_edited_checkpoints()  # Bridge may open the checkpoint before it builds the model
     mend_token_ids()
     _edit_specs_on_request()
     return recipe

@@ -18,6 +18,7 @@ from ..checkpoints.guard import guard_checkpoints, megatron_arguments
 from ..checkpoints.record import ARGUMENT
 from ..formats import LAYER_EDITS
 from ..geometry.edit import NONE, Edit
+from .resumes import check_each_resume
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,8 @@ def record_edit(module: Any, edit: Edit, layer: int | None = None) -> None:
 def _write_at_each_save() -> None:
     from ..compat.fixes.checkpoint_hooks import before_saving  # a script without arguments never imports it
 
-    before_saving(lambda chunks: _record.write(notes_of(chunks)))
+    for install in (before_saving, check_each_resume):
+        install(lambda chunks: _record.write(notes_of(chunks)))
 
 
 def notes_of(chunks: list[Any]) -> list[_Note]:

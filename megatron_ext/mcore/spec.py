@@ -41,7 +41,7 @@ def add_edit[Spec: ModuleSpec | TransformerBlockSubmodules](
     ZeRO-3, which gather a norm's weights only when the norm is called.
     """
     if not edit.is_none:
-        admit_edited_checkpoints(edit)
+        admit_edited_checkpoints()
     mend_gradients()
     guard_bridge_checkpoints()
     if isinstance(spec, TransformerBlockSubmodules):

@@ -104,6 +104,7 @@ OTHER_TESTS = {
     "keep_the_norms_gradient": ("gpu/test_megatron_compiled.py", "test_the_delta_nets_norm_has_a_gradient"),
     "move_after_cpu_initialization": (HERE, "test_a_model_initialised_on_the_cpu_is_sent_to_the_device"),
     "name_divergence": ("training/test_record.py", "test_megatron_has_no_error_of_its_own_for_a_nan"),
+    "on_each_resume": ("training/resume/test_own_script.py", "test_megatron_alone_notices_no_other_edit"),
     "on_each_batch": (HERE, "test_megatron_has_no_callback_for_a_batch"),
     "on_each_validation": ("training/test_record.py", "test_every_validation_set_is_recorded"),
     "replace_trackers_by_rename": (

@@ -1,6 +1,7 @@
 """`add_edit` on the releases of Megatron-Core before the pinned one, with and without Transformer Engine."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -45,3 +46,9 @@ def test_the_checks_of_the_spec_pass(python, module, prefix, tmp_path):
 def test_the_example_runs_and_the_launch_script_names_its_release(python):
     assert "loss 4." in python("examples/own_script.py").stdout
     assert f"0.21.0, and {python.release} is installed" in python("pretrain_gpt_dirgeo.py").stderr
+
+
+def test_a_resume_under_another_edit_is_refused(python, tmp_path):
+    run = python("tests/mcore/resume_on_older_megatron.py", tmp_path)
+    assert re.findall(r"status of .*: (\d)", run.stdout) == [*"00100"] * 2, run.stderr[-3000:]
+    assert run.stderr.count("export DIRGEO_CHANGE_EDIT=") == 2

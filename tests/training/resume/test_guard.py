@@ -98,8 +98,6 @@ def test_an_own_script_guards_its_checkpoints_and_resumes_them(train, tmp_path):
     in_stock(train, "--exit-interval 2 --save-interval 2 --save", tmp_path / "own", script=own).checked()
     resumed = in_stock(train, "--use-checkpoint-args --load", tmp_path / "own", script=own).checked()
     assert "iteration        3/" in resumed.log and "iteration        2/" not in resumed.log
-    other = in_stock(train, "--load", tmp_path / "own", script=partial(stock_script, Edit("residual-mlp")))
-    assert "this run has residual-mlp" in other.checked().log and "this run has" not in resumed.log
     for script in stock_script, partial(stock_script, Edit("none")):
         assert STOPPED in in_stock(train, "--load", tmp_path / "own", script=script).log
 
