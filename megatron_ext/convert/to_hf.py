@@ -26,6 +26,7 @@ from ..matching.patterns import edit_of_gpt
 from ..matching.saved_settings import SavedSettings
 from ..matching.tokenizer import ASSETS, as_trained, find_tokenizer, real_vocabulary
 from ..settings.hybrids import decoder_symbols
+from ..tokenizer import PROBE
 from .huggingface import further_training, trained_as
 from .huggingface.generation import Generation, generation_for
 from .huggingface.writer import write_safetensors
@@ -33,6 +34,9 @@ from .megatron.checkpoint import Checkpoint, find_iteration
 from .megatron.shard_reader import ShardReader, embedding_entry
 from .refit import Refit, dtype_name
 from .verify.comparison import Agreement, Verifier, verifying
+
+TOKENIZER = "tokenizer"
+"""The name by which --ignore-setting accepts a tokenizer that is not the run's."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,14 @@ def export_checkpoint(
     found = find_tokenizer(saved.arguments, saved.folder / ASSETS, tokenizer)
     in_training = found if tokenizer is None else _own_tokenizer(saved)
     found, tokenizer_notes = as_trained(found, saved.arguments)
+    if fault := _other_ids(found, in_training, adds_unwanted_tokens=bool(tokenizer_notes)):
+        if TOKENIZER not in ignore_settings:
+            raise DirgeoError(
+                f"{fault}, so the model would read other tokens than in training.\nExport with the run's "
+                "own tokenizer or with --tokenizer none. "
+                f"To keep this one, pass --ignore-setting {TOKENIZER}."
+            )
+        tokenizer_notes.append(f"{fault}.")
     vocab_size, vocabulary_notes = real_vocabulary(saved.arguments, found, embedding_entry(saved).size[0])
     imported_as = saved.origin.model_type if saved.origin else None
     unedited = saved.edit.is_none
@@ -141,6 +153,22 @@ def _own_tokenizer(saved: Checkpoint) -> Any:
     with suppress(DirgeoError):
         if (saved.folder / ASSETS).is_dir():
             return find_tokenizer(saved.arguments, saved.folder / ASSETS)
+    return None
+
+
+def _other_ids(tokenizer: Any, in_training: Any, adds_unwanted_tokens: bool) -> str | None:
+    """Say how the export's tokenizer departs from training. Added tokens may differ, as a chat model's do."""
+    if tokenizer is None:
+        return None
+    if adds_unwanted_tokens and not tokenizer.is_fast:  # only a fast one can be told not to
+        return "This tokenizer puts a BOS or an EOS around every text, and the run did not"
+    if in_training is None or in_training is tokenizer:
+        return None
+    vocabulary, added = tokenizer.get_vocab(), in_training.get_added_vocab()
+    ordinary = ((token, x) for token, x in in_training.get_vocab().items() if token not in added)
+    texts = [each.encode(PROBE, add_special_tokens=False) for each in (tokenizer, in_training)]
+    if texts[0] != texts[1] or any(vocabulary.get(token) != number for token, number in ordinary):
+        return "The --tokenizer gives other ids for a text than the run's own tokenizer does"
     return None
 
 

@@ -26,6 +26,7 @@ from tests.convert.conversions import (
 )
 from tests.support.hf_models import byte_tokenizer, tiny_model
 
+ANY_DATA = "--dirgeo-change tokenizer-model"  # the tests' tokens were made by no tokenizer
 TEXT = "cafe\u0301 in 2024"
 
 
@@ -36,7 +37,10 @@ def saved_tokenizer(tmp_path):
 
 
 def test_the_tokenizer_of_a_real_run_survives_auto_tokenizer(train, saved_tokenizer, tmp_path):
-    flags = "--window-size=-1,0 --tokenizer-type HuggingFaceTokenizer --tokenizer-model", saved_tokenizer
+    flags = (
+        f"{ANY_DATA} --window-size=-1,0 --tokenizer-type HuggingFaceTokenizer --tokenizer-model",
+        saved_tokenizer,
+    )
     save_checkpoint(train, tmp_path / "run", FAMILIES["qwen2"], *flags)
     exported = export(tmp_path / "run", tmp_path / "out", verify=False)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
@@ -92,7 +96,7 @@ def test_added_tokens_that_have_no_rows_pass_every_stage_with_a_warning(train, t
     (note,) = import_model(source, tmp_path / "start", verify=False).notes
     assert "added tokens from <384> on" in note
     monkeypatch.setattr("tests.support.training.TINY", IMPORTED_RUN)
-    flags = "--dirgeo-site value-full --save-interval 1 --save", tmp_path / "run"
+    flags = ANY_DATA, "--dirgeo-site value-full --save-interval 1 --save", tmp_path / "run"
     log = train((tmp_path / "start/flags.txt").read_text(), *flags).log
     assert "export: as Llama, but the tokenizer's last added tokens have no rows" in log
     assert export(tmp_path / "run", tmp_path / "out", verify=False).notes == [note]
@@ -197,10 +201,9 @@ def test_a_familys_own_tokenizer_class_does_not_put_the_bos_back(sentencepiece_o
 
 
 def test_generation_stops_at_the_token_that_ended_the_runs_documents(checkpoint, saved_tokenizer, tmp_path):
-    def ends(tokenizer):
-        notes = export(
-            checkpoint, tmp_path / "out", verify=False, overwrite=True, tokenizer=str(tokenizer)
-        ).notes
+    def ends(tokenizer, **options):
+        options |= {"verify": False, "overwrite": True, "tokenizer": str(tokenizer)}
+        notes = export(checkpoint, tmp_path / "out", **options).notes
         return GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id, notes
 
     assert ends(saved_tokenizer) == ([256, 7], [])  # 7 is the null tokenizer's
@@ -212,7 +215,15 @@ def test_generation_stops_at_the_token_that_ended_the_runs_documents(checkpoint,
     assert ends(tmp_path / "chat") == ([257, 256], [])
     chat.add_tokens(["2024"])
     chat.save_pretrained(tmp_path / "chat")
-    assert "other ids" in ends(tmp_path / "chat")[1][0]
+    swapped = shutil.copytree(saved_tokenizer, tmp_path / "swapped")
+    stored = json.loads((swapped / "tokenizer.json").read_text())
+    ids = stored["model"]["vocab"]
+    ids["Q"], ids["Z"] = ids["Z"], ids["Q"]  # which are not in the text that is tried
+    (swapped / "tokenizer.json").write_text(json.dumps(stored))
+    for other in (tmp_path / "chat", swapped):
+        with pytest.raises(DirgeoError, match=r"(?s)other ids.*--ignore-setting tokenizer\."):
+            ends(other)
+    assert "other ids" in ends(swapped, ignore_settings=["tokenizer"])[1][0]
 
 
 def test_what_an_imported_model_brought_comes_back_after_two_launches(train, tmp_path, monkeypatch):
@@ -228,7 +239,7 @@ def test_what_an_imported_model_brought_comes_back_after_two_launches(train, tmp
     monkeypatch.setattr("tests.support.training.TINY", IMPORTED_RUN)
     for steps in (1, 2):
         flags = f"--dirgeo-site value-full --train-iters 2 --exit-interval {steps} --save-interval 1"
-        train((tmp_path / "start/flags.txt").read_text(), flags, "--save", run, "--load", run)
+        train((tmp_path / "start/flags.txt").read_text(), ANY_DATA, flags, "--save", run, "--load", run)
 
     assert export(run, tmp_path / "back", verify=False).checkpoint.name == LAST
     first, last = (
