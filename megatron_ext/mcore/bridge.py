@@ -7,7 +7,7 @@ from ..checkpoints.guard import admit_edited_checkpoints
 from ..compat import mend_token_ids
 from ..errors import DirgeoError
 from ..geometry.edit import Edit
-from .record import notes_of
+from .record import notes_of, record_edit
 from .spec import add_edit
 
 _REQUEST = "dirgeo_request"
@@ -60,10 +60,12 @@ def _check_model(recipe: Any, edit: Edit, chunks: list[Any]) -> list[Any]:
             "checkpoint.also_save_hf_checkpoint would write the model without its edit. Set it to False, and "
             "run `dirgeo export` on the checkpoints."
         )
-    has_layers = any(hasattr(module, "layer_number") for chunk in chunks for module in chunk.modules())
-    if has_layers and not notes_of(chunks):
+    if notes_of(chunks):
+        return chunks
+    if any(hasattr(module, "layer_number") for chunk in chunks for module in chunk.modules()):
         raise DirgeoError(
             f"This recipe's {type(chunks[0]).__name__} builds its layers in its own way, without {edit}. "
             "Choose a recipe of a GPT or a hybrid, or call `add_edit` in the model's own code."
         )
+    record_edit(chunks[0], edit)  # a stage may have only the embedding, and the first one's edit is saved
     return chunks

@@ -8,7 +8,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.edit_change import refuse_changed_edit
 from ..checkpoints.guard import VARIABLE, guard_checkpoints
+from ..checkpoints.locate import iteration_folder, tracked_folder
 from ..checkpoints.metadata import saved_arguments
 from ..checkpoints.record import ARGUMENT
 from ..errors import DirgeoError
@@ -25,7 +27,7 @@ def guard_bridge_checkpoints() -> None:
 def _install() -> None:
     from ..compat.fixes.bridge import hook_into_bridge_checkpoints
 
-    hook_into_bridge_checkpoints(_saved_edit, _check_loaded, _refuse_stock_export)
+    hook_into_bridge_checkpoints(_saved_edit, _check_resume, _check_loaded, _refuse_stock_export)
 
 
 def _saved_edit(chunks: list[Any]) -> dict[str, Any]:
@@ -35,6 +37,15 @@ def _saved_edit(chunks: list[Any]) -> dict[str, Any]:
     arguments = Namespace(**{ARGUMENT: stored_form(notes)})
     guard_checkpoints(arguments, notes[-1].edit)
     return {"args": arguments}
+
+
+def _check_resume(chunks: list[Any], checkpoint: Any) -> None:
+    if not (notes := notes_of(chunks)) or checkpoint.finetune or not checkpoint.load:
+        return
+    root, step = Path(checkpoint.load), checkpoint.ckpt_step
+    if (folder := tracked_folder(root) if step is None else iteration_folder(root, step)) and folder.is_dir():
+        current = stored_form(_edited(chunks))
+        refuse_changed_edit(saved_arguments(folder), folder, current, notes[0].config.num_layers)
 
 
 def _check_loaded(chunks: list[Any], folder: str) -> None:

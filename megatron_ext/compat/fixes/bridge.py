@@ -37,15 +37,17 @@ def _change_argument(model: type, name: str, change: Callable[[Any, Any], Any]) 
 
 def hook_into_bridge_checkpoints(
     extra_state: Callable[[list[Any]], dict[str, Any]],
+    before_resume: Callable[[list[Any], Any], None],
     after_load: Callable[[list[Any], str], None],
     before_export: Callable[[list[Any]], None],
 ) -> None:
-    """Save `extra_state(chunks)` in each checkpoint, and call the other two.
+    """Save `extra_state(chunks)` in each checkpoint, and call the other three.
 
+    `before_resume` is given the chunks and the recipe's `checkpoint` section, before the training loop loads.
     `after_load` is given a model that was built from a checkpoint's own config, and that checkpoint's folder.
     `before_export` is given the chunks of a model that is about to be written for Hugging Face.
 
-    Upstream: Bridge has no callback for any of the three.
+    Upstream: Bridge has no callback for any of these.
     """
     require_version("megatron.bridge", BRIDGE_VERSION)
     from megatron.bridge import AutoBridge
@@ -54,6 +56,11 @@ def hook_into_bridge_checkpoints(
     @wrap(checkpointing, "generate_state_dict")
     def generate(original: Any, config: Any, model: list[Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
         return original(config, model, *args, **kwargs) | extra_state(model)
+
+    @wrap(checkpointing, "load_checkpoint")
+    def resume(original: Any, state: Any, model: list[Any], *args: Any, **kwargs: Any) -> Any:
+        before_resume(model, state.cfg.checkpoint)
+        return original(state, model, *args, **kwargs)
 
     @wrap(model_load_save, "build_and_load_model")
     def load(original: Any, checkpoint_path: str, *args: Any, **kwargs: Any) -> Any:

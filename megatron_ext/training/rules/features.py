@@ -12,6 +12,7 @@ from ...settings.table import uses_cuda_graphs
 
 def feature_rules(args: Namespace) -> Iterator[Refusal]:
     yield from _flag_rules(args)
+    yield from _size_rules(args)
     yield from _fsdp_rules(args)
     if not torch.cuda.is_available():
         yield from _without_gpu(args)
@@ -42,6 +43,14 @@ def _flag_rules(args: Namespace) -> Iterator[Refusal]:
         args.quick_geglu and args.bias_gelu_fusion and not (args.num_experts or args.use_te_activation_func),
         "Megatron has no fused --quick-geglu for a dense MLP",
         "Pass --no-bias-gelu-fusion",
+    )
+
+
+def _size_rules(args: Namespace) -> Iterator[Refusal]:
+    yield Refusal(
+        args.ffn_hidden_size == 0,
+        "The MLP's width is 0: with --swiglu, Megatron rounds its default down to a multiple of 64",
+        f"Pass --ffn-hidden-size {4 * (args.hidden_size or 0)}",
     )
 
 

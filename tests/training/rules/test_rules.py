@@ -127,11 +127,12 @@ MISTAKES = {
     ("flags", "pieces"),
     [
         ("--split 100,0,0 --eval-iters 1", ["no validation data"]),
+        ("--swiglu --hidden-size 16", ["Pass --ffn-hidden-size 64"]),
         ("--dirgeo-qkv-path fused", ["--dirgeo-qkv-path fused is not possible"]),
         ("--tensor-model-parallel-size 2", ["Megatron refuses these flags: world size"]),
         ("--num-query-groups 3", ["Megatron refuses these flags: num_query_groups"]),
     ],
-    ids=["data", "QKV path", "Megatron's validation", "Megatron's config"],
+    ids=["data", "no MLP", "QKV path", "Megatron's validation", "Megatron's config"],
 )
 def test_one_launch_reports_the_refusals_of_every_stage(tokens, tmp_path, flags, pieces):
     engine = zero(2) | {"gradient_clipping": 7, "gradient_accumulation_steps": 4}
