@@ -15,6 +15,7 @@ from ..errors import DirgeoError, explaining
 from ..geometry.edit import NONE
 from ..redaction import redacted
 from ..run_record import FLAG, RECORD, Ending
+from ..settings.foreign import NEEDLESS, TRANSLATED
 from .design import OF_THE_EDIT, PRETRAINED, RAMP, Design
 from .flags import SITE, Flags, own_paths
 from .folder import CHECKPOINTS, PLAN, TENSORBOARD, Entry, Plan, Reporting
@@ -22,7 +23,7 @@ from .reading import launches_of
 from .rehearsal import Rehearsal
 
 FIRST_SEED = 1234  # Megatron's default
-VALIDATION_TOKENS = "--dirgeo-validation-tokens"
+VALIDATION_TOKENS, CHANGE = "--dirgeo-validation-tokens", "--dirgeo-change"
 _STEPS_BETWEEN_SAVES = 1000
 _SAVING = ("--save-interval", "--persistent-save-interval", "--non-persistent-save-interval")
 
@@ -172,6 +173,8 @@ class Experiment(Design):
         }
         pairs = [str(word) for pair in own.items() if pair[1] is not None for word in pair]
         switches = ["--log-timers-to-tensorboard", *(["--dirgeo-change-edit"] if is_branch else [])]
+        if trunk or PRETRAINED in given:
+            switches += [CHANGE, *_changes_to_declare(arm)]
         return PlannedRun(folder, [*given.words, *pairs, *switches, SITE, *(arm.values(SITE) or [NONE])])
 
     def _flags_of_import(self) -> list[str]:
@@ -179,6 +182,13 @@ class Experiment(Design):
         if not (self.trunk and not self.trunk.step and (path := self.trunk.root / FLAGS_FILE).exists()):
             return []
         return Flags(shlex.split(path.read_text("utf-8-sig"))).without(PRETRAINED, *OF_THE_EDIT)
+
+
+def _changes_to_declare(arm: Flags) -> list[str]:
+    """Name what a run is meant to change from the checkpoint that it starts from: its seed and its arm."""
+    foreign = {key.split()[0] for key in (*TRANSLATED, *NEEDLESS)}
+    own = (name for name in arm.names() if name not in {*foreign, *OF_THE_EDIT, CHANGE})
+    return ["seed", *(name.removeprefix("--") for name in own)]
 
 
 def _unlisted(entry: Entry) -> Entry:

@@ -57,7 +57,7 @@ def preflight(
     plan, runs, _ = experiment.plan()
     is_trained = all(is_done(run.folder) for run in runs)
     rehearsals = {run.folder.name: Rehearsal.of_flags(run.flags, plan.step or 0) for run in runs}
-    problems = []
+    problems: list[str] = []
     if job.checks_flags and (is_dry_run or not is_trained):
         report("Checking the flags of each kind of run")
         checked = _rehearse(experiment, plan, runs, job.ranks)

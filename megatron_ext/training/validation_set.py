@@ -116,7 +116,8 @@ class _Windows(GPTDataset):
 
     def __init__(self, parts: Sequence[GPTDataset], weights: Sequence[float] | None, tokens: int | None):
         """`tokens` are those that are predicted. None stands for every document once."""
-        vars(self).update(vars(parts[0]))
+        for name, value in vars(parts[0]).items():
+            setattr(self, name, value)
         self.shards = [part.dataset for part in parts]
         self.shard_of, self.documents, lengths = _choose_documents(parts, weights, tokens)
         self.ends = numpy.cumsum(lengths)

@@ -113,6 +113,19 @@ def test_arms_of_any_flags_train_survive_a_fault_and_are_branched(ab, tmp_path, 
     assert jump in (tmp_path / "branch/value-full/train.log").read_text()
 
 
+@pytest.mark.slow
+def test_a_branch_may_change_its_seed_and_its_arms_flags(ab, train, tmp_path):
+    train("--dirgeo-site none --num-layers 2 --exit-interval 2 --save-interval 2 --save", tmp_path / "trunk")
+    arms = "--arm", "same=", "--arm", "other=--weight-decay 0.5 --hidden-dropout 0.1"
+    result = ab(*arms, "--seeds", "2", "--branch-from", tmp_path / "trunk")
+    same, other = result["arms"]
+    assert len(set(same["loss"]["by_seed"].values())) == 2 and all(
+        other["loss_difference"]["by_seed"].values()
+    )
+    assert other["verdict_reason"] not in ("undeclared", "other_text")
+    assert "--dirgeo-change" in ab("--branch-from", tmp_path / "trunk", flags="--adam-beta2 0.5", output="b")
+
+
 @pytest.mark.parametrize("engine", ["", "--rerun-mode disabled", "zero"])
 def test_a_run_that_diverges_is_a_result_and_the_others_go_on(ab, tmp_path, engine):
     flags = ["--train-iters", "3", *engine.split()]

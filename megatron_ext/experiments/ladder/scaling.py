@@ -87,7 +87,7 @@ class Scaling:
     def _fit_trend(self, gaps: "_Means") -> None:
         random, exponent = self.random, self.exponent[:, None]
         noise = gaps.squares / random.chisquare(gaps.freedom, (DRAWS, 1)) / gaps.counts
-        scatter = np.exp(random.uniform(*np.log(_GAP_SCATTER), DRAWS))
+        scatter = np.exp(random.uniform(np.log(_GAP_SCATTER[0]), np.log(_GAP_SCATTER[1]), DRAWS))
         bend = random.normal(0, _BEND, DRAWS)
         variance = noise + (scatter[:, None] * self._oddness(_ODD_GAP)) ** 2
         # Two sizes always lie on a line, so they are compared with their mean.

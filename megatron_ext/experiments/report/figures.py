@@ -50,9 +50,9 @@ class Styles:
                 "linestyle": _LINES[index // len(COLOURS) % len(_LINES)]
             }
 
-    def of(self, arm: Arm, label: str = "") -> dict[str, Any]:
+    def of(self, arm: Arm, label: str = "", **changes: Any) -> dict[str, Any]:
         # matplotlib leaves a label that begins with an underscore out of the legend.
-        return self.by_name[arm.name] | {"label": f" {drawable(label or arm.label)}"}
+        return self.by_name[arm.name] | {"label": f" {drawable(label or arm.label)}"} | changes
 
 
 def loss_picture(results: Sequence[ArmResult], styles: Styles) -> Picture | None:

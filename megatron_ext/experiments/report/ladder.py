@@ -59,7 +59,7 @@ def ladder_picture(sizes: Sequence[Size], trends: Sequence[Trend], styles: Style
     for trend in (trend for trend in trends if trend.rungs):
         ends = [np.mean([rung.losses[seed] + gap for seed, gap in rung.gaps.items()]) for rung in trend.rungs]
         costs = [rung.compute * rung.time_ratio for rung in trend.rungs]
-        losses.plot(costs, ends, **styles.of(trend.arm, trend.name) | {"linestyle": ""})
+        losses.plot(costs, ends, **styles.of(trend.arm, trend.name, linestyle=""))
     _compute_axis(losses, baseline.contrast.loss_name.capitalize(), list(known))
     if fitted:
         _draw_multipliers(grid[1], fitted, styles)
@@ -73,7 +73,7 @@ def ladder_picture(sizes: Sequence[Size], trends: Sequence[Trend], styles: Style
 def _draw_multipliers(axes: Axes, trends: Sequence[Trend], styles: Styles) -> None:
     axes.axhline(1, color=GREY, linewidth=0.8)
     for index, trend in enumerate(trends):
-        style = styles.of(trend.arm) | {"markersize": 4}
+        style = styles.of(trend.arm, markersize=4)
         aside = 1.06 ** (index - (len(trends) - 1) / 2)
         points = [
             (compute, trend.multipliers[size.name], style["color"])
