@@ -21,9 +21,8 @@ from ..run_record import (
     read_launches,
     surviving,
 )
-from ..settings.definition import RunDefinition
 from .folder import CHECKPOINTS, PLAN, STOPPED_BY_NAN, TENSORBOARD, Plan
-from .runs import Origin, Phase, Run
+from .runs import Origin, Phase, Run, definition_of
 from .stored_scores import with_scores
 
 
@@ -191,5 +190,5 @@ def _ending(folder: Path, every: list[LaunchRecord], kept: list[LaunchRecord]) -
 def _changes(launches: Sequence[LaunchRecord]) -> Iterator[Change]:
     for earlier, later in pairwise(launches):
         if earlier.settings != later.settings:
-            old, new = RunDefinition.of(earlier.settings), RunDefinition.of(later.settings)
+            old, new = definition_of(earlier.settings), definition_of(later.settings)
             yield from (Change(later.start, x.name, x.old, x.new) for x in old.differences(new))

@@ -10,11 +10,9 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from ..errors import DirgeoError, summarize
 from ..settings.setting import flag_of
@@ -91,23 +89,40 @@ def rehearse_here(commands: Mapping[str, list[str]], ranks: int | None) -> dict[
     return {name: _rehearse_one(words, ranks) for name, words in commands.items()}
 
 
-def _rehearse_one(words: list[str], ranks: int | None) -> Rehearsal:
+def _checked_run() -> Any:
+    """Do all that a launch does before its ranks connect, and read its tokenizer and its shards."""
     from megatron.training.argument_utils import resolve_tokenizer_vocab_size
-    from megatron.training.training import num_floating_point_operations
-    from megatron.training.vocab_utils import build_tokenizer_and_pad_vocab_size
+    from megatron.training.global_vars import rebuild_tokenizer, set_run_config, unset_global_variables
 
+    from ..training.checks.contents import examine_contents
     from ..training.configure import configure
+    from ..training.rules.declarations import refuse_undeclared
+
+    unset_global_variables()
+    run = configure()
+    set_run_config(run.config)
+    run.config.finalize()
+    rebuild_tokenizer(run.config, run.args)
+    resolve_tokenizer_vocab_size(run.config)
+    contents = examine_contents(run.start, run.changes, alone=True)
+    refuse_undeclared(contents.undeclared, run.changes.flags, run.args, run.start)
+    return run
+
+
+def _rehearse_one(words: list[str], ranks: int | None) -> Rehearsal:
+    from megatron.training.training import num_floating_point_operations
 
     job = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(ranks or _fewest_ranks(Flags(words)))}
     sys.argv[1:] = words
+    environment = dict(os.environ)
+    os.environ.update(job)
     try:
-        with mock.patch.dict(os.environ, job), redirect_stdout(sys.stderr):
-            run = configure()
-            padding = run.config.model.make_vocab_size_divisible_by, run.args.tensor_model_parallel_size
-            build_tokenizer_and_pad_vocab_size(run.config.tokenizer, *padding)
-            resolve_tokenizer_vocab_size(run.config)
+        run = _checked_run()
     except (Exception, SystemExit) as error:  # the launch would end on it too
         return Rehearsal(refusal=str(error) if isinstance(error, DirgeoError) else summarize(error))
+    finally:  # one run's flags may set variables that another's checks read
+        os.environ.clear()
+        os.environ.update(environment)
     args = run.args
     context = args.seq_length
     validation = 0 if args.full_validation else args.eval_iters * args.eval_global_batch_size * context

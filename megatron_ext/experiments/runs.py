@@ -98,7 +98,7 @@ class Run:
 
     @cached_property
     def definition(self) -> RunDefinition:
-        return RunDefinition.of(self.settings)
+        return definition_of(self.settings)
 
     @cached_property
     def rate(self) -> float:
@@ -224,6 +224,11 @@ class Run:
             return "is finished"
         state = "running" if self.is_running else "unfinished"
         return f"is {state}, at step {self.step}" + (f" of {self.last_step}" if self.last_step else "")
+
+
+def definition_of(settings: dict[str, Any]) -> RunDefinition:
+    """A new run records no padded size of its vocabulary and a resume does, which is no difference."""
+    return RunDefinition.of({name: x for name, x in settings.items() if x or name != "padded_vocab_size"})
 
 
 def _has_risen(losses: Sequence[float]) -> bool:

@@ -119,7 +119,10 @@ def test_slurm_runs_the_printed_jobs(undisturbed, flags, tmp_path):
 
 def test_eval_scores_each_checkpoint_of_each_run(train, tmp_path, capsys, private_code_cache):
     byte_tokenizer().save_pretrained(tmp_path / "tokenizer")
-    tokenizer = "--tokenizer-type HuggingFaceTokenizer --tokenizer-model", tmp_path / "tokenizer"
+    tokenizer = (
+        "--dirgeo-change tokenizer --tokenizer-type HuggingFaceTokenizer --tokenizer-model",
+        tmp_path / "tokenizer",
+    )
     runs = [tmp_path / "base", tmp_path / "$edited$"]
     for run, site in zip(runs, ("none", "value-full"), strict=True):
         flags = f"--dirgeo-site {site} --num-layers 2 --save-interval 3 --max-position-embeddings 64"

@@ -57,6 +57,13 @@ def ab(tokens, tmp_path, monkeypatch, capsys, forked_rehearsal):
     return ab
 
 
+@pytest.fixture
+def real_tokenizer(tmp_path):
+    """The test data was not made with it, which a launch must be told."""
+    byte_tokenizer().save_pretrained(folder := tmp_path / "tokenizer")
+    return f"--dirgeo-change tokenizer --tokenizer-type HuggingFaceTokenizer --tokenizer-model {folder}"
+
+
 def nan_in(site, call, once=None):
     """From this forward pass on, the loss of `site` is NaN. With the file `once`, only a single time."""
 
@@ -148,7 +155,7 @@ def test_the_arms_start_from_an_import(ab, tmp_path, tokens, capsys):
     assert main(["import", str(tmp_path / "hf"), str(tmp_path / "import"), "--no-verify"]) == 0
     flags = (
         "--seq-length 16 --micro-batch-size 2 --train-iters 4 --eval-iters 1 --eval-interval 2 "
-        "--num-workers 0 --split 90,10,0"
+        "--num-workers 0 --split 90,10,0 --dirgeo-change tokenizer"
     )
     options = (
         "--json",
@@ -202,12 +209,9 @@ def test_a_rank_that_is_killed_is_named_and_its_steps_are_kept(ab, tmp_path):
 
 
 @pytest.mark.slow
-def test_one_command_goes_from_flags_to_a_ladders_page(ab, tmp_path, private_code_cache):
-    byte_tokenizer().save_pretrained(tmp_path / "tokenizer")
+def test_one_command_goes_from_flags_to_a_ladders_page(ab, tmp_path, real_tokenizer, private_code_cache):
     (text := tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 4)
-    flags = (
-        f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {tmp_path / 'tokenizer'} --save-interval 4"
-    )
+    flags = f"{real_tokenizer} --save-interval 4"
     sizes = [
         f"--size=w{x}=--hidden-size {x} --train-iters {x // 2} --lr {0.3 / x} "
         f"--eval-global-batch-size {x // 4}"
@@ -246,12 +250,6 @@ def test_one_command_goes_from_flags_to_a_ladders_page(ab, tmp_path, private_cod
     assert "scored" not in ab(*options, flags=flags)["notes"]
 
 
-@pytest.fixture
-def real_tokenizer(tmp_path):
-    byte_tokenizer().save_pretrained(tmp_path / "tokenizer")
-    return f"--tokenizer-type HuggingFaceTokenizer --tokenizer-model {tmp_path / 'tokenizer'}"
-
-
 def test_all_that_would_fail_later_is_refused_before_anything_is_trained(ab, tmp_path, real_tokenizer):
     (damaged := tmp_path / "damaged.jsonl").write_text('{"query": "a"')
     (short := tmp_path / "short.txt").write_text("Twenty-six letters of text.")
@@ -260,6 +258,7 @@ def test_all_that_would_fail_later_is_refused_before_anything_is_trained(ab, tmp
     assert "The flags of c-none and c-value-full are refused" in said and "a-none" not in said
     assert "damaged.jsonl" in said and "short.txt has 28 tokens, too few for a window of 32" in said
     assert "--context" not in said
+    assert "the tokenizer's end token is 256" in ab(flags=real_tokenizer.split()[2:])
     unchecked = "--skip-flag-check", "--tasks"
     assert "does not exist" in ab(*unchecked, tmp_path / "absent.jsonl", flags=real_tokenizer)
     assert "null tokenizer" in ab(*unchecked, damaged)
