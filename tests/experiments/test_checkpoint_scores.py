@@ -9,21 +9,28 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from megatron_ext.analysis.evaluation import Evaluation
 from megatron_ext.cli.main import main
-from megatron_ext.convert import export_checkpoint
+from megatron_ext.convert import export_checkpoint, import_model
 from megatron_ext.experiments import checkpoint_scores
+from megatron_ext.hf import read_config
+from megatron_ext.hf.as_trained import trained_context
 from tests.analysis.eval_tasks import questions, write_lines
 from tests.support.hf_models import byte_tokenizer
 from tests.support.training import Trainer
 
 
 @pytest.fixture(scope="module")
-def trained(tokens, tmp_path_factory):
+def trained(tmp_path_factory):
     """Saved at step 2 with its edit, at 4 in mid-ramp, and at 6 without the edit."""
     folder = tmp_path_factory.mktemp("scored")
     byte_tokenizer().save_pretrained(folder / "tokenizer")
     flags = "--dirgeo-site value-full --dirgeo-ramp-out 3 5 --num-layers 1 --save-interval 2"
     tokenizer = "--tokenizer-type HuggingFaceTokenizer --tokenizer-model", folder / "tokenizer"
-    Trainer(tokens, folder)(flags, "--max-position-embeddings 64", *tokenizer, "--save", folder / "run")
+    write_lines(folder / "text.jsonl", [{"text": str(question)} for question in questions(40)])
+    preprocess = f"--input {folder}/text.jsonl --tokenizer {folder}/tokenizer --output-prefix {folder}/own"
+    assert main(["preprocess", *preprocess.split(), "--workers", "1"]) == 0
+    Trainer(folder / "own_text_document", folder)(
+        flags, "--max-position-embeddings 64", *tokenizer, "--save", folder / "run"
+    )
     return folder / "run"
 
 
@@ -136,3 +143,19 @@ def test_an_export_records_its_trained_positions_and_its_card_the_edit():
     assert main(["card", str(out.rename("moved")), "--scores", "one.json"]) == 0
     Path("moved/config.json").write_text(json.dumps(config | {"layer_norm_epsilon": 0.1}))
     assert main(["card", "moved", "--scores", "one.json"]) == 1
+
+
+def test_an_export_remembers_an_earlier_edit_and_a_longer_context(trained):
+    flags = "--load run --save on --dirgeo-site residual-mlp --dirgeo-change-edit"
+    flags += " --seq-length 8 --dirgeo-change seq_length"
+    shared = "--num-layers 1 --max-position-embeddings 64 --train-iters 7 --save-interval 1"
+    tokenizer = "--tokenizer-type HuggingFaceTokenizer --tokenizer-model", trained.parent / "tokenizer"
+    Trainer(trained.parent / "own_text_document", Path.cwd())(flags, shared, *tokenizer)
+    export_checkpoint("on", out := Path("out"), verify=False)
+    assert (
+        "without an edit, and from step 7 on with the edit `residual-mlp" in (out / "README.md").read_text()
+    )
+    assert json.loads((out / "config.json").read_text())["dirgeo_trained_as"]["context"] == 16
+    import_model(out, "imported", verify=False)
+    export_checkpoint("imported", "back", verify=False)
+    assert trained_context(read_config("back")[0]) == 16

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from inspect import signature
 from itertools import batched
 from typing import Any
 
@@ -54,7 +55,9 @@ class TransformersBackend(AsTrained, HFLM):
         """A causal model needs no mask for padding on the right."""
         ids = pad_sequence(list(map(torch.tensor, inputs)), batch_first=True).to(self.device)
         kept = ids.size(1) - position
-        options = {"logits_to_keep": kept} if self.model._supports_logits_to_keep() else {}
+        options = (
+            {"logits_to_keep": kept} if "logits_to_keep" in signature(self.model.forward).parameters else {}
+        )
         return self.model(ids, use_cache=False, **options).logits[:, -kept:]
 
     def tok_batch_encode(

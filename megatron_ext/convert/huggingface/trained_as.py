@@ -8,6 +8,7 @@ from ...checkpoints.history import Change, history_of
 from ...errors import DirgeoError
 from ...families.common.architecture import BIASES, Architecture
 from ...formats import TRAINED_AS
+from ...geometry.edit import Edit
 from ...hf.as_trained import TRAINED_AS_KEY as KEY
 from ...hf.as_trained import training_record
 from ...matching.choice import Match
@@ -41,7 +42,7 @@ def _trained_context(saved: Checkpoint) -> int | None:
     if saved.iteration:
         lengths.append(saved.arguments.get("seq_length"))
     if saved.origin:
-        lengths.append(getattr(saved.origin, "context", None))
+        lengths.append(saved.origin.context)
     return max(lengths) if lengths and None not in lengths else None
 
 
@@ -50,7 +51,21 @@ def _changes(saved: Checkpoint) -> tuple[Change, ...]:
 
 
 def edit_history(saved: Checkpoint) -> str:
-    """Say for the card which other edit the model was trained with, or return nothing."""
+    """Say for the card which other edits the model was trained with, or return nothing."""
+    switches = [
+        f"It was trained {_under(Edit.from_dict(change.old))}, and from step {change.step + 1:,} on "
+        f"{_under(Edit.from_dict(change.new))}."
+        for change in _changes(saved)
+        if change.name == "edit"
+    ]
+    return " ".join([*switches, _ramp_history(saved)]).strip()
+
+
+def _under(edit: Edit) -> str:
+    return "without an edit" if edit.is_none else f"with the edit `{edit}`"
+
+
+def _ramp_history(saved: Checkpoint) -> str:
     ramp, step = saved.ramp, saved.iteration or 0
     if ramp is None or step <= ramp.after:
         return ""
@@ -58,10 +73,9 @@ def edit_history(saved: Checkpoint) -> str:
     if ramp.after < 0:  # the run's steps were counted anew since
         steps = "before this run" if ramp.is_over_at(0) else f"until step {ramp.after + ramp.steps + 1:,}"
     if ramp.end.is_none:
-        text = f"It was trained with the edit `{ramp.start}`, which was ramped out {steps}."
+        text = f"It was trained {_under(ramp.start)}, which was ramped out {steps}."
     else:
-        start = "without an edit" if ramp.start.is_none else f"with the edit `{ramp.start}`"
-        text = f"It was trained {start}, until the edit `{ramp.end}` was ramped in {steps}."
+        text = f"It was trained {_under(ramp.start)}, until the edit `{ramp.end}` was ramped in {steps}."
     return text if ramp.is_over_at(step) else f"{text} This checkpoint is from within that ramp."
 
 
