@@ -2,7 +2,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 UV = $$(command -v uv || echo .uv/bin/uv)
 
-.PHONY: setup demo test test-slow test-full test-vllm test-compress test-llama-cpp test-gpu test-bundle lint check-upgrade docs site qualify bundle bench bench-memory constraints
+.PHONY: setup demo test test-slow test-full test-vllm test-compress test-bridge test-llama-cpp test-gpu test-bundle lint check-upgrade docs site qualify bundle bench bench-memory constraints
 
 setup: $(READY)
 
@@ -40,6 +40,19 @@ test-compress: $(READY)
 	test -x .venv-compress/bin/python || $(UV) venv --python $(BIN)/python .venv-compress
 	$(UV) pip install --python .venv-compress --compile-bytecode --editable '.[compress,dev]'
 	.venv-compress/bin/pytest -m 'not gpu' tests/analysis/test_compressors.py
+
+# Megatron-Bridge caps transformers, so it gets an environment of its own. Its declared dependencies need a GPU
+# to build, so only those that its recipes import are installed.
+.venv-bridge/.ready: | $(READY)
+	$(UV) venv --allow-existing --python $(BIN)/python .venv-bridge
+	grep -E '^(torch|triton|nvidia-)' constraints.txt > .venv-bridge/constraints.txt
+	$(UV) pip install --python .venv-bridge --compile-bytecode --constraints .venv-bridge/constraints.txt \
+		--editable . --requirements tests/bridge/requirements.txt
+	$(UV) pip install --python .venv-bridge --compile-bytecode --no-deps megatron-bridge==0.8.0
+	touch $@
+
+test-bridge: .venv-bridge/.ready
+	.venv-bridge/bin/pytest -m slow tests/bridge $(ARGS)
 
 # conda-forge has llama.cpp's programs but not its converter, which the source of llama-cpp-python includes.
 .llama-cpp/.ready: | $(READY)

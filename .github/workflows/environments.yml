@@ -1,4 +1,4 @@
-name: Serving and compression tests
+name: Tests in environments of their own
 
 on:
   schedule:
@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test-vllm, test-compress]
+        target: [test-vllm, test-compress, test-bridge]
     steps:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6
