@@ -9,12 +9,15 @@ import contextlib
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from megatron_ext.cli.shared import console
+from megatron_ext.geometry import dispatch
 from megatron_ext.qualify.speed import step
 from megatron_ext.qualify.speed.step import MEGATRONS_FUSED_QKV, STOCK, Variant
 from megatron_ext.qualify.speed.timing import Call, Spread, Timing
@@ -33,7 +36,7 @@ MEMORY_GOAL = 0.01
 EDITED = Variant("value-full", "fused"), Variant("value-exclude-self", "fused")
 BASELINES = {"stock": STOCK, "Megatron's fused QKV": MEGATRONS_FUSED_QKV, "none": Variant("none", "fused")}
 SHRUNK = (
-    "--num-layers 2 --hidden-size 64 --ffn-hidden-size 64 --kv-channels 16 --seq-length 32 --vocab-size 128"
+    "--num-layers 2 --hidden-size 64 --ffn-hidden-size 64 --kv-channels 16 --seq-length 16 --vocab-size 128"
 )
 """The heads, their groups and the batch stay as they are."""
 KERNELS_SHOWN = 15
@@ -84,6 +87,10 @@ def _growth(ratio: Spread) -> str:
 
 def _measure(context: Any, options: argparse.Namespace) -> None:
     """Report the timings before the profiler runs, which may fail or be cut short."""
+    if options.device == "cpu" and "--qk-layernorm" in sys.argv:
+        # Megatron's fused QK-norm is a Triton kernel. dirgeo's edit stays in torch, which is quicker.
+        with mock.patch.dict(vars(dispatch)):
+            import_module("tests.support.triton_interpreter").interpret_megatrons_kernels()
     built = step.variants(context, [*BASELINES.values(), *EDITED])
     calls = {variant: step.step_call(context, layers) for variant, layers in built.items()}
     case = f"a step of {options.shape}{', shrunk' if options.shrunk else ''}"

@@ -27,7 +27,7 @@ ROOT = Path(__file__).parents[1]
 PART_SECONDS = 560
 """The rest of the ten minutes is for unpacking the bundle, and for ending a step."""
 STOP_SECONDS = 10
-SHOWN_CHARACTERS = 2500
+SHOWN_CHARACTERS = 5000
 STAND_IN = (sys.executable, "-m", "tests.support.on_te")
 SHRUNK = "--shrunk --rounds 2"
 
