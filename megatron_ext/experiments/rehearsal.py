@@ -155,5 +155,6 @@ def _tokens(run: Any, is_batch_known: bool) -> int | None:
 
 
 if __name__ == "__main__":
-    found = rehearse_here(*json.loads(Path(sys.argv[1]).read_bytes()))
-    Path(sys.argv[2]).write_text(json.dumps({name: asdict(each) for name, each in found.items()}))
+    request, answer = map(Path, sys.argv[1:])
+    found = rehearse_here(*json.loads(request.read_bytes()))
+    answer.write_text(json.dumps({name: asdict(each) for name, each in found.items()}))
