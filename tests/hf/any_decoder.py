@@ -128,7 +128,7 @@ def lost_features(stock, tiny):
     for name, value in stock.items():
         small = tiny.get(name)
         if isinstance(value, dict) and "model_type" in value:
-            lost += lost_features(value, small)
+            lost += lost_features(value, small) if name != "vision_config" else []  # no tower is edited
         elif name in ("layer_types", "layers_block_type", "mlp_layer_types") and value:
             lost += sorted(set(value) - set(small))
         elif (value and not small) or (type(value) is int and value > 1 == small and name not in _CHOSEN):
