@@ -1,9 +1,11 @@
 """Merge a run's arguments with its model config, and refuse the settings that an export would lose."""
 
+import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..redaction import redacted
 from ..settings.retired import RETIRED
 from ..settings.table import ROWS, SETTINGS
 from .obstacles import NotExportableError, as_flag, listed
@@ -45,33 +47,31 @@ class SavedSettings:
         return as_gpt(settings)
 
     def check(self, ignored: Collection[str]) -> list[str]:
-        """Refuse every setting that the export would lose. Return notes on those that cannot be judged."""
+        """Refuse every setting that the export would lose. Return notes on the `ignored` ones."""
         settings, known = self.merged(), {*SETTINGS, *RETIRED}
         unknown_fields = [name for name in self._config_fields() if name not in known and settings[name]]
         rows = (*ROWS, *RETIRED.values())
         lost = [setting.name for setting in rows if not setting.exportable and setting.is_on(settings)]
         if settings.get("num_experts") and _saves_experts_scrambled(settings):
             lost.append("moe_mlp_glu_interleave_size")
-        for names, fault in ((lost, "no Hugging Face family has"), (unknown_fields, "dirgeo does not know")):
+        # A fork's own argument may change the model, and verification with stock Megatron would miss it too.
+        unknown_fields += sorted(
+            name
+            for name, value in self.arguments.items()
+            if value and not (name in known or name in unknown_fields or name.startswith(_OWN_PREFIXES))
+        )
+        faults = (lost, "no Hugging Face family has"), (unknown_fields, "dirgeo does not know")
+        refused = [name for names, _ in faults for name in names if name not in ignored]
+        for names, fault in faults:
             if values := {name: target_of(settings[name]) for name in names if name not in ignored}:
+                values = redacted(values)
                 raise NotExportableError(
                     f"The model was trained with {listed(f'{name} = {x}' for name, x in values.items())}, "
                     f"which {fault}.\n"
-                    f"If the logits do not depend on it, pass --ignore-setting {' '.join(values)}.",
+                    f"If the logits do not depend on it, pass --ignore-setting {shlex.join(refused)}.",
                     f"{fault} {listed(map(as_flag, values, values.values()))}",
                 )
-        notes = [f"Exported as if {name} were not set." for name in (*lost, *unknown_fields)]
-        known |= {*ignored, *unknown_fields}
-        if foreign := sorted(
-            name
-            for name, value in self.arguments.items()
-            if value and not (name in known or name.startswith(_OWN_PREFIXES))
-        ):
-            notes.append(
-                f"The run had arguments that Megatron 0.21 does not: {', '.join(foreign)}. "
-                "If one of them changes the model, both the export and its verification miss it."
-            )
-        return notes
+        return [f"Exported as if {name} were not set." for name in (*lost, *unknown_fields)]
 
     def _config_fields(self) -> dict[str, Any]:
         return {**self.model_config, **(self.model_config.get("transformer") or {})}

@@ -71,9 +71,13 @@ def test_the_model_config_overrules_the_arguments(checkpoint, tmp_path):
     assert (config["rms_norm_eps"], config["hidden_act"]) == (0.5, "gelu_new")
 
 
-def test_unknown_arguments_and_ignored_settings_are_reported(checkpoint, tmp_path):
+def test_unknown_arguments_are_refused_and_ignored_ones_reported(checkpoint, tmp_path):
     change_arguments(checkpoint / LAST, my_gain=2.0, my_switch=False, spec=["my_package", "my_spec"])
-    notes = " ".join(export(checkpoint, tmp_path / "out", ignore_settings=["spec"], verify=False).notes)
+    for ignored, remedy in ([], "spec my_gain"), (["spec"], "my_gain"):
+        with pytest.raises(DirgeoError, match=rf"--ignore-setting {remedy}\.$"):
+            export(checkpoint, tmp_path / "out", ignore_settings=ignored, verify=False)
+    ignored = ["spec", "my_gain"]
+    notes = " ".join(export(checkpoint, tmp_path / "out", ignore_settings=ignored, verify=False).notes)
     assert "my_gain" in notes and "my_switch" not in notes and "as if spec" in notes
     assert "my_gain" in (tmp_path / "out/README.md").read_text()
 

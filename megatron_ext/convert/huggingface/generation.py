@@ -69,20 +69,12 @@ def generation_for(
             )
     if iteration or not origin:  # an import that was never trained comes back as it was
         generation.stop_at(_trained_end(arguments, tokenizer, in_training))
-    if in_training is not None and tokenizer is not None and _bare(in_training) != _bare(tokenizer):
-        generation.notes.append(
-            "The --tokenizer gives other ids for a text than the run's own tokenizer does."
-        )
     if tokenizer is not None and tokenizer.encode(PROBE)[-1:] == [tokenizer.eos_token_id]:
         generation.notes.append(
             f"The tokenizer ends every text with {tokenizer.eos_token}, as in training. After a prompt that "
             "starts a new document, so remove the last id of a prompt."
         )
     return generation
-
-
-def _bare(tokenizer: Any) -> list[int]:
-    return tokenizer.encode(PROBE, add_special_tokens=False)
 
 
 def _has_same_tokens(origin: Origin, tokenizer: Any) -> bool:
