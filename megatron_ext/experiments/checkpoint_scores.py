@@ -77,10 +77,11 @@ class CheckpointScores:
         settings: Settings,
         stored: Path | None = None,
         verify: bool = True,
+        ignore_settings: Sequence[str] = (),
     ) -> None:
         """`stored` is a file with earlier scores of these runs, which are kept."""
         self._names, self._tasks, self._settings = list(dict.fromkeys(names)), tasks, settings
-        self._stored, self._verify = stored, verify
+        self._stored, self._verify, self._ignored = stored, verify, ignore_settings
         self._earlier = Evaluation.load(stored).rows if stored else []
         self._rows: dict[str, dict[int, Row]] = {name: {} for name in self._names}
         self._scorer: Scorer | None = None
@@ -181,7 +182,7 @@ class CheckpointScores:
         # Beside the run, since a machine's temporary folder seldom has room for a model.
         scratch = folder.parent if os.access(folder.parent, os.W_OK) else None
         with tempfile.TemporaryDirectory(prefix=".export-", dir=scratch) as out, quiet_transformers():
-            export_checkpoint(folder, Path(out, EXPORT), verify=verify)
+            export_checkpoint(folder, Path(out, EXPORT), verify=verify, ignore_settings=self._ignored)
             (row,) = scorer.evaluate([Path(out, EXPORT)], progress).rows
         return replace(row, model=redacted(run.name), run_id=run.id, step=step, tokens=tokens)
 

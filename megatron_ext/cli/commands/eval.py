@@ -28,7 +28,7 @@ from ..shared.model_flags import (
 )
 from ..shared.progress import ProgressDisplay
 
-_RUN_FLAGS = ("follow", "tensorboard", "wandb", "no_verify")
+_RUN_FLAGS = ("follow", "tensorboard", "wandb", "no_verify", "ignore_setting")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,6 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tensorboard", action="store_true", help="also write the scores beside each run's TensorBoard log")
     add("--wandb", action="store_true", help="also send them to each run's project in Weights & Biases")
     add("--no-verify", action="store_true", help="do not compare a run's first export with Megatron")
+    add("--ignore-setting", nargs="+", action="extend", metavar="NAME", help="as for `dirgeo export`")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -143,7 +144,9 @@ def _score_runs(args: argparse.Namespace, settings: Settings) -> None:
     chosen = [getattr(score_boards, name) for name in ("tensorboard", "wandb") if getattr(args, name)]
     with (
         sole_writer(output) if output else nullcontext(),
-        CheckpointScores(args.models, _tasks(args), settings, stored, not args.no_verify) as scores,
+        CheckpointScores(
+            args.models, _tasks(args), settings, stored, not args.no_verify, args.ignore_setting or ()
+        ) as scores,
         score_boards.Boards(chosen, console.note) as boards,
         ProgressDisplay() as display,
     ):
