@@ -36,7 +36,8 @@ def saved_tokenizer(tmp_path):
     return tmp_path / "bytes"
 
 
-def test_the_tokenizer_of_a_real_run_survives_auto_tokenizer(train, saved_tokenizer, tmp_path):
+def test_the_tokenizer_of_a_real_run_survives_auto_tokenizer(train, saved_tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.convert.conversions.COMMON", "--num-layers 2 --train-iters 1 --vocab-size 257")
     flags = (
         f"{ANY_DATA} --window-size=-1,0 --tokenizer-type HuggingFaceTokenizer --tokenizer-model",
         saved_tokenizer,
