@@ -20,7 +20,7 @@ CHECKED = "dirgeo_zero_state_is_checked"
 # What DeepSpeed is handed as written: none of it changes the result.
 PASSED = (
     *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "timers"),
-    *("flops_profiler", "comms_logger", "tensorboard", "wandb", "csv_monitor"),
+    *("comms_logger", "tensorboard", "wandb", "csv_monitor"),
     "zero_force_ds_cpu_optimizer",
 )
 # The same, inside "zero_optimization". Each is tested for its step and its saved state.
@@ -48,6 +48,7 @@ UNUSED = (
 ALTERNATIVES = {
     "scheduler": "Use --lr, --lr-decay-style and --lr-warmup-iters",
     "activation_checkpointing": f"Use {RECOMPUTE} 1",
+    "flops_profiler": "Use --log-throughput",
     "amp": "Use --fp16 or --bf16",
     "torch_autocast": "Use --fp16 or --bf16",
     "tensor_parallel": "Use --tensor-model-parallel-size",

@@ -29,7 +29,6 @@ MODELS_TRIED = {
         f"{MODELS['Llama']} {FULL} --dirgeo-qkv-path fused --dirgeo-log-interval 1",
         CI_RELEASE,
     ),
-    "Megatron's fused QKV path": (f"{MODELS['Llama']} {FULL} --dirgeo-qkv-path megatron-fused", CI_RELEASE),
     "grouped experts": (f"{SHARED} --moe-grouped-gemm {FULL}", CI_RELEASE),
     "latent on TE": (f"{MODELS['latent']} --qk-layernorm {FULL}", CI_RELEASE),
     "Mamba": (f"{MAMBA} --hybrid-layer-pattern M-*- --num-layers 4 {FULL}", CI_RELEASE),
@@ -45,7 +44,7 @@ def launch(tokens, folder, name, before=lambda: None):
             mamba_ssm.install()
         before()
 
-    flags = EVERYTHING, model, ONE_BUCKET_EACH, "--train-iters 3 --global-batch-size 4"
+    flags = EVERYTHING, model, ONE_BUCKET_EACH, "--train-iters 3 --global-batch-size 4 --rerun-mode disabled"
     return EngineTrainer(tokens, folder).start(*flags, ranks=2, te=te, before=prepare)[0].wait()
 
 

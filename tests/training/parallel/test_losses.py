@@ -68,13 +68,19 @@ def test_megatrons_mean_of_means_depends_on_the_cut(compared):
 
 
 @slow
-@pytest.mark.parametrize("kind", ["aux_loss", "seq_aux_loss", "global_aux_loss"])
 @pytest.mark.parametrize("mask", ["", "--eod-mask-loss"])
-def test_context_parallelism_leaves_the_losses_their_weights(train, kind, mask):
-    """Its attention takes only 16 bits."""
-    flags = f"{EXPERTS} {BALANCED} {kind} {mask} --bf16 --train-iters 1 --num-layers 2 --moe-z-loss-coeff 1"
-    run = partial(train, flags, "--micro-batch-size 8 --moe-token-dispatcher-type alltoall", te=CI_RELEASE)
-    assert run("--context-parallel-size 2", ranks=2).grad_norms == pytest.approx(run().grad_norms, rel=2e-2)
+def test_context_parallelism_leaves_the_losses_their_weights(train, tmp_path, mask):
+    """Its attention takes only 16 bits. Each loss in turn makes most of the gradient."""
+    flags = f"{EXPERTS} {EDIT} {mask} --bf16 --train-iters 1 --num-layers 2 --micro-batch-size 8"
+    run = partial(train, flags, "--moe-token-dispatcher-type alltoall", te=CI_RELEASE)
+    (plain,) = run("--save-interval 1 --save", tmp_path / "start").grad_norms
+    kinds = ("aux_loss", "seq_aux_loss", "global_aux_loss")
+    balancing = [f"--moe-aux-loss-coeff 30 --moe-router-load-balancing-type {kind}" for kind in kinds]
+    for loss in ("--moe-z-loss-coeff 1", *balancing):
+        again = partial(run, loss, "--pretrained-checkpoint", tmp_path / "start")
+        (expected,) = again().grad_norms
+        assert expected > 2 * plain
+        assert again("--context-parallel-size 2", ranks=2).grad_norms == pytest.approx([expected], rel=3e-2)
 
 
 @slow

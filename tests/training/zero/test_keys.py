@@ -18,7 +18,6 @@ REPORTS = {
     "memory_breakdown": True,
     "dump_state": True,
     "timers": {"throughput": {"enabled": False}},
-    "flops_profiler": {"enabled": True, "profile_step": 1},
     "comms_logger": {"enabled": True},
     "tensorboard": {"enabled": True, "output_path": "FOLDER"},
     "csv_monitor": {"enabled": True, "output_path": "FOLDER"},
