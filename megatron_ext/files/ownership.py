@@ -147,7 +147,7 @@ def _digest(path: Path) -> str:
     from xxhash import xxh3_128  # the machines that only run `dirgeo qualify` may lack it
 
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxh3_128).hexdigest()
 
 
 @lru_cache(maxsize=4096)
