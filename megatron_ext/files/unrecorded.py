@@ -38,7 +38,8 @@ _DEMO_RUN = "(none|value-full|value-exclude-self)"
 _DEMO = (
     rf"\.dirgeo-demo|\.?ab\.json(\.lock)?|results\.json|report\.html|loss\.png|corpus/tokenizer/({_TOKENIZER})"
     r"|corpus/(\w+_text_document[./].+|(training|validation|continuation)\.jsonl)"
-    rf"|{_DEMO_RUN}(/(train\.log|score\.log|zero-shot\.json|(checkpoints|tensorboard)(/.+)?))?"
+    rf"|{_DEMO_RUN}(/(train\.log|score\.log|zero-shot\.json"
+    r"|(checkpoints|tensorboard|data-cache|dirgeo-record)(/.+)?))?"
 )
 
 _EXPORTED, _EDITED = r"Exported from a Megatron-Core checkpoint.* by dirgeo \d", r"Made by dirgeo \d"
