@@ -67,6 +67,18 @@ def in_a_child(function, *args, **kwargs):
     return result
 
 
+def write_tokens(prefix):
+    import numpy
+    import torch
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    builder = IndexedDatasetBuilder(f"{prefix}.bin", numpy.uint16)
+    for document in torch.randint(VOCABULARY, (100, 30), generator=torch.Generator().manual_seed(0)):
+        builder.add_document(document, [len(document)])
+    builder.finalize(f"{prefix}.idx")
+    return prefix
+
+
 def tiny_bridge(family):
     import transformers
     from megatron.bridge import AutoBridge
@@ -127,6 +139,7 @@ def _as_pattern(gpt):
         transformer=gpt.transformer,
         hybrid_layer_pattern="*-*-",
         vocab_size=gpt.vocab_size,
+        make_vocab_size_divisible_by=gpt.make_vocab_size_divisible_by,
         position_embedding_type="rope",
     )
 

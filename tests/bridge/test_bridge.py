@@ -1,14 +1,18 @@
 """Bridge's own recipes and its own `pretrain`, on the stand-in for Transformer Engine: `make test-bridge`."""
 
+import json
+import subprocess
+import sys
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
 import torch
 
 from megatron_ext import Edit
+from megatron_ext.convert import export_checkpoint
 from megatron_ext.hf import load_model
-from tests.bridge.recipes import import_bridge, in_a_child, pretrain, tiny_bridge, tiny_recipe
-from tests.convert import conversions
+from tests.bridge.recipes import import_bridge, in_a_child, pretrain, tiny_bridge, tiny_recipe, write_tokens
 from tests.support.on_te.releases import CI_RELEASE
 from tests.support.ranks import Job
 
@@ -16,6 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("megatron.bridg
 
 EDIT = Edit(["value-full", "residual-mlp"], 0.25)
 MODELS = [("llama", "config"), ("llama", "provider"), ("qwen3_moe", "config"), ("qwen3", "provider")]
+export = partial(export_checkpoint, verify=False)  # Bridge's own loss is the reference here
 
 
 def train(model, tokens, folder, edit=EDIT, steps=4, change=lambda recipe: None):
@@ -38,8 +43,12 @@ def export_a_live_model(folder):
 
     config, _ = model_load_save.load_model_config(checkpoint := str(folder / "iter_0000004"))
     with model_load_save.temporary_distributed_context("gloo"):
-        model = model_load_save.build_and_load_model(checkpoint, edit_recipe(config, EDIT))
+        model = model_load_save.build_and_load_model(checkpoint, edit_recipe(config, EDIT), use_cpu_init=True)
         tiny_bridge("llama").save_hf_pretrained(model, folder.parent / "by Bridge")
+
+
+def export_at_each_save(recipe):
+    recipe.checkpoint.also_save_hf_checkpoint, recipe.checkpoint.hf_source_path = True, "unread"
 
 
 def with_own_spec(recipe):
@@ -50,7 +59,7 @@ def with_own_spec(recipe):
     recipe.model.transformer_layer_spec = lambda provider: add_edit(spec(), EDIT)
 
 
-def everything(tokens, root):
+def everything(root):
     """Importing Bridge takes a minute, so one process does it, and forks each run."""
     import_bridge()
     from megatron_ext.mcore import edit_recipe
@@ -63,6 +72,7 @@ def everything(tokens, root):
         leave_out(patch)
         return train(*args)
 
+    tokens = write_tokens(root / "tokens")
     found, llama, saved = {}, MODELS[0], root / "llama-config"
     for model in MODELS:
         run(model, train, model, tokens, root / "-".join(model))
@@ -78,8 +88,7 @@ def everything(tokens, root):
     edited_already = lambda: train(llama, tokens, root / "other", steps=2)  # noqa: E731
     run("export after training", export_by_bridge, saved, edited_already)
     run("export a live model", export_a_live_model, saved)
-    also = lambda recipe: setattr(recipe.checkpoint, "also_save_hf_checkpoint", True)  # noqa: E731
-    run("export at each save", train, llama, tokens, root / "also", change=also)
+    run("export at each save", train, llama, tokens, root / "also", change=export_at_each_save)
     run("own spec", train, MODELS[1], tokens, root / "own spec", None, 2, with_own_spec)
     run("no recipe", edit_recipe, "llama", EDIT)
     run("unhooked", without, "hook_into_bridge_checkpoints", llama, tokens, root / "unhooked", EDIT, 2)
@@ -93,8 +102,8 @@ def root(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def runs(tokens, root):
-    job = Job(lambda: everything(tokens, root), te=CI_RELEASE)
+def runs(root):
+    job = Job(lambda: everything(root), te=CI_RELEASE)
     job.processes[0].join(1800)
     return job.wait().checked().values[0]
 
@@ -106,7 +115,7 @@ def losses(steps):
 
 def error_of_export(folder, steps, out):
     """The checkpoint of step 2 has the weights with which Bridge computed the loss of step 3."""
-    exported = conversions.export(folder, out, iteration=2)
+    exported = export(folder, out, iteration=2)
     logits = load_model(out)(steps[2]["tokens"]).logits
     loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), steps[2]["labels"].flatten())
     return exported.edit, abs(loss.item() - losses(steps)[2])
@@ -132,8 +141,23 @@ def test_a_recipe_trains_with_the_edit_and_resumes_exactly(runs, model):
     assert losses(runs[model, "first"]) + losses(runs[model, "second"]) == losses(runs[model])
 
 
+def test_the_command_exports_and_verifies_in_bridges_environment(runs, root, tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "megatron_ext.cli",
+        "export",
+        root / "llama-config",
+        tmp_path / "out",
+        "--json",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["agreement"]["difference"] < 1e-4
+
+
 def test_a_baseline_exports_as_a_stock_model(runs, root, tmp_path):
-    assert conversions.export(root / "stock-config", tmp_path / "exported").edit.is_none
+    assert export(root / "stock-config", tmp_path / "exported").edit.is_none
 
 
 @pytest.mark.parametrize(
@@ -162,5 +186,5 @@ def test_a_spec_from_add_edit_is_recorded_too(runs, root):
 
 
 def test_bridge_alone_loses_the_edit(runs, root, tmp_path):
-    assert conversions.export(root / "unhooked", tmp_path / "exported").edit.is_none
+    assert export(root / "unhooked", tmp_path / "exported").edit.is_none
     assert "builds its layers in its own way" in runs["unedited"]
