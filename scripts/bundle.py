@@ -19,7 +19,7 @@ from packaging.utils import parse_wheel_filename
 
 from megatron_ext import DirgeoError
 from megatron_ext.files import FolderKind, check_output_folder, staged
-from megatron_ext.training.checks import delta_kernels
+from megatron_ext.training.rules import delta_kernels
 
 from . import small_te
 
