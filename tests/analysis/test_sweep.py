@@ -10,7 +10,8 @@ from megatron_ext.analysis.passes import TextPasses
 from megatron_ext.analysis.sweep.grid import Grid
 from megatron_ext.analysis.sweep.heads import map_heads
 from megatron_ext.analysis.sweep.measure import Journal
-from megatron_ext.hf import apply_edit, attach_edit
+from megatron_ext.analysis.text import Corpus, Reader
+from megatron_ext.hf import apply_edit, attach_edit, load_model, load_tokenizer
 from megatron_ext.hf.layers import layers_of
 from tests.analysis.workshop import DOCUMENTS, passes, prose
 from tests.hf.any_decoder import tiny_decoder
@@ -18,6 +19,7 @@ from tests.support.hf_models import densely_edited
 
 SMALL = "sweep model --parallel-scales -1 0 --perp-scales 0.5"
 ONE_SITE = f"{SMALL} --site value-full"
+SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 
 def dense_loss(model, edit):
@@ -190,3 +192,14 @@ def test_mistakes_are_refused_before_the_model_is_loaded(workshop, monkeypatch, 
 def test_an_edited_model_is_refused(workshop):
     attach_edit(workshop.folder / "model", Edit("value-full"))
     assert "edits do not stack" in workshop.refusal("sweep model")
+
+
+@pytest.mark.slow
+def test_the_map_of_smollm2_agrees_with_single_edits(test_data, tmp_path):
+    model, edit = load_model(SMOL, "float32"), Edit("value-full", layers="29", heads="0:3")
+    corpus = Corpus("WikiText-2", [(test_data / "wikitext-2/test.txt").read_text()])
+    text = TextPasses(Reader(load_tokenizer(SMOL), model.config, 256).text(corpus, 512), 4)
+    found = map_heads(model, text, edit, Journal(tmp_path / "progress.json", model, text.text))
+    with apply_edit(model, Edit("value-full", layers="29", heads="1")):
+        assert found.alone[29, 1].loss == pytest.approx(text.perplexity(model).loss, abs=1e-4)
+    assert found.change((29, 1)) > 0.01
