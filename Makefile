@@ -108,6 +108,7 @@ test-gpu: $(ENVIRONMENT)
 bench: $(ENVIRONMENT)
 	$(PYTHON) -m benchmarks.operation
 	$(PYTHON) -m benchmarks.launch_time
+	$(PYTHON) -m benchmarks.preprocess_speed
 	$(PYTHON) -m benchmarks.training_step
 
 bench-memory: $(READY)
