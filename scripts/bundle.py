@@ -19,7 +19,6 @@ from packaging.utils import parse_wheel_filename
 
 from megatron_ext import DirgeoError
 from megatron_ext.files import FolderKind, check_output_folder, staged
-from megatron_ext.training.rules import delta_kernels
 
 from . import small_te
 
@@ -66,6 +65,8 @@ WITH_TE = {
     "onnxscript": "onnxscript",
     "ml-dtypes": "ml_dtypes",
 }
+FLA_RELEASE = "0.6.0"
+"""The one that a launch advises. It is not in constraints.txt, since `.venv` does without it."""
 SOURCE_ONLY = {"deepspeed"}
 """Its wheel is built here. That wheel is plain Python, which compiles an operator when one is first used."""
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dirgeo-bundle")
@@ -96,7 +97,7 @@ def build(folder: Path, transformer_engine: Path | None = None) -> float:
 
 def pins() -> dict[str, str]:
     constraints = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text().split())
-    return constraints | {"fla-core": delta_kernels.RELEASE}
+    return constraints | {"fla-core": FLA_RELEASE}
 
 
 def _download(folder: Path, packages: Set[str]) -> None:

@@ -39,7 +39,8 @@ class Mailbox:
     """Collects one message from each of the first `ranks` ranks."""
 
     def __init__(self, store: dist.Store, name: str, ranks: int) -> None:
-        self.store, self.ranks = dist.PrefixStore(name, store), ranks
+        self.store: Any = dist.PrefixStore(name, store)  # torch's annotations lack `append`
+        self.ranks = ranks
 
     def post(self, rank: int, message: object) -> None:
         self.store.append("messages", json.dumps([rank, message]) + "\n")
@@ -108,6 +109,7 @@ class Meeting:
 
 def meet(context: Context, job: Job) -> Meeting:
     """Raises `DirgeoError` if a rank does not come, or cannot use the folder of rank 0."""
+    store: dist.Store
     if job.rank is None:
         address, store, own_ranks = LOOPBACK[0], dist.HashStore(), range(job.ranks)
         local_ranks = own_ranks

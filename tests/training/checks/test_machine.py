@@ -16,6 +16,7 @@ from megatron_ext.training.checks import machine
 from megatron_ext.training.cluster import cuda_connections, network, triton_cache
 from megatron_ext.training.cluster.gpu_choice import choose_gpu
 from megatron_ext.training.rules import delta_kernels
+from scripts import bundle
 from tests.support.ranks import Job
 
 CONNECTIONS = cuda_connections.VARIABLE
@@ -178,7 +179,7 @@ def test_the_advice_on_the_delta_rules_kernels(release, imports, gpu, triton, fa
     monkeypatch.setattr(delta_kernels, "_installed_release", lambda: release)
     found = delta_kernels.why_no_delta_kernels(imports)
     assert found is None if fault is None else fault in found
-    assert f"'flash-linear-attention[{extras}]==0.6.0'" in delta_kernels.how_to_install()
+    assert f"'flash-linear-attention[{extras}]=={bundle.FLA_RELEASE}'" in delta_kernels.how_to_install()
 
 
 @pytest.mark.parametrize(("files", "memory", "is_wrong"), [(1024, 2**26, True), (524288, 2**36, False)])
