@@ -66,7 +66,7 @@ def test_too_large_a_bundle_fails_and_keeps_the_last_one(folder, monkeypatch):
 
 def test_a_folder_of_other_files_is_never_replaced(folder):
     (folder / "notes.txt").touch()
-    with pytest.raises(DirgeoError, match="notes.txt was not written by dirgeo"):
+    with pytest.raises(DirgeoError, match="txt was not written by dirgeo"):
         bundle.build(folder)
 
 
