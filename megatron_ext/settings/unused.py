@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .hybrids import MAMBA, layer_pattern
+from .hybrids import DELTA_NET, DELTA_NET_VARIANTS, MAMBA, RECURRENT, layer_pattern
 from .setting import flag_of
 from .table import SETTINGS
 
@@ -31,6 +31,7 @@ def _needs(names: str, flags: str, setting: str, *values: object) -> Unused:
     return Unused(names, f"only read with {flags}", is_met)
 
 
+_PLAIN_SYMBOLS = "*+-E|/"
 _ROTARY = ("rope", "yarn", "mrope")
 _VOCABULARY_FILES = ("GPT2BPETokenizer", "BertWordPieceLowerCase", "BertWordPieceCase")
 
@@ -71,13 +72,34 @@ UNUSED = (
     Unused("linear_attention_freq", "only read with --experimental-attention-variant gdn",
         lambda a: a.get("experimental_attention_variant")),
     Unused("linear_* gdn_*", "only read in a model with recurrent layers",
-        lambda a: a.get("experimental_attention_variant") or layer_pattern(a)),
-    Unused("dsa_* csa_*", "only read with --experimental-attention-variant",
-        lambda a: a.get("experimental_attention_variant") or layer_pattern(a)),
+        lambda a: a.get("experimental_attention_variant") or set(layer_pattern(a)) - set(_PLAIN_SYMBOLS)),
+    Unused("dsa_* csa_* output_projection_*", "only read with --experimental-attention-variant",
+        lambda a: a.get("experimental_attention_variant") not in (None, *DELTA_NET_VARIANTS)
+        or set(layer_pattern(a)) - set(_PLAIN_SYMBOLS + RECURRENT)),
     Unused("inprocess_max_iterations inprocess_progress_watchdog_interval", "Megatron never reads it"),
     Unused("num_query_groups", "only read with --group-query-attention",
         lambda a: a["group_query_attention"] or a["num_query_groups"] == a["num_attention_heads"]),
     _needs("moe_* expert_tensor_parallel_size", "--num-experts", "num_experts"),
+    _needs("moe_shared_expert_gate", "--moe-shared-expert-intermediate-size",
+        "moe_shared_expert_intermediate_size"),
+    _needs("moe_router_num_groups", "--moe-router-group-topk", "moe_router_group_topk"),
+    _needs("moe_router_bias_update_rate", "--moe-router-enable-expert-bias", "moe_router_enable_expert_bias"),
+    _needs("moe_token_drop_policy", "--moe-expert-capacity-factor", "moe_expert_capacity_factor"),
+    Unused("moe_shortcut_connection", "only read with --hybrid-layer-pattern", layer_pattern),
+    Unused("moe_router_quantile_* moe_router_qb_*",
+        "only read with --moe-router-load-balancing-type quantile_balancing",
+        lambda a: "quantile" in str(a.get("moe_router_load_balancing_type"))),
+    Unused("moe_aux_loss_coeff", "only read with --moe-router-load-balancing-type aux_loss",
+        lambda a: "aux_loss" in str(a.get("moe_router_load_balancing_type") or "aux_loss")),
+    Unused("experimental_attention_variant", "a hybrid's pattern chooses its layers, and this one has no G",
+        lambda a: a.get("experimental_attention_variant") not in DELTA_NET_VARIANTS
+        or DELTA_NET in (layer_pattern(a) or DELTA_NET)),
+    Unused("add_qkv_bias use_rope_scaling rotary_seq_len_interpolation_factor", "latent attention has none",
+        lambda a: not a.get("multi_latent_attention")),
+    Unused("mscale original_max_position_embeddings", "only read with --rope-type yarn",
+        lambda a: not a.get("multi_latent_attention") or a.get("rope_type") != "rope"),
+    Unused("position_embedding_type", "latent attention always has rotary positions",
+        lambda a: not a.get("multi_latent_attention") or a.get("position_embedding_type") != "none"),
     _needs("mtp_*", "--mtp-num-layers", "mtp_num_layers"),
     _needs("fp8_*", "--fp8-format", "fp8"),
     _needs("fp4_*", "--fp4-format", "fp4"),
@@ -118,7 +140,8 @@ UNUSED = (
     Unused("sft_*", "only read with --sft",
         lambda a: a.get("sft") or a.get("use_varlen_dataset") or a.get("tokenizer_type") == "SFTTokenizer"),
     _needs("varlen_*", "--use-varlen-dataset", "use_varlen_dataset"),
-    _needs("muon_*", "--optimizer muon", "optimizer", "muon", "dist_muon", "adaptive_muon"),
+    _needs("muon_* moe_router_skip_muon", "--optimizer muon",
+        "optimizer", "muon", "dist_muon", "adaptive_muon"),
     _needs("sgd_momentum", "--optimizer sgd", "optimizer", "sgd"),
     Unused("lion_*", "only read with --optimizer lion",
         lambda a: "lion" in (a.get("optimizer"), a.get("muon_scalar_optimizer"))),

@@ -61,12 +61,15 @@ LATENT = [
     ],
     [
         *("", f"{YARN} --mscale-all-dim 0.7 --original-max-position-embeddings 8"),
-        *("--rope-type rope --rotary-percent 0.5", f"--rope-type rope {YARN} --mscale-all-dim 0.7"),
+        *(
+            "--rope-type rope --rotary-percent 0.5",
+            "--rope-type rope --rotary-scaling-factor 4 --rotary-base 50 --mscale-all-dim 0.7",
+        ),
         "--position-embedding-type learned_absolute",
     ],
 ]
 EXPERTS = [
-    ["--num-experts 8 --moe-ffn-hidden-size 12 --moe-router-bias-update-rate 0.05"],
+    ["--num-experts 8 --moe-ffn-hidden-size 12"],
     ["", "--moe-layer-freq [0,1]", "--moe-layer-freq [1,0]"],
     ["", SHARED, f"{SHARED} --moe-shared-expert-gate"],
     ["", "--moe-router-topk-scaling-factor 2.5"],
@@ -104,6 +107,8 @@ def random_flags(seed):
         pattern = generator.choice(["2", "[0,1]"])
         flags += [f"--swiglu {DELTA_NET} --linear-attention-freq {pattern}", QWEN * is_qwen]
     words = " ".join(filter(None, flags))
+    words += " --moe-router-bias-update-rate 0.05" * ("expert-bias" in words)
+    words = words.replace(" --add-qkv-bias", "") if "latent" in words else words
     sites = [site for site in SITES if not ("exclude" in site and "softcapping" in words)]
     is_plain = not re.search("experts|clamp|offset|relu|geglu", words)
     return f"{words} {'' if is_plain else UNFUSED} --dirgeo-site {generator.choice(sites)} --vocab-size 96"

@@ -21,6 +21,15 @@ MODELS_TRIED = {
 }
 # These are followed, but cannot show in the losses of three steps from random weights.
 UNSEEN = re.compile("eval_.*|.*_validation.*|start_eval_at_iter|tokenizer_.*|mid_level_dataset_surplus")
+# The tiny run has what these ask for anyway, or they give the same numbers in another way.
+MET_ANYWAY = re.compile(
+    "--(apply-layernorm-1p|add-qkv-bias|calculate-per-token-loss|apply-query-key-layer-scaling|loss-scale"
+    "|group-query-attention|max-position-embeddings|no-position-embedding|data-parallel-random-init"
+    "|dataloader-type single|allow-ambiguous-pad-tokens|null-tokenizer-eod-id|use-te-activation-func"
+    "|no-bias-gelu-fusion|moe-router-load-balancing-type global_aux_loss"
+    "|decrease-batch-size-if-needed|position-embedding-type yarn"
+    "|rope-type yarn|rotary-scaling-factor|mscale-all-dim)( |$)"  # YaRN needs a factor above 1
+)
 
 
 def other_values():
@@ -76,7 +85,7 @@ def ignored_flags(train, model):
     plain, given = steps(""), " ".join(arguments) + " "
     assert len(plain) >= 9
     for _, flag in flags:
-        if flag not in refused and f"{flag} " not in given and steps(flag) == plain:
+        if not (flag in refused or f"{flag} " in given or MET_ANYWAY.match(flag)) and steps(flag) == plain:
             yield flag
 
 
