@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
 
     check_editable(args.model, edits[-1])
     analysis = AnalysisRun(args)
-    held_out = args.held_out and analysis.other_text(args.held_out)
+    held_out = analysis.other_text(args.held_out) if args.held_out else None
     with analysis.passes() as passes:
         model = analysis.load()
         for edit in edits:
@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
         if args.by_head:
             found = map_heads(model, passes, edits[0], journal)
             together = without_worst_heads(model, replace(passes, text=held_out or passes.text), found)
-            findings = head_findings(found, together, held_out and held_out.name)
+            findings = head_findings(found, together, held_out.name if held_out else None)
         else:
             findings = sweep_findings(Grid(**given), measure_sweep(model, passes, edits, journal))
     analysis.finish(model, findings)
