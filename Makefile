@@ -108,8 +108,9 @@ test-gpu: $(ENVIRONMENT)
 bench: $(ENVIRONMENT)
 	$(PYTHON) -m benchmarks.operation
 	$(PYTHON) -m benchmarks.launch_time
-	$(PYTHON) -m benchmarks.preprocess_speed
 	$(PYTHON) -m benchmarks.training_step
+	$(PYTHON) -m benchmarks.preprocess_speed
+	$(PYTHON) -m benchmarks.eval_time
 
 bench-memory: $(READY)
 	$(BIN)/python -m benchmarks.attention_memory
