@@ -30,6 +30,7 @@ from .redaction import redacted
 
 RECORD, FLAG = "dirgeo-record", "--dirgeo-record"
 _LAUNCHES, _FAULTS = "launch-*.jsonl", "faults.jsonl"
+_END_BYTES, _END_LINES = 100_000, 50
 
 Curve = dict[int, float]
 # A curve has the name that Megatron gives it in TensorBoard.
@@ -180,10 +181,12 @@ def _line(entry: Mapping[str, Any]) -> bytes:
     return json.dumps(entry).encode() + b"\n"
 
 
-def read_launches(folder: Path) -> list[LaunchRecord]:
-    """Return the launches in a record, oldest first."""
+def read_launches(folder: Path, only_ends: bool = False) -> list[LaunchRecord]:
+    """Return the launches in a record, oldest first. With `only_ends`, each has only its last steps."""
     with explaining(f"The record {folder} is damaged", "Restore it.", (KeyError, TypeError, ValueError)):
-        launches = [launch for path in sorted(folder.glob(_LAUNCHES)) if (launch := _read_launch(path))]
+        launches = [
+            launch for path in sorted(folder.glob(_LAUNCHES)) if (launch := _read_launch(path, only_ends))
+        ]
         faults = [RUN_RECORD.upgrade(entry, folder / _FAULTS) for entry in _entries(folder / _FAULTS)]
         launches.sort(key=lambda launch: launch.time)
         # The first rank to fail has the cause. The others fail because it has gone.
@@ -197,9 +200,11 @@ def read_launches(folder: Path) -> list[LaunchRecord]:
     return launches
 
 
-def _entries(path: Path) -> Iterator[dict[str, Any]]:
+def _entries(path: Path, only_ends: bool = False) -> Iterator[dict[str, Any]]:
     """Yield the whole lines. A kill or a full disk can leave half a line, or a run of zeros."""
-    lines = path.read_text("utf-8-sig", "replace").splitlines() if path.exists() else []
+    if not path.exists():
+        return
+    lines = (_ends(path) if only_ends else path.read_bytes()).decode("utf-8-sig", "replace").splitlines()
     for block in batched(lines, 1000):  # which takes half the time of a line each
         try:
             yield from json.loads(f"[{','.join(block)}]")
@@ -209,8 +214,16 @@ def _entries(path: Path) -> Iterator[dict[str, Any]]:
                     yield json.loads(line)
 
 
-def _read_launch(path: Path) -> LaunchRecord | None:
-    entries = _entries(path)
+def _ends(path: Path) -> bytes:
+    """Return the header, the settings and the last lines."""
+    with path.open("rb") as file:
+        first = file.readline() + file.readline()
+        file.seek(max(path.stat().st_size - _END_BYTES, file.tell()))
+        return first + b"".join(file.readlines()[-_END_LINES:])
+
+
+def _read_launch(path: Path, only_ends: bool) -> LaunchRecord | None:
+    entries = _entries(path, only_ends)
     if (first := next(entries, None)) is None:
         return None
     header = RUN_RECORD.upgrade(first, path)
@@ -264,12 +277,10 @@ def latest_step(folder: Path, since: float) -> tuple[int, int, float] | None:
     path = max(folder.glob(_LAUNCHES), key=lambda path: path.stat().st_mtime, default=None)
     if path is None or path.stat().st_mtime < since:
         return None
-    with path.open("rb") as file, suppress(ValueError, KeyError, IndexError):
-        file.readline()
-        last_step = json.loads(file.readline())["last_step"]
-        file.seek(max(path.stat().st_size - 50_000, 0))
-        entry = json.loads([line for line in file.readlines()[1:] if b'"loss"' in line][-1])
-        return entry["step"], last_step, float(entry["loss"])
+    with suppress(ValueError, KeyError):
+        if (launch := _read_launch(path, only_ends=True)) and launch.last_step and launch.has_trained:
+            step = _last_step(launch)
+            return step, launch.last_step, launch.curves[TRAINING_LOSS][step]
     return None
 
 

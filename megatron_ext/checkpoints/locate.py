@@ -1,19 +1,20 @@
-"""Find the iteration that a checkpoint folder points at, by Megatron's own rules."""
+"""Find the iteration that a checkpoint folder points at, by Megatron's own rules.
+
+torch is imported only where a file needs it, so that `dirgeo info` answers at once.
+"""
 
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..errors import DirgeoError
 from .history import history_of
-from .metadata import reading, saved_arguments, saved_state
 
 TEXT_TRACKER = "latest_checkpointed_iteration.txt"
 STATE_TRACKER = "latest_train_state.pt"
 TRAIN_STATE = "train_state.pt"
 RELEASE = "release"
+NON_PERSISTENT = "non_persistent"
 SAVED_AGAIN = ".saved-again"
 """Where a step that has a checkpoint is saved a second time, before it takes the place of the first."""
 
@@ -34,6 +35,8 @@ def iteration_of(folder: Path) -> int:
 
 def step_of(folder: Path) -> int:
     """Return the step at which an iteration folder was saved, whatever it is named now."""
+    from .metadata import saved_state
+
     step = saved_state(folder).get("iteration")
     return step if isinstance(step, int) else int(train_state_of(folder).get("step", 0))
 
@@ -42,12 +45,18 @@ def train_state_of(folder: Path) -> dict[str, Any]:
     """Read Megatron's counts of steps and samples. Empty for an older one, which kept them in `args`."""
     if not (folder / TRAIN_STATE).exists():
         return {}
+    import torch
+
+    from .metadata import reading
+
     with reading(folder / TRAIN_STATE) as stream:
         return dict(torch.load(stream, map_location="cpu", weights_only=True))
 
 
 def tokens_of(folder: Path) -> int:
     """Count the tokens that a run had trained on when it saved an iteration folder."""
+    from .metadata import saved_arguments
+
     arguments = saved_arguments(folder)
     state = vars(arguments or Namespace()) | train_state_of(folder)
     samples, length = int(state.get("consumed_train_samples", 0)), int(state.get("seq_length") or 0)
@@ -67,11 +76,13 @@ def tracked_folder(root: Path) -> Path | None:
     if tracker is None:
         return None
     try:
-        if tracker.name == STATE_TRACKER:
+        if tracker.name == STATE_TRACKER and not _trackers_agree(root):
+            import torch
+
             state = torch.load(tracker, map_location="cpu", weights_only=True)
             tracked = RELEASE if state.get("release", False) else str(int(state["step"]))
         else:
-            tracked = tracker.read_text().strip()
+            tracked = (root / TEXT_TRACKER).read_text().strip()
         folder = root / RELEASE if tracked == RELEASE else iteration_folder(root, int(tracked))
     except PermissionError:
         raise
@@ -82,6 +93,18 @@ def tracked_folder(root: Path) -> Path | None:
             return second
         raise DirgeoError(f"{tracker} points at {folder}, which is missing. {how_to_track(root)}")
     return folder
+
+
+def _trackers_agree(root: Path) -> bool:
+    """Megatron makes the state tracker by copying the checkpoint's own file."""
+    try:
+        step = int((root / TEXT_TRACKER).read_text())
+        copied = (iteration_folder(root, step) / TRAIN_STATE).read_bytes() == (
+            root / STATE_TRACKER
+        ).read_bytes()
+    except (OSError, ValueError):
+        return False
+    return copied
 
 
 def how_to_track(root: Path, damaged: Path | None = None) -> str:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..formats import ORIGIN
-from .record import stored_metadata
+from .run_config import stored_metadata
 
 ORIGIN_KEY = "dirgeo_origin"
 

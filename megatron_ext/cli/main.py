@@ -12,13 +12,14 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
+from ..config_file import naming_places
 from ..errors import DirgeoError, debug_traceback
 from ..files import CANNOT_WRITE
 from ..redaction import redacted
 
 # Each is a module of `commands`. One that is named after a Python keyword ends in an underscore.
 COMMANDS = (
-    *("preprocess", "ab", "export", "import", "eval", "edit", "refresh", "card"),
+    *("preprocess", "ab", "info", "export", "import", "eval", "edit", "refresh", "card"),
     *("sweep", "profile", "compression", "compare", "demo", "doctor", "qualify"),
 )
 
@@ -36,13 +37,26 @@ def build_parser() -> argparse.ArgumentParser:
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print the result as JSON, not as a table")
         command.set_defaults(run=module.run)
+        if name == "ab":
+            about = "YAML files whose keys are these options, `arms`, `sizes` and Megatron's flags"
+            command.add_argument("--config", nargs="+", metavar="FILE", help=about)
+            parser.set_defaults(ab_parser=command)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a `dirgeo` command, and return its exit status."""
     parser = build_parser()
-    args, unknown = parser.parse_known_args(argv)
+    words, entries = list(sys.argv[1:] if argv is None else argv), []
+    if words[:1] == ["ab"]:
+        from .shared.ab_config import expand_ab_command
+
+        try:
+            words[1:], entries = expand_ab_command(parser.get_default("ab_parser"), words[1:])
+        except DirgeoError as error:
+            print(f"dirgeo ab: {redacted(str(error))}", file=sys.stderr)
+            return 1
+    args, unknown = parser.parse_known_args(words)
     if unknown:
         hint = "Megatron's flags go last, after a -- of its own" if args.command == "ab" else "See --help"
         flags = [word for word in unknown if word.startswith("-")] or unknown
@@ -54,7 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if signal.getsignal(number) == signal.SIG_DFL
     }
     try:
-        args.run(args)
+        with naming_places(entries):
+            args.run(args)
     except (DirgeoError, OSError) as error:
         print(f"{debug_traceback(error)}dirgeo {args.command}: {redacted(_in_words(error))}", file=sys.stderr)
         return 1

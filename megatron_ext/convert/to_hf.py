@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import transformers
 
 from .. import __version__
 from ..checkpoints.locate import tokens_of
+from ..checkpoints.summary import summary_of
 from ..errors import DirgeoError
 from ..families.common.weights import Weight
 from ..files import MODEL, check_disk, check_output_folder, staged
@@ -119,6 +120,7 @@ def export_checkpoint(
         write_safetensors(draft, plan, tensors)
         attach_own_code(draft)
         attach_edit(draft, edit)
+        replace(summary_of(saved.folder), edit=edit, family=family.name).write(draft)
         agreement = (
             verifier.compare(saved.folder, draft, model, refit.dtype, ignore_settings) if verifier else None
         )

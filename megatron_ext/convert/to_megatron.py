@@ -15,6 +15,7 @@ from ..checkpoints.guard import guard_checkpoints
 from ..checkpoints.locate import RELEASE, TEXT_TRACKER
 from ..checkpoints.origin import ORIGIN_KEY, Origin
 from ..checkpoints.record import ARGUMENT
+from ..config_file import CONFIG_FILE, config_text, split_flags
 from ..errors import DirgeoError
 from ..families.common.architecture import BIASES, Architecture
 from ..families.common.family import ConvertibleFamily
@@ -103,6 +104,8 @@ def import_model(
         if tokenizer is not None:
             tokenizer.save_pretrained(folder / ASSETS)
         (draft / FLAGS_FILE).write_text(shlex.join(flags) + "\n", encoding="utf-8")
+        purpose = "Pass it as --config to train this model further."
+        (draft / CONFIG_FILE).write_text(config_text(split_flags(flags), purpose), encoding="utf-8")
         (draft / TEXT_TRACKER).write_text(RELEASE)
         agreement = verifier.compare(folder, source, model, reader.dtype) if verifier else None
     notes += agreement.notes if agreement else []

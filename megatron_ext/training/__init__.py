@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from ..config_file import naming_places, with_configs, words_of
 from ..errors import DirgeoError, debug_traceback
 from ..redaction import redacted
 from ..run_record import recording_faults
@@ -15,11 +16,13 @@ def main(callbacks: Sequence[Any] = ()) -> None:
     started = time.time()
     try:
         with recording_faults(sys.argv[1:], started):
+            entries = with_configs(sys.argv[1:])
+        with recording_faults(words := words_of(entries), started), naming_places(entries):
             from .cluster.cuda_connections import limit_connections
             from .cluster.triton_cache import use_local_triton_cache
 
             use_local_triton_cache()
-            notes = limit_connections(sys.argv[1:])  # before any import can start CUDA
+            notes = limit_connections(words)  # before any import can start CUDA
             from ..compat import prepare_megatron, require_pinned_megatron
             from .checks.machine import require_importable_transformer_engine
 

@@ -1,18 +1,22 @@
-"""Read the command line, also one that was written for Megatron-DeepSpeed or for an older Megatron."""
+"""Read the command line and its files, also those written for Megatron-DeepSpeed or an older Megatron."""
 
 import difflib
 import sys
 from argparse import Action, ArgumentError, ArgumentParser, Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from megatron.training.arguments import parse_args
 
+from ..config_file import OFF, Entry, dashed, split_flags, with_configs
 from ..errors import Refusal, summarize
 from ..settings.foreign import NEEDLESS, REPLACED, TRANSLATED
 from ..settings.unused import REFUSED, why_unused
 from .flags import PREFIX, add_flags
 from .resume.changes import CHANGE, EDIT, Flags, declared_settings
+
+_SWITCHED = {word: [] for word in ("true", "yes", "on")} | {word: [OFF] for word in ("false", "no", "off")}
 
 
 @dataclass
@@ -25,6 +29,8 @@ class CommandLine:
     changed: dict[str, str] = field(default_factory=dict)
     """Each argument that is not at its default -> the flag as it was typed."""
     flags: Flags = field(default_factory=Flags)
+    entries: list[Entry] = field(default_factory=list)
+    """The flags as the files and the command line give them."""
 
     def unused_flags(self) -> list[str]:
         """Name the flags that will do nothing. Call it once `args` is complete."""
@@ -43,10 +49,13 @@ def read_command_line() -> CommandLine:
     def prepare(parser: ArgumentParser) -> ArgumentParser:
         known.update(add_flags(parser)._option_string_actions)
         parser.exit_on_error = False
+        line.entries = _in_parsers_terms(with_configs(typed[1:]), known, line)
         # That flag's translation has a number of layers, which any other flag must override.
-        given = sorted(_by_flag(typed[1:]), key=lambda words: words[0] != "--checkpoint-activations")
+        given = sorted(_switched_on(line.entries, known), key=lambda x: x[0] != "--checkpoint-activations")
+        # argparse stops at its first fault. Given one flag at a time, it lets one message name them all.
         kept = [each for words in given for each in _understood(words, parser, line)]
-        used.update((words[0], known[words[0]]) for words in kept if words[0] in known)
+        off = [[entry.flag] for entry in line.entries if entry.values == [OFF]]
+        used.update((words[0], known[words[0]]) for words in kept + off if words[0] in known)
         line.warnings += _repeated_edit_flags(kept)
         parser.exit_on_error = True
         sys.argv[1:] = [word for words in kept for word in _for_argparse(words)]
@@ -70,27 +79,53 @@ def read_command_line() -> CommandLine:
     return line
 
 
-def _by_flag(words: Sequence[str]) -> list[list[str]]:
-    """Split words into flags, each with its values.
+def _in_parsers_terms(
+    entries: Sequence[Entry], known: Mapping[str, Action], line: CommandLine
+) -> list[Entry]:
+    """Spell each flag as the parser does, and give a switch no value if it is on and `OFF` if it is off."""
+    spellings = {dashed(flag): flag for flag in known}
+    spelled = []
+    for entry in entries:
+        flag = entry.flag if entry.flag in known else spellings.get(dashed(entry.flag), entry.flag)
+        values, positive = entry.values, flag.replace("--no-", "--", 1)
+        if entry.sections is not None:
+            line.refusals.append(Refusal(True, f"{flag} has parts", "Write each flag at the top level"))
+            continue
+        if flag not in known and positive in known and known[positive].nargs == 0 and not values:
+            flag, values = positive, [OFF]
+        elif flag in known and values and len(values) == 1:
+            values = _one_value(values[0], known[flag])
+        if values is not None or flag not in known:
+            spelled.append(Entry(flag, values or [], entry.place))
+    return spelled
 
-    argparse stops at its first fault and knows nothing of another program's flags. Given one flag at a time,
-    it lets one message name every fault.
-    """
+
+def _one_value(value: str, action: Action) -> list[str]:
+    if action.nargs == 0:
+        return _SWITCHED.get(value.lower(), [value])
+    is_path = action.dest.endswith("data_path") and not Path(f"{value}.idx").exists()
+    takes_words = is_path or action.choices or action.type not in (None, str)
+    return value.split() if action.nargs not in (None, "?") and takes_words else [value]
+
+
+def _switched_on(entries: Sequence[Entry], known: Mapping[str, Action]) -> list[list[str]]:
+    """Return each flag with its values, without the switches that are turned off."""
     groups: list[list[str]] = []
-    for word in words:
-        # As argparse does, take a word with a space in it for a value.
-        if word.startswith("--") and " " not in word.partition("=")[0]:
-            groups.append(word.split("=", 1))
-        elif groups and word != "-h":
-            groups[-1].append(word)
-        else:
-            groups.append([word])
+    for flag, values, *_ in entries:
+        if values == [OFF] and (flag not in known or known[flag].nargs == 0):
+            groups = [
+                words
+                for words in groups
+                if words[0] != flag and known.get(words[0], 0) is not known.get(flag)
+            ]
+            if flag in known or any(flag in table for table in (TRANSLATED, NEEDLESS, REPLACED)):
+                continue
+        groups.append([flag, *(values or ())])
     return groups
 
 
 def _for_argparse(words: list[str]) -> list[str]:
-    """A value that starts with a dash must stay joined to its flag."""
-    return ["=".join(words)] if len(words) == 2 and words[1].startswith("-") else words
+    return Entry(words[0], words[1:]).words
 
 
 def _understood(words: list[str], parser: ArgumentParser, line: CommandLine) -> list[list[str]]:
@@ -101,7 +136,7 @@ def _understood(words: list[str], parser: ArgumentParser, line: CommandLine) -> 
     if key in TRANSLATED:
         replacement = [*TRANSLATED[key].split(), *(values if key == flag else [])]
         line.notes.append(f"translated: {text} as {' '.join(replacement)}")
-        return _by_flag(replacement)
+        return [[flag, *(values or ())] for flag, values, *_ in split_flags(replacement)]
     if key in NEEDLESS:
         line.notes.append(f"{key} has no effect: {NEEDLESS[key]}")
     elif key in REPLACED:

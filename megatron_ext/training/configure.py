@@ -19,6 +19,7 @@ from ..checkpoints.guard import admit_edited_checkpoints
 from ..checkpoints.history import start_flags_in
 from ..checkpoints.origin import ORIGIN_KEY
 from ..checkpoints.record import RAMP_KEY, record_in_arguments
+from ..config_file import Entry
 from ..errors import Refusal
 from ..geometry.edit import NONE, Edit
 from ..geometry.ramp import Ramp
@@ -36,7 +37,7 @@ from .model import NO_QUERY_NORM, model_config, put_edit, put_metadata
 from .qkv_path import choose_qkv_path
 from .resume.changes import Changes
 from .resume.compatibility import check_checkpoint_fits, layout_note, optimizer_state_fits
-from .resume.defaults import code_rules, take_saved_settings
+from .resume.defaults import code_rules, note_on_taken, take_saved_settings
 from .resume.descent import choose_wandb_run
 from .resume.edit_plan import EditPlan, check_branch_flags, plan_edit
 from .resume.loading import take_checkpoint_arguments
@@ -71,6 +72,11 @@ class RunPlan:
     start_flags: dict[str, Any]
     wandb: tuple[str | None, str | None] | None
     """These two are for the run's history."""
+    entries: list[Entry]
+    kept_flags: list[str]
+    """The flags that were given, and those whose values are the checkpoint's: for the run's config.yaml."""
+    family: str | None = None
+    """The one that the run will export as. Only the first rank works it out."""
 
 
 def configure() -> RunPlan:
@@ -88,9 +94,14 @@ def _plan(line: CommandLine, refusals: Refusals) -> RunPlan:
     """Go through the stages. Each relies on what the one before it has put into the arguments."""
     args, start_flags = line.args, start_flags_in(vars(line.args))
     with as_users_mistake():
-        start, notes = _find_start(line, refusals)
+        start, taken = _find_start(line, refusals)
         plan = _plan_edit(args, start, refusals)
-    notes = [*line.notes, *notes, *plan.notes]
+    notes = [
+        *line.notes,
+        *([f"start: {start}"] if start else []),
+        *note_on_taken(taken, line.flags),
+        *plan.notes,
+    ]
     _prepare_arguments(args, refusals)
     refusals.add(before_validation(args))
     config = None
@@ -120,6 +131,8 @@ def _plan(line: CommandLine, refusals: Refusals) -> RunPlan:
         ramp=plan.ramp if plan.is_ramping else None,
         start_flags=start_flags,
         wandb=wandb,
+        entries=line.entries,
+        kept_flags=[flag for name in taken for flag in line.flags.actions[name].option_strings],
     )
     _check(run, refusals)
     _check_declarations(run, refusals)
@@ -128,7 +141,7 @@ def _plan(line: CommandLine, refusals: Refusals) -> RunPlan:
     return run
 
 
-def _find_start(line: CommandLine, refusals: Refusals) -> tuple[Start | None, list[str]]:
+def _find_start(line: CommandLine, refusals: Refusals) -> tuple[Start | None, dict[str, Any]]:
     """Find the checkpoint, and take from it the settings that are not typed."""
     args = line.args
     with refusals.going_on():
@@ -143,9 +156,9 @@ def _find_start(line: CommandLine, refusals: Refusals) -> tuple[Start | None, li
         take_checkpoint_arguments(args, line.flags, start)
     args.dirgeo_chose_vocab_size = args.padded_vocab_size is not None
     if start is None:
-        return None, []
+        return None, {}
     refusals.add(code_rules(args, line.flags, start))
-    return start, [f"start: {start}", *take_saved_settings(args, line.flags, start)]
+    return start, take_saved_settings(args, line.flags, start)
 
 
 def _plan_edit(args: Namespace, start: Start | None, refusals: Refusals) -> EditPlan:
@@ -286,4 +299,5 @@ def _describe(run: RunPlan, final_edit: Edit) -> None:
     for site, layers in layers_of_sites(vars(args), run.edit).items():
         run.notes.append(f"hybrid: {site} acts in layers {','.join(map(str, layers))}")
     if args.rank == 0:
-        run.notes.insert(0, export_forecast(args, run.config, final_edit, start.origin if start else None))
+        run.family, line = export_forecast(args, run.config, final_edit, start.origin if start else None)
+        run.notes.insert(0, line)

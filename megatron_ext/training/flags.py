@@ -14,6 +14,10 @@ PREFIX = "dirgeo-"
 def add_flags(parser: ArgumentParser) -> ArgumentParser:
     add_edit_flags(parser, TRAINING_SITES, PREFIX)
     add = parser.add_argument_group("dirgeo launch").add_argument
+    about = (
+        "a YAML file whose keys are flags. Of several files the later wins, and a typed flag wins over all"
+    )
+    add("--config", nargs="+", metavar="FILE", default=SUPPRESS, help=about)
     add(
         "--dirgeo-log-interval", type=_interval, default=0, help="steps between measurements (default 0, off)"
     )

@@ -31,8 +31,11 @@ from .megatron_errors import as_users_mistake
 from .ramp import RampScales
 from .recorder import Recorder
 from .resume.data_position import lengthened
+from .resume.save_folder import writes_checkpoints
+from .saved_config import SavedConfig
 from .step.forward import ForwardStep
 from .step.vocabulary import check_ids_as_they_load
+from .summaries import Summaries
 from .telemetry import Telemetry
 from .validation_set import fixed_validation, is_fixed, settle_validation
 from .zero.masters import check_state_at_each_load
@@ -90,10 +93,11 @@ def _warn_about_infiniband(args: Namespace) -> None:
 def _own_callbacks(run: RunPlan, recorder: Recorder) -> list[Callback]:
     interval = run.args.dirgeo_log_interval
     optional = [
+        SavedConfig(run.args, run.entries, run.kept_flags) if writes_checkpoints(run.args) else None,
         RampScales(run.ramp) if run.ramp else None,
         Telemetry(interval, run.ramp, recorder.measured) if interval else None,
     ]
-    return [*filter(None, optional), recorder]
+    return [Summaries(run), *filter(None, optional), recorder]
 
 
 def _datasets(sample_counts: Sequence[int], vp_stage: int | None = None) -> Any:

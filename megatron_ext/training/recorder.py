@@ -1,10 +1,11 @@
 """Keep the run's record from Megatron's loop, without ever waiting for the GPU between two steps."""
 
 import resource
+import subprocess
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -36,6 +37,7 @@ from ..run_record import (
 from ..versions import version_of
 from .cluster.hardware import survey_hardware
 from .configure import RunPlan
+from .zero.config_file import ConfigFile
 
 
 def record_folder(args: Any) -> Path | None:
@@ -109,6 +111,7 @@ class Recorder(Callback):
         self.on_gpu = torch.empty(0, device=torch.cuda.current_device()).device.type == "cuda"
         if self.folder and args.rank == args.world_size - 1:
             versions = {"dirgeo": __version__} | {x: version_of(x) for x in ("megatron-core", "torch")}
+            versions["dirgeo-commit"] = _own_commit()
             self.writer = RecordWriter(
                 self.folder, hardware=hardware, versions=versions, event_file=_event_file(args)
             )
@@ -134,6 +137,7 @@ class Recorder(Callback):
             ramp=ramp,
             notes=redacted(run.notes),
             started_from=source,
+            deepspeed_config=redacted(_deepspeed_content(run.args)),
             parameters=_count_parameters(context.model, run.args),
             flops_per_token=num_floating_point_operations(run.config.model, 1, sequence_length=length)
             / length,
@@ -267,6 +271,21 @@ def _ending(error: BaseException | None) -> tuple[Ending, str] | None:
     if rerun.get_rerun_state_machine().state is rerun.RerunState.RERUNNING_IN_PLACE:
         return Ending.TRANSIENT_FAULT, f"{found}, and a number when it was repeated. A GPU may be faulty."
     return Ending.DIVERGED, f"{found}, also when it was repeated."
+
+
+def _own_commit() -> str | None:
+    """Return the commit of the checkout that dirgeo runs from, with -dirty after it if files have changed."""
+    checkout = Path(__file__).parents[2]
+    command = ["git", "-C", checkout, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    with suppress(OSError, subprocess.SubprocessError):
+        if (checkout / ".git").exists():
+            return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=10).strip()
+    return None
+
+
+def _deepspeed_content(args: Any) -> dict[str, Any] | None:
+    is_used = args.deepspeed and args.deepspeed_config
+    return ConfigFile(Path(args.deepspeed_config)).content if is_used else None
 
 
 def _event_file(args: Any) -> str | None:

@@ -49,7 +49,7 @@ BACKENDS = "training/resume/test_backends.py", "test_a_move_fails_without_its_pa
 # The patches whose fault is not a plain run that fails -> the file and the test that show it.
 OTHER_TESTS = {
     **dict.fromkeys(
-        ("around_loading", "around_saving", "before_saving", "watching_reads"),
+        ("around_loading", "around_saving", "around_writing_the_config", "before_saving", "watching_reads"),
         ("training/resume/test_start.py", "test_megatron_has_no_callback_for_a_load_or_before_a_save"),
     ),
     "end_the_last_phase": ("training/resume/test_data_order.py", "test_phases_need_their_patch"),

@@ -16,6 +16,7 @@ from megatron_ext.analysis.evaluation import Evaluation
 from megatron_ext.analysis.sweep import measure
 from megatron_ext.cli.main import main
 from megatron_ext.hf import load_model
+from megatron_ext.info.paths import describe
 from tests.convert.conversions import export
 from tests.released.record import AB, COMMANDS, PREPROCESS, TRAINING
 from tests.support.training import Trainer, read_curves
@@ -67,6 +68,17 @@ def test_a_checkpoint_resumes_with_its_edit_its_optimizer_and_its_data(run, flag
     assert resumed.losses == pytest.approx([released["lm loss"][step] for step in (3, 4)], abs=1e-5)
     assert resumed.grad_norms == pytest.approx([released["grad-norm"][step] for step in (3, 4)], rel=1e-4)
     assert "dirgeo: WARNING" not in resumed.log
+
+
+def test_info_opens_all_that_was_stored():
+    run, export, imported = (describe(Path(x)) for x in ("runs/edited", "runs/edited/hf", "imported"))
+    assert (run["step"], run["tokens"], run["family"]) == (4, 4 * 2 * 32, "Llama")
+    assert all(Edit.from_dict(x["edit"]) == EDIT and x["family"] == "Llama" for x in (run, export, imported))
+    assert describe(Path("tokens_text_document"))["documents"] == 100
+    if Path("ab").exists():
+        assert [each["step"] for each in describe(Path("ab"))["runs"].values()] == [4] * 4
+        ramped = describe(Path("runs/ramped/checkpoints/iter_0000004"))
+        assert ramped["edit"]["parallel_scale"] == 0.5 and "runs/none" in ramped["parent"]["source"]
 
 
 def needs(path):

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,20 @@ def before_saving(callback: Callable[[list[torch.nn.Module]], None]) -> None:
     def generate(original: Any, args: Any, model: Any, *others: Any, **options: Any) -> State:
         callback(model)
         return original(args, model, *others, **options)
+
+
+def around_writing_the_config(context: Callable[[Path], AbstractContextManager[None]]) -> None:
+    """Write a checkpoint's run_config.yaml inside `context`, which is given that file's path.
+
+    Upstream: Megatron writes the run's config as it stands, with no way to add what only this save has.
+    """
+
+    from megatron.training.config import PretrainConfigContainer  # older releases of Megatron lack it
+
+    @wrap(PretrainConfigContainer, "to_yaml")
+    def write(original: Any, config: Any, path: str, **options: Any) -> None:
+        with context(Path(path)):
+            original(config, path, **options)
 
 
 @contextmanager

@@ -11,7 +11,8 @@ from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 from ...checkpoints import metadata
 from ...checkpoints.locate import iteration_folder, saved_iterations, tracked_folder
 from ...checkpoints.origin import Origin, recorded_origin
-from ...checkpoints.record import read_run_config, recorded_edit, recorded_ramp
+from ...checkpoints.record import recorded_edit, recorded_ramp
+from ...checkpoints.run_config import read_run_config
 from ...errors import DirgeoError
 from ...geometry.edit import NONE, Edit
 from ...geometry.ramp import Ramp

@@ -16,14 +16,15 @@ from ...matching.saved_settings import SavedSettings
 from ...matching.tokenizer import as_trained, find_tokenizer, tokens_without_rows
 
 
-def export_forecast(args: Namespace, run: PretrainConfigContainer, edit: Edit, origin: Origin | None) -> str:
-    """Return one line that names the family, or the flags that prevent any export."""
+def export_forecast(
+    args: Namespace, run: PretrainConfigContainer, edit: Edit, origin: Origin | None
+) -> tuple[str | None, str]:
+    """Return the family's name, and one line that gives it or the flags that prevent any export."""
     with safe_yaml_representers():  # through the very text that a checkpoint will hold
         model_config = yaml.safe_load(yaml.safe_dump(run.to_dict()["model"]))
     if obstacle := fsdp_obstacle(vars(args)):
-        return (
-            f"export: NOT POSSIBLE: {obstacle}. Use --use-distributed-optimizer or --deepspeed in its place."
-        )
+        remedy = "Use --use-distributed-optimizer or --deepspeed in its place."
+        return None, f"export: NOT POSSIBLE: {obstacle}. {remedy}"
     is_readable = args.ckpt_format in ("torch_dist", "fsdp_dtensor")
     conditions = [] if is_readable else ["once the checkpoint is converted to torch_dist"]
     try:
@@ -43,6 +44,7 @@ def export_forecast(args: Namespace, run: PretrainConfigContainer, edit: Edit, o
         )
         edit_of_gpt(edit, vars(args))
     except NotExportableError as error:
-        return f"export: NOT POSSIBLE: {error.obstacle}. See docs/reference/families.md."
+        return None, f"export: NOT POSSIBLE: {error.obstacle}. See docs/reference/families.md."
     line = ", ".join([f"export: as {match.family.name}", *conditions])
-    return f"{line}. It will carry its own code: {match.obstacle}." if match.obstacle else line
+    own_code = f". It will carry its own code: {match.obstacle}." if match.obstacle else ""
+    return match.family.name, line + own_code

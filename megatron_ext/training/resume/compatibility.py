@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron.core.dist_checkpointing import check_is_distributed_checkpoint
 
-from ...checkpoints.record import is_megatrons_own
+from ...checkpoints.run_config import is_megatrons_own
 from ...errors import Refusal, listed, refuse_all
 from .start import Start
 

@@ -15,7 +15,7 @@ from .start import Start
 from .untrusted import TRUST
 
 _OF_THE_WEIGHTS = (Part.MODEL, Part.TOKENIZER)
-_OF_THE_RUN = (*_OF_THE_WEIGHTS, Part.DATA, Part.OPTIMIZATION, Part.VALIDATION)
+_OF_THE_RUN = (*_OF_THE_WEIGHTS, Part.DATA, Part.OPTIMIZATION, Part.VALIDATION, Part.INITIALIZATION)
 _ALSO_OF_THE_RUN = ("bf16", "fp16", "dirgeo_validation_tokens")
 _NEVER_UNSET = (
     *(*DATA_PATHS, *TOKENIZER_FILES, "tokenizer_type", "vocab_size", "lr", "train_iters", "train_samples"),
@@ -50,8 +50,8 @@ _ALTERNATIVES = (
 """Ways to say one thing, which Megatron refuses together. A typed way replaces the saved one."""
 
 
-def take_saved_settings(args: Namespace, flags: Flags, start: Start) -> list[str]:
-    """Fill `args` from the checkpoint, and return a note that names what was taken."""
+def take_saved_settings(args: Namespace, flags: Flags, start: Start) -> dict[str, Any]:
+    """Fill `args` from the checkpoint, and return what was taken."""
     saved = RunDefinition.of(vars(start.arguments or Namespace())).settings
     typed = set(flags.typed)
     if args.use_checkpoint_opt_param_scheduler and not start.weights_only:
@@ -72,6 +72,12 @@ def take_saved_settings(args: Namespace, flags: Flags, start: Start) -> list[str
     if transitions := taken.get("phase_transition_iterations"):  # Megatron parses this one itself
         args.phase_transition_iterations = ",".join(map(str, transitions))
     _keep_embedding_size(args, flags, saved)
+    if args.dirgeo_chose_vocab_size and "padded_vocab_size" not in typed:
+        taken["padded_vocab_size"] = args.padded_vocab_size
+    return taken
+
+
+def note_on_taken(taken: Mapping[str, Any], flags: Flags) -> list[str]:
     shown = (flags.shown(name, value) for name, value in taken.items() if name not in _USUALLY_DERIVED)
     return [f"kept from the checkpoint: {words}"] if (words := ", ".join(shown)) else []
 
@@ -92,6 +98,8 @@ def _is_inherited(name: str, saved: Mapping[str, Any], args: Namespace, start: S
     part = part_of(name)
     if name in _ALSO_OF_THE_RUN:
         return not start.weights_only
+    if name == "make_vocab_size_divisible_by":
+        return True
     if name == "save_interval":  # without it, Megatron would save nothing until the run's end
         return start.is_own
     if name == "padded_vocab_size" or part not in (_OF_THE_WEIGHTS if start.weights_only else _OF_THE_RUN):

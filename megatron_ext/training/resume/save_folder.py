@@ -7,14 +7,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ...checkpoints.history import history_of
-from ...checkpoints.locate import how_to_track, iteration_of, saved_iterations, tracked_folder
+from ...checkpoints.locate import NON_PERSISTENT, how_to_track, iteration_of, saved_iterations, tracked_folder
 from ...checkpoints.metadata import saved_arguments
+from ...config_file import OWNER_FILE
 from ...errors import DirgeoError, Refusal
 from ...files import staged
 from ...formats import SAVE_FOLDER
 
-NON_PERSISTENT = "non_persistent"
-OWNER_FILE = ".dirgeo-run"
 UNSAVED_MARKER = ".dirgeo-no-checkpoint-yet"
 """It tells a folder whose first save was cut short from one that has lost its tracker."""
 

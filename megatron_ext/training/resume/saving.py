@@ -12,6 +12,7 @@ from typing import Any
 
 from ... import log
 from ...checkpoints.locate import (
+    NON_PERSISTENT,
     SAVED_AGAIN,
     TEXT_TRACKER,
     TRAIN_STATE,
@@ -27,7 +28,6 @@ from ...files import staged
 from ..cluster.agreement import on_first_rank
 from .lock import FolderLock
 from .save_folder import (
-    NON_PERSISTENT,
     UNSAVED_MARKER,
     Owner,
     folders_written,

@@ -22,7 +22,8 @@ from ...checkpoints.locate import (
 )
 from ...checkpoints.metadata import arguments_in, saved_arguments, saved_state
 from ...checkpoints.origin import Origin, recorded_origin
-from ...checkpoints.record import read_run_config, recorded_edit, recorded_ramp
+from ...checkpoints.record import recorded_edit, recorded_ramp
+from ...checkpoints.run_config import read_run_config
 from ...errors import DirgeoError
 from ...geometry.edit import Edit
 from ...geometry.ramp import Ramp

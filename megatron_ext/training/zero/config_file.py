@@ -22,7 +22,8 @@ class ConfigFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.refusals: list[Refusal] = []
-        self.rest = _flatten(self._parse())
+        self.content = self._parse()
+        self.rest = _flatten(self.content)
         """What has not been taken yet. A key that says "auto" or null is as good as absent."""
 
     def take(self, key: str, default: Any = None) -> Any:

@@ -6,7 +6,8 @@ import pytest
 
 from megatron_ext import Edit
 from megatron_ext.checkpoints.metadata import saved_arguments
-from megatron_ext.checkpoints.record import read_run_config, recorded_edit
+from megatron_ext.checkpoints.record import recorded_edit
+from megatron_ext.checkpoints.run_config import read_run_config
 from megatron_ext.geometry.ramp import Ramp
 from tests.support.layouts import (
     DISTRIBUTED,

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from megatron_ext.checkpoints.locate import STATE_TRACKER, TEXT_TRACKER, tracked_folder
-from megatron_ext.checkpoints.record import RUN_CONFIG
+from megatron_ext.checkpoints.run_config import RUN_CONFIG
 from tests.support.launchers import wait_for
 
 EDIT = "--dirgeo-site value-exclude-self residual-mlp --hidden-dropout 0.1"

@@ -11,7 +11,8 @@ from megatron_ext.checkpoints.guard import Guard
 from megatron_ext.checkpoints.history import Ancestor, History
 from megatron_ext.checkpoints.locate import TEXT_TRACKER
 from megatron_ext.checkpoints.metadata import saved_arguments
-from megatron_ext.checkpoints.record import read_run_config, recorded_edit
+from megatron_ext.checkpoints.record import recorded_edit
+from megatron_ext.checkpoints.run_config import read_run_config
 from megatron_ext.geometry.ramp import Ramp
 from megatron_ext.training.resume.save_folder import Owner
 from tests.support.layouts import EngineTrainer
@@ -295,7 +296,8 @@ def test_the_checkpoint_that_megatron_saves_on_a_nan_is_loaded(train, tmp_path):
 
 
 def test_megatron_has_no_callback_for_a_load_or_before_a_save():
-    """One would replace `around_loading`, `around_saving`, `watching_reads` or `before_saving`."""
+    """One would replace `around_loading`, `around_saving`, `around_writing_the_config`,
+    `watching_reads` or `before_saving`."""
 
     def events():
         from megatron.training.callbacks import Callback
