@@ -37,7 +37,11 @@ nav:
       - Train:
           - how-to/data.md
           - how-to/training.md
+          - how-to/config.md
+          - how-to/watching.md
           - how-to/resuming.md
+          - how-to/annealing.md
+          - how-to/longer-context.md
           - how-to/branching.md
           - how-to/own-setup.md
       - Scale up:

@@ -95,7 +95,9 @@ def read_config(path: Path) -> list[Entry]:
         content = path.read_bytes()
     with explaining(f"{path} is not YAML in UTF-8 or UTF-16", _SHAPE, (yaml.YAMLError, RecursionError)):
         root = yaml.compose(content, Loader=yaml.CBaseLoader)
-        entries = [] if root is None or root.value == "" else _entries(root, path)
+        if root is None or root.value == "":
+            raise DirgeoError(f"{FLAG} {path} holds no flags. Check that it was saved, or leave it out.")
+        entries = _entries(root, path)
     if not (header := _HEADER.match(content)):
         return entries
     CONFIG.upgrade({"version": int(header[1])}, path)
@@ -133,7 +135,9 @@ def _entry(flag: str, node: yaml.Node, place: str, path: Path) -> Entry:
         if values and (form := _LISTS_IN_ONE_WORD.get(flag)):
             values = [form.format(",".join(values))]
         return Entry(flag, values or None, place)
-    meanings: dict[str, list[str] | None] = {"true": [], "false": [OFF], "null": None, "~": None, "": None}
+    if not (node.style or node.value):
+        raise DirgeoError(f"{place}: {flag} has no value. Give it one, or write null to take the flag back.")
+    meanings: dict[str, list[str] | None] = {"true": [], "false": [OFF], "null": None, "~": None}
     if not node.style and node.value.lower() in meanings:
         return Entry(flag, meanings[node.value.lower()], place)
     return Entry(flag, list(_scalars(node, path)), place)

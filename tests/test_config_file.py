@@ -57,7 +57,7 @@ def test_a_later_file_wins_and_a_typed_flag_wins_over_all(tmp_path):
         "lr: 1\nswiglu: true\nseed: 1\nfp16: true\nbf16: no\n",
         "lr: 2\nswiglu: false\nseed: null\n",
     )
-    assert words(tmp_path, first, second, "", typed="--fp16 false --bf16") == ["--lr", "2", "--bf16"]
+    assert words(tmp_path, first, second, typed="--fp16 false --bf16") == ["--lr", "2", "--bf16"]
 
 
 @pytest.mark.parametrize(
@@ -68,6 +68,8 @@ def test_a_later_file_wins_and_a_typed_flag_wins_over_all(tmp_path):
         ("--lr 1 --seed 2\n", "line 1: these are not flags with their values"),
         ("lr: 1\ndirgeo-layers: 1:\n", "(?s)line 2.*in quotes"),
         ("name: données\n".encode("cp1252"), "not YAML in UTF-8"),
+        ("", "holds no flags"),
+        ("seed: 1\nlr:\n", "line 2: --lr has no value"),
         ("config: other.yaml\n", "cannot name another"),
         ("lr: 1\n---\nlr: 2\n", "single document"),
         ("lr: &a [*a]\n", "not YAML"),

@@ -37,7 +37,7 @@ ELSEWHERE = {
 }
 SMALLER = {
     r"^dirgeo eval (?!.*--tasks)": "--tasks piqa.jsonl",
-    r"^dirgeo ab": "--train-iters 2",
+    r"^dirgeo ab(?! --config)": "--train-iters 2",
     r"^dirgeo compression": "--make wanda-2of4",  # AWQ needs the other environment
     r"^dirgeo profile": "--prompt 'The keys'",  # the tiny tokenizer has a token per byte
     r"^lm_eval": "--include_path tasks --device cpu",

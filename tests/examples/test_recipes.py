@@ -87,6 +87,14 @@ def test_is_the_papers_model_and_prints_its_parameter_count(name, tmp_path):
     assert {key: args[key] for key in expected} == pytest.approx(expected)
 
 
+def test_the_8b_recipe_has_the_layers_of_llama_3(tmp_path):
+    command = printed_command(RECIPES / "8b.sh", COUNT_PARAMETERS=1, OUTPUT_DIR=tmp_path / "run")
+    body = 8_030_261_248 - 2 * 128_256 * 4096  # the published count, without that model's embeddings
+    counts = f"{body + 2 * 50304 * 4096:,}", f"{body:,}"
+    assert " parameters, ".join(counts) in Job(lambda: run_script(command)).wait().checked().log
+    assert " | ".join(counts) in (ROOT / "docs/how-to/recipes.md").read_text()
+
+
 def test_resumes_by_itself_and_the_jobs_can_tell_when_it_has_finished(real_run):
     def is_finished():
         script = 'source "$0" && last_step_is_saved'
