@@ -16,7 +16,8 @@ from ..errors import DirgeoError
 from ..formats import LAYER_EDITS
 from ..geometry.edit import NONE, Edit
 from . import guard
-from .record import ARGUMENT, read_run_config, recorded_edit
+from .record import ARGUMENT, recorded_edit
+from .run_config import read_run_config
 
 DECLARATION = "DIRGEO_CHANGE_EDIT"
 

@@ -154,7 +154,9 @@ def test_a_folder_that_cannot_be_written_gets_a_sentence(train, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("shards", "tokens_each"), [(1, 10**8), (1, 10**9), (1000, 10**5)])
 def test_the_checks_take_under_two_seconds(train, tmp_path, shards, tokens_each):
-    first = write(tmp_path / "0", numpy.ones(tokens_each, "uint16"), length=1000)
+    first, lengths = tmp_path / "0", Encoded(numpy.ones(1, "uint16"), [1000] * (tokens_each // 1000), 0)
+    on_ranks(lambda: write_dataset([lengths], Path(f"{first}.bin"), Path(f"{first}.idx"), "uint16"))
+    os.truncate(f"{first}.bin", 2 * tokens_each)  # a sparse file, which takes no memory and no disk
     prefixes = [first, *(copy(first, tmp_path / str(index)) for index in range(1, shards))]
 
     def timed():

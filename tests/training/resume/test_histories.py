@@ -35,7 +35,8 @@ RUNS = [
     ["--dirgeo-site none", "--swiglu", "--ffn-hidden-size 24", "--normalization RMSNorm", "--adam-beta2 0.9",
      "--norm-epsilon 1e-2", "--disable-bias-linear", "--lr-decay-style cosine",
      "--min-lr 1e-3", "--data-path 3 {0} 1 {1}"],
-    ["--dirgeo-site value-exclude-self residual-mlp --dirgeo-ramp-out 5 9", "--squared-relu",
+    ["--dirgeo-site value-exclude-self residual-mlp --dirgeo-ramp-out 5 9",
+     "--squared-relu --no-bias-gelu-fusion",
      "--clip-grad 0.1", "--weight-decay 0.3", "--eod-mask-loss", "--window-size 3,0", "--data-path {0} {1}"],
     ["--dirgeo-site residual-attn", "--optimizer sgd", "--sgd-momentum 0.5", "--lr-warmup-fraction 0.25",
      "--untie-embeddings-and-output-weights", "--apply-layernorm-1p", "--data-path {1}"],
@@ -116,7 +117,9 @@ class History:
         flags = [flag for flag in self.flags if draw.random() >= share]
         self.world.events["dropped flags"] += len(self.flags) - len(flags)
         loads = [self.source, "", f"--load {self.save}"] if has_checkpoint else [self.source]
-        layout = draw.choice(["", "", "--micro-batch-size 1"]) if "--eod-mask-loss" not in self.flags else ""
+        # On CPU, the initial position table depends on the micro-batch: Megatron's warm-up draws first.
+        may_split = self.saved_step and "--eod-mask-loss" not in self.flags
+        layout = draw.choice(["", "", "--micro-batch-size 1"]) if may_split else ""
         return [*flags, self.saving, draw.choice(loads), layout, self.declared]
 
     def branch(self):
@@ -135,7 +138,9 @@ class History:
         refused = self.world.launch([*self.command(), change], self.save)
         message = refused.log.rpartition("dirgeo: ")[2]
         assert refused.codes == [1] and "lm loss" not in refused.log, (change, refused.log[-1500:])
-        assert not before or files_in(self.save) == before
+        # A launch may point the tracker at a save that a kill left whole and unnamed.
+        after = files_in(self.save)
+        assert all(after[path] == before[path] for path in before if not path.name.startswith("latest_"))
         self.world.events["refusals"] += 1
         if "add: " in message and self.draw.random() < 0.5:
             name = change.split()[0]
