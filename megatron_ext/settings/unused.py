@@ -101,6 +101,8 @@ UNUSED = (
     Unused("position_embedding_type", "latent attention always has rotary positions",
         lambda a: not a.get("multi_latent_attention") or a.get("position_embedding_type") != "none"),
     _needs("mtp_*", "--mtp-num-layers", "mtp_num_layers"),
+    _needs("mtp_kd_*", "--mtp-kl-loss-weight", "mtp_kl_loss_weight"),
+    Unused("gdp_*", "only read with --spec", lambda a: a.get("spec")),
     _needs("fp8_*", "--fp8-format", "fp8"),
     _needs("fp4_*", "--fp4-format", "fp4"),
     _needs("fim_*", "--fim-data", "fim_data"),

@@ -27,7 +27,7 @@ MET_ANYWAY = re.compile(
     "|group-query-attention|max-position-embeddings|no-position-embedding|data-parallel-random-init"
     "|dataloader-type single|allow-ambiguous-pad-tokens|null-tokenizer-eod-id|use-te-activation-func"
     "|no-bias-gelu-fusion|moe-router-load-balancing-type global_aux_loss"
-    "|decrease-batch-size-if-needed|position-embedding-type yarn"
+    "|decrease-batch-size-if-needed|position-embedding-type yarn|is-hybrid-model|mtp-use-repeated-layer"
     "|rope-type yarn|rotary-scaling-factor|mscale-all-dim)( |$)"  # YaRN needs a factor above 1
 )
 

@@ -11,7 +11,6 @@ from tests.support.ranks import on_ranks
 
 RUN = (
     f"--dirgeo-site value-full --dataloader-inter-document-masking --calculate-per-token-loss --bf16 {STEPS} "
-    f"{EVERY_EXPERT}"
 )
 CP = "--context-parallel-size 2"
 slow = pytest.mark.slow
@@ -51,8 +50,9 @@ def test_padding_follows_each_document_and_has_no_loss():
     ids=["all-gather", "p2p", "a2a, MTP", "SP", "interleaved", "EP", "experts, SP x PP"],
 )
 def test_context_ranks_follow_one_rank(ten_steps, model, flags, ranks, te):
-    reference = ten_steps.one_rank(model, RUN)
-    result = ten_steps(model, RUN, CP, flags, ranks=ranks, te=te)
+    run = f"{RUN} {EVERY_EXPERT}" if model == "MoE" else RUN
+    reference = ten_steps.one_rank(model, run)
+    result = ten_steps(model, run, CP, flags, ranks=ranks, te=te)
     found = distance(result, reference)
     assert found.within(LIMITS["bf16"]), found
 
