@@ -16,6 +16,7 @@ class Refusals:
 
     def __init__(self) -> None:
         self.messages: list[str] = []
+        self._cause: BaseException | None = None
 
     def add(self, refusals: Iterable[Refusal]) -> None:
         self.messages += listed(refusals).splitlines()
@@ -30,7 +31,6 @@ class Refusals:
             self._cause = error
 
     def __enter__(self) -> Self:
-        self._cause: BaseException | None = None
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
