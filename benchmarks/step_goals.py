@@ -39,6 +39,8 @@ SHRUNK = (
     "--num-layers 2 --hidden-size 64 --ffn-hidden-size 64 --kv-channels 16 --seq-length 16 --vocab-size 128"
 )
 """The heads, their groups and the batch stay as they are."""
+INTERPRETED = "--num-layers 1 --num-attention-heads 4 --num-query-groups 1 --global-batch-size 1"
+"""Smaller still for QK-norm on a CPU, since Triton's interpreter takes its time for each head."""
 KERNELS_SHOWN = 15
 
 
@@ -120,6 +122,8 @@ def main() -> None:
     if options.device == "cpu" and not options.shrunk:
         parser.error("These shapes need a GPU. On a CPU, pass --shrunk.")
     flags = [*step.flags_of(options.shape), *(SHRUNK.split() if options.shrunk else ())]
+    if options.device == "cpu" and "--qk-layernorm" in flags:
+        flags += INTERPRETED.split()
     step.with_model(flags, lambda context: _measure(context, options))
 
 
