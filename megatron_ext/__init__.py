@@ -3,5 +3,5 @@
 from .errors import DirgeoError
 from .geometry.edit import Edit
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["DirgeoError", "Edit"]
