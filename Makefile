@@ -111,6 +111,9 @@ bench: $(ENVIRONMENT)
 	$(PYTHON) -m benchmarks.training_step
 	$(PYTHON) -m benchmarks.preprocess_speed
 	$(PYTHON) -m benchmarks.eval_time
+	$(PYTHON) -m benchmarks.startup
+	$(PYTHON) -m benchmarks.resume_checks
+	$(PYTHON) -m benchmarks.info
 
 bench-memory: $(READY)
 	$(BIN)/python -m benchmarks.attention_memory

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import sys
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -149,44 +148,3 @@ def test_a_folder_that_cannot_be_written_gets_a_sentence(train, tmp_path):
         mock.patch("numpy.save", side_effect=OSError(30, "Read-only file system", "cache")).start()
 
     assert "Pass --data-cache-path" in train.refusal(EDIT, before=read_only_cache)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("shards", "tokens_each"), [(1, 10**8), (1, 10**9), (1000, 10**5)])
-def test_the_checks_take_under_two_seconds(train, tmp_path, shards, tokens_each):
-    first, lengths = tmp_path / "0", Encoded(numpy.ones(1, "uint16"), [1000] * (tokens_each // 1000), 0)
-    on_ranks(lambda: write_dataset([lengths], Path(f"{first}.bin"), Path(f"{first}.idx"), "uint16"))
-    os.truncate(f"{first}.bin", 2 * tokens_each)  # a sparse file, which takes no memory and no disk
-    prefixes = [first, *(copy(first, tmp_path / str(index)) for index in range(1, shards))]
-
-    def timed():
-        from megatron_ext.compat import prepare_megatron
-
-        prepare_megatron()
-        from megatron_ext.training import configure
-        from megatron_ext.training.checks import preflight
-
-        spent = []
-
-        def time_calls(module, name):
-            def measured(*args, call=getattr(module, name)):  # noqa: B008
-                started, result = time.perf_counter(), call(*args)
-                spent.append(time.perf_counter() - started)
-                return result
-
-            setattr(module, name, measured)
-
-        for name in ("read_command_line", "check_data", "check_outputs"):
-            time_calls(configure, name)
-        time_calls(preflight, "check_shards_fit")
-
-        def report(*args):
-            raise SystemExit(f"dirgeo: {sum(spent):.2f}")
-
-        preflight.compare_with_reference = report
-
-    seconds = float(train.refusal(EDIT, "--data-path", *prefixes, before=timed).split()[1])
-    for path in tmp_path.glob("*.bin"):
-        path.unlink()
-    print(f"RESULT {shards} shards of {tokens_each:,} tokens: {seconds} s")
-    assert 0 < seconds < 2
