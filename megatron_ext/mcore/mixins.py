@@ -4,7 +4,7 @@ from functools import cache
 
 
 def is_subclass(candidate: object, bases: type | tuple[type, ...]) -> bool:
-    """A spec slot may also hold a function or another spec."""
+    """Like `issubclass`, but False for what is not a class, such as a function in a spec's slot."""
     return isinstance(candidate, type) and issubclass(candidate, bases)
 
 

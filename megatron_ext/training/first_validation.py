@@ -51,12 +51,12 @@ class FirstValidation(Callback):
         set_scales(context.model, new if run.ramp else old)
         other = self._validate(context, new if run.ramp else old)
         set_scales(context.model, now)
-        for before, after in zip(
-            *(x.values() for x in ((first, other) if run.ramp else (other, first))), strict=True
-        ):
+        with_old, with_new = (first, other) if run.ramp else (other, first)
+        softened = ", which the ramp spreads out" if run.ramp else ""
+        for before, after in zip(with_old.values(), with_new.values(), strict=True):
             print_rank_last(
                 "dirgeo: on these weights, the new edit takes the validation loss from "
-                f"{before:.3f} to {after:.3f}" + ", which the ramp spreads out" * bool(run.ramp)
+                f"{before:.3f} to {after:.3f}{softened}"
             )
 
     def _validate(self, context: CallbackContext, edit: Edit) -> dict[str, float]:

@@ -4,6 +4,7 @@ They run in a folder where the names of Hub models and of data sets are tiny loc
 flags that shorten a command. A block that needs more than this machine is in `ELSEWHERE`, with its test.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from megatron_ext.cli.main import main
 from tests.docs.pages import PAGES, TUTORIALS, shell_blocks
 from tests.support.hf_models import save_tiny_model
 from tests.support.ranks import ROOT, free_port
@@ -50,6 +52,7 @@ SMALLER = {
 # Later pages use what earlier ones made.
 FIRST = [f"docs/how-to/{name}.md" for name in ("data", "training", "conversion", "hugging-face", "ab")]
 NAMES = [*FIRST, *sorted(PAGES.keys() - {*FIRST, *TUTORIALS})]
+TOKENIZER = "openai-community/gpt2"
 TASK = """task: piqa
 dataset_path: json
 dataset_kwargs: {data_files: {test: piqa.jsonl}}
@@ -104,24 +107,29 @@ def folder(tmp_path_factory):
     for name, text in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
+    with contextlib.chdir(folder):
+        assert (
+            main(f"preprocess --input corpus.jsonl --tokenizer {TOKENIZER} --output-prefix own".split()) == 0
+        )
     shutil.unpack_archive(ROOT / "tests/released/6e6fa9d.tar.xz", folder / "released", filter="data")
     (folder / "dirgeo-demo").symlink_to("released/runs")
     return folder
 
 
-def adapted(line, tokens):
+def adapted(line):
     line = line.replace(" /data/", " data/").replace("=/data/", "=data/").replace(" | grep '^|'", "")
     line = re.sub(r"--seeds \d+", "--seeds 1", line)  # each run spends far longer on imports than on training
-    tokenizer = "--tokenizer-type HuggingFaceTokenizer --tokenizer-model openai-community/gpt2"
-    line = line.replace("<Megatron flags>", f"{' '.join(TINY.split())} --data-path {tokens} {tokenizer}")
+    tokenizer = f"HuggingFaceTokenizer --tokenizer-model {TOKENIZER} --data-path own_text_document"
+    flags = re.sub(r"NullTokenizer --vocab-size \d+", tokenizer, " ".join(TINY.split()))
+    line = line.replace("<Megatron flags>", flags)
     line = re.sub(r"\b(deepspeed|torchrun) (?=\S*[ .])", rf"\1 --master_port {free_port()} ", line, count=1)
     return " ".join([line, *(flags for pattern, flags in SMALLER.items() if re.search(pattern, line))])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in NAMES if runnable(name)])
-def test_the_commands_of_a_page_run(folder, tokens, name):
-    script = "\n".join(adapted(line, tokens) for line in runnable(name))
+def test_the_commands_of_a_page_run(folder, name):
+    script = "\n".join(adapted(line) for line in runnable(name))
     variables = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     variables |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
     options = {"cwd": folder, "env": os.environ | variables, "stdin": subprocess.DEVNULL, "timeout": 900}

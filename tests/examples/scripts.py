@@ -63,7 +63,7 @@ def printed_command(script, *flags, **options):
 
 def require(*programs):
     if missing := [name for name in programs if not shutil.which(name)]:
-        pytest.skip(f"needs {', '.join(missing)}: see docs/how-to/clusters.md")
+        pytest.skip(f"needs {', '.join(missing)}: see docs/reference/testing.md")
 
 
 def lines(path):
