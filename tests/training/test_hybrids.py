@@ -194,6 +194,7 @@ def test_a_hybrid_under_zero_follows_one_rank_and_resumes_there(comparisons, mod
     errors = comparisons.errors(Case(UNDER_ZERO[model], EVERYTHING, [zero(stage)]))
     print(f"\nRESULT {model}, ZeRO-{stage}: {errors}")
     assert_agrees(errors, model != "dense")
+    assert errors["gradient"][0] <= 1e-5
 
 
 @slow
