@@ -4,7 +4,7 @@ import json
 import struct
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ..checkpoints.run_config import RUN_CONFIG
 from ..checkpoints.summary import Summary
@@ -76,12 +76,28 @@ def _token_files(prefixes: list[Path]) -> dict[str, Any]:
             explaining(fault, kinds=(OSError, struct.error, KeyError)),
             Path(f"{prefix}.idx").open("rb") as index,
         ):
-            magic, _, kind, _, boundaries = _INDEX_HEADER.unpack(index.read(_INDEX_HEADER.size))
+            magic, _, kind, sequences, boundaries = _INDEX_HEADER.unpack(index.read(_INDEX_HEADER.size))
             if not magic.startswith(b"MMIDIDX"):
                 raise DirgeoError(f"{prefix}.idx is not an index of Megatron's token files.")
-            tokens += Path(f"{prefix}.bin").stat().st_size // _TOKEN_BYTES[kind]
+            size = _bytes_indexed(index, sequences, _TOKEN_BYTES[kind])
+            if (found := Path(f"{prefix}.bin").stat().st_size) < size:
+                raise DirgeoError(
+                    f"{prefix}.bin is truncated: it has {found:,} of {size:,} bytes. Copy it again."
+                )
+        tokens += size // _TOKEN_BYTES[kind]
         documents += boundaries - 1
     records = {tuple(x.tokenizer_flags) if (x := ShardRecord.read(prefix)) else None for prefix in prefixes}
     flags = records.pop() if len(records) == 1 else None
     counts = {"documents": documents, "shards": len(prefixes), "tokenizer_flags": flags and list(flags)}
     return {"kind": "token files", **Summary(tokens=tokens).facts(), **counts}
+
+
+def _bytes_indexed(index: BinaryIO, sequences: int, token_bytes: int) -> int:
+    """Return where the last sequence ends. An index has a header, the lengths and then the offsets."""
+    if not sequences:
+        return 0
+    index.seek(_INDEX_HEADER.size + 4 * (sequences - 1))
+    [length] = struct.unpack("<i", index.read(4))
+    index.seek(_INDEX_HEADER.size + 4 * sequences + 8 * (sequences - 1))
+    [offset] = struct.unpack("<q", index.read(8))
+    return offset + length * token_bytes

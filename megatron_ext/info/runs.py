@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.history import HISTORY_KEY
 from ..checkpoints.locate import NON_PERSISTENT, iteration_of, tracked_folder
 from ..checkpoints.run_config import RUN_CONFIG, read_run_config
 from ..checkpoints.summary import FAMILY_KEY, Summary, parent_in, summary_of
@@ -53,7 +54,7 @@ def describe_run(folder: Path) -> dict[str, Any] | None:
     """`folder` is a --save, a record, or a folder that holds them. Return None if it is none of these."""
     saved = next(filter(None, map(_latest, (folder, folder / "checkpoints"))), None)
     record = next((path for path in _records(folder, saved) if any(path.glob("launch-*"))), None)
-    launches = read_launches(record, only_ends=True) if record else []
+    launches = _of_this_run(folder, read_launches(record, only_ends=True)) if record else []
     live = next((launch for launch in reversed(launches) if launch.is_running and launch.settings), None)
     last = live or next(reversed(surviving(launches) or [x for x in launches if x.settings]), None)
     if saved is None and last and (save := last.settings.get("save")) and Path(save).is_absolute():
@@ -61,7 +62,12 @@ def describe_run(folder: Path) -> dict[str, Any] | None:
     if not (saved or launches):
         return None
     # The steps that a killed launch trained after its last save are lost, so they do not count.
-    summary = describe_checkpoint(saved) if saved and not live else _of_launch(last) if last else Summary()
+    if saved and not live:
+        summary = describe_checkpoint(saved)
+    elif last and not live and not last.ending:
+        summary = _of_launch(replace(last, curves={}))
+    else:
+        summary = _of_launch(last) if last else Summary()
     facts = {
         **summary.facts(),
         "state": RUNNING if live else _state(launches, last),
@@ -71,6 +77,15 @@ def describe_run(folder: Path) -> dict[str, Any] | None:
         "last_save": saved and _save(saved),
     }
     return facts | _pace(live) if live else facts
+
+
+def _of_this_run(folder: Path, launches: list[LaunchRecord]) -> list[LaunchRecord]:
+    """Runs that share a --tensorboard-dir share a record too."""
+    for root in (folder, folder / "checkpoints"):
+        with suppress(OSError, ValueError, KeyError):
+            own = json.loads((root / OWNER_FILE).read_bytes())["run"]
+            return [x for x in launches if (x.settings.get(HISTORY_KEY) or {}).get("run", own) == own]
+    return launches
 
 
 def _latest(root: Path) -> Path | None:

@@ -95,3 +95,17 @@ def test_an_export_token_files_and_a_mistake(trunk, tokens, tmp_path, capsys):
     assert (shard["documents"], shard["tokens"]) == (200, tokens.with_suffix(".bin").stat().st_size // 2)
     assert shard == describe(tokens.with_suffix(".idx")) == describe(tokens.parent)
     assert main(["info", str(tmp_path)]) == 1 and "holds nothing that dirgeo knows" in capsys.readouterr().err
+    for suffix, end in (".idx", None), (".bin", -2):
+        (tmp_path / f"cut{suffix}").write_bytes(tokens.with_suffix(suffix).read_bytes()[:end])
+    assert main(["info", str(tmp_path / "cut")]) == 1 and "is truncated" in capsys.readouterr().err
+
+
+def test_a_run_killed_before_its_first_save_has_no_steps_even_in_a_shared_record(train, tmp_path):
+    flags, gate = (RUN, "--save-interval 4 --dirgeo-record", tmp_path / "record", "--save"), tmp_path / "gate"
+    job, _ = train.start(*flags, tmp_path / "killed", before=pausing(gate, 4))
+    wait_for(gate.exists)
+    job.kill()
+    job.wait()
+    train(*flags, tmp_path / "other")
+    facts = describe(tmp_path / "killed")
+    assert (facts["state"], facts["step"], facts["tokens"], facts["launches"]) == ("killed", 0, 0, 1)
