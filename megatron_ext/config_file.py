@@ -72,8 +72,13 @@ def with_configs(words: Iterable[str]) -> list[Entry]:
     if any(entry.flag == FLAG and not entry.values for entry in typed):
         raise DirgeoError(f"{FLAG} needs the name of a YAML file.")
     paths = [Path(path) for entry in typed if entry.flag == FLAG for path in entry.values or ()]
-    from_files = {entry.flag: entry for path in paths for entry in read_config(path)}
-    typed_flags = {dashed(entry.flag) for entry in typed}
+    typed_flags = {dashed(entry.flag) for entry in typed} - {"--dirgeo-change"}  # declarations add up
+    from_files: dict[str, Entry] = {}
+    for path in paths:
+        # How a run read its own parent says nothing of how to read another checkpoint.
+        is_of_a_run = is_written_by_dirgeo(path) and (path.parent / OWNER_FILE).exists()
+        stale = ("--ckpt-step", "--finetune") if is_of_a_run and "--load" in typed_flags else ()
+        from_files |= {entry.flag: entry for entry in read_config(path) if entry.flag not in stale}
     return [
         *(entry for flag, entry in from_files.items() if flag not in typed_flags),
         *(entry for entry in typed if entry.flag != FLAG),
@@ -104,7 +109,13 @@ def read_config(path: Path) -> list[Entry]:
     if not (path.parent / OWNER_FILE).exists():
         return entries
     # A run's own file goes on with the run that it lies in, also after that has been moved or copied.
-    return [x._replace(values=[str(path.parent)]) if x.flag == "--save" else x for x in entries]
+    homes = [Path(home) for entry in entries if entry.flag == "--save" for home in entry.values or ()]
+
+    def moved(value: str) -> str:
+        home = next(filter(Path(value).is_relative_to, homes), None)
+        return str(path.parent / Path(value).relative_to(home)) if home else value
+
+    return [entry._replace(values=entry.values and list(map(moved, entry.values))) for entry in entries]
 
 
 def _entries(node: yaml.Node, path: Path) -> list[Entry]:
@@ -184,7 +195,7 @@ def is_written_by_dirgeo(path: Path) -> bool:
 class _Dumper(yaml.SafeDumper):
     def choose_scalar_style(self) -> str:
         """Put quotes around a value whose ~ must stay."""
-        return '"' if self.event.value.startswith("~") else super().choose_scalar_style()  # type: ignore[attr-defined]
+        return '"' if self.event.value.startswith("~") else super().choose_scalar_style()
 
 
 def config_text(entries: Iterable[Entry], purpose: str) -> str:

@@ -134,3 +134,9 @@ def test_an_abs_file_holds_its_options_its_arms_its_sizes_and_megatrons_flags(tm
     args = parsed(f"--seeds 5 --lr 1 2 --config {path} --size one=--seed\\ 1 -- --num-layers 4")
     assert (args.seeds, args.lr, args.size) == (5, [1, 2], ["one=--seed 1"])
     assert args.flags == shlex.split("--swiglu --num-layers 4")
+
+
+def test_an_arm_that_would_take_a_flag_back_is_refused(tmp_path):
+    (path := tmp_path / "ab.yaml").write_text("window-size: [3, 0]\narms:\n  full: {window-size: null}\n")
+    with pytest.raises(DirgeoError, match="line 3: full cannot take --window-size back"):
+        expand_ab_command(build_parser().get_default("ab_parser"), ["--config", str(path)])

@@ -91,9 +91,9 @@ def _warn_about_infiniband(args: Namespace) -> None:
 
 
 def _own_callbacks(run: RunPlan, recorder: Recorder) -> list[Callback]:
-    interval = run.args.dirgeo_log_interval
+    interval, saves = run.args.dirgeo_log_interval, writes_checkpoints(run.args)
     optional = [
-        SavedConfig(run.args, run.entries, run.kept_flags) if writes_checkpoints(run.args) else None,
+        SavedConfig(run.args, run.entries, run.kept_flags, run.start) if saves else None,
         RampScales(run.ramp) if run.ramp else None,
         Telemetry(interval, run.ramp, recorder.measured) if interval else None,
     ]

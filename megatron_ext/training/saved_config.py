@@ -13,7 +13,9 @@ from ..edit_flags import FLAGS
 from ..errors import DirgeoError
 from ..files import staged
 from .flags import PREFIX
+from .resume.changes import CHANGE
 from .resume.save_folder import is_same_path
+from .resume.start import Start
 
 _OF_THE_EDIT = {f"--{PREFIX}{name}" for name in (*FLAGS.values(), "ramp-out")}
 _OF_THE_LAUNCHER = ("--local-rank", "--local_rank")
@@ -26,37 +28,54 @@ _PATHS = (
     "--wandb-save-dir",
 )
 """These may not exist yet. Any other value is taken for a path if there is such a file or shard."""
+_DECLARATIONS = (CHANGE, "--override-opt-param-scheduler", "--override-opt_param-scheduler")
+"""Once a checkpoint has the change, they would only let a later one through unnoticed."""
+_OF_THE_START = {"--load", "--ckpt-step", "--pretrained-checkpoint", "--finetune"}
 _PURPOSE = "Pass it as --config to go on with this run, and add --save to repeat it. Each launch replaces it."
 
 
 class SavedConfig(Callback):
-    def __init__(self, args: Namespace, given: Sequence[Entry], kept: Collection[str]) -> None:
+    def __init__(
+        self, args: Namespace, given: Sequence[Entry], kept: Collection[str], start: Start | None
+    ) -> None:
         """`kept` are the flags whose saved values the launch has taken from its checkpoint."""
         self.args, self.given, self.kept = args, given, {dashed(flag) for flag in kept}
+        if start and not (start.is_own or start.weights_only or args.ckpt_step) and start.step:
+            self.given = [*given, Entry("--ckpt-step", [str(start.step)])]  # its parent may train on
+        self.path = Path(args.save, CONFIG_FILE)
+        self.written: list[Entry] = []
 
     def on_train_step_start(self, context: CallbackContext) -> None:
         """At the first step, since a launch that trains nothing changes nothing about its run."""
         if self.given and self.args.rank == 0:
-            self._write(Path(self.args.save, CONFIG_FILE))
+            self._write(self._entries())
         self.given = ()
 
-    def _write(self, path: Path) -> None:
-        if path.exists() and not is_written_by_dirgeo(path):
-            log.info(f"{path} is your own, so this launch's flags are only in the run's record")
-            return
+    def on_checkpoint_saved(self, context: CallbackContext) -> None:
+        lasting = [entry for entry in self.written if entry.flag not in _DECLARATIONS]
+        if lasting != self.written:
+            self._write(lasting)
+
+    def _entries(self) -> list[Entry]:
         earlier: list[Entry] = []
         with suppress(DirgeoError):
-            earlier = read_config(path)
-        holding = self.kept if self.args.dirgeo_change_edit else self.kept | _OF_THE_EDIT
-        entries = [entry for entry in earlier if entry.flag in holding]
+            earlier = read_config(self.path)
+        holding = self.kept | _OF_THE_START | (set() if self.args.dirgeo_change_edit else _OF_THE_EDIT)
         loads_itself = is_same_path(self.args.load, self.args.save)
-        entries += [
-            _from_any_folder(entry)
-            for entry in self.given
-            if entry.flag not in _OF_THE_LAUNCHER and not (entry.flag == "--load" and loads_itself)
+        left_out = {*_OF_THE_LAUNCHER, CHANGE, *(("--load", "--ckpt-step") if loads_itself else ())}
+        return [
+            *(entry for entry in earlier if entry.flag in holding),
+            *(_from_any_folder(entry) for entry in self.given if entry.flag not in left_out),
+            Entry(CHANGE, self.args.dirgeo_change or None),
         ]
-        with staged(path, overwrite=True) as draft:
+
+    def _write(self, entries: list[Entry]) -> None:
+        if self.path.exists() and not is_written_by_dirgeo(self.path):
+            log.info(f"{self.path} is your own, so this launch's flags are only in the run's record")
+            return
+        with staged(self.path, overwrite=True) as draft:
             draft.write_text(config_text(entries, _PURPOSE), encoding="utf-8")
+        self.written = [entry for entry in entries if entry.values is not None]
 
 
 def _from_any_folder(entry: Entry) -> Entry:

@@ -108,9 +108,8 @@ def folder(tmp_path_factory):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
     with contextlib.chdir(folder):
-        assert (
-            main(f"preprocess --input corpus.jsonl --tokenizer {TOKENIZER} --output-prefix own".split()) == 0
-        )
+        flags = f"--input corpus.jsonl --tokenizer {TOKENIZER} --output-prefix own"
+        assert main(["preprocess", *flags.split()]) == 0
     shutil.unpack_archive(ROOT / "tests/released/6e6fa9d.tar.xz", folder / "released", filter="data")
     (folder / "dirgeo-demo").symlink_to("released/runs")
     return folder

@@ -48,6 +48,23 @@ def test_a_file_trains_what_its_flags_do_and_the_run_goes_on_from_its_own(train,
     assert "this launch has no --qk-layernorm" in launch("--config", moved / "config.yaml", off)
 
 
+def test_a_branchs_file_keeps_its_start_and_its_logs_and_no_old_declaration(file, tmp_path):
+    trunk, branch, moved = (tmp_path / name for name in ("trunk", "branch", "moved"))
+    launch("--config", file, "--save-interval", 1, "--exit-interval", 2, "--save", trunk)
+    (path := tmp_path / "branch.yaml").write_text("lr: 1e-3\ndirgeo-change: lr\nexit-interval: 4\n")
+    places = "--load", trunk, "--save", branch, "--tensorboard-dir", branch / "board"
+    first = losses(launch("--config", file, path, *places, "--clip-grad", 1, "--dirgeo-change", "clip-grad"))
+    assert len(first) == 2 and (branch / "iter_0000003").exists()
+    launch("--save", branch, "--exit-interval", 5)
+    assert len(list((branch / "board/dirgeo-record").glob("launch-*"))) == 2
+    shutil.move(branch, moved)
+    assert "add: --dirgeo-change lr" in launch("--config", moved / "config.yaml", "--lr", 0.1)
+    assert "step 5" in launch("--config", moved / "config.yaml") and not branch.exists()
+    assert yaml.safe_load((moved / "config.yaml").read_text())["ckpt-step"] == 2
+    again = "--load", moved, "--save", tmp_path / "twig", "--train-iters", 7
+    assert "saved at step 6" in launch("--config", moved / "config.yaml", *again)
+
+
 def test_every_mistake_in_a_file_is_named_with_its_line(file, tmp_path):
     (path := tmp_path / "more.yaml").write_text("hiden_size: 8\nseed: x\nswigloo: false\nmodel:\n  lr: 1\n")
     log = launch("--config", file, path)

@@ -63,5 +63,10 @@ def _named_flags(entry: Entry) -> list[str]:
             )
         if nested := next((each for each in flags if each.sections is not None), None):
             raise DirgeoError(f"{nested.place}: a flag has no parts. Give it a value or a list.")
+        if taken_back := next((each for each in flags if each.values is None), None):
+            raise DirgeoError(
+                f"{taken_back.place}: {name} cannot take {taken_back.flag} back with null. Move that flag "
+                "from the top level to the arms or sizes that have it."
+            )
         texts.append(f"{name}={shlex.join(word for each in flags for word in each.words)}")
     return texts

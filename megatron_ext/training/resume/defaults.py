@@ -11,12 +11,17 @@ from ...settings.definition import DATA_PATHS, Part, RunDefinition, are_equal, i
 from ...settings.setting import Effect
 from ...settings.table import SETTINGS
 from .changes import SCHEDULE, TOKENIZER_FILES, Flags
+from .save_folder import is_same_path
 from .start import Start
 from .untrusted import TRUST
 
 _OF_THE_WEIGHTS = (Part.MODEL, Part.TOKENIZER)
 _OF_THE_RUN = (*_OF_THE_WEIGHTS, Part.DATA, Part.OPTIMIZATION, Part.VALIDATION, Part.INITIALIZATION)
 _ALSO_OF_THE_RUN = ("bf16", "fp16", "dirgeo_validation_tokens")
+_KEEP_WORK = ("save_interval", "exit_signal_handler")
+"""Without these, Megatron would save nothing until the run's end."""
+_LOG_FOLDERS = ("tensorboard_dir", "dirgeo_record")
+"""Without these, the run's record would be split between two folders."""
 _NEVER_UNSET = (
     *(*DATA_PATHS, *TOKENIZER_FILES, "tokenizer_type", "vocab_size", "lr", "train_iters", "train_samples"),
     *("seq_length", "max_position_embeddings", "micro_batch_size"),
@@ -100,8 +105,10 @@ def _is_inherited(name: str, saved: Mapping[str, Any], args: Namespace, start: S
         return not start.weights_only
     if name == "make_vocab_size_divisible_by":
         return True
-    if name == "save_interval":  # without it, Megatron would save nothing until the run's end
-        return start.is_own
+    if name in _KEEP_WORK:
+        return not start.weights_only
+    if name in _LOG_FOLDERS:  # a run that was copied must not write into the original's
+        return start.is_own and is_same_path(saved.get("save"), args.save)
     if name == "padded_vocab_size" or part not in (_OF_THE_WEIGHTS if start.weights_only else _OF_THE_RUN):
         return False
     row = SETTINGS[name]

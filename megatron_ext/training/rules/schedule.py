@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ...errors import Refusal
 from ...geometry.ramp import Ramp
-from ..resume.changes import BATCH, Changes
+from ..resume.changes import BATCH, CHANGE, Changes
 from ..resume.edit_plan import RAMP, RAMP_OUT
 from ..resume.start import Start
 
@@ -20,6 +20,7 @@ def schedule_rules(
         "would move the one against the other",
         "Keep the batch size, or give the run's length and its schedule in samples (--train-samples)",
     )
+    yield from _second_warmup(args, start, changes)
     if not (ramp and last_step) or ramp.is_over_at(last_step) or args.skip_train:
         return
     # A run that has begun such a ramp under an earlier release may finish as it was planned.
@@ -33,3 +34,21 @@ def schedule_rules(
         shorter = f"{RAMP_OUT} {ramp.after + 1} {last_step}" if args.dirgeo_ramp_out else None
         remedy += f", or pass {shorter or f'{RAMP} {last_step - ramp.after - 1}'}"
     yield Refusal(True, f"The run ends at step {last_step}, and its ramp goes {ramp}", remedy)
+
+
+def _second_warmup(args: Namespace, start: Start | None, changes: Changes) -> Iterator[Refusal]:
+    """A warm-up that is a share of the run grows with the run, and the rate would fall back toward zero."""
+    unit, share = "iters" if args.train_iters else "samples", args.lr_warmup_fraction
+    length = changes.differences.get(f"train_{unit}")
+    if not (start and length and length.old and length.new and share) or getattr(args, f"lr_decay_{unit}"):
+        return
+    done = start.step if args.train_iters else getattr(start.arguments, "consumed_train_samples", 0)
+    is_asked = {length.name, "lr_warmup_fraction"} & changes.flags.declared
+    is_chosen = args.override_opt_param_scheduler or args.use_checkpoint_opt_param_scheduler
+    warmup = round(share * length.old)
+    yield Refusal(
+        warmup <= done < share * length.new and not (is_asked or is_chosen or args.skip_train),
+        f"With --lr-warmup-fraction {share}, the longer run would be back in its warm-up, at a lower rate",
+        f"To keep the warm-up that it had, add: --lr-warmup-fraction {share * length.old / length.new:.12g} "
+        f"{CHANGE} lr-warmup-fraction",
+    )

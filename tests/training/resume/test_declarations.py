@@ -224,6 +224,12 @@ def test_a_longer_run_needs_no_declaration_and_decays_at_its_new_end(train, bare
     assert rates(bare(*trunk[1], "--train-iters 10")) == rates(longer)[3:]
 
 
+def test_a_longer_run_does_not_warm_up_again(train, bare, tmp_path):
+    train("--dirgeo-site none --num-layers 1 --lr-warmup-fraction 0.5 --exit-interval 4 --save", tmp_path)
+    longer = "--train-iters 24 --exit-interval 6 --save", tmp_path
+    assert rates(bare(*longer, remedy_in(bare.refusal(*longer)))) == pytest.approx([3e-3] * 2)
+
+
 @pytest.mark.parametrize("batch", [16, pytest.param(4, marks=slow)])
 def test_a_run_of_so_many_samples_ends_at_its_last_one(train, bare, tokens, tmp_path, batch):
     model = TINY.replace("--train-iters 6", "--train-samples 64").replace("constant", "linear")
