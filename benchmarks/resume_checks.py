@@ -11,7 +11,6 @@ import os
 import sys
 import tempfile
 import time
-from array import array
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +37,8 @@ def write_shards(folder: Path, count: int, tokens: int) -> list[str]:
     draw, size = numpy.random.default_rng(0), min(tokens, BATCH)
     prefixes = [str(folder / f"shard-{number}") for number in range(count)]
     for prefix in prefixes:
-        ids = array("H", draw.integers(95, size=size, dtype="uint16").tobytes())
-        batch = Encoded(ids, [DOCUMENT] * (size // DOCUMENT), 0)
+        ids = draw.integers(95, size=size, dtype="uint16")
+        batch = Encoded(ids, numpy.full(size // DOCUMENT, DOCUMENT), 0)
         write_dataset([batch] * (tokens // size), Path(f"{prefix}.bin"), Path(f"{prefix}.idx"), "uint16")
         ShardRecord(TokenizerDigest(96, 95), []).write(Path(f"{prefix}{SUFFIX}"), Path(f"{prefix}.bin"))
     return prefixes

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..config_file import naming_places
+from ..config_file import Entry, naming_places
 from ..errors import DirgeoError, debug_traceback
 from ..files import CANNOT_WRITE
 from ..redaction import redacted
@@ -47,7 +47,8 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a `dirgeo` command, and return its exit status."""
     parser = build_parser()
-    words, entries = list(sys.argv[1:] if argv is None else argv), []
+    words = list(sys.argv[1:] if argv is None else argv)
+    entries: list[Entry] = []
     if words[:1] == ["ab"]:
         from .shared.ab_config import expand_ab_command
 

@@ -16,7 +16,7 @@ from ..settings.unused import REFUSED, why_unused
 from .flags import PREFIX, add_flags
 from .resume.changes import CHANGE, EDIT, Flags, declared_settings
 
-_SWITCHED = {word: [] for word in ("true", "yes", "on")} | {word: [OFF] for word in ("false", "no", "off")}
+_SWITCHED: dict[str, list[str]] = {"true": [], "yes": [], "on": [], "false": [OFF], "no": [OFF], "off": [OFF]}
 
 
 @dataclass

@@ -276,7 +276,7 @@ def _ending(error: BaseException | None) -> tuple[Ending, str] | None:
 def _own_commit() -> str | None:
     """Return the commit of the checkout that dirgeo runs from, with -dirty after it if files have changed."""
     checkout = Path(__file__).parents[2]
-    command = ["git", "-C", checkout, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    command = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     with suppress(OSError, subprocess.SubprocessError):
         if (checkout / ".git").exists():
             return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=10).strip()

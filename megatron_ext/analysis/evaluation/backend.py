@@ -97,7 +97,7 @@ class AsTrained:
         for ids in self.encoder.bare([request.args[0] for request in requests]):
             tokens = start[1:] + (ids[len(start) :] if ids[: len(start)] == start else ids)
             rolling = get_rolling_token_windows(tokens, start[0], self.longest_answer, context_len=1)
-            windows = [(None, *make_disjoint_window(window)) for window in rolling]
+            windows = [(None, context, scored) for context, scored in map(make_disjoint_window, rolling)]
             if windows:
                 windows[0] = (None, start, windows[0][2][len(start) - 1 :])
             documents.append([window for window in windows if window[2]])

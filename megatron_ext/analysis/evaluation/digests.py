@@ -57,7 +57,7 @@ def checkpoint_digest(folder: Path) -> str:
 
 def _whole_digest(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxh3_128).hexdigest()
 
 
 def _encoded(value: object) -> bytes:

@@ -116,7 +116,7 @@ def _outputs_of(
     layer: nn.Module, model: PreTrainedModel, passes: TextPasses, first: Tensor
 ) -> dict[object, Any]:
     """Return the layer's output for each batch and for `first`. They wait on the CPU, which has more room."""
-    outputs = {}
+    outputs: dict[object, Any] = {}
 
     def keep(module: nn.Module, args: object, output: object) -> None:
         outputs[_key(inputs)] = tree_map_only(Tensor, Tensor.cpu, output)

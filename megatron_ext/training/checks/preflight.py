@@ -140,7 +140,7 @@ class Preflight(Callback):
 
 def _sudden_edit(run: RunPlan) -> list[Difference]:
     """A ramp has a record of its own."""
-    old = run.start and (run.start.edit or Edit(NONE))
+    old = (run.start.edit or Edit(NONE)) if run.start else None
     if old is None or run.ramp or old == run.edit:
         return []
     return [Difference(EDIT, Part.MODEL, old.to_dict(), run.edit.to_dict())]

@@ -172,7 +172,7 @@ def _other_origin(
 ) -> str | None:
     """Return the flags that name a checkpoint from which the run did not begin."""
     flag, root = ("--load", args.load) if names_other else ("--pretrained-checkpoint", None)
-    if not (names_other and _run_in(Path(root))) and args.pretrained_checkpoint:
+    if not (names_other and _run_in(Path(args.load))) and args.pretrained_checkpoint:
         flag, root = "--pretrained-checkpoint", args.pretrained_checkpoint
     if root is None or is_same_path(root, args.save):
         return None
