@@ -6,6 +6,7 @@ value means what it would mean if it were typed.
 
 import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +22,9 @@ FLAG, CONFIG_FILE = "--config", "config.yaml"
 OWNER_FILE = ".dirgeo-run"
 """It marks a --save folder."""
 OFF = "false"
-_HEADER = re.compile(rf"# Written by dirgeo \(format {CONFIG.name}, version (\d+)\)".encode())
+_HEADER = re.compile(
+    rf"# Written by dirgeo \(format {CONFIG.name}, version (\d+)(?:, digest )?(\w*).*\n".encode()
+)
 _LISTS_IN_ONE_WORD = {
     **dict.fromkeys(("--split", "--window-size", "--dirgeo-layers", "--phase-transition-iterations"), "{}"),
     **dict.fromkeys(
@@ -73,16 +76,28 @@ def with_configs(words: Iterable[str]) -> list[Entry]:
         raise DirgeoError(f"{FLAG} needs the name of a YAML file.")
     paths = [Path(path) for entry in typed if entry.flag == FLAG for path in entry.values or ()]
     typed_flags = {dashed(entry.flag) for entry in typed} - {"--dirgeo-change"}  # declarations add up
-    from_files: dict[str, Entry] = {}
-    for path in paths:
-        # How a run read its own parent says nothing of how to read another checkpoint.
-        is_of_a_run = is_written_by_dirgeo(path) and (path.parent / OWNER_FILE).exists()
-        stale = ("--ckpt-step", "--finetune") if is_of_a_run and "--load" in typed_flags else ()
-        from_files |= {entry.flag: entry for entry in read_config(path) if entry.flag not in stale}
+    later, from_files = {dashed(entry.flag): entry for entry in typed}, {}
+    files = [(path, read_config(path)) for path in paths]
+    for index, (path, entries) in enumerate(files):
+        overrides = {entry.flag: entry for _, each in files[index + 1 :] for entry in each} | later
+        own = _for_another_run(entries, overrides) if _is_of_a_run(path) else entries
+        from_files |= {entry.flag: entry for entry in own}
     return [
         *(entry for flag, entry in from_files.items() if flag not in typed_flags),
         *(entry for entry in typed if entry.flag != FLAG),
     ]
+
+
+def _for_another_run(entries: list[Entry], overrides: dict[str, Entry]) -> list[Entry]:
+    """Leave out of a run's file what belongs to that run alone, if `overrides` start another one."""
+    given = {entry.flag: entry for entry in entries}
+    dropped = ["--ckpt-step", "--finetune"] if "--load" in overrides else []  # they go with its own --load
+    old, new = (x["--save"].values if "--save" in x else None for x in (given, overrides))
+    if old and new and Path(old[0]).resolve() != Path(new[0]).resolve():
+        dropped += ["--dirgeo-record", "--wandb-run-id"]
+        if board := given.get("--tensorboard-dir"):
+            given[board.flag] = board._replace(values=[str(Path(new[0], "tensorboard"))])
+    return [entry for flag, entry in given.items() if flag not in dropped]
 
 
 def words_of(entries: Sequence[Entry]) -> list[str]:
@@ -98,15 +113,16 @@ def dashed(flag: str) -> str:
 def read_config(path: Path) -> list[Entry]:
     with explaining(f"Cannot read {FLAG} {path}", kinds=(OSError,)):
         content = path.read_bytes()
-    with explaining(f"{path} is not YAML in UTF-8 or UTF-16", _SHAPE, (yaml.YAMLError, RecursionError)):
+    with explaining(
+        f"{path} cannot be read as YAML in UTF-8 or UTF-16", _SHAPE, (yaml.YAMLError, RecursionError)
+    ):
         root = yaml.compose(content, Loader=yaml.CBaseLoader)
         if root is None or root.value == "":
             raise DirgeoError(f"{FLAG} {path} holds no flags. Check that it was saved, or leave it out.")
         entries = _entries(root, path)
-    if not (header := _HEADER.match(content)):
-        return entries
-    CONFIG.upgrade({"version": int(header[1])}, path)
-    if not (path.parent / OWNER_FILE).exists():
+    if header := _HEADER.match(content):
+        CONFIG.upgrade({"version": int(header[1])}, path)
+    if not _is_of_a_run(path):
         return entries
     # A run's own file goes on with the run that it lies in, also after that has been moved or copied.
     homes = [Path(home) for entry in entries if entry.flag == "--save" for home in entry.values or ()]
@@ -125,7 +141,7 @@ def _entries(node: yaml.Node, path: Path) -> list[Entry]:
     for key, value in node.value:
         flag, place = dashed(f"--{str(key.value).strip().lstrip('-')}"), _place(key, path)
         if flag == FLAG:
-            raise DirgeoError(f"{place}: a file cannot name another. Pass {FLAG} once for each.")
+            raise DirgeoError(f"{place}: a config file cannot include another one. Pass each with {FLAG}.")
         if flag in entries:
             raise DirgeoError(f"{place}: {key.value} is set in {entries[flag].place} too. Keep one of them.")
         entries[flag] = _entry(flag, value, place, path)
@@ -147,7 +163,7 @@ def _entry(flag: str, node: yaml.Node, place: str, path: Path) -> Entry:
             values = [form.format(",".join(values))]
         return Entry(flag, values or None, place)
     if not (node.style or node.value):
-        raise DirgeoError(f"{place}: {flag} has no value. Give it one, or write null to take the flag back.")
+        raise DirgeoError(f"{place}: {flag} has no value. Give it one, or write null to unset it.")
     meanings: dict[str, list[str] | None] = {"true": [], "false": [OFF], "null": None, "~": None}
     if not node.style and node.value.lower() in meanings:
         return Entry(flag, meanings[node.value.lower()], place)
@@ -189,7 +205,18 @@ def naming_places(entries: Iterable[Entry]) -> Iterator[None]:
 
 
 def is_written_by_dirgeo(path: Path) -> bool:
-    return path.is_file() and bool(_HEADER.match(path.read_bytes()))
+    """A file that has been edited is the user's own: it means just what it says, and is never replaced."""
+    content = path.read_bytes() if path.is_file() else b""
+    header = _HEADER.match(content)
+    return header is not None and header[2].decode() == _digest(content[header.end() :])
+
+
+def _is_of_a_run(path: Path) -> bool:
+    return path.name == CONFIG_FILE and (path.parent / OWNER_FILE).exists() and is_written_by_dirgeo(path)
+
+
+def _digest(content: bytes) -> str:
+    return f"{zlib.crc32(content):08x}"
 
 
 class _Dumper(yaml.SafeDumper):
@@ -210,8 +237,9 @@ def config_text(entries: Iterable[Entry], purpose: str) -> str:
         else:
             values = [_as_number(value) for value in entry.values]
             content[key] = values[0] if len(values) == 1 else values
-    header = f"# Written by dirgeo (format {CONFIG.name}, version {CONFIG.version}). {purpose}\n"
-    return header + yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10**9)
+    text = yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10**9)
+    stamp = f"format {CONFIG.name}, version {CONFIG.version}, digest {_digest(text.encode())}"
+    return f"# Written by dirgeo ({stamp}). {purpose}\n{text}"
 
 
 def _as_number(text: str) -> str | int | float:

@@ -67,12 +67,12 @@ def test_a_later_file_wins_and_a_typed_flag_wins_over_all(tmp_path):
         ("num-layers: 1\nnum_layers: 3\n", "line 2: num_layers is set in"),
         ("--lr 1 --seed 2\n", "line 1: these are not flags with their values"),
         ("lr: 1\ndirgeo-layers: 1:\n", "(?s)line 2.*in quotes"),
-        ("name: données\n".encode("cp1252"), "not YAML in UTF-8"),
+        ("name: données\n".encode("cp1252"), "read as YAML in UTF-8"),
         ("", "holds no flags"),
         ("seed: 1\nlr:\n", "line 2: --lr has no value"),
-        ("config: other.yaml\n", "cannot name another"),
+        ("config: other.yaml\n", "cannot include another"),
         ("lr: 1\n---\nlr: 2\n", "single document"),
-        ("lr: &a [*a]\n", "not YAML"),
+        ("lr: &a [*a]\n", "read as YAML"),
         ("# Written by dirgeo (format dirgeo-config, version 9).\nlr: 1\n", "Upgrade dirgeo"),
     ],
 )
@@ -123,7 +123,7 @@ def test_an_abs_file_holds_its_options_its_arms_its_sizes_and_megatrons_flags(tm
     parser = build_parser()
 
     def parsed(line):
-        expanded, _ = expand_ab_command(parser.get_default("ab_parser"), shlex.split(line))
+        expanded, _ = expand_ab_command(shlex.split(line))
         return parser.parse_args(["ab", *expanded])
 
     args = parsed(f"--config {path}")
@@ -134,9 +134,13 @@ def test_an_abs_file_holds_its_options_its_arms_its_sizes_and_megatrons_flags(tm
     args = parsed(f"--seeds 5 --lr 1 2 --config {path} --size one=--seed\\ 1 -- --num-layers 4")
     assert (args.seeds, args.lr, args.size) == (5, [1, 2], ["one=--seed 1"])
     assert args.flags == shlex.split("--swiglu --num-layers 4")
+    path.write_text("output: out\nlr: [1, 2]\n")
+    args = parsed(f"--config {path} -- --lr 3")
+    assert (args.lr, args.flags) == ([], ["--lr", "3"])
+    assert parser.parse_known_args(["ab", "--output", "out", "--seed=7"])[1] == ["--seed=7"]
 
 
 def test_an_arm_that_would_take_a_flag_back_is_refused(tmp_path):
     (path := tmp_path / "ab.yaml").write_text("window-size: [3, 0]\narms:\n  full: {window-size: null}\n")
-    with pytest.raises(DirgeoError, match="line 3: full cannot take --window-size back"):
-        expand_ab_command(build_parser().get_default("ab_parser"), ["--config", str(path)])
+    with pytest.raises(DirgeoError, match="line 3: full cannot unset --window-size"):
+        expand_ab_command(["--config", str(path)])

@@ -32,15 +32,17 @@ def build_parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name in COMMANDS:
         module = importlib.import_module(f".commands.{name}{'_' * keyword.iskeyword(name)}", __package__)
-        description = module.__doc__ or ""
-        command = subparsers.add_parser(name, help=description.partition("\n")[0], description=description)
+        about = module.__doc__ or ""
+        # Megatron's --seed must not pass for the --seeds of an A/B.
+        command = subparsers.add_parser(
+            name, help=about.partition("\n")[0], description=about, allow_abbrev=name != "ab"
+        )
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print the result as JSON, not as a table")
         command.set_defaults(run=module.run)
         if name == "ab":
             about = "YAML files whose keys are these options, `arms`, `sizes` and Megatron's flags"
             command.add_argument("--config", nargs="+", metavar="FILE", help=about)
-            parser.set_defaults(ab_parser=command)
     return parser
 
 
@@ -53,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from .shared.ab_config import expand_ab_command
 
         try:
-            words[1:], entries = expand_ab_command(parser.get_default("ab_parser"), words[1:])
+            words[1:], entries = expand_ab_command(words[1:])
         except DirgeoError as error:
             print(f"dirgeo ab: {redacted(str(error))}", file=sys.stderr)
             return 1

@@ -39,13 +39,14 @@ def json_objects(
 def _refuse_one_json_value(first_line: str, name: str) -> None:
     """This is no bad record to skip: a few of such a file's lines would parse, and the rest be lost."""
     if re.match(r"\[\s*(\{|$)", first_line):
-        fault, remedy = "an array", "'.[]'"
+        fault, remedy = "an array", "jq -c '.[]' FILE"
     elif re.fullmatch(r'\{|\{\s*"[^"]*"\s*:\s*\[\s*(\{.*,)?', first_line):
-        fault, remedy = "an object that spans several lines", "., or '.KEY[]' for an array under KEY,"
+        fault, remedy = "an object that spans several lines", "jq -c . FILE"
+        remedy += ". If the records are in an array under KEY, use: jq -c '.KEY[]' FILE"
     else:
         return
     raise DirgeoError(
-        f"{name} holds {fault}, and JSON Lines has one object on each line. jq -c {remedy} converts it."
+        f"{name} holds {fault}, and JSON Lines has one object on each line. Convert it with: {remedy}"
     )
 
 

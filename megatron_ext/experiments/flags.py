@@ -1,5 +1,6 @@
 """Read Megatron's flags without Megatron, and know which of them a run must have for itself."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,6 +56,9 @@ class Flags:
 
     def value(self, flag: str) -> str | None:
         return next(iter(self.values(flag) or ()), None)
+
+    def shown(self, flag: str) -> str:
+        return f"no {flag}" if (values := self.values(flag)) is None else shlex.join([flag, *values])
 
     def number(self, flag: str) -> int:
         """Return a flag's whole number, or 0 if it has none."""

@@ -4,7 +4,6 @@ import secrets
 import shlex
 from collections.abc import Mapping
 from dataclasses import replace
-from difflib import SequenceMatcher
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -103,12 +102,11 @@ class Experiment(Design):
         return runs, notes
 
     def _changes(self, stored: Plan, wanted: Plan) -> list[str]:
-        old, new = redacted(stored.flags), wanted.flags
+        old, new = Flags(redacted(stored.flags)), Flags(wanted.flags)
         changes = [
-            # With the word before, which is a changed value's flag.
-            f"{shlex.join(old[max(i - 1, 0) : j])} is now {shlex.join(new[max(k - 1, 0) : m])}"
-            for kind, i, j, k, m in SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
-            if kind != "equal"
+            f"{old.shown(flag)} is now {new.shown(flag)}"
+            for flag in dict.fromkeys([*old.names(), *new.names()])
+            if old.values(flag) != new.values(flag)
         ]
         is_other_step = self.trunk and self.trunk.is_step_named and stored.step != wanted.step
         if stored.trunk != wanted.trunk or is_other_step:

@@ -53,7 +53,7 @@ def _check_loaded(chunks: list[Any], folder: str) -> None:
     is_edited = hasattr(saved_arguments(Path(folder)), ARGUMENT)
     if is_edited and not _edited(chunks) and os.environ.get(VARIABLE) != "1":
         raise DirgeoError(
-            f"{folder} was trained with an edit, and Bridge has built its model without. For Hugging Face, "
+            f"{folder} was trained with an edit, but Bridge built the model without it. For Hugging Face, "
             f"run `dirgeo export {shlex.quote(str(folder))} OUT`. For Megatron, call `edit_recipe` on the "
             "config from Bridge's `load_model_config`, and give that to `build_and_load_model`."
         )

@@ -89,7 +89,7 @@ def _in_parsers_terms(
         flag = entry.flag if entry.flag in known else spellings.get(dashed(entry.flag), entry.flag)
         values, positive = entry.values, flag.replace("--no-", "--", 1)
         if entry.sections is not None:
-            line.refusals.append(Refusal(True, f"{flag} has parts", "Write each flag at the top level"))
+            line.refusals.append(Refusal(True, f"{flag} has nested keys", "Write each flag at the top level"))
             continue
         if flag not in known and positive in known and known[positive].nargs == 0 and not values:
             flag, values = positive, [OFF]
@@ -169,7 +169,7 @@ def _accepted(words: list[str], parser: ArgumentParser, line: CommandLine) -> li
     choices = parser._option_string_actions[words[0]].choices
     try:
         _, extra = parser.parse_known_args(_for_argparse(words))
-        fault = extra and f"{' '.join(extra)} is more than it takes"
+        fault = extra and f"it takes no further value, such as {extra[0]}"
     except ArgumentError as error:
         fault = error.message.partition(" (choose from")[0]
     except Exception as error:  # Megatron's converters also raise KeyError, AssertionError and SyntaxError

@@ -167,7 +167,7 @@ def test_a_baseline_exports_as_a_stock_model(runs, root, tmp_path):
         ("resume with another", "DIRGEO_CHANGE_EDIT"),
         ("resume a stock run", "DIRGEO_CHANGE_EDIT"),
         ("export", "this_checkpoint_needs_its_dirgeo_edit|would run it without"),
-        ("export after training", "Bridge has built its model without"),
+        ("export after training", "Bridge built the model without"),
         ("export a live model", "Bridge would export this model without"),
         ("export at each save", "also_save_hf_checkpoint would write"),
         ("no recipe", "Give a recipe of Megatron-Bridge"),

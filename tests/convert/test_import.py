@@ -56,7 +56,7 @@ IMPORTABLE = {
 @pytest.fixture
 def train_import(train, monkeypatch):
     """Launch with the flags that the import printed, and no other flag for the model."""
-    monkeypatch.setattr("tests.support.training.TINY", IMPORTED_RUN)
+    monkeypatch.setattr("tests.support.training.TINY", f"{IMPORTED_RUN} --dirgeo-change tokenizer")
     return lambda out, *flags, **options: train((out / "flags.txt").read_text(), *flags, **options)
 
 

@@ -57,6 +57,7 @@ def test_a_folder_takes_more_seeds_but_no_other_flags_once_a_run_has_trained(tmp
     assert len(plan(capsys, tmp_path, "--arm", "none=", "--arm", "b=--x")) == 6
     changed = [word.replace("0.1", "0.2") for word in FLAGS]
     assert "--weight-decay 0.1 is now --weight-decay 0.2" in refusal(capsys, tmp_path, flags=changed)
+    assert len(plan(capsys, tmp_path, flags=["--weight-decay", "0.1", *FLAGS])) >= 2
     assert "--lr was added" in refusal(capsys, tmp_path, "--lr", "1", "2")
 
 

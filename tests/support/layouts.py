@@ -1,6 +1,7 @@
 """The flags and the comparisons that the tests of layouts and of the engine share."""
 
 import json
+import re
 from functools import cache
 
 from tests.support.training import Trainer
@@ -81,7 +82,9 @@ class FromOneCheckpoint:
 
     def __call__(self, model, *flags, **options):
         start = "--train-iters 10 --dirgeo-log-interval 5 --finetune --load", self.weights(model)
-        return self.train(MODELS[model], *start, *flags, **options)
+        names = re.findall(r"(?<!\S)--(?!dirgeo)([\w-]+)", " ".join(x for x in flags if isinstance(x, str)))
+        declared = ["--dirgeo-change", *names] if names else []
+        return self.train(MODELS[model], *start, *flags, *declared, **options)
 
 
 def differences(result, reference):

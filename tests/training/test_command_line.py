@@ -52,8 +52,8 @@ def test_a_wrong_number_of_values_joins_that_message(train):
     lines = train.refusal(EDIT, "--min-lr --swiglu yes --seed 1 2").splitlines()
     assert [line.partition(". See")[0].rpartition(": ")[2] for line in lines] == [
         "expected one argument",
-        "yes is more than it takes",
-        "2 is more than it takes",
+        "no further value, such as yes",
+        "no further value, such as 2",
     ]
 
 

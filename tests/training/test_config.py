@@ -8,10 +8,11 @@ import shutil
 import pytest
 import yaml
 
-from megatron_ext.config_file import split_flags
+from megatron_ext.config_file import read_config, split_flags
 from tests.support.layouts import EngineTrainer, zero
 from tests.support.ranks import Job
 from tests.support.training import TINY, _launch
+from tests.training.resume.corpus import files_in
 
 MORE = "--dirgeo-site value-full residual-mlp --num-layers 1 --qk-layernorm --lr 2e-2 --window-size 3,0"
 
@@ -61,8 +62,12 @@ def test_a_branchs_file_keeps_its_start_and_its_logs_and_no_old_declaration(file
     assert "add: --dirgeo-change lr" in launch("--config", moved / "config.yaml", "--lr", 0.1)
     assert "step 5" in launch("--config", moved / "config.yaml") and not branch.exists()
     assert yaml.safe_load((moved / "config.yaml").read_text())["ckpt-step"] == 2
-    again = "--load", moved, "--save", tmp_path / "twig", "--train-iters", 7
+    again, before = ("--load", moved, "--save", tmp_path / "twig", "--train-iters", 7), files_in(moved)
     assert "saved at step 6" in launch("--config", moved / "config.yaml", *again)
+    edited = (moved / "config.yaml").read_text().replace(f"save: {moved}", f"save: {tmp_path / 'edited'}")
+    assert files_in(moved) == before and (tmp_path / "twig/tensorboard/dirgeo-record").exists()
+    (moved / "config.yaml").write_text(edited)
+    assert ["--save", str(tmp_path / "edited")] in [x.words for x in read_config(moved / "config.yaml")]
 
 
 def test_every_mistake_in_a_file_is_named_with_its_line(file, tmp_path):
@@ -72,7 +77,7 @@ def test_every_mistake_in_a_file_is_named_with_its_line(file, tmp_path):
         "line 1: --hiden-size is not a flag of Megatron or of dirgeo. Use --hidden-size",
         "line 2: --seed x: invalid int value",
         "line 3: --swigloo is not a flag",
-        "line 4: --model has parts",
+        "line 4: --model has nested keys",
     ):
         assert f"{path}, {words}" in log
 

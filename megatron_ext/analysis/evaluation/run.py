@@ -104,7 +104,10 @@ class Scorer:
         length = self._settings.ruler_length
         # The prompts would be cut short, needle and all.
         if str(length) in self._suite.metrics.values() and context < length:
-            raise DirgeoError(f"RULER needs {length} tokens of context and {name} has {context}. Drop it.")
+            raise DirgeoError(
+                f"RULER needs {length} tokens of context and {name} has {context}. Lower --ruler-length, or "
+                "remove ruler from --tasks."
+            )
         check_requests_fit(self._requests, name, tokenizer, context, rows)
 
     @true_fp32()

@@ -104,7 +104,8 @@ def _are_runs(args: argparse.Namespace) -> bool:
         models = models if args.follow else [name for name in args.models if not checkpoints_of(name)]
     if models and len(models) < len(args.models):
         raise DirgeoError(
-            f"{models[0]} is not a run with checkpoints, as the others are. Score it on its own."
+            f"The other folders are training runs, but {models[0]} holds no checkpoints. Check its name, or "
+            "score it in a separate command."
         )
     for flag in _RUN_FLAGS if models else ():
         if getattr(args, flag):

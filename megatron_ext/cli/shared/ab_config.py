@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from ...config_file import FLAG, OFF, Entry, split_flags, with_configs, words_of
 from ...errors import DirgeoError, explaining
+from ..commands import ab
 
 _NAMED_FLAGS = {"--arms": "--arm", "--arm": "--arm", "--sizes": "--size", "--size": "--size"}
 
 
-def expand_ab_command(parser: argparse.ArgumentParser, words: Sequence[str]) -> tuple[list[str], list[Entry]]:
+def expand_ab_command(words: Sequence[str]) -> tuple[list[str], list[Entry]]:
     """Return the words after `dirgeo ab` with no --config among them, and the entries of its files."""
     end = words.index("--") if "--" in words else len(words)
     own, megatrons = split_flags(words[:end]), split_flags(words[end + 1 :])
@@ -18,7 +19,9 @@ def expand_ab_command(parser: argparse.ArgumentParser, words: Sequence[str]) -> 
     if not files:
         return list(words), []
     entries = with_configs(files)
-    typed = {entry.flag for entry in own}
+    ab.add_arguments(parser := argparse.ArgumentParser())
+    parser.add_argument("--json")
+    typed = {entry.flag for entry in own} | {entry.flag for entry in megatrons} & {"--lr"}
     options: list[str] = []
     flags: list[Entry] = []
     for entry in entries:
@@ -26,7 +29,7 @@ def expand_ab_command(parser: argparse.ArgumentParser, words: Sequence[str]) -> 
             options += [] if flag in typed else [f"{flag}={text}" for text in _named_flags(entry)]
         elif entry.sections is not None:
             raise DirgeoError(
-                f"{entry.place}: only arms and sizes have parts. Write each flag at the top level."
+                f"{entry.place}: only arms and sizes have nested keys. Write each flag at the top level."
             )
         elif _is_option(entry, parser):
             options += [] if entry.flag in typed else words_of([entry])
@@ -62,10 +65,10 @@ def _named_flags(entry: Entry) -> list[str]:
                 else part
             )
         if nested := next((each for each in flags if each.sections is not None), None):
-            raise DirgeoError(f"{nested.place}: a flag has no parts. Give it a value or a list.")
+            raise DirgeoError(f"{nested.place}: a flag cannot have nested keys. Give it a value or a list.")
         if taken_back := next((each for each in flags if each.values is None), None):
             raise DirgeoError(
-                f"{taken_back.place}: {name} cannot take {taken_back.flag} back with null. Move that flag "
+                f"{taken_back.place}: {name} cannot unset {taken_back.flag} with null. Move that flag "
                 "from the top level to the arms or sizes that have it."
             )
         texts.append(f"{name}={shlex.join(word for each in flags for word in each.words)}")

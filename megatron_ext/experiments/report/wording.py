@@ -120,7 +120,9 @@ def _reason(reason: Reason, result: Judged) -> tuple[str, str]:
         case Why.NOISE:
             seeds = result.verdict.seeds_needed
             advice = (
-                f"About {seeds} seeds would tell." if seeds else "No usual number of seeds would show it."
+                f"To confirm a difference of this size would take about {seeds} seeds."
+                if seeds
+                else "No usual number of seeds would show it."
             )
             return "The difference is within the noise between seeds.", advice
 

@@ -69,7 +69,7 @@ def _attention(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     if kwargs.get("output_attentions"):
-        raise DirgeoError("A value edit never forms the attention matrix. Drop output_attentions.")
+        raise DirgeoError("A value edit cannot return attention weights. Drop output_attentions.")
     if "write_index" not in kwargs:  # which continuous batching passes
         if (cache := kwargs.get("dirgeo_unordered_cache")) and key.size(2) > query.size(2):
             raise DirgeoError(

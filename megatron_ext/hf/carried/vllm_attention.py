@@ -146,7 +146,7 @@ def _with_sink_and_wider_heads(narrow: Any, vllm_config: Any) -> nn.Module:
         )
     except ValueError as error:
         raise DirgeoError(
-            f"value-exclude-self needs attention sinks and heads of {size}: {error}\n"
+            f"value-exclude-self needs an attention backend with sinks and head size {size}: {error}\n"
             "Pass --attention-backend TRITON_ATTN."
         ) from error
     _check_flash_attention(wide)

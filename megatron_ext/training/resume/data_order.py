@@ -251,7 +251,7 @@ def _causes(saved: Cursor, asked: Cursor) -> Iterator[tuple[str, str]]:
             f"keep the run's length of {old.size:,} samples, by which that loader shuffles",
         )
     if old.phase_start != new.phase_start:
-        remedy = "take the transition that was added or has just passed out of --phase-transition-iterations"
+        remedy = "remove the latest step from --phase-transition-iterations"
         yield "phase_transition_iterations", remedy
     elif saved.position != asked.position:
         yield "override_ckpt_iteration", "drop --override-ckpt-iteration"

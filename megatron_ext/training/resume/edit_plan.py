@@ -112,8 +112,8 @@ def _edit_and_ramp_in(args: Namespace, start: Start | None) -> EditPlan:
     if start.finetune:
         if args.dirgeo_change_edit:
             raise DirgeoError(
-                f"--load has no run to branch, so this one starts anew from {start.folder}. "
-                f"Correct --load, or drop {CHANGE}: a new run takes a new edit anyway."
+                f"--load has no checkpoint, so this is a new run from {start.folder}. "
+                f"Correct --load, or remove {CHANGE}, which a new run does not need."
             )
         asked = _new_edit(given) if start.edit is None or "sites" in given else _rescaled(saved, given)
         return _change(saved, asked, step, steps)

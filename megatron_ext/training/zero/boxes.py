@@ -76,5 +76,8 @@ def _parts(entry: Entry, shape: Shape) -> list[ShardedTensor]:
     built = entry.build() if isinstance(entry, ShardedTensorFactory) else entry
     parts = list(nested_values([built]))
     if not all(p.data is whole or (p.data._base is whole and p.data.is_contiguous()) for p in parts):
-        raise DirgeoError(f"--deepspeed cannot save {entry.key}, which is stored rearranged. Drop the flag.")
+        raise DirgeoError(
+            f"--deepspeed cannot save {entry.key}, because a checkpoint lays it out differently from memory. "
+            "Train without --deepspeed."
+        )
     return parts

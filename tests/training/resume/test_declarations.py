@@ -160,6 +160,7 @@ def every_setting():
         f"{TINY} --mock-data --num-experts 2 --lr-decay-style WSD --multi-latent-attention"
     )
     line = read_command_line()
+    line.args.dirgeo_chose_vocab_size = False
     base, actions, forgotten, unrefused = vars(line.args), line.flags.actions, set(), set()
     for name, action in actions.items():
         if part_of(name) not in (Part.MODEL, Part.DATA, Part.OPTIMIZATION) or not is_read(name, base):
