@@ -16,7 +16,7 @@ from megatron_ext.compat import prepare_megatron
 ONE_RANK = [f"--{kind}-model-parallel-size=1" for kind in ("tensor", "pipeline", "expert")]
 ONE_RANK += ["--context-parallel-size=1"]
 # Megatron's own layers name their device, and so escape the meta device, unless they are built for a CPU.
-NO_WEIGHTS = ["--init-model-with-meta-device", "--use-cpu-initialization", "--no-initialization"]
+NO_WEIGHTS = ["--use-cpu-initialization", "--no-initialization"]
 
 
 def build_on_meta_device() -> torch.nn.Module:
@@ -30,6 +30,7 @@ def build_on_meta_device() -> torch.nn.Module:
 
     sys.argv += [*ONE_RANK, *NO_WEIGHTS]
     config = configure().config
+    config.model.transformer.init_model_with_meta_device = True  # as a flag, it is refused without a GPU
     set_run_config(config)
     initialize_megatron(allow_no_cuda=True, store=torch.distributed.HashStore())
     with torch.device("meta"):

@@ -53,7 +53,7 @@ class Summaries(Callback):
             parent=parent_in(arguments),
             family=arguments[FAMILY_KEY],
         )
-        own = {METADATA_KEY: edit.to_dict(), SUMMARY_KEY: summary.to_dict()}
+        own = {SUMMARY_KEY: summary.to_dict()} | ({METADATA_KEY: edit.to_dict()} if summary.ramp else {})
         with patched(
             run.config.model, extra_checkpoint_metadata=run.config.model.extra_checkpoint_metadata | own
         ):

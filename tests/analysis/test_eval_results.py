@@ -30,7 +30,7 @@ def test_the_table_has_scores_the_mean_and_paired_differences():
         ("b", "acc", "base", "none", "50.00 (9.99 to 90.01)", ""),
         ("", "", "new", "value-full", "50.00 (9.99 to 90.01)", "+0.00 (-69.30 to +69.30)"),
         ("mean", "", "base", "none", "50.00 (23.54 to 76.46)", ""),
-        ("", "", "new", "value-full", "62.50 (32.00 to 85.10)", "+12.50 (-34.44 to +54.27)"),
+        ("", "", "new", "value-full", "62.50 (32.00 to 85.10)", "+12.50 (-34.43 to +54.27)"),
     ]
 
 

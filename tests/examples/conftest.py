@@ -4,6 +4,7 @@ import shlex
 import pytest
 
 from tests.examples.scripts import AWKWARD
+from tests.support.training import write_tokens
 
 
 @pytest.fixture(scope="session")
@@ -13,6 +14,12 @@ def tokenizer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("the tokenizer")
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def byte_tokens(tmp_path_factory):
+    """Its documents end as those of `tokenizer` do."""
+    return write_tokens(tmp_path_factory.mktemp("tokens") / "tiny", end=256)
 
 
 @pytest.fixture
@@ -29,10 +36,10 @@ def questions(tmp_path):
 
 
 @pytest.fixture
-def real_run(tmp_path, tokens, tokenizer, questions):
+def real_run(tmp_path, byte_tokens, tokenizer, questions):
     """The variables for a real recipe, export and evaluation."""
     return {
-        "DATA_PATH": tokens,
+        "DATA_PATH": byte_tokens,
         "OUTPUT_DIR": tmp_path / "the run",
         "TOKENIZER": tokenizer,
         "EVAL_FLAGS": shlex.join(["--tasks", str(questions)]),

@@ -127,8 +127,9 @@ def test_continues_an_imported_model_after_it_has_moved(real_run, questions, tmp
     on_ranks(make)
     imported = (tmp_path / AWKWARD).rename(tmp_path / "moved here")
     variables = real_run | {"PRETRAINED": imported, "TOKENIZER": "", "SITE": ""}
-    train("continue", *SHORT[2:], "--exit-interval", "1", **variables)  # the context follows the model's
-    train("continue", *SHORT[2:], **variables)
+    flags = *SHORT[2:], "--dirgeo-ramp-steps", "2"  # the context follows the model's
+    train("continue", *flags, "--exit-interval", "1", **variables)
+    train("continue", *flags, **variables)
     edit = export_and_evaluate(real_run["OUTPUT_DIR"], questions).edit
     assert (edit.sites, edit.scope, edit.layers) == (("value-exclude-self",), "joint", "1:")
     counted = printed_command(RECIPES / "continue.sh", COUNT_PARAMETERS=1, PRETRAINED=imported)
@@ -142,10 +143,10 @@ def test_continues_an_imported_model_after_it_has_moved(real_run, questions, tmp
 
 
 @pytest.mark.slow
-def test_trains_past_one_epoch_of_a_folder_of_shards_with_the_zero_engine(real_run, tokens, tmp_path):
+def test_trains_past_one_epoch_of_a_folder_of_shards_with_the_zero_engine(real_run, tmp_path):
     (shards := tmp_path / "the shards").mkdir()
     for name in ("a.bin", "a.idx", "b.bin", "b.idx"):
-        shutil.copy(f"{tokens}{name[1:]}", shards / name)
+        shutil.copy(f"{real_run['DATA_PATH']}{name[1:]}", shards / name)
     (config := tmp_path / "zero.json").write_text('{"zero_optimization": {"stage": 2}}')
     flags = [
         *SHRUNK,

@@ -23,7 +23,7 @@ TINY = f"""
 """
 
 
-def write_tokens(prefix, seed=0):
+def write_tokens(prefix, seed=0, end=VOCABULARY - 1):
     """An indexed dataset that can be learnt: each token is one of three that follow the last."""
 
     def write():
@@ -35,7 +35,7 @@ def write_tokens(prefix, seed=0):
         builder = IndexedDatasetBuilder(f"{prefix}.bin", numpy.uint16)
         for _ in range(200):
             tokens = random.integers(1, 4, random.integers(3, 30)).cumsum() + random.integers(VOCABULARY)
-            tokens = [*(tokens % (VOCABULARY - 1)), VOCABULARY - 1]
+            tokens = [*(tokens % (VOCABULARY - 1)), end]
             builder.add_document(torch.tensor(tokens), [len(tokens)])
         builder.finalize(f"{prefix}.idx")
 

@@ -49,11 +49,11 @@ def test_one_message_has_every_flag_with_its_remedy(train):
 
 
 def test_a_wrong_number_of_values_joins_that_message(train):
-    lines = train.refusal(EDIT, "--min-lr --swiglu yes --seed 1 2").splitlines()
+    lines = train.refusal(EDIT, "--min-lr --swiglu maybe --seed 1 2").splitlines()
     assert [line.partition(". See")[0].rpartition(": ")[2] for line in lines] == [
         "expected one argument",
-        "no further value, such as yes",
-        "no further value, such as 2",
+        "it takes no further value, such as maybe",
+        "it takes no further value, such as 2",
     ]
 
 

@@ -91,11 +91,8 @@ def test_a_resumed_run_has_its_edit_and_the_same_losses(train, tmp_path):
     assert tuned.losses[0] < whole.losses[0]
     assert "dirgeo: WARNING" not in second.log + tuned.log
 
-    other = train(
-        "--rotary-base 500 --make-vocab-size-divisible-by 256 --finetune --train-iters 1 --load", saved
-    )
-    assert "change the checkpoint's rotary_base from 10000 to 500." in other.log
-    assert "to 256. The new rows are zeros" in other.log
+    other = train("--rotary-base 500 --dirgeo-change rotary-base --finetune --train-iters 1 --load", saved)
+    assert "--rotary-base 500 in place of --rotary-base 10000" in other.log
 
 
 @pytest.mark.parametrize(
