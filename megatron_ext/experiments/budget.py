@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..geometry.edit import NONE, Edit
 from .comparison.verdict import USUAL_SEEDS
 from .flags import SITE, Flags
-from .folder import Entry, Plan, Reporting
+from .folder import Plan, Reporting, RunEntry
 from .ladder.reach import FURTHEST_REACH, sizes_to_add
 from .overheads import EVERY_ARM, Overheads
 from .preflight import computes_of
@@ -28,7 +28,7 @@ class ProposedSize:
     """Of all its runs."""
 
 
-def gpu_hours(entry: Entry, overheads: Overheads) -> float | None:
+def gpu_hours(entry: RunEntry, overheads: Overheads) -> float | None:
     """Return what a run takes at the speed that `dirgeo qualify` measured."""
     if not (entry.tokens and entry.flops_per_token and overheads.flops_per_second):
         return None

@@ -20,7 +20,7 @@ STOPPED_BY_NAN = "stopped-by-nan"
 
 
 @dataclass(frozen=True)
-class Entry:
+class RunEntry:
     """One planned run."""
 
     arm: str
@@ -90,7 +90,7 @@ class Plan:
     step: int | None
     """The trunk's step. It stays, though the trunk may train on."""
     baseline: str | None = None
-    runs: dict[str, Entry] = field(default_factory=dict)
+    runs: dict[str, RunEntry] = field(default_factory=dict)
     """By the names of their folders."""
     validation_tokens: int | None = 0
     """What every run gets as --dirgeo-validation-tokens. The runs of earlier releases validated as with 0."""
@@ -108,7 +108,7 @@ class Plan:
             stored = EXPERIMENT.upgrade(json.loads(path.read_bytes()), path)
             if "flags" not in stored:  # 0.1.0 emptied the file after a mistake in the flags
                 return None
-            stored["runs"] = {name: Entry(**run) for name, run in stored["runs"].items()}
+            stored["runs"] = {name: RunEntry(**run) for name, run in stored["runs"].items()}
             if "reporting" in stored:
                 stored["reporting"] = Reporting.from_dict(stored["reporting"])
             return cls(**stored)

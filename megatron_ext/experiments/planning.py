@@ -17,7 +17,7 @@ from ..run_record import FLAG, RECORD, Ending
 from ..settings.foreign import NEEDLESS, TRANSLATED
 from .design import OF_THE_EDIT, PRETRAINED, RAMP, Design
 from .flags import SITE, Flags, own_paths
-from .folder import CHECKPOINTS, PLAN, TENSORBOARD, Entry, Plan, Reporting
+from .folder import CHECKPOINTS, PLAN, TENSORBOARD, Plan, Reporting, RunEntry
 from .reading import launches_of
 from .rehearsal import Rehearsal
 
@@ -115,11 +115,11 @@ class Experiment(Design):
             changes.append("--lr was added or dropped")
         return changes
 
-    def _entries(self) -> dict[str, Entry]:
+    def _entries(self) -> dict[str, RunEntry]:
         with explaining("--seed takes a whole number", kinds=(ValueError,)):
             first = int(Flags(self.flags).value("--seed") or FIRST_SEED)
         rates: list[float | None] = [*self.rates] or [None]
-        entries: dict[str, Entry] = {}
+        entries: dict[str, RunEntry] = {}
         sizes: list[tuple[str | None, list[str]]] = [*self.sizes] or [(None, [])]
         seeds = range(first, first + self.seeds)
         for (size, flags), seed, rate, arm, ramp in product(sizes, seeds, rates, self.arms, self.ramp_steps):
@@ -131,7 +131,7 @@ class Experiment(Design):
                 ramp and f"ramp{ramp}",
                 seed != first and f"seed{seed}",
             )
-            entry = Entry(
+            entry = RunEntry(
                 arm=arm.name,
                 arm_flags=arm.flags,
                 seed=seed,
@@ -189,12 +189,12 @@ def _changes_to_declare(arm: Flags) -> list[str]:
     return ["seed", *(name.removeprefix("--") for name in own)]
 
 
-def _unlisted(entry: Entry) -> Entry:
+def _unlisted(entry: RunEntry) -> RunEntry:
     """Return what a run had that is in no list. Release 0.1.0 kept none, and had only arms of --sites."""
     return entry if entry.size else replace(entry, arm_flags=[SITE, *entry.arm.split("+")])
 
 
-def _completed(entry: Entry, old: Entry | None, rehearsal: Rehearsal) -> Entry:
+def _completed(entry: RunEntry, old: RunEntry | None, rehearsal: Rehearsal) -> RunEntry:
     """Add to a wanted run what was stored about the same run, and what its rehearsal has found."""
     old = old or entry
     return replace(
@@ -206,7 +206,7 @@ def _completed(entry: Entry, old: Entry | None, rehearsal: Rehearsal) -> Entry:
     )
 
 
-def _own_flags(entry: Entry) -> list[str]:
+def _own_flags(entry: RunEntry) -> list[str]:
     """Return the flags of a run's size and arm, alike whether --sites or --arm asked for them."""
     arm = Flags(entry.arm_flags)
     return [*entry.size_flags, *arm.without(SITE), SITE, *(arm.values(SITE) or [NONE])]

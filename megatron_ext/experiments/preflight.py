@@ -22,7 +22,7 @@ SKIP = "--skip-flag-check"
 
 
 @dataclass(frozen=True)
-class Job:
+class Allocation:
     """What is known of where the runs will train."""
 
     ranks: int | None = None
@@ -32,7 +32,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Preflight:
+class CheckedPlan:
     rehearsals: dict[str, Rehearsal]
     """By the runs' names."""
     problems: list[str]
@@ -47,10 +47,10 @@ def preflight(
     experiment: Experiment,
     reporting: Reporting,
     scoring: Scoring,
-    job: Job,
+    job: Allocation,
     report: Callable[[str], None],
     is_dry_run: bool = False,
-) -> Preflight:
+) -> CheckedPlan:
     """Find all that would fail later, and write nothing."""
     check_ignored(reporting.ignored)
     reporting.overheads.check_names([x.name for x in experiment.arms if x.name != experiment.baseline])
@@ -75,7 +75,7 @@ def preflight(
         problems.append(f"{out_of_reach} --dry-run lists the sizes that would reach it. Or change --target.")
     elif out_of_reach:
         notes.append(f"{out_of_reach} You can add sizes and seeds later.")
-    return Preflight(rehearsals, problems, notes)
+    return CheckedPlan(rehearsals, problems, notes)
 
 
 def _rehearse(
@@ -92,7 +92,9 @@ def _rehearse(
     return {name: found[first[kind]] for name, kind in kinds.items()}
 
 
-def _refusals(checked: Mapping[str, Rehearsal], plan: Plan, job: Job, scoring: Scoring) -> Iterator[str]:
+def _refusals(
+    checked: Mapping[str, Rehearsal], plan: Plan, job: Allocation, scoring: Scoring
+) -> Iterator[str]:
     first_seed = min(plan.runs[name].seed for name in checked)
     shown = {name: found for name, found in checked.items() if plan.runs[name].seed == first_seed}
     names = defaultdict(list)

@@ -22,7 +22,7 @@ from ..run_record import (
     surviving,
 )
 from .folder import CHECKPOINTS, PLAN, STOPPED_BY_NAN, TENSORBOARD, Plan
-from .runs import Origin, Phase, Run, definition_of
+from .runs import Beginning, Phase, Run, definition_of
 from .stored_scores import with_scores
 
 
@@ -160,15 +160,15 @@ def _phases(launches: Sequence[LaunchRecord]) -> list[Phase]:
     return phases
 
 
-def _origin(first: LaunchRecord) -> Origin:
+def _origin(first: LaunchRecord) -> Beginning:
     settings = first.settings
     if stored := settings.get(HISTORY_KEY):
         history = History.from_dict(stored)
         parent = history.ancestors[-1] if history.ancestors else None
-        return Origin(
+        return Beginning(
             first.start, history.run, parent and parent.run, parent and parent.step, _path(settings)
         )
-    return Origin(first.start, path=_path(settings))
+    return Beginning(first.start, path=_path(settings))
 
 
 def _path(settings: dict[str, Any]) -> str | None:

@@ -23,7 +23,7 @@ from ..run_record import (
     Ending,
 )
 from ..settings.definition import RunDefinition
-from .folder import Entry
+from .folder import RunEntry
 from .probes import ProbeResult
 
 RISE = 1.1
@@ -39,7 +39,7 @@ class Phase(NamedTuple):
     """Its last step."""
 
 
-class Origin(NamedTuple):
+class Beginning(NamedTuple):
     """How a run's first launch began. Earlier releases and Megatron's own script recorded no ids."""
 
     step: int = 0
@@ -66,7 +66,7 @@ class Run:
     ramp: Ramp | None = None
     earlier: tuple[Phase, ...] = ()
     """What it trained with before its present edit and ramp."""
-    origin: Origin = field(default_factory=Origin)
+    origin: Beginning = field(default_factory=Beginning)
     start: int = 0
     """The step after which it branched from another run, or changed its edit."""
     start_tokens: float = 0
@@ -90,7 +90,7 @@ class Run:
     peak_memory: int | None = None
     flops_per_token: float | None = None
     probe: ProbeResult | None = None
-    entry: Entry | None = None
+    entry: RunEntry | None = None
     """What `dirgeo ab` planned for this folder."""
     is_planned_baseline: bool = False
     ignored: frozenset[str] = frozenset()

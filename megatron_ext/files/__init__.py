@@ -16,20 +16,3 @@ from .output import (
     written_in_place,
 )
 from .ownership import amending
-
-__all__ = [
-    "CANNOT_WRITE",
-    "MODEL",
-    "FolderKind",
-    "amending",
-    "check_disk",
-    "check_output_file",
-    "check_output_folder",
-    "check_writable",
-    "refuse_existing",
-    "sole_writer",
-    "staged",
-    "staged_file",
-    "staged_files",
-    "written_in_place",
-]

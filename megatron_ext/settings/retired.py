@@ -6,6 +6,7 @@ Every run saved their defaults, so without this list each older checkpoint would
 from collections.abc import Mapping
 from typing import Any
 
+from .setting import LATENT_BETAS
 from .table import EXECUTION, FUNCTION, TRAINING, rows
 
 # fmt: off
@@ -67,6 +68,9 @@ def in_todays_terms(saved: Mapping[str, Any]) -> dict[str, Any]:
     for old, new in _RENAMED.items():
         if old in saved and arguments.get(new) is None:
             arguments[new] = saved[old]
+    for field, argument in LATENT_BETAS.items():  # an import saves only the config's field
+        if field in saved and arguments.get(argument) is None:
+            arguments[argument] = saved[field]
     # Releases 0.15 and 0.16 added no special tokens unless they were asked to.
     if saved.get("legacy_tokenizer") is False and not saved.get("tokenizer_hf_include_special_tokens"):
         arguments.setdefault("tokenizer_hf_no_include_special_tokens", True)

@@ -14,7 +14,7 @@ from ..errors import Refusal, summarize
 from ..settings.foreign import NEEDLESS, REPLACED, TRANSLATED
 from ..settings.unused import REFUSED, why_unused
 from .flags import PREFIX, add_flags
-from .resume.changes import CHANGE, EDIT, Flags, declared_settings
+from .resume.changes import CHANGE, EDIT, GivenFlags, declared_settings
 
 _SWITCHED: dict[str, list[str]] = {"true": [], "yes": [], "on": [], "false": [OFF], "no": [OFF], "off": [OFF]}
 
@@ -28,7 +28,7 @@ class CommandLine:
     """Their flags are left out of `args`, so that the other checks can add to the same message."""
     changed: dict[str, str] = field(default_factory=dict)
     """Each argument that is not at its default -> the flag as it was typed."""
-    flags: Flags = field(default_factory=Flags)
+    flags: GivenFlags = field(default_factory=GivenFlags)
     entries: list[Entry] = field(default_factory=list)
     """The flags as the files and the command line give them."""
 
@@ -75,7 +75,7 @@ def read_command_line() -> CommandLine:
     line.refusals += unknown
     line.args.dirgeo_change_edit |= EDIT in declared
     actions = {action.dest: action for action in reversed(known.values())}
-    line.flags = Flags(actions, frozenset(action.dest for action in used.values()), declared)
+    line.flags = GivenFlags(actions, frozenset(action.dest for action in used.values()), declared)
     return line
 
 

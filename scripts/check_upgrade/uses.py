@@ -37,7 +37,9 @@ def find_uses(library: str, files: Iterable[Path]) -> list[Use]:
     for owner, names in PRIVATE_NAMES.items():
         place = "megatron_ext/compat/private_names.py"
         uses += [Use(f"{owner.replace(':', '.')}.{name}", place) for name in names.split()]
-    return [use for use in uses if use.name.partition(".")[0] == library]
+    # Megatron-Bridge shares the name `megatron`, but is another distribution, with tests of its own.
+    own = (use for use in uses if not f"{use.name}.".startswith("megatron.bridge."))
+    return [use for use in own if use.name.partition(".")[0] == library]
 
 
 def find_members(files: Iterable[Path]) -> dict[str, str]:

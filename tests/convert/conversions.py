@@ -145,7 +145,10 @@ def save_checkpoint(train, folder, *flags, **options):
     if has_biased_experts(*flags) and options.get("ranks", 1) == 1 and not options.get("te"):
         # The local backend trains those only on several ranks.
         flags, options = (*flags, "--expert-model-parallel-size 2"), {**options, "ranks": 2}
-    flags = (COMMON, "--dirgeo-site none", *flags, "--save-interval 1 --save", folder)
+    common = COMMON
+    if any("HuggingFaceTokenizer" in str(flag) for flag in flags):  # the tokens are not that tokenizer's
+        common = COMMON.replace("--null-tokenizer-eod-id 7", "--dirgeo-change tokenizer")
+    flags = (common, "--dirgeo-site none", *flags, "--save-interval 1 --save", folder)
     return train(*flags, **{"before": randomise_vectors, **options})
 
 

@@ -16,7 +16,7 @@ from scipy.interpolate import PchipInterpolator
 from megatron_ext import DirgeoError, Edit
 from megatron_ext.cli.main import main
 from megatron_ext.experiments.comparison.study import Study
-from megatron_ext.experiments.folder import Entry
+from megatron_ext.experiments.folder import RunEntry
 from megatron_ext.experiments.ladder.reach import Shortfall, Target, shortfall, sizes_to_add
 from megatron_ext.experiments.ladder.scaling import Rung, Scaling
 from megatron_ext.experiments.ladder.trend import NoFit, is_telling, sizes_of, trends_of
@@ -284,7 +284,9 @@ def test_the_recipe_plans_the_papers_three_small_sizes(tmp_path, capsys):
 def planned(runs):
     """As `dirgeo ab --arm --size` plans them, which declares that the arms' flags are meant to differ."""
     entries = (
-        Entry(x.folder.name.rsplit("-", 2)[0], [], x.seed, None, 0, True, "", f"w{x.settings['hidden_size']}")
+        RunEntry(
+            x.folder.name.rsplit("-", 2)[0], [], x.seed, None, 0, True, "", f"w{x.settings['hidden_size']}"
+        )
         for x in runs
     )
     return [replace(x, entry=entry) for x, entry in zip(runs, entries, strict=True)]

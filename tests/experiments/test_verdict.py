@@ -11,10 +11,10 @@ from megatron_ext import DirgeoError, Edit
 from megatron_ext.checkpoints.history import Change
 from megatron_ext.experiments.comparison.study import Study
 from megatron_ext.experiments.comparison.verdict import Why
-from megatron_ext.experiments.folder import Entry
+from megatron_ext.experiments.folder import RunEntry
 from megatron_ext.experiments.overheads import Overheads
 from megatron_ext.experiments.report.warnings import warnings_of
-from megatron_ext.experiments.runs import Origin, Phase
+from megatron_ext.experiments.runs import Beginning, Phase
 from megatron_ext.geometry.ramp import Ramp
 from megatron_ext.run_record import Ending
 from megatron_ext.settings.definition import RunDefinition
@@ -207,7 +207,7 @@ def test_a_planned_arm_may_change_the_model_but_not_the_text_of_its_loss():
         runs = arms(base={"settings": {name: "A"}}, settings={name: "B"})
         flags = {"none": [], "value-full": [f"--{name.replace('_', '-')}", "B"]}
         return [
-            replace(x, entry=Entry(x.edit.sites[0], flags[x.edit.sites[0]], x.seed, None, 0, True, ""))
+            replace(x, entry=RunEntry(x.edit.sites[0], flags[x.edit.sites[0]], x.seed, None, 0, True, ""))
             for x in runs
         ]
 
@@ -227,7 +227,7 @@ def test_the_jump_as_an_edit_enters_is_no_divergence(ramp):
     def branch(site, seed, losses, **fields):
         curve = dict(zip((100, 200, 400, 1000), losses, strict=True))
         curves = {"lm loss validation": curve, "lm loss": curve, "tokens": {x: x for x in curve}}
-        return run(site, seed, 0, curves=curves, start=100, start_tokens=100, origin=Origin(100), **fields)
+        return run(site, seed, 0, curves=curves, start=100, start_tokens=100, origin=Beginning(100), **fields)
 
     def branches(last):
         first = {"lm loss validation": 3 if ramp else 5}
@@ -267,7 +267,7 @@ def planned(home, name, flags, site, last, is_baseline=False, seeds=range(3)):
             last + seed * last / 1e4,
             name=f"{home}/{name}{seed}",
             is_planned_baseline=is_baseline,
-            entry=Entry(name, flags, seed, None, 0, True, ""),
+            entry=RunEntry(name, flags, seed, None, 0, True, ""),
         )
         for seed in seeds
     ]
@@ -368,7 +368,9 @@ def test_an_arm_declares_its_own_flags_and_what_megatron_derives_from_them(flags
     runs = [
         replace(
             x,
-            entry=Entry(x.edit.sites[0], [] if x.edit.is_none else flags.split(), x.seed, None, 0, True, ""),
+            entry=RunEntry(
+                x.edit.sites[0], [] if x.edit.is_none else flags.split(), x.seed, None, 0, True, ""
+            ),
         )
         for x in arms(base={"settings": shared}, settings=shared | own)
     ]
@@ -379,10 +381,13 @@ def test_how_a_run_began_and_what_it_changed_on_the_way_count_too():
     change = [Change(500, "lr", 1.0, 0.1)]
     assert verdict(arms(changes=change)).why is Why.UNDECLARED
     assert verdict(arms(changes=change, base={"changes": change})).word == "helps"
-    pretrained = Origin(0, "run", "pretrained", 7, "weights")
-    assert "first_weights" in verdict(arms(origin=pretrained, base={"origin": Origin(0, "base")})).sentence
+    pretrained = Beginning(0, "run", "pretrained", 7, "weights")
+    assert "first_weights" in verdict(arms(origin=pretrained, base={"origin": Beginning(0, "base")})).sentence
     assert verdict(arms(origin=pretrained, base={"origin": pretrained._replace(path="moved")})).why is None
-    assert verdict(arms(origin=Origin(9, "run", "base", 9), base={"origin": Origin(0, "base")})).why is None
+    assert (
+        verdict(arms(origin=Beginning(9, "run", "base", 9), base={"origin": Beginning(0, "base")})).why
+        is None
+    )
 
 
 def test_an_arm_that_was_tuned_does_not_beat_a_baseline_that_was_not():

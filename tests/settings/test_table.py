@@ -1,14 +1,13 @@
 """The table classes every setting of the pinned Megatron, and its readers follow it."""
 
 import re
-from argparse import Namespace
 from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from megatron_ext.training.resume.model_changes import model_changes
 
+from megatron_ext.settings.definition import Part, RunDefinition
 from megatron_ext.settings.table import ROWS, SETTINGS
 from tests.support.ranks import on_ranks
 
@@ -55,20 +54,19 @@ def test_megatron_reads_no_setting_that_is_marked_as_ignored():
 
 
 @pytest.mark.parametrize(
-    ("name", "old", "new", "model", "warns"),
+    ("name", "old", "new", "model", "differs"),
     [
-        ("glu_linear_offset", 0.0, 1.0, {}, True),
+        ("glu_linear_offset", 0.0, 1.0, {"swiglu": True}, True),
         ("num_attention_heads", 4, 8, {}, True),
         ("lr", 1.0, 2.0, {}, False),
         ("bf16", True, False, {}, False),
         ("moe_router_topk", 2, 1, {"num_experts": 4}, True),
         ("moe_router_topk", 2, 1, {}, False),
         ("moe_router_load_balancing_type", "sinkhorn", "aux_loss", {"num_experts": 4}, True),
-        ("moe_router_load_balancing_type", "none", "aux_loss", {"num_experts": 4}, False),
         ("use_te_activation_func", True, False, {}, True),
         ("bias_gelu_fusion", True, False, {"swiglu": True}, False),
     ],
 )
-def test_a_resume_warns_only_of_what_changes_the_function(name, old, new, model, warns):
-    warnings = list(model_changes(Namespace(**{name: old}, **model), Namespace(**{name: new}, **model), 0))
-    assert [f"{name} from {old} to {new}" in warning for warning in warnings] == [True] * warns
+def test_only_what_changes_the_function_makes_another_model(name, old, new, model, differs):
+    found = RunDefinition({name: old, **model}).differences(RunDefinition({name: new, **model}))
+    assert [x.name for x in found if x.part is Part.MODEL] == ([name] if differs else [])

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ...experiments.commands import Slurm
     from ...experiments.folder import Reporting
     from ...experiments.planning import Experiment
-    from ...experiments.preflight import Preflight
+    from ...experiments.preflight import CheckedPlan
 
 DEFAULT_SITES = ["none", "value-full"]
 
@@ -100,7 +100,7 @@ def run(args: argparse.Namespace) -> None:
     from ...analysis.report.findings import PAGE
     from ...experiments.commands import Slurm, default_ranks
     from ...experiments.conduct import conduct
-    from ...experiments.preflight import Job, preflight
+    from ...experiments.preflight import Allocation, preflight
     from ...experiments.scores import Scoring
 
     if args.jobs < 1:
@@ -111,7 +111,7 @@ def run(args: argparse.Namespace) -> None:
     slurm = None if args.slurm is None else Slurm(options, launcher)
     device, dtype = device_and_dtype(argparse.Namespace(device=None, dtype=None))
     scoring = Scoring(args.tasks, args.probe, Settings(device=device, dtype=dtype))
-    job = Job(
+    job = Allocation(
         ranks=slurm.ranks if slurm else None if launcher else default_ranks(),
         is_elsewhere=bool(slurm or launcher or args.dry_run),
         checks_flags=not args.skip_flag_check,
@@ -155,7 +155,7 @@ def _experiment(args: argparse.Namespace) -> "Experiment":
 
 
 def _print_plan(
-    experiment: "Experiment", checked: "Preflight", reporting: "Reporting", as_json: bool
+    experiment: "Experiment", checked: "CheckedPlan", reporting: "Reporting", as_json: bool
 ) -> None:
     from ...experiments.report.budget import budget_of
 
@@ -172,7 +172,7 @@ def _print_plan(
 
 
 def _print_jobs(
-    experiment: "Experiment", checked: "Preflight", reporting: "Reporting", slurm: "Slurm", as_json: bool
+    experiment: "Experiment", checked: "CheckedPlan", reporting: "Reporting", slurm: "Slurm", as_json: bool
 ) -> bool:
     """Tell whether any run needs a job."""
     from ...experiments.processes import failures, is_done

@@ -56,7 +56,7 @@ _LONGEST_LIST = 6
 
 
 @dataclass(frozen=True)
-class Flags:
+class GivenFlags:
     """What the user has said of each setting."""
 
     actions: Mapping[str, Action] = field(default_factory=dict)
@@ -114,12 +114,12 @@ def _unknown(names: Sequence[str], known: Mapping[str, str]) -> Iterator[Refusal
 
 @dataclass(frozen=True)
 class Changes:
-    flags: Flags = field(default_factory=Flags)
+    flags: GivenFlags = field(default_factory=GivenFlags)
     differences: Mapping[str, Difference] = field(default_factory=dict)
     """By the settings' values. The tokenizer and the token files are compared by content, later."""
 
     @classmethod
-    def between(cls, start: Start | None, args: Namespace, flags: Flags) -> "Changes":
+    def between(cls, start: Start | None, args: Namespace, flags: GivenFlags) -> "Changes":
         if start is None or start.arguments is None:
             return cls(flags)
         # An import saves only what its model needs, so the model's other settings were at their defaults.

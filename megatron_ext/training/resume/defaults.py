@@ -10,7 +10,7 @@ from ...matching.tokenizer import ASSETS
 from ...settings.definition import DATA_PATHS, Part, RunDefinition, are_equal, is_read, part_of
 from ...settings.setting import Effect
 from ...settings.table import SETTINGS
-from .changes import SCHEDULE, TOKENIZER_FILES, Flags
+from .changes import SCHEDULE, TOKENIZER_FILES, GivenFlags
 from .save_folder import is_same_path
 from .start import Start
 from .untrusted import TRUST
@@ -55,7 +55,7 @@ _ALTERNATIVES = (
 """Ways to say one thing, which Megatron refuses together. A typed way replaces the saved one."""
 
 
-def take_saved_settings(args: Namespace, flags: Flags, start: Start) -> dict[str, Any]:
+def take_saved_settings(args: Namespace, flags: GivenFlags, start: Start) -> dict[str, Any]:
     """Fill `args` from the checkpoint, and return what was taken."""
     saved = RunDefinition.of(vars(start.arguments or Namespace())).settings
     typed = set(flags.typed)
@@ -82,12 +82,12 @@ def take_saved_settings(args: Namespace, flags: Flags, start: Start) -> dict[str
     return taken
 
 
-def note_on_taken(taken: Mapping[str, Any], flags: Flags) -> list[str]:
+def note_on_taken(taken: Mapping[str, Any], flags: GivenFlags) -> list[str]:
     shown = (flags.shown(name, value) for name, value in taken.items() if name not in _USUALLY_DERIVED)
     return [f"kept from the checkpoint: {words}"] if (words := ", ".join(shown)) else []
 
 
-def code_rules(args: Namespace, flags: Flags, start: Start) -> Iterator[Refusal]:
+def code_rules(args: Namespace, flags: GivenFlags, start: Start) -> Iterator[Refusal]:
     """Refuse to go on without code that the checkpoint names, and that the user has not chosen to run."""
     for name, flag in _NAMES_CODE.items():
         saved = getattr(start.arguments, name, None)
@@ -140,7 +140,7 @@ def _derived(saved: Mapping[str, Any]) -> Iterator[str]:
         yield "add_qkv_bias"
 
 
-def _keep_embedding_size(args: Namespace, flags: Flags, saved: Mapping[str, Any]) -> None:
+def _keep_embedding_size(args: Namespace, flags: GivenFlags, saved: Mapping[str, Any]) -> None:
     """Megatron pads the vocabulary by the tensor-parallel size, and the padding takes part in the softmax."""
     rows = saved.get("padded_vocab_size")
     is_changed = any(

@@ -21,7 +21,7 @@ from ...errors import DirgeoError
 from ...geometry.edit import NONE, Edit
 from ...settings.definition import Part
 from ..megatron_errors import as_users_mistake
-from .changes import LENGTH, TENSORS, Changes, Flags
+from .changes import LENGTH, TENSORS, Changes, GivenFlags
 from .optimizer_settings import OptimizerSettings, place_in_schedule
 from .start import Start
 from .tensors import Allowed, Comparison, compare_request, compare_state, judge, optimizer_misfit
@@ -31,7 +31,7 @@ _MAY_MISS = ("log_unexpected", "log_all", "ignore_all")
 """The values of --dist-ckpt-strictness with which Megatron leaves missing tensors as they are."""
 
 
-def take_checkpoint_arguments(args: Namespace, flags: Flags, start: Start | None) -> None:
+def take_checkpoint_arguments(args: Namespace, flags: GivenFlags, start: Start | None) -> None:
     """Carry out --use-checkpoint-args, under which the saved model overrides the typed one."""
     if start is None:
         if args.load is None and args.pretrained_checkpoint is None:

@@ -9,7 +9,7 @@ from ...errors import DirgeoError
 from ...settings.definition import DATA_PATHS, Difference, Part
 from ...settings.setting import Effect
 from ...settings.table import SETTINGS
-from ..resume.changes import BATCH, CHANGE, LENGTH, SCHEDULE, Changes, Flags
+from ..resume.changes import BATCH, CHANGE, LENGTH, SCHEDULE, Changes, GivenFlags
 from ..resume.start import Start
 
 ORDER_SETTINGS = [
@@ -47,7 +47,7 @@ class Undeclared(NamedTuple):
 
 
 def refuse_undeclared(
-    found: Sequence[Undeclared], flags: Flags, args: Namespace, start: Start | None
+    found: Sequence[Undeclared], flags: GivenFlags, args: Namespace, start: Start | None
 ) -> None:
     """Raise one error that ends with the words that declare all of the changes."""
     if not found:

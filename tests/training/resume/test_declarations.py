@@ -98,7 +98,8 @@ def test_one_launch_names_every_change_and_its_last_line_makes_them(train, trunk
         *(
             pytest.param(flags, True, marks=slow)
             for flags in (
-                *("--normalization RMSNorm", "--disable-bias-linear", "--squared-relu", "--mtp-num-layers 1"),
+                *("--normalization RMSNorm", "--disable-bias-linear", "--mtp-num-layers 1"),
+                "--squared-relu --no-bias-gelu-fusion",
                 *(
                     "--position-embedding-type learned_absolute",
                     "--softmax-type learnable",
@@ -115,7 +116,7 @@ def test_one_launch_names_every_change_and_its_last_line_makes_them(train, trunk
                     "--train-iters 7",
                     "--iterations-to-skip 5",
                     "--padded-vocab-size 128",
-                    "--reset-position-ids",
+                    "--reset-attention-mask",
                 ),
                 *("--phase-transition-iterations 3", "--lr-decay-style cosine", "--global-batch-size 4"),
             )
@@ -151,7 +152,7 @@ def every_setting():
     prepare_megatron()
     from megatron_ext.settings.definition import Part, is_read, part_of
     from megatron_ext.training.command_line import read_command_line
-    from megatron_ext.training.resume.changes import Changes, Flags
+    from megatron_ext.training.resume.changes import Changes, GivenFlags
     from megatron_ext.training.resume.defaults import take_saved_settings
     from megatron_ext.training.resume.start import Start
     from megatron_ext.training.rules.declarations import undeclared_settings
@@ -169,9 +170,9 @@ def every_setting():
             not base[name] if action.nargs == 0 else [7] if action.nargs or name.startswith("phase") else 7
         )
         start = Start(Path("run"), None, False, History("run"), arguments=Namespace(**base | {name: value}))
-        take_saved_settings(args := Namespace(**base), Flags(actions), start)
+        take_saved_settings(args := Namespace(**base), GivenFlags(actions), start)
         forgotten |= set() if getattr(args, name) in (value, "7") else {name}
-        changes = Changes.between(start, args := Namespace(**base), Flags(actions, frozenset([name])))
+        changes = Changes.between(start, args := Namespace(**base), GivenFlags(actions, frozenset([name])))
         unrefused |= set() if list(undeclared_settings(changes, args, start)) else {name}
     return forgotten, unrefused
 
