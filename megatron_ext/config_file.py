@@ -76,7 +76,8 @@ def with_configs(words: Iterable[str]) -> list[Entry]:
         raise DirgeoError(f"{FLAG} needs the name of a YAML file.")
     paths = [Path(path) for entry in typed if entry.flag == FLAG for path in entry.values or ()]
     typed_flags = {dashed(entry.flag) for entry in typed} - {"--dirgeo-change"}  # declarations add up
-    later, from_files = {dashed(entry.flag): entry for entry in typed}, {}
+    later = {dashed(entry.flag): entry for entry in typed}
+    from_files: dict[str, Entry] = {}
     files = [(path, read_config(path)) for path in paths]
     for index, (path, entries) in enumerate(files):
         overrides = {entry.flag: entry for _, each in files[index + 1 :] for entry in each} | later

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_ext import DirgeoError
+from megatron_ext.cli.commands import ab
 from megatron_ext.cli.main import build_parser
 from megatron_ext.cli.shared.ab_config import expand_ab_command
 from megatron_ext.config_file import Entry, config_text, read_config, with_configs, words_of
@@ -123,7 +124,7 @@ def test_an_abs_file_holds_its_options_its_arms_its_sizes_and_megatrons_flags(tm
     parser = build_parser()
 
     def parsed(line):
-        expanded, _ = expand_ab_command(shlex.split(line))
+        expanded, _ = expand_ab_command(ab.add_arguments, shlex.split(line))
         return parser.parse_args(["ab", *expanded])
 
     args = parsed(f"--config {path}")
@@ -143,4 +144,4 @@ def test_an_abs_file_holds_its_options_its_arms_its_sizes_and_megatrons_flags(tm
 def test_an_arm_that_would_take_a_flag_back_is_refused(tmp_path):
     (path := tmp_path / "ab.yaml").write_text("window-size: [3, 0]\narms:\n  full: {window-size: null}\n")
     with pytest.raises(DirgeoError, match="line 3: full cannot unset --window-size"):
-        expand_ab_command(["--config", str(path)])
+        expand_ab_command(ab.add_arguments, ["--config", str(path)])

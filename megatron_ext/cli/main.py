@@ -52,10 +52,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     entries: list[Entry] = []
     if words[:1] == ["ab"]:
+        from .commands import ab
         from .shared.ab_config import expand_ab_command
 
         try:
-            words[1:], entries = expand_ab_command(words[1:])
+            words[1:], entries = expand_ab_command(ab.add_arguments, words[1:])
         except DirgeoError as error:
             print(f"dirgeo ab: {redacted(str(error))}", file=sys.stderr)
             return 1

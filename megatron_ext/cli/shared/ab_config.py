@@ -2,16 +2,17 @@
 
 import argparse
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...config_file import FLAG, OFF, Entry, split_flags, with_configs, words_of
 from ...errors import DirgeoError, explaining
-from ..commands import ab
 
 _NAMED_FLAGS = {"--arms": "--arm", "--arm": "--arm", "--sizes": "--size", "--size": "--size"}
 
 
-def expand_ab_command(words: Sequence[str]) -> tuple[list[str], list[Entry]]:
+def expand_ab_command(
+    add_options: Callable[[argparse.ArgumentParser], None], words: Sequence[str]
+) -> tuple[list[str], list[Entry]]:
     """Return the words after `dirgeo ab` with no --config among them, and the entries of its files."""
     end = words.index("--") if "--" in words else len(words)
     own, megatrons = split_flags(words[:end]), split_flags(words[end + 1 :])
@@ -19,7 +20,7 @@ def expand_ab_command(words: Sequence[str]) -> tuple[list[str], list[Entry]]:
     if not files:
         return list(words), []
     entries = with_configs(files)
-    ab.add_arguments(parser := argparse.ArgumentParser())
+    add_options(parser := argparse.ArgumentParser())
     parser.add_argument("--json")
     typed = {entry.flag for entry in own} | {entry.flag for entry in megatrons} & {"--lr"}
     options: list[str] = []
