@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import DirgeoError
+from ..settings.definition import CONTENTS_KEY, Part, RunDefinition
 from . import rehearsal
 from .comparison.study import check_ignored
 from .folder import Plan, Reporting
 from .ladder.reach import FEWEST_SIZES, FURTHEST_REACH, Shortfall, shortfall
 from .planning import Experiment, PlannedRun
 from .processes import is_done
+from .reading import launches_of
 from .rehearsal import Rehearsal
 from .report.numbers import listing
 from .report.wording import shortfall_phrase
@@ -62,6 +64,7 @@ def preflight(
         report("Checking the flags of each kind of run")
         checked = _rehearse(experiment, plan, runs, job.ranks)
         problems += _refusals(checked, plan, job, scoring)
+        problems += _changed_contents(checked, runs, reporting)
         rehearsals |= {name: found for name, found in checked.items() if not found.refusal}
     if not is_trained:  # otherwise scoring starts at once, and says the same
         problems += check_scoring(rehearsals.values(), scoring)
@@ -108,6 +111,24 @@ def _refusals(
         yield f"The flags of {who} are refused: {refusal}"
     if names and job.is_elsewhere:
         yield f"If only this machine lacks what the jobs will have, such as GPUs or the data, pass {SKIP}."
+
+
+def _changed_contents(
+    checked: Mapping[str, Rehearsal], runs: Sequence[PlannedRun], reporting: Reporting
+) -> Iterator[str]:
+    """The same paths may now hold other files, and the new runs could not be compared with the old."""
+    for folder, _ in runs:
+        trained = [launch for launch in launches_of(folder) if launch.has_trained]
+        if not trained:
+            continue
+        stored = trained[-1].settings.get(CONTENTS_KEY), checked[folder.name].contents
+        old, new = (RunDefinition.of({CONTENTS_KEY: contents}) for contents in stored)
+        if parts := [x.part for x in old.differences(new) if x.name not in reporting.ignored]:
+            yield (
+                f"The {'tokenizer' if Part.TOKENIZER in parts else 'data'} has changed since {folder} was "
+                "trained. Restore its files, or choose another --output."
+            )
+            return
 
 
 def _about_the_contexts(plan: Plan, rehearsals: Mapping[str, Rehearsal]) -> Iterator[str]:

@@ -35,6 +35,8 @@ class Rehearsal:
     context: int | None = None
     tokenizer: dict[str, str | None] = field(default_factory=dict)
     """The settings that name it."""
+    contents: dict[str, Any] | None = None
+    """The digests of its tokenizer and its data, as a launch records them."""
     refusal: str = ""
     no_export: str = ""
     """Why its checkpoint could not be exported."""
@@ -89,7 +91,7 @@ def rehearse_here(commands: Mapping[str, list[str]], ranks: int | None) -> dict[
     return {name: _rehearse_one(words, ranks) for name, words in commands.items()}
 
 
-def _checked_run() -> Any:
+def _checked_run() -> tuple[Any, dict[str, Any]]:
     """Do all that a launch does before its ranks connect, and read its tokenizer and its shards."""
     from megatron.training.argument_utils import resolve_tokenizer_vocab_size
     from megatron.training.global_vars import rebuild_tokenizer, set_run_config, unset_global_variables
@@ -106,7 +108,7 @@ def _checked_run() -> Any:
     resolve_tokenizer_vocab_size(run.config)
     contents = examine_contents(run.start, run.changes, alone=True)
     refuse_undeclared(contents.undeclared, run.changes.flags, run.args, run.start)
-    return run
+    return run, contents.definition.contents()
 
 
 def _rehearse_one(words: list[str], ranks: int | None) -> Rehearsal:
@@ -117,7 +119,7 @@ def _rehearse_one(words: list[str], ranks: int | None) -> Rehearsal:
     environment = dict(os.environ)
     os.environ.update(job)
     try:
-        run = _checked_run()
+        run, contents = _checked_run()
     except (Exception, SystemExit) as error:  # the launch would end on it too
         return Rehearsal(refusal=str(error) if isinstance(error, DirgeoError) else summarize(error))
     finally:  # one run's flags may set variables that another's checks read
@@ -133,6 +135,7 @@ def _rehearse_one(words: list[str], ranks: int | None) -> Rehearsal:
         validation_tokens=validation or None,
         context=context,
         tokenizer={name: getattr(args, name) for name in _TOKENIZER},
+        contents=contents,
         no_export=next(no_export, ""),
     )
 

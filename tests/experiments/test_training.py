@@ -16,7 +16,7 @@ from megatron_ext.experiments.reading import launches_of, read_run, read_runs
 from tests.analysis.eval_tasks import write_lines
 from tests.support.hf_models import byte_tokenizer, save_tiny_model
 from tests.support.ranks import Job
-from tests.support.training import TINY, _launch
+from tests.support.training import TINY, _launch, write_tokens
 
 
 class Forked:
@@ -299,3 +299,11 @@ def test_no_score_outlives_its_task_or_its_model(ab, tmp_path, real_tokenizer, p
     assert not read_runs([tmp_path / "out/value-full"])[0].has_stale_scores
     write_lines(tmp_path / "quiz.jsonl", [])
     assert read_runs([tmp_path / "out/value-full"])[0].has_stale_scores
+
+
+def test_more_seeds_are_refused_once_the_data_has_changed(ab, real_tokenizer, tmp_path):
+    flags = f"{real_tokenizer} --train-iters 2 --data-path {write_tokens(tmp_path / 'text')}"
+    assert "arms" in ab(flags=flags) and isinstance(ab("--seeds", 2, "--dry-run", flags=flags), dict)
+    write_tokens(tmp_path / "text", seed=1)
+    assert "The data has changed since" in ab("--seeds", 2, flags=flags)
+    assert not (tmp_path / "out/none-seed1235").exists()
