@@ -101,6 +101,7 @@ def folder(tmp_path_factory):
         "wikitext-2/valid.txt": "\n\n".join(paragraphs),
         "books/emma.txt": "\n\n".join(paragraphs),
         "corpus.jsonl": "\n".join(json.dumps({"text": text}) for text in paragraphs),
+        "own.jsonl": "\n".join(json.dumps({"text": text[::-1]}) for text in paragraphs),
         "piqa.jsonl": "\n".join(map(json.dumps, quiz)),
         "tasks/piqa.yaml": TASK,
     }
@@ -108,7 +109,7 @@ def folder(tmp_path_factory):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
     with contextlib.chdir(folder):
-        flags = f"--input corpus.jsonl --tokenizer {TOKENIZER} --output-prefix own"
+        flags = f"--input own.jsonl --tokenizer {TOKENIZER} --output-prefix own"
         assert main(["preprocess", *flags.split()]) == 0
     shutil.unpack_archive(ROOT / "tests/released/6e6fa9d.tar.xz", folder / "released", filter="data")
     (folder / "dirgeo-demo").symlink_to("released/runs")

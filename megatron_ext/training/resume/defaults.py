@@ -103,7 +103,7 @@ def _is_inherited(name: str, saved: Mapping[str, Any], args: Namespace, start: S
     part = part_of(name)
     if name in _ALSO_OF_THE_RUN:
         return not start.weights_only
-    if name == "make_vocab_size_divisible_by":
+    if name in ("make_vocab_size_divisible_by", "bias_gelu_fusion"):  # other activations need that one off
         return True
     if name in _KEEP_WORK:
         return not start.weights_only

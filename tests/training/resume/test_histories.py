@@ -181,8 +181,8 @@ class History:
 @pytest.mark.parametrize(
     "seeds",
     [
-        range(2),
-        *(pytest.param(range(x, min(x + 14, 100)), marks=pytest.mark.slow) for x in range(2, 100, 14)),
+        (1, 2),
+        *(pytest.param(range(x, min(x + 14, 100)), marks=pytest.mark.slow) for x in range(0, 100, 14)),
     ],
     ids=str,
 )
