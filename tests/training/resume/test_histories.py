@@ -144,7 +144,8 @@ class History:
         self.world.events["refusals"] += 1
         if "add: " in message and self.draw.random() < 0.5:
             name = change.split()[0]
-            self.flags = [*(flag for flag in self.flags if flag.split()[0] != name), change]
+            others = (flag.partition(f" {name} ")[0] for flag in self.flags if flag.split()[0] != name)
+            self.flags = [*others, change]
             self.declared, self.changed_after = remedy_in(message), min(self.changed_after, self.saved_step)
             self.step_tokens *= 2 if name in ("--seq-length", "--global-batch-size") else 1
             self.world.events["declared changes"] += 1
