@@ -1,7 +1,7 @@
 """Memory and time of an export and of its import, for synthetic bfloat16 checkpoints of growing depth.
 
 The dense model is Llama 3.2 1B at several depths, and is not verified. Its embedding is one large tensor, the
-hardest case for streaming. The deepest needs 9 GB of scratch disk. With --experts the model is a Mixtral of
+hardest case for streaming. The deepest needs 14 GB of scratch disk. With --experts the model is a Mixtral of
 64 experts and 100 million parameters per layer, and is verified. This runs on Linux only.
 """
 
@@ -47,6 +47,8 @@ class Run:
     """The peak of the process that runs Megatron, its imports included."""
     cpu_seconds: float
     seconds: float
+    copy_seconds: float
+    """Of a plain copy of the same folder."""
 
 
 def write_checkpoint(folder: Path, layers: int, experts: bool) -> None:
@@ -99,7 +101,15 @@ def measure(direction: str, source: Path, out: Path, verify: bool) -> Run:
         worker = sum(peak_resident_mib(child.pid) for child in process.children())
     cpu, wall = time.process_time() - cpu, time.monotonic() - wall
     added = peak_resident_mib(process.pid) - idle
-    return Run(direction, parameters, 2 * parameters // 2**20, idle, added, max(allocated), worker, cpu, wall)
+    memory = 2 * parameters // 2**20, idle, added, max(allocated), worker
+    return Run(direction, parameters, *memory, cpu, wall, seconds_to_copy(source))
+
+
+def seconds_to_copy(folder: Path) -> float:
+    with tempfile.TemporaryDirectory(dir=folder.parent) as copy:
+        began = time.monotonic()
+        shutil.copytree(folder, copy, dirs_exist_ok=True)
+        return time.monotonic() - began
 
 
 def main() -> None:
@@ -132,6 +142,7 @@ def main() -> None:
             "worker, MiB",
             "CPU seconds",
             "seconds",
+            "a copy's seconds",
         ]
         rows = ([run.direction, *(f"{round(value, 1):,}" for value in astuple(run)[1:])] for run in runs)
         console.print_table(columns, rows)

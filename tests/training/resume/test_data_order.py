@@ -142,7 +142,7 @@ def test_each_further_epoch_has_every_sample_once_in_another_order():
         ({"shards": (*ORDER.shards, Shard("b", "b", 100_000))}, 400, "About 20,000 .* more if the new files"),
         ({"cyclic": (2, 1, True)}, 400, "pass --dataloader-type single"),
         ({}, 300, "About 10,000 .* drop --override-ckpt-iteration"),
-        ({"phase_start": 400}, 0, "About 40,000 .* out of --phase-transition-iterations"),
+        ({"phase_start": 400}, 0, "About 40,000 .* from --phase-transition-iterations"),
     ],
 )
 def test_a_break_has_the_cost_and_the_remedy(change, position, expected):

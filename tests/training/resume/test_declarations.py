@@ -179,7 +179,7 @@ def every_setting():
 
 def test_every_flag_of_the_model_the_data_and_the_optimizer_is_kept_and_guarded():
     [(forgotten, unrefused)] = on_ranks(every_setting)
-    assert forgotten == {"spec", "add_qkv_bias"}  # one names code, and the other follows from the biases
+    assert forgotten == {"spec"}  # it names code
     by_content = (
         "data_path data_args_path per_split_data_args_path train_data_path valid_data_path test_data_path"
     )
