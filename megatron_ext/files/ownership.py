@@ -78,8 +78,18 @@ def foreign_in(folder: Path) -> dict[str, str]:
     names = contents(folder)
     if (recorded := _read(folder / RECORD)) is not None:
         return _compared(folder, names, recorded)
-    untouched = unrecorded.recognise(folder, names)
+    untouched = _recognised(folder, names)
     return {name: CHANGED if name in untouched else ADDED for name in names if not untouched.get(name)}
+
+
+def _recognised(folder: Path, names: list[str]) -> unrecorded.Untouched:
+    """Judge a folder with no record. A part that has one, such as a demo's export, goes by that."""
+    untouched = unrecorded.recognise(folder, names)
+    for part in {Path(name).parent for name in untouched} - {Path()}:
+        if recorded := _read(folder / part / RECORD):
+            foreign = foreign_in(folder / part)
+            untouched |= {str(part / x): x not in foreign for x in recorded if (folder / part / x).exists()}
+    return untouched
 
 
 def foreign_file(path: Path) -> str | None:
@@ -97,7 +107,7 @@ def amending(folder: Path, *patterns: str) -> Iterator[None]:
     """
     recorded = _read(folder / RECORD)
     if recorded is None and folder.is_dir():
-        untouched = unrecorded.recognise(folder, contents(folder))
+        untouched = _recognised(folder, contents(folder))
         recorded = _fingerprints(folder, filter(untouched.get, untouched)) if untouched else None
     if recorded is None:
         yield
