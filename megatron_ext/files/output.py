@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import DirgeoError
-from . import ownership, unrecorded
+from . import ownership
 
 CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS)
 _MOST_NAMED = 5
@@ -196,7 +196,7 @@ def written_in_place(folder: Path, marker: str) -> Iterator[None]:
         yield
     finally:
         # By name, since the user may have put a file there meanwhile.
-        ownership.record_folder(folder, unrecorded.recognise(folder, ownership.contents(folder)))
+        ownership.record_folder(folder, ownership.recognised(folder, ownership.contents(folder)))
 
 
 @contextmanager

@@ -78,11 +78,11 @@ def foreign_in(folder: Path) -> dict[str, str]:
     names = contents(folder)
     if (recorded := _read(folder / RECORD)) is not None:
         return _compared(folder, names, recorded)
-    untouched = _recognised(folder, names)
+    untouched = recognised(folder, names)
     return {name: CHANGED if name in untouched else ADDED for name in names if not untouched.get(name)}
 
 
-def _recognised(folder: Path, names: list[str]) -> unrecorded.Untouched:
+def recognised(folder: Path, names: list[str]) -> unrecorded.Untouched:
     """Judge a folder with no record. A part that has one, such as a demo's export, goes by that."""
     untouched = unrecorded.recognise(folder, names)
     for part in {Path(name).parent for name in untouched} - {Path()}:
@@ -107,7 +107,7 @@ def amending(folder: Path, *patterns: str) -> Iterator[None]:
     """
     recorded = _read(folder / RECORD)
     if recorded is None and folder.is_dir():
-        untouched = _recognised(folder, contents(folder))
+        untouched = recognised(folder, contents(folder))
         recorded = _fingerprints(folder, filter(untouched.get, untouched)) if untouched else None
     if recorded is None:
         yield

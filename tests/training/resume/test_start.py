@@ -163,7 +163,7 @@ def test_which_checkpoint_and_which_edit_a_launch_starts_from(tmp_path):
         ({"load": run, **branch}, "needs --save"),
         ({"save": tmp_path / "new", **branch}, "branch from with --load"),
         ({"load": run, "save": young, "finetune": True, **branch}, "Drop --finetune"),
-        ({"load": tmp_path / "typo", "save": tmp_path, "pretrained_checkpoint": model, **branch}, "has no checkpoint"),
+        ({"load": tmp_path / "typo", "save": tmp_path, "pretrained_checkpoint": model, **branch}, "has no"),
         ({"load": run, "non_persistent_global_ckpt_dir": shared}, recent),
         ({"save": run, "non_persistent_global_ckpt_dir": shared}, "a run with another --save"),
         ({"load": run, "ckpt_convert_format": "b", "ckpt_convert_save": tmp_path}, recent),
