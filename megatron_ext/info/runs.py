@@ -1,6 +1,5 @@
 """Describe a run from its latest checkpoint and the last lines of each launch in its record."""
 
-import json
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,9 +9,10 @@ from typing import Any
 
 from ..checkpoints.history import HISTORY_KEY
 from ..checkpoints.locate import NON_PERSISTENT, iteration_of, tracked_folder
+from ..checkpoints.owner import Owner
 from ..checkpoints.run_config import RUN_CONFIG, read_run_config
 from ..checkpoints.summary import FAMILY_KEY, Summary, parent_in, summary_of
-from ..config_file import CONFIG_FILE, OWNER_FILE, read_config
+from ..config_file import CONFIG_FILE, read_config
 from ..errors import DirgeoError
 from ..run_record import RECORD, STEP_TIME, TOKENS, TRAINING_LOSS, LaunchRecord, read_launches, surviving
 
@@ -82,16 +82,16 @@ def describe_run(folder: Path) -> dict[str, Any] | None:
 def _of_this_run(folder: Path, launches: list[LaunchRecord]) -> list[LaunchRecord]:
     """Runs that share a --tensorboard-dir share a record too."""
     for root in (folder, folder / "checkpoints"):
-        with suppress(OSError, ValueError, KeyError):
-            own = json.loads((root / OWNER_FILE).read_bytes())["run"]
+        if owner := Owner.of(root):
+            own = owner.run
             return [x for x in launches if (x.settings.get(HISTORY_KEY) or {}).get("run", own) == own]
     return launches
 
 
 def _latest(root: Path) -> Path | None:
     homes = [root, root / NON_PERSISTENT]
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        homes.append(Path(json.loads((root / OWNER_FILE).read_bytes())["non_persistent"]))
+    if (owner := Owner.of(root)) and owner.non_persistent:
+        homes.append(Path(owner.non_persistent))
     found = [tracked_folder(root)] if root.is_dir() else []
     for home in homes[1:]:
         with suppress(DirgeoError):

@@ -1,44 +1,17 @@
 """Say which run a --save folder belongs to, and find that run's latest checkpoint, persistent or not."""
 
-import json
 from argparse import Namespace
 from contextlib import suppress
-from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ...checkpoints.history import history_of
 from ...checkpoints.locate import NON_PERSISTENT, how_to_track, iteration_of, saved_iterations, tracked_folder
 from ...checkpoints.metadata import saved_arguments
-from ...config_file import OWNER_FILE
+from ...checkpoints.owner import Owner
 from ...errors import DirgeoError, Refusal
-from ...files import staged
-from ...formats import SAVE_FOLDER
 
 UNSAVED_MARKER = ".dirgeo-no-checkpoint-yet"
 """It tells a folder whose first save was cut short from one that has lost its tracker."""
-
-
-@dataclass(frozen=True)
-class Owner:
-    """Ties --save to checkpoints that lie elsewhere, also while it has none of its own."""
-
-    run: str
-    non_persistent: str | None
-    """The run's --non-persistent-global-ckpt-dir."""
-
-    @classmethod
-    def of(cls, root: Path) -> "Owner | None":
-        path = root / OWNER_FILE
-        try:
-            stored = json.loads(path.read_bytes())
-        except (OSError, ValueError):
-            return None
-        return cls(**SAVE_FOLDER.upgrade(stored, path))
-
-    def write(self, root: Path) -> None:
-        if self != Owner.of(root):
-            with staged(root / OWNER_FILE, overwrite=True) as draft:
-                draft.write_text(json.dumps(SAVE_FOLDER.stamp(asdict(self))) + "\n")
 
 
 def local_path(path: str | None) -> Path | None:

@@ -22,6 +22,7 @@ from ...checkpoints.locate import (
     tracked_folder,
 )
 from ...checkpoints.metadata import check_shards
+from ...checkpoints.owner import Owner
 from ...compat.fixes.checkpoint_hooks import around_saving
 from ...errors import DirgeoError, explaining
 from ...files import staged
@@ -29,7 +30,6 @@ from ..cluster.agreement import on_first_rank
 from .lock import FolderLock
 from .save_folder import (
     UNSAVED_MARKER,
-    Owner,
     folders_written,
     latest_checkpoint,
     separate_recent_folder,
