@@ -60,7 +60,8 @@ _PARTS = {
         eod_mask_loss dataloader_inter_document_masking allow_ambiguous_pad_tokens fim_* sft sft_* varlen_*
         use_varlen_dataset iterations_to_skip""",
     Part.VALIDATION: "eval_* start_eval_at_iter *_validation multiple_validation_sets validation_set_names",
-    Part.INITIALIZATION: "init_method_std embedding_init_method_std data_parallel_random_init",
+    Part.INITIALIZATION: """
+        init_method_std embedding_init_method_std data_parallel_random_init dirgeo_zero_attention_output""",
     Part.MODEL: "mtp_num_layers mtp_use_repeated_layer mtp_hsm add_position_embedding",
     Part.OPTIMIZATION: """
         mtp_loss_scaling_factor mtp_detach_heads mtp_*_weight mtp_kd_* mtp_normalize_loss_by_main_tokens

@@ -46,7 +46,7 @@ def _offloading(site: str, norm: str) -> Conflict:
     def when(config: Any) -> bool:
         return config.fine_grained_activation_offloading and norm in (config.offload_modules or ())
 
-    reason = "it frees the stream that the edit's backward reads"
+    reason = "it frees the residual stream, which the edit's backward pass reads"
     return Conflict((site,), reason, f"Take {norm} off the list", f"--offload-modules {norm}", when)
 
 
@@ -153,7 +153,7 @@ ROWS = (
     *rows(EXECUTION, "fp8_multi_head_attention use_fused_mla_q_uproj use_fused_mla_kv_rope_quant",
         Conflict(VALUE, "attention would see quantised tensors", shown="{name}")),
     *rows(TRAINING, "attention_dropout",
-        Conflict(EXCLUDE_SELF, "a fused kernel does not say whether it dropped the diagonal",
+        Conflict(EXCLUDE_SELF, "a fused kernel does not report whether it dropped a token's weight on itself",
             "Pass --attention-dropout 0 (Megatron's default is 0.1)", "{flag} {value}")),
     *rows(EXECUTION, "attention_cp_layout",
         Conflict(EXCLUDE_SELF, "it reads the log-sum-exp only in the zigzag layout", "Drop the flag",
@@ -167,7 +167,7 @@ ROWS = (
             "Pass --attention-backend fused", "{flag} {value}",
             lambda c: uses_te_attention(c) and value_name(c.attention_backend) != "fused")),
     *rows(EXECUTION, "params_dtype",
-        Conflict(EXCLUDE_SELF, "its fused kernel takes 16 bits", "Pass --bf16 or --transformer-impl local",
+        Conflict(EXCLUDE_SELF, "its fused kernel takes 16 bits", "its fused kernel needs bf16 or fp16",
             "fp32 on Transformer Engine", lambda c: uses_te_attention(c) and not (c.bf16 or c.fp16))),
     *rows(SHAPE, "enable_mhc_connections wide_residual", _NO_RESIDUAL_ADD, exportable=False),
     *rows(EXECUTION, "inference_fuse_tp_communication", _NO_RESIDUAL_ADD),
@@ -309,7 +309,7 @@ ROWS = (
         fp4_{param param_gather quantizer_factory recipe recipe_attrs} fp8 fp8_{amax_compute_algo
         amax_history_len interval margin output_proj param param_gather quantizer_factory recipe recipe_attrs
         wgrad} fsdp_db_use_persist_buf_on_alloc_fail fsdp_double_buffer fsdp_manual_registration
-        fused_residual_rmsnorm fused_single_qkv_rope dirgeo_qkv_path
+        fused_residual_rmsnorm fused_single_qkv_rope dirgeo_qkv_path dirgeo_zero_attention_output
         gpu_sniff_test_interval grad_reduce_in_bf16
         grad_scale_func grad_sync_func gradient_accumulation_fusion gradient_reduce_div_fusion
         gtp_expert_remat_nccl_ub gtp_remat_{nccl_ub num_sequence_shards opt_in_modules

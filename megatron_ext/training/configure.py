@@ -33,7 +33,7 @@ from .checks.saving import check_model_can_be_saved, check_outputs, check_saving
 from .cluster.gpu_choice import choose_gpu
 from .command_line import CommandLine, read_command_line
 from .megatron_errors import as_users_mistake
-from .model import NO_QUERY_NORM, model_config, put_edit, put_metadata
+from .model import NO_QUERY_NORM, ZERO_OUTPUT, model_config, put_edit, put_metadata
 from .qkv_path import choose_qkv_path
 from .resume.changes import Changes
 from .resume.compatibility import check_checkpoint_fits, layout_note, optimizer_state_fits
@@ -187,7 +187,8 @@ def _settle_loading(args: Namespace, start: Start | None, changes: Changes) -> l
         if not is_needed and optimizer_state_fits(start, args):
             args.no_load_optim = None
             return [
-                "an earlier launch has carried out --no-load-optim, so this one keeps the optimizer's state"
+                "an earlier launch has already applied --no-load-optim, so this one keeps the optimizer's "
+                "state"
             ]
     return []
 
@@ -244,8 +245,9 @@ def _build_config(
     if args.save or start:
         with refusals.going_on():
             check_model_can_be_saved(model)
-    if args.dirgeo_no_query_norm:
-        put_metadata(model, NO_QUERY_NORM, True)
+    for name in (NO_QUERY_NORM, ZERO_OUTPUT):
+        if getattr(args, name):
+            put_metadata(model, name, True)
     if plan.ramp:
         put_metadata(model, RAMP_KEY, plan.ramp.to_dict())
     if start and start.origin:

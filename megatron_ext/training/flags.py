@@ -15,7 +15,8 @@ def add_flags(parser: ArgumentParser) -> ArgumentParser:
     add_edit_flags(parser, TRAINING_SITES, PREFIX)
     add = parser.add_argument_group("dirgeo launch").add_argument
     about = (
-        "a YAML file whose keys are flags. Of several files the later wins, and a typed flag wins over all"
+        "YAML files whose keys are flags. A later file overrides an earlier one, and a typed flag overrides "
+        "all files"
     )
     add("--config", nargs="+", metavar="FILE", default=SUPPRESS, help=about)
     add(
@@ -25,14 +26,17 @@ def add_flags(parser: ArgumentParser) -> ArgumentParser:
         "in latent attention without --q-lora-rank, leave the query out of --qk-layernorm, as DeepSeek does"
     )
     add("--dirgeo-no-query-norm", action="store_true", help=about)
+    about = "initialize attention's output projection with zeros, as a control for the edit in an A/B"
+    add("--dirgeo-zero-attention-output", action="store_true", help=about)
     about = (
-        "how q, k and v are split and rotated on Transformer Engine: by dirgeo's kernels, by Megatron's "
-        "fused_single_qkv_rope, or as Megatron does by default (default auto: fused where possible)"
+        "how q, k and v are split and rotated on Transformer Engine. fused uses dirgeo's kernels, "
+        "megatron-fused uses Megatron's fused_single_qkv_rope, and plain is Megatron's default. The "
+        "default, auto, is fused where possible"
     )
     add("--dirgeo-qkv-path", choices=(AUTO, *PATHS), default=AUTO, help=about)
     about = (
-        "go on although these settings differ from the checkpoint's, such as: seq-length data-path. "
-        "One that is named and not typed takes Megatron's default"
+        "allow these settings to differ from the checkpoint's, such as: seq-length data-path. If you name a "
+        "setting here and do not pass its flag, it gets Megatron's default"
     )
     add("--dirgeo-change", nargs="+", action="extend", default=[], metavar="NAME", help=about)
     about = "branch --load with a new edit; keep its optimizer, schedule and position in the data"
@@ -40,8 +44,8 @@ def add_flags(parser: ArgumentParser) -> ArgumentParser:
     about = "steps over which the scales move from the checkpoint's edit to the new one (default 0, at once)"
     add("--dirgeo-ramp-steps", type=_interval, default=0, help=about)
     about = (
-        "take the edit out linearly: step START has all of it, and from END on the model is a stock one. "
-        "Each is a step, or a share of --train-iters such as 80%%"
+        "remove the edit linearly. Step START has the full edit, and from step END on the model is a stock "
+        "one. Give each as a step, or as a share of --train-iters such as 80%%"
     )
     add("--dirgeo-ramp-out", type=_step_or_share, nargs=2, metavar=("START", "END"), help=about)
     about = (
@@ -49,9 +53,9 @@ def add_flags(parser: ArgumentParser) -> ArgumentParser:
         "With 0, each validation reads new samples, as in stock Megatron"
     )
     add("--dirgeo-validation-tokens", type=_interval, metavar="N", help=about)
-    about = "save checkpoints that plain Megatron will load, and run without their edit"
+    about = "let stock Megatron load the checkpoints. It would run them without their edit"
     add("--dirgeo-allow-stock-load", action="store_true", help=about)
-    about = "load a checkpoint that holds Python objects or names modules, which can run any code"
+    about = "load a checkpoint that holds Python objects or names modules. Such a checkpoint can run any code"
     add("--dirgeo-trust-checkpoint", action="store_true", help=about)
     about = "where to keep the run's record (default: dirgeo-record in --tensorboard-dir, or else in --save)"
     add("--dirgeo-record", metavar="DIR", help=about)

@@ -25,10 +25,12 @@ from ..mcore.hybrid import is_recurrent
 from ..mcore.latent_query import with_rankless_query
 from ..mcore.local import hybrid_specs
 from ..mcore.qkv.paths import FUSED
+from ..mcore.zero_output import with_zero_output
 from ..settings.hybrids import DELTA_NET_VARIANTS
 
 NO_QUERY_NORM = "dirgeo_no_query_norm"
 QKV_PATH = "dirgeo_qkv_path"
+ZERO_OUTPUT = "dirgeo_zero_attention_output"
 _SOFTMAX_SLOTS = ("attention_layer", "mla_layer", "mla_fused_down_proj_layer")
 
 
@@ -137,6 +139,8 @@ def _with_chosen_attention(model: GPTModelConfig, layer: ModuleSpec) -> ModuleSp
     if config.multi_latent_attention and config.qk_layernorm and config.q_lora_rank is None:
         has_norm = not model.extra_checkpoint_metadata.get(NO_QUERY_NORM)
         layer = _with_attention(layer, lambda attention: with_rankless_query(attention, has_norm))
+    if model.extra_checkpoint_metadata.get(ZERO_OUTPUT):
+        layer = _with_attention(layer, with_zero_output)
     return layer
 
 

@@ -53,7 +53,7 @@ def _delta_net_rules(args: Namespace, packing: str | None) -> Iterator[Refusal]:
     )
     yield Refusal(
         not (args.swiglu or args.deterministic_mode),
-        "The delta net takes its activation from the MLP, and its convolution has only SiLU",
+        "The delta net takes its activation from the MLP, but its convolution supports only SiLU",
         "Pass --swiglu",
     )
 
@@ -78,7 +78,7 @@ def _symbol_rules(args: Namespace, pattern: str, te_layers: bool, packing: str |
     )
     yield Refusal(
         packing and (MAMBA in pattern or KIMI_DELTA in pattern),
-        f"{packing} is untested with {MAMBA} and {KIMI_DELTA}, whose state must not cross documents",
+        f"{packing} is untested with {MAMBA} and {KIMI_DELTA}, whose state must be reset between documents",
         "Drop the flag",
     )
     yield Refusal(
@@ -88,7 +88,8 @@ def _symbol_rules(args: Namespace, pattern: str, te_layers: bool, packing: str |
     )
     yield Refusal(
         ATTENTION in pattern and args.multi_latent_attention,
-        f"Beside latent attention, Megatron gives the {ATTENTION} layers of {PATTERN} no rotary positions",
+        f"In a model that also has latent attention, Megatron gives the {ATTENTION} layers of {PATTERN} no "
+        "rotary positions",
         f"Use {LATENT} for every attention layer, or drop --multi-latent-attention and use {ATTENTION}",
     )
 
@@ -103,6 +104,7 @@ def _pattern_rules(args: Namespace) -> Iterator[Refusal]:
         "--dirgeo-no-query-norm": args.dirgeo_no_query_norm,
     }
     untested = {
+        "--dirgeo-zero-attention-output": args.dirgeo_zero_attention_output,
         "--cuda-graph-impl": uses_cuda_graphs(args),
         "--overlap-moe-expert-parallel-comm": args.overlap_moe_expert_parallel_comm,
         "--dynamic-context-parallel": args.dynamic_context_parallel,
