@@ -33,6 +33,10 @@ PACKAGES = {
     "hjson": "hjson",
     "psutil": "psutil",
     "xxhash": "xxhash",
+    # `dirgeo preprocess`, for examples/gpu_ladder.
+    "xopen": "xopen",
+    "fastokens": "fastokens",
+    "charset-normalizer": "charset_normalizer",
     # TensorBoard's writer and reader. Its server, which needs grpcio and more, is never started.
     "tensorboard": "tensorboard",
     "absl-py": "absl",

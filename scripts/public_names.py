@@ -1,7 +1,7 @@
-"""List the names that every later release must keep, by their module under `megatron_ext`.
+"""List the public names, by their module under `megatron_ext`. The API reference is generated from them.
 
-They are every `__all__`, every import that a doc or an example shows, and every dotted path that a checkpoint
-stores. The API reference is generated from them, and tests/released holds them to their released arguments.
+They are every `__all__`, every import that the docs show, and what a released API reference has listed.
+An example's import does not make a name public.
 """
 
 PUBLIC = {

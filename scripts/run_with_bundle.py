@@ -32,7 +32,9 @@ def main() -> None:
             _unpack(packages)
         except (OSError, ValueError, zipfile.BadZipFile) as error:
             sys.exit(f"dirgeo: Cannot unpack {BUNDLE}: {error}. {COPY_AGAIN}")
-        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), packages]))
+        # The checkout comes last, for the scripts and the child processes that start in another folder.
+        checkout = str(BUNDLE.resolve().parent)
+        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), packages, checkout]))
         python = subprocess.Popen([sys.executable, *sys.argv[1:]], env={**os.environ, "PYTHONPATH": path})
         signal.signal(signal.SIGTERM, lambda number, frame: python.send_signal(number))
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends Ctrl-C to both processes

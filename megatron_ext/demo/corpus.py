@@ -21,6 +21,8 @@ PASSAGE_CHARS = 2000
 # Enough for every split to fill its batches, and no more than a few minutes of training can read.
 FEWEST_CHARS, MOST_CHARS = 100_000, 6_000_000
 HELD_OUT_PASSAGES = 32
+TOKENIZER_DOCUMENTS = 6000
+"""Enough to train a small vocabulary on, and as many as the demo can have."""
 QUERY_CHARS, CHOICE_CHARS, CHOICES, SHUFFLES = 240, 24, 4, 30
 
 
@@ -50,15 +52,24 @@ def build_corpus(passages: list[str], folder: Path) -> DemoCorpus:
     """Write a tokenizer, training and validation tokens, and a held-out task into a new folder."""
     held_out = min(HELD_OUT_PASSAGES, len(passages) // 5)
     validation, training = passages[:held_out], passages[held_out:]
-    folder.mkdir(parents=True)
-    tokenizer = _train_tokenizer(training, folder / "tokenizer")
-    prefixes = []
-    for name, texts in ("training", training), ("validation", validation):
-        source = _write_lines(folder / f"{name}.jsonl", ({"text": text} for text in texts))
-        prefixes.append(preprocess(source, folder / "tokenizer", folder / name, workers=1).outputs[0].prefix)
+    tokenizer, prefixes = write_tokens(training, validation, folder, VOCABULARY, workers=1)
     questions = _questions(validation, tokenizer)
     task = _write_lines(folder / "continuation.jsonl", questions)
     return DemoCorpus(folder / "tokenizer", prefixes[0], prefixes[1], task, validation[0][:80])
+
+
+def write_tokens(
+    training: list[str], validation: list[str], folder: Path, vocabulary: int, workers: int | None
+) -> tuple[Tokenizer, list[Path]]:
+    """Train a tokenizer, and write it and both sets into a new folder. Return it and the sets' prefixes."""
+    folder.mkdir(parents=True)
+    tokenizer = _train_tokenizer(training[:TOKENIZER_DOCUMENTS], folder / "tokenizer", vocabulary)
+    prefixes = []
+    for name, texts in ("training", training), ("validation", validation):
+        source = _write_lines(folder / f"{name}.jsonl", ({"text": text} for text in texts))
+        written = preprocess(source, folder / "tokenizer", folder / name, workers=workers)
+        prefixes.append(written.outputs[0].prefix)
+    return tokenizer, prefixes
 
 
 def _python_texts() -> Iterator[str]:
@@ -87,14 +98,14 @@ def _passages(texts: Iterable[str]) -> Iterator[str]:
         yield pending
 
 
-def _train_tokenizer(texts: list[str], folder: Path) -> Tokenizer:
+def _train_tokenizer(texts: list[str], folder: Path, vocabulary: int) -> Tokenizer:
     from transformers import PreTrainedTokenizerFast
 
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCABULARY,
+        vocab_size=vocabulary,
         special_tokens=[END_OF_TEXT],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,

@@ -7,7 +7,7 @@ from ..geometry.edit import NONE, Edit
 from .comparison.verdict import USUAL_SEEDS
 from .flags import SITE, Flags
 from .folder import Plan, Reporting, RunEntry
-from .ladder.reach import FURTHEST_REACH, sizes_to_add
+from .ladder.reach import FURTHEST_REACH, Target, sizes_to_add
 from .overheads import EVERY_ARM, Overheads
 from .preflight import computes_of
 
@@ -50,16 +50,17 @@ def ladder_for_target(plan: Plan, reporting: Reporting) -> list[ProposedSize]:
     largest = max(computes, key=computes.__getitem__)
 
     def like(size: str | None, factor: float = 1, name: str | None = None) -> ProposedSize:
-        """A size with `factor` times the compute grows its model and its data alike."""
+        """Return a size with `factor` times the compute of a planned one."""
         kinds = {entry.kind: entry for entry in plan.runs.values() if entry.size == size}.values()
         base = next(entry for entry in kinds if entry.arm == plan.baseline)
         hours = [gpu_hours(entry, reporting.overheads) for entry in kinds]
         assert base.tokens and base.flops_per_token
+        growth = _model_growth(base.flops_per_token / 6, computes[size], factor, target)
         return ProposedSize(
             name=name or size,
             is_new=name is not None,
-            parameters=base.flops_per_token / 6 * math.sqrt(factor),
-            tokens=base.tokens * math.sqrt(factor),
+            parameters=base.flops_per_token / 6 * growth,
+            tokens=base.tokens * factor / growth,
             flops=computes[size] * factor,
             seeds=seeds,
             runs=seeds * len(kinds),
@@ -69,3 +70,13 @@ def ladder_for_target(plan: Plan, reporting: Reporting) -> list[ProposedSize]:
     added = sizes_to_add(list(computes.values()), target.compute(computes[largest]))
     new = [like(largest, x / computes[largest], f"new-{number}") for number, x in enumerate(added, 1)]
     return sorted([*map(like, computes), *new], key=lambda size: size.flops)
+
+
+def _model_growth(parameters: float, compute: float, factor: float, target: Target) -> float:
+    """Return the factor on a size's parameters, for `factor` times its compute.
+
+    A larger size lies on the way to the target's model. If that is unknown, model and data grow alike.
+    """
+    if factor <= 1 or not target.parameters or target.amount <= compute * factor:
+        return math.sqrt(factor)
+    return (target.parameters / parameters) ** math.log(factor, target.amount / compute)

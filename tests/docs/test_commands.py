@@ -28,6 +28,7 @@ ELSEWHERE = {
     "make bundle": "tests/qualify/test_bundle.py",
     "scripts.gpu_visit": "tests/qualify/test_gpu_visit.py",
     "benchmarks.step_goals": "tests/qualify/test_gpu_visit.py",
+    "examples/gpu_ladder": "tests/experiments/test_gpu_ladder.py",
     "docker build": "tests/examples/test_docker.py",
     "hostfile.sh": "tests/examples/test_jobs.py",
     "sbatch": "tests/examples/test_slurm.py",

@@ -1,7 +1,40 @@
+import os
+import subprocess
+from pathlib import Path
+
 import pytest
 
-from megatron_ext.experiments import rehearsal
-from tests.support.ranks import on_ranks
+from megatron_ext.experiments import processes, rehearsal
+from tests.support.ranks import Job, on_ranks
+from tests.support.training import _launch
+
+
+def in_this_folder(function):
+    """A forked rank starts in its server's folder."""
+    folder = Path.cwd()
+    return lambda: os.chdir(folder) or function()
+
+
+class Forked:
+    """In place of `subprocess.Popen`. `before` is given each launch's flags, on its rank."""
+
+    before = staticmethod(lambda flags: None)
+
+    def __init__(self, command, stdout, **options):
+        flags, before = command[3:], self.before
+        launch = in_this_folder(lambda: _launch(flags, lambda: before(flags), None))
+        self.job, self.log = Job(launch), stdout.name
+        self.pid, self.returncode = self.job.processes[0].pid, None
+
+    def poll(self):
+        if self.returncode is None:
+            outcome = self.job.wait()
+            Path(self.log).write_text(outcome.log)
+            self.returncode = outcome.codes[0]
+        return self.returncode
+
+    def __class_getitem__(cls, _):
+        return cls
 
 
 @pytest.fixture
@@ -9,6 +42,13 @@ def forked_rehearsal(monkeypatch):
     """Check the flags on a forked rank, which spares it Megatron's imports."""
 
     def rehearse(commands, ranks):
-        return on_ranks(lambda: rehearsal.rehearse_here(commands, ranks))[0]
+        return on_ranks(in_this_folder(lambda: rehearsal.rehearse_here(commands, ranks)))[0]
 
     monkeypatch.setattr(rehearsal, "rehearse", rehearse)
+
+
+@pytest.fixture
+def forked_runs(monkeypatch, forked_rehearsal):
+    """Train the runs of `dirgeo ab` on forked ranks too."""
+    monkeypatch.setattr(processes, "subprocess", type("Module", (), vars(subprocess) | {"Popen": Forked}))
+    return Forked

@@ -4,50 +4,24 @@ import html
 import json
 import os
 import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
 
 from megatron_ext.cli.main import main
-from megatron_ext.experiments import processes
 from megatron_ext.experiments.folder import Plan
 from megatron_ext.experiments.reading import launches_of, read_run, read_runs
 from tests.analysis.eval_tasks import write_lines
 from tests.support.hf_models import byte_tokenizer, save_tiny_model
-from tests.support.ranks import Job
-from tests.support.training import TINY, _launch, write_tokens
-
-
-class Forked:
-    """In place of `subprocess.Popen`. `before` is given each launch's flags, on its rank."""
-
-    before = staticmethod(lambda flags: None)
-
-    def __init__(self, command, stdout, **options):
-        flags, before = command[3:], self.before
-        self.job, self.log = Job(lambda: _launch(flags, lambda: before(flags), None)), stdout.name
-        self.pid, self.returncode = self.job.processes[0].pid, None
-
-    def poll(self):
-        if self.returncode is None:
-            outcome = self.job.wait()
-            Path(self.log).write_text(outcome.log)
-            self.returncode = outcome.codes[0]
-        return self.returncode
-
-    def __class_getitem__(cls, _):
-        return cls
+from tests.support.training import TINY, write_tokens
 
 
 @pytest.fixture
-def ab(tokens, tmp_path, monkeypatch, capsys, forked_rehearsal):
+def ab(tokens, tmp_path, monkeypatch, capsys, forked_runs):
     """Return the report's JSON, or the message of a command that failed."""
-    monkeypatch.setattr(processes, "subprocess", type("Module", (), vars(subprocess) | {"Popen": Forked}))
     shared = [*TINY.split(), "--data-path", str(tokens), "--num-layers", "2", "--eval-iters", "1"]
 
     def ab(*options, flags="", output="out", before=None):
-        monkeypatch.setattr(Forked, "before", staticmethod(before or (lambda flags: None)))
+        monkeypatch.setattr(forked_runs, "before", staticmethod(before or (lambda flags: None)))
         command = ["ab", "--json", "--seeds", "1", "--output", str(tmp_path / output), *map(str, options)]
         flags = flags.split() if isinstance(flags, str) else flags
         status = main([*command, "--", *shared, "--eval-interval", "2", *flags])
@@ -276,6 +250,10 @@ def test_a_target_out_of_reach_is_refused_and_a_dry_run_prices_the_ladder_that_r
     assert 5e10 <= new["flops"] < 1e11 and all(x["runs"] == 4 for x in sizes)
     assert all(x["gpu_hours"] == pytest.approx(x["flops"] * 2 * 2.02 / 1e9 / 3600) for x in sizes)
     assert planned["gpu_hours_to_train"] == pytest.approx(sum(x["gpu_hours"] for x in old[:3]))
+    # The ladder has far fewer tokens a parameter than this target. Its shape would overshoot the model.
+    *_, new = ab(*options[:-1], "1M:100M", "--dry-run")["sizes_for_target"]
+    assert old[2]["parameters"] < new["parameters"] < 1e6
+    assert new["flops"] == pytest.approx(6 * new["parameters"] * new["tokens"])
     assert not (tmp_path / "out").exists()
 
 

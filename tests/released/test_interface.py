@@ -17,7 +17,7 @@ def test_every_public_name_can_be_imported():
 def test_whatever_is_exported_or_shown_is_listed_as_public():
     listed = {f"megatron_ext{module}.{name}" for module, names in PUBLIC.items() for name in names.split()}
     shown = set()
-    for path in (*ROOT.glob("docs/**/*.md"), ROOT / "README.md", *ROOT.glob("examples/**/*.py")):
+    for path in (*ROOT.glob("docs/**/*.md"), ROOT / "README.md"):
         for module, names in re.findall(r"from (megatron_ext\S*) import (.+)", path.read_text()):
             shown |= {f"{module}.{name.split()[0]}" for name in names.split(",")}
     for path in (ROOT / "megatron_ext").rglob("*.py"):

@@ -26,15 +26,18 @@ class Target:
 
     amount: float = 10
     is_multiple: bool = True
+    parameters: float | None = None
+    """Known only if the target was given as parameters and tokens."""
 
     @classmethod
     def parse(cls, text: str) -> "Target":
         number = r"(\d+\.?\d*(?:E\+?\d\d?)?)([KMBT]?)"
         if found := re.fullmatch(rf"{number}(?:(X)|:{number})?", text.upper()):
             amount = float(found[1]) * _UNITS[found[2]]
+            parameters = amount if found[4] else None
             amount *= 6 * float(found[4]) * _UNITS[found[5]] if found[4] else 1
             if amount > (0 if found[3] else 1e12):  # 7B alone is no number of FLOPs
-                return cls(amount, bool(found[3]))
+                return cls(amount, bool(found[3]), parameters)
         raise DirgeoError(
             f"--target {text} is not PARAMETERS:TOKENS such as 7B:140B, FLOPs such as 6e21, or a multiple of "
             "the largest size's compute such as 10x."

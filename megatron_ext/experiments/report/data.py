@@ -37,6 +37,7 @@ def arm_data(result: ArmResult, has_rates: bool) -> dict[str, Any]:
     step, jump = contrast.step(arm), against and against.jump()
     return {
         "label": arm.label,
+        "name": arm.name,
         "baseline": arm.baseline and arm.baseline.label,
         "edit": (arm.example.edit_at(step) if arm.example.ramp and step else arm.edit).to_dict(),
         "step": step,
