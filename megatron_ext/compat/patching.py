@@ -56,7 +56,7 @@ def _original(target: object, name: str) -> Any:
     if not hasattr(target, name):
         owner = getattr(target, "__name__", type(target).__name__)
         raise DirgeoError(
-            f"dirgeo patches {owner}.{name}, which this release of its library does not have. "
+            f"dirgeo patches {owner}.{name}, but the installed release of that library does not have it. "
             "Install the versions in dirgeo's constraints.txt."
         )
     return getattr(target, name)

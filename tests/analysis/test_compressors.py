@@ -12,7 +12,7 @@ from megatron_ext.analysis.compression import awq
 from megatron_ext.analysis.compression.errors import measure_errors
 from megatron_ext.analysis.compression.methods import METHODS
 from megatron_ext.analysis.compression.wanda import prune
-from megatron_ext.compat.without_gpu.libraries import unpinned_without_accelerator
+from megatron_ext.compat.without_gpu.compression import unpinned_without_accelerator
 from megatron_ext.hf import apply_edit, load_model
 from megatron_ext.hf.layers import layers_of
 from tests.analysis.record_wanda import CALIBRATION, MASKS, STRUCTURES, pruned_weights

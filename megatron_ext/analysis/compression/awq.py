@@ -18,7 +18,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from ...compat.without_gpu.libraries import unpinned_without_accelerator
+from ...compat.without_gpu.compression import unpinned_without_accelerator
 from ...errors import DirgeoError
 from ...geometry.edit import Edit
 from ...hf.apply import install
@@ -32,13 +32,13 @@ _GROUP_SIZES = (128, 64, 32, 16, 8)
 def check_awq(config: PreTrainedConfig) -> None:
     if config.model_type not in MODEL_TYPES:
         raise DirgeoError(
-            f"dirgeo makes AWQ for {', '.join(MODEL_TYPES)}, not for {config.model_type}. "
-            "Name the Wanda methods alone after --make."
+            f"dirgeo can apply AWQ only to {', '.join(MODEL_TYPES)}, and this model is {config.model_type}. "
+            "Give --make only the Wanda methods."
         )
     if find_spec("llmcompressor") is None:
         raise DirgeoError(
-            "AWQ needs llmcompressor, which may downgrade torch: pip install 'dirgeo[compress]' in an "
-            "environment of its own. Or name the Wanda methods alone after --make."
+            "AWQ needs llmcompressor. Run pip install 'dirgeo[compress]' in a separate environment, because "
+            "it may downgrade torch. Or give --make only the Wanda methods."
         )
 
 
@@ -46,7 +46,10 @@ def group_size(model: PreTrainedModel) -> int:
     """The usual 128, or the largest smaller size that divides the inputs of every matrix."""
     widths = input_widths(model)
     if not (sizes := [size for size in _GROUP_SIZES if all(width % size == 0 for width in widths)]):
-        raise DirgeoError(f"AWQ needs matrix widths that 8 divides, not {sorted(widths)}. Leave it out.")
+        raise DirgeoError(
+            f"AWQ needs matrix widths that are multiples of 8, and this model has {sorted(widths)}. Remove "
+            "AWQ from --make."
+        )
     return sizes[0]
 
 
@@ -92,7 +95,8 @@ def quantize(
         parameter.data.copy_(value)
     if not rescaled:
         raise DirgeoError(
-            "llmcompressor rescaled no layer, so the result is plain rounding, not AWQ. Leave it out."
+            "llmcompressor rescaled no layer, so the result would be plain rounding and not AWQ. Remove AWQ "
+            "from --make."
         )
 
 

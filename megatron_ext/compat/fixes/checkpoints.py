@@ -162,7 +162,7 @@ def check_the_first_step() -> None:
         if is_unchecked and kwargs.get("fatal", True) and rejection_func(result):
             raise Diverged(
                 f"The first step of this launch has {kwargs.get('message', 'found a NaN')}, so nothing was "
-                "saved. If it does so again, begin from an earlier checkpoint, or with a lower --lr."
+                "saved. If this happens again, resume from an earlier checkpoint or with a lower --lr."
             )
 
 

@@ -1,15 +1,11 @@
-"""Keep Megatron, DeepSpeed and llmcompressor from the parts of them that need a GPU.
+"""Keep Megatron and DeepSpeed from using their parts that need a GPU.
 
-Each function imports its own library, since a caller has only one of them in use.
+DeepSpeed is imported only when it is used, since a launch without --deepspeed does not need it.
 """
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-import torch
-
-from ..patching import patch, patched, require_version
+from ..patching import patch
 
 
 def hide_gpu_libraries() -> None:
@@ -41,19 +37,3 @@ def allow_deepspeed_fp16() -> None:
     import deepspeed
 
     patch(deepspeed.get_accelerator(), is_fp16_supported=lambda: True)
-
-
-@contextmanager
-def unpinned_without_accelerator() -> Iterator[None]:
-    """Keep llmcompressor's AWQ from pinning memory, which only speeds up the copy to a device.
-
-    Upstream: it always pins, and torch refuses that without an accelerator.
-    """
-    if torch.accelerator.is_available():
-        yield
-        return
-    require_version("llmcompressor", "0.15")
-    from llmcompressor.pipelines.cache import IntermediatesCache
-
-    with patched(IntermediatesCache, pin_memory=lambda *args: None):
-        yield
