@@ -6,12 +6,12 @@ survives where someone copies the shards alone. On a ramp only the arguments fol
 asynchronous save writes run_config.yaml some steps later.
 """
 
+import os
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .. import log
 from ..errors import DirgeoError
 from ..formats import LAYER_EDITS
 from ..geometry.edit import Edit
@@ -23,6 +23,8 @@ from .run_config import stored_metadata
 METADATA_KEY = "dirgeo"
 ARGUMENT = "dirgeo_edit"
 RAMP_KEY = "dirgeo_ramp"
+RAMP_ENDED = "DIRGEO_RAMP_ENDED"
+"""The user's answer for a checkpoint of release 0.1 that does not say which of two edits it has."""
 
 
 def recorded_ramp(run_config: dict[str, Any] | None, saved_arguments: Callable[[], object]) -> Ramp | None:
@@ -58,9 +60,9 @@ def edit_of_argument(stored: dict[str, Any] | str, folder: Path) -> Edit:
         # Release 0.1 stored a sentence for such a model.
         if isinstance(stored, str) or stored.get("format") == LAYER_EDITS.name:
             raise DirgeoError(
-                "Its layers have different edits, or only some in a pipeline have one. dirgeo cannot export, "
-                "resume or compare that. In a new run, give all layers one Edit, and choose among them with "
-                "`layers`."
+                "Its layers have different edits, or only some pipeline stages have one. dirgeo cannot "
+                "export, resume or compare such a model. In a new run, use a single Edit, and select the "
+                "layers with its `layers` option."
             )
         return Edit.from_dict(stored)
     except DirgeoError as error:
@@ -83,11 +85,11 @@ def _edit_on_ramp(ramp: Ramp, folder: Path, arguments: object) -> Edit:
     if guard := getattr(arguments, GUARD, None):
         return ramp.end if guard == str(ramp.end) else expected
     if getattr(arguments, OPT_OUT, False) and getattr(arguments, "override_ckpt_iteration", None) is not None:
-        likely, other = (ramp.end, expected) if step <= ramp.after else (expected, ramp.end)
-        log.warn(
-            f"{folder} is ambiguous: its run counted its steps anew, and did not record whether its "
-            f"ramp had ended. It is read as {likely}, and may have been {other}. The line `dirgeo: ramp` in "
-            "that run's log means that it had not ended."
-        )
-        return likely
+        if (has_ended := os.environ.get(RAMP_ENDED)) not in ("0", "1"):
+            raise DirgeoError(
+                f"{folder} does not say whether its ramp had ended, because its run reset its step count.\n"
+                f"If that run's log has the line `dirgeo: ramp`, its edit is {expected}: set {RAMP_ENDED}=0. "
+                f"Otherwise its edit is {ramp.end}: set {RAMP_ENDED}=1."
+            )
+        return ramp.end if has_ended == "1" else expected
     return expected

@@ -6,7 +6,7 @@ from argparse import Namespace
 import pytest
 import torch
 
-from megatron_ext import Edit
+from megatron_ext import DirgeoError, Edit
 from megatron_ext.checkpoints.guard import Guard
 from megatron_ext.checkpoints.history import Ancestor, History
 from megatron_ext.checkpoints.locate import TEXT_TRACKER
@@ -64,10 +64,14 @@ def test_a_checkpoint_of_release_0_1_has_its_edit_under_any_name(tmp_path, name,
     assert edit_in(write(tmp_path, name, step, **as_release_0_1(ramp, built, computed))) == computed
 
 
-def test_one_that_cannot_say_is_called_ambiguous(tmp_path, capsys):
+def test_one_that_cannot_say_is_refused_until_the_user_does(tmp_path, monkeypatch):
     stored = as_release_0_1(RAMP_IN, FULL, None, dirgeo_allow_stock_load=True, override_ckpt_iteration=0)
-    assert edit_in(write(tmp_path, "iter_0000002", 2, **stored)) == FULL
-    assert "is ambiguous" in capsys.readouterr().err
+    folder = write(tmp_path, "iter_0000007", 7, **stored)
+    with pytest.raises(DirgeoError, match=r"DIRGEO_RAMP_ENDED=0.*DIRGEO_RAMP_ENDED=1"):
+        edit_in(folder)
+    for answer, edit in ("0", Edit("value-full", 0.5)), ("1", FULL):
+        monkeypatch.setenv("DIRGEO_RAMP_ENDED", answer)
+        assert edit_in(folder) == edit
 
 
 def test_a_ramp_survives_a_continued_run_a_recent_checkpoint_and_new_numbers(train, tmp_path):
@@ -277,7 +281,7 @@ def test_a_node_local_checkpoint_must_have_the_planned_edit():
 
         args = Namespace(dirgeo_edit=FULL.to_dict(), dirgeo_ramp=None)
         check_node_local(args, args, None)
-        with pytest.raises(DirgeoError, match="has none, and this run was planned with value-full"):
+        with pytest.raises(DirgeoError, match="has none, but this launch has value-full"):
             check_node_local(Namespace(), args, None)
         with pytest.raises(DirgeoError, match="on a ramp"):
             check_node_local(Namespace(**as_release_0_1(RAMP_IN, FULL, None)), args, None)
