@@ -156,7 +156,7 @@ def _entry(flag: str, node: yaml.Node, place: str, path: Path) -> Entry:
             for name, part in node.value
         }
         if len(parts) < len(node.value):
-            raise DirgeoError(f"{place}: two of its parts have the same name. Give each its own.")
+            raise DirgeoError(f"{place}: two of its entries have the same name. Rename one.")
         return Entry(flag, [], place, parts)
     if isinstance(node, yaml.SequenceNode):
         values = list(_scalars(node, path))

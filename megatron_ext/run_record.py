@@ -134,7 +134,7 @@ class RecordWriter:
         try:
             self._file.write(_line(entry))
         except OSError as error:
-            log.warn(f"the record {self.path} ends here: {error}", every_rank=True)
+            log.warn(f"the record {self.path} cannot be written any further: {error}", every_rank=True)
             with suppress(OSError):
                 self._file.close()
 

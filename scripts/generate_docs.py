@@ -74,13 +74,16 @@ def _describe(name: str, value: Any) -> Iterator[str]:
     yield f"### `{name}`"
     if not (isinstance(value, type) and issubclass(value, Exception)):
         yield f"```text\n{_signature(name, value)}\n```"
-    summary, _, arguments = (inspect.getdoc(value) or "").partition("\n\nArgs:\n")
-    yield summary
-    if arguments:
-        yield re.sub(r"^ {4}(\w+):", r"- `\1`:", arguments, flags=re.MULTILINE)
+    yield _sections_as_lists(inspect.getdoc(value) or "")
     members = [x for x in (vars(value) if isinstance(value, type) else ()) if not x.startswith("_")]
     if lines := [line for member in members if (line := _member(member, getattr(value, member)))]:
-        yield "\n".join(lines)
+        yield "Members:\n\n" + "\n".join(lines)
+
+
+def _sections_as_lists(docstring: str) -> str:
+    """Turn a docstring's `Args:` and `Raises:` into Markdown."""
+    text = re.sub(r"(?m)^ {4}(\w+):", r"- `\1`:", docstring).replace("\n" + " " * 8, "\n  ")
+    return text.replace("\nArgs:\n", "\nParameters:\n\n").replace("\nRaises:\n", "\nRaises:\n\n")
 
 
 def _member(name: str, value: Any) -> str | None:

@@ -47,8 +47,8 @@ def refuse_changed_edit(
         return
     raise DirgeoError(
         f"{folder or 'The checkpoint'} was trained with the edit {old}, and this script has {new}. A resume "
-        "would train another model from here on. Give add_edit the checkpoint's edit, or start a new run "
-        "from these weights with --finetune, or declare the change on every node:\n"
+        "would continue with a different model. Give add_edit the checkpoint's edit, or use --finetune to "
+        "start a new run from these weights. If you want the change, set this on every node:\n"
         f"export {DECLARATION}={shlex.quote(new)}"
     )
 

@@ -40,9 +40,9 @@ def this_checkpoint_needs_its_dirgeo_edit(edit: str) -> Guard:
         # Megatron turns an Exception from a checkpoint of --ckpt-format torch into exit status 0.
         stop = RuntimeError if megatron_arguments() is None else SystemExit
         raise stop(
-            f"dirgeo: this checkpoint was trained with {edit}, and this program would run it without. "
-            f"Load it with pretrain_gpt_dirgeo.py, or call add_edit on your layer spec. To drop the edit on "
-            f"purpose, set {VARIABLE}=1."
+            f"dirgeo: this checkpoint was trained with {edit}, and this program would run it without that "
+            "edit. Load it with pretrain_gpt_dirgeo.py, or call add_edit on your layer spec. To drop the "
+            f"edit on purpose, set {VARIABLE}=1."
         )
     return Guard(edit)
 

@@ -70,7 +70,14 @@ def saved_iterations(root: Path) -> list[int]:
 
 
 def tracked_folder(root: Path) -> Path | None:
-    """Return the folder that Megatron would load from `root`, or None if there is no tracker."""
+    """Return the iteration folder that Megatron would load, or None if there is no tracker.
+
+    Args:
+        root: a run's `--save` folder.
+
+    Raises:
+        DirgeoError: if the tracker is damaged, or names a folder that is missing.
+    """
     # Megatron prefers the state file, and reads the text file only without it.
     tracker = next((root / name for name in (STATE_TRACKER, TEXT_TRACKER) if (root / name).exists()), None)
     if tracker is None:
@@ -112,6 +119,6 @@ def how_to_track(root: Path, damaged: Path | None = None) -> str:
     others = [step for step in saved_iterations(root) if iteration_folder(root, step) != damaged]
     found = ", ".join(map(str, others[-5:])) or "none"
     return (
-        f"To go on from a sound iteration (found: {found}), write its number to {root / TEXT_TRACKER} "
-        f"and delete {STATE_TRACKER} if it is there."
+        f"To resume from an intact iteration (found: {found}), write its number to {root / TEXT_TRACKER}. "
+        f"Also delete {STATE_TRACKER}, if that file exists."
     )

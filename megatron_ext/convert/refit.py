@@ -94,7 +94,7 @@ class Refit:
                 + (
                     "Choose a wider --dtype."
                     if is_rounded
-                    else "Take a checkpoint from before they appeared."
+                    else "Use a checkpoint from before these values appeared."
                 )
             )
         return tensor

@@ -65,9 +65,23 @@ def export_checkpoint(
     overwrite: bool = False,
     track: Callable[[list[Weight]], Iterable[Weight]] = iter,
 ) -> Export:
-    """Export a Megatron checkpoint to the folder `out`. The options are those of `dirgeo export`.
+    """Export a Megatron checkpoint as a Hugging Face model, as `dirgeo export` does.
 
-    Exports that are given the same `Verifier` share its import of Megatron. `track` can show progress.
+    Args:
+        checkpoint: the run's `--save` folder, or one `iter_*` folder in it.
+        out: the folder to write. It appears only once it is complete.
+        iteration: the step to export. By default it is the one that the tracker names.
+        dtype: the weights' dtype. By default it is the saved one.
+        tokenizer: a folder or a Hub name, or `"none"` to export no tokenizer. By default it is the run's.
+        verify: whether to compare the result with Megatron. Exports that get the same `Verifier` share one
+            import of Megatron.
+        ignore_settings: settings that would be refused, and that you know to be harmless.
+        overwrite: replace an earlier export, if dirgeo wrote every file in it.
+        track: wraps the list of weights, to show progress.
+
+    Raises:
+        DirgeoError: if the checkpoint is damaged, no family computes its model, the verification fails, or
+            `out` cannot be written. Nothing is written then.
     """
     out = Path(out)
     check_output_folder(out, overwrite, MODEL, [checkpoint])
@@ -98,9 +112,14 @@ def export_checkpoint(
     generation = generation_for(saved.arguments, found, in_training, saved.origin, saved.iteration)
     notes = [*match.notes, *vocabulary_notes, *tokenizer_notes, *generation.notes, *trained_as.notes(match)]
     if symbols := decoder_symbols(saved.arguments):
-        notes.append(f"Each two symbols of the pattern {symbols} are one layer, also for the edit.")
+        notes.append(
+            f"In the pattern {symbols}, each pair of symbols becomes one layer of the export. The edit's "
+            "layers are numbered the same way."
+        )
     if predicts:
-        notes.append("The multi-token prediction layers are left out. The next token does not use them.")
+        notes.append(
+            "The multi-token prediction layers are left out. Predicting the next token does not need them."
+        )
     if found is None:
         notes.append("The export has no tokenizer, so it takes token ids only. --tokenizer adds one.")
     weights, parameters = family.weights(model), family.count_parameters(model)
@@ -163,7 +182,7 @@ def _other_ids(tokenizer: Any, in_training: Any, adds_unwanted_tokens: bool) -> 
     if tokenizer is None:
         return None
     if adds_unwanted_tokens and not tokenizer.is_fast:  # only a fast one can be told not to
-        return "This tokenizer puts a BOS or an EOS around every text, and the run did not"
+        return "This tokenizer puts a BOS or an EOS around every text, and the run's tokenizer did not"
     if in_training is None or in_training is tokenizer:
         return None
     vocabulary, added = tokenizer.get_vocab(), in_training.get_added_vocab()

@@ -65,7 +65,19 @@ def import_model(
     overwrite: bool = False,
     track: Callable[[list[Weight]], Iterable[Weight]] = iter,
 ) -> Import:
-    """Import a Hugging Face model to the folder `out`, as `dirgeo import` does. `track` can show progress."""
+    """Convert a Hugging Face model into a Megatron checkpoint, as `dirgeo import` does.
+
+    Args:
+        source: a folder or a Hub name of a stock or an edited model.
+        out: the folder to write. It also gets a `config.yaml` with the flags that build the model.
+        verify: whether to compare the result with transformers, or a `Verifier` to share.
+        overwrite: replace an earlier import, if dirgeo wrote every file in it.
+        track: wraps the list of weights, to show progress.
+
+    Raises:
+        DirgeoError: if the model cannot be read, Megatron cannot compute it, the verification fails, or `out`
+            cannot be written. Nothing is written then.
+    """
     out = Path(out)
     earlier = FolderKind.marked_by("an earlier import", RELEASE, is_replaced=True)
     check_output_folder(out, overwrite, earlier, [source])
@@ -78,7 +90,9 @@ def import_model(
     refit, notes = _refit_for_megatron(family, reader, trained_architecture(config, reader.model))
     alias = stored_config(source)["model_type"]
     if alias != family.model_type and config is whole and edit.is_none:
-        notes.append(f"The model type {alias} is read as {family.name}. Any code of its own is not run.")
+        notes.append(
+            f"The model type {alias} is read as {family.name}. Code in the model's folder is not run."
+        )
     model = refit.model
     if edit.value_site == VALUE_EXCLUDE_SELF:
         model = replace(model, attention_dropout=0.0)  # the site trains with no other value
@@ -121,13 +135,17 @@ def _refit_for_megatron(
     notes = list(reader.notes)
     if trained != reader.model and not Refit(family, reader, trained).is_lossless():
         trained = reader.model
-        notes.append("The parts that the export added have changed since, so the checkpoint has them too.")
+        notes.append(
+            "The export added some tensors, and they have been trained since. So the checkpoint includes "
+            "them."
+        )
     model = as_megatron_has_it(trained)
     if any(getattr(model, name) != getattr(trained, name) for name in BIASES):
         notes.append("Megatron has biases that the model does not. They start as zeros.")
     if model.latent_norm_epsilon != trained.latent_norm_epsilon:
         notes.append(
-            "Megatron's latent norms have the model's epsilon, and not 1e-6. Their inputs are scaled."
+            "Megatron's latent norms use the model's epsilon, where transformers uses 1e-6. Their inputs "
+            "are scaled to give the same result."
         )
     return Refit(family, reader, model), notes
 
@@ -152,7 +170,7 @@ def _tokenizer(source: str | Path, model: Architecture, notes: list[str]) -> Any
         )
         notes.append(f"{cause}. The flags name the null tokenizer.")
         return None
-    remedy = "Save the tokenizer that it was trained with into its folder."
+    remedy = "Save the tokenizer that the model was trained with into the model's folder."
     notes += tokens_without_rows(tokenizer, model.vocab_size, remedy)
     return tokenizer
 

@@ -75,11 +75,26 @@ def preprocess(
     overwrite: bool = False,
     on_progress: OnProgress = lambda output, fraction: None,
 ) -> Preprocessed:
-    """Write `{output_prefix}_{key}_document.{bin,idx}` for each of `keys`, or for `options.key` alone.
+    """Tokenize text into Megatron's `.bin` and `.idx` files, as `dirgeo preprocess` does.
 
-    The files appear together or not at all, and do not depend on `workers`. After each batch, `on_progress`
-    gets the counts so far and the fraction of the input read, or None if its size is unknown.
-    Without `fastokens`, only the tokenizer itself encodes, which gives the same ids more slowly.
+    Args:
+        sources: files, patterns, `save_to_disk` folders or `HubDataset`s, which are read in this order.
+        tokenizer: a folder or a Hub name.
+        output_prefix: the files are named `{output_prefix}_{key}_document.{bin,idx}`.
+        options: how to read the sources.
+        keys: the JSON keys or columns. Each gets its own pair of files. By default it is `options.key`.
+        append_eod: end each document with the end-of-text token.
+        special_tokens: keep the tokens that the tokenizer itself adds, such as a BOS.
+        trust_remote_code: let the tokenizer run its own code.
+        workers: processes that encode. By default there is one per core, up to 16. The files are the same.
+        fastokens: encode with fastokens where it is known to give the same ids.
+        overwrite: replace earlier token files.
+        on_progress: is called after each batch, with the counts so far and the fraction of the input that has
+            been read. The fraction is None if the input's size is unknown.
+
+    Raises:
+        DirgeoError: if a source or the tokenizer cannot be read, a record is bad, or the files cannot be
+            written. Earlier output stays as it was.
     """
     workers = _worker_count(workers)
     tokenizer = resolve_tokenizer(os.fspath(tokenizer))
@@ -152,7 +167,9 @@ def _worker_count(workers: int | None) -> int:
 def _readers(documents: Documents, keys: Sequence[str]) -> list[Documents]:
     keys = list(dict.fromkeys(keys or [documents.options.key]))
     if len(keys) > 1 and (pipe := _pipe_among(documents)):
-        raise DirgeoError(f"Each key takes a pass, and {pipe} can be read only once. Give one key.")
+        raise DirgeoError(
+            f"Each key needs its own pass over the input, and {pipe} can be read only once. Give one key."
+        )
     sources = [source.path if isinstance(source, LocalInput) else source for source in documents.inputs]
     return [Documents(sources, replace(documents.options, key=key)) for key in keys]
 
@@ -227,8 +244,8 @@ def _refuse_other_files(output: Output) -> None:
         is_ours = not index.exists() and (has_record or not tokens.exists())
     if not is_ours:
         raise DirgeoError(
-            f"{output.prefix}.bin and .idx are not as dirgeo wrote them, so --overwrite never replaces them. "
-            "Move them, or choose another --output-prefix."
+            f"{output.prefix}.bin and .idx were changed or were not written by dirgeo, so --overwrite never "
+            "replaces them. Move them, or choose another --output-prefix."
         )
 
 

@@ -20,7 +20,20 @@ TEXT_UNITS = ("paragraph", "line", "file")
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """`key` is the JSON key or column that holds the text; `text_unit` is one document of a text file."""
+    """How to read documents from files and datasets.
+
+    Args:
+        key: the JSON key or the column that holds the text.
+        format: `"jsonl"`, `"parquet"` or `"text"`. By default, each file's name tells it.
+        text_unit: one document of a text file: a `"paragraph"`, a `"line"` or the `"file"`.
+        encoding: the Python codec of files that have no byte-order mark.
+        split: the split of a dataset, such as `"train"`.
+        max_document_chars: a longer document is a bad record.
+        skip_bad: count bad records and go on, where the default is to stop at the first.
+
+    Raises:
+        DirgeoError: if a value is not one of those allowed.
+    """
 
     key: str = "text"
     format: str | None = None
@@ -47,7 +60,7 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class HubDataset:
-    """What `datasets.load_dataset(name, config)` names. It is streamed, not downloaded."""
+    """A dataset that `datasets.load_dataset(name, config)` can load. It is streamed, not downloaded."""
 
     name: str
     config: str | None = None
@@ -122,7 +135,8 @@ def _describe(path: Path, options: ReadOptions) -> LocalInput:
         if _is_saved_dataset(path):
             return LocalInput(path, "saved", None)
         raise DirgeoError(
-            f"{path} is a folder that save_to_disk did not write. Name its files, as in '{path}/**/*.jsonl'."
+            f"{path} is a folder that save_to_disk did not write. Name the files in it, as in "
+            f"'{path}/**/*.jsonl'."
         )
     size = path.stat().st_size if path.is_file() else None
     if size in (0, 1) and path.suffix.lower() in COMPRESSIONS:
@@ -145,5 +159,6 @@ def _format_from_name(path: Path) -> str:
             return format_name
     # Taking it for text would train on the syntax of a CSV or an HTML file without a word of warning.
     raise DirgeoError(
-        f"The name of {path} does not tell its format. End it in .jsonl, .parquet or .txt, or pass --format."
+        f"The name of {path} does not tell its format. Rename it to end in .jsonl, .parquet or .txt, or "
+        "pass --format."
     )

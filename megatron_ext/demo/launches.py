@@ -26,6 +26,7 @@ def deepspeed_launcher() -> list[str]:
 
 
 def demo_flags(corpus: DemoCorpus, steps: int) -> list[str]:
+    """Return Megatron's flags for training the demo's tiny model on `corpus` for `steps` steps."""
     interval = max(steps // 5, 1)
     flags = {
         "--dirgeo-log-interval": interval,

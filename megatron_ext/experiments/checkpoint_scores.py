@@ -141,16 +141,14 @@ class CheckpointScores:
         remedy = "choose another --output, or pass --overwrite to score everything again."
         for row in self._earlier:
             if row.run_id is None:
-                fault = f"{self._stored} is not the scores of a run, or an earlier release wrote it"
+                fault = f"{self._stored} does not hold the scores of a run, or an earlier release wrote it"
                 raise DirgeoError(f"{fault}. So {remedy}")
             if row.tasks_digest != scorer.digest:
                 fault = f"The tasks or the settings have changed since {self._stored} was written"
                 raise DirgeoError(f"{fault}. Use the same ones as before, {remedy}")
             runs = [run for run in self.runs if run.id == row.run_id]
             if not runs:
-                fault = (
-                    f"{self._stored} has scores of the run that was in {row.model}, which is none of these"
-                )
+                fault = f"{self._stored} has scores of another run, which was in {row.model}"
                 raise DirgeoError(f"{fault}. Name that run too, {remedy}")
             # A copy of a run has its id, and a run that has moved has another name.
             run = next((run for run in runs if redacted(run.name) == row.model), runs[0])
@@ -198,5 +196,5 @@ def _tokenizer_of(run: SavedRun) -> Any:
     except DirgeoError as error:
         tokenizer, fault = None, f"{run.name}: {str(error).splitlines()[0]}"
     if tokenizer is None:
-        raise DirgeoError(f"{fault} Run `dirgeo export --tokenizer` on a checkpoint, and score that.")
+        raise DirgeoError(f"{fault} Run `dirgeo export --tokenizer` on a checkpoint, and score the export.")
     return tokenizer

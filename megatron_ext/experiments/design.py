@@ -101,11 +101,13 @@ class Design:
             yield f"dirgeo ab sets {RAMP} itself. Pass --ramp-steps before the --."
         owners = [*(("--arm", x.name, x.flags) for x in self.arms), *(("--size", *x) for x in self.sizes)]
         if len(dict(self.sizes)) < len(self.sizes):
-            yield "Two of --size have one name. Give each its own."
+            yield "Two --size options have the same name. Rename one."
         if self.sizes and self.branch_from:
             yield "A checkpoint has one size. Drop --size or --branch-from."
         yield from (
-            f"--size {name} has {SITE}. Give that to an arm." for name, x in self.sizes if SITE in Flags(x)
+            f"--size {name} has {SITE}. Move that flag to an arm."
+            for name, x in self.sizes
+            if SITE in Flags(x)
         )
         for flags in (shared, *(Flags(words) for *_, words in owners)):
             yield from (f"dirgeo ab sets {x} itself. {OWN_FLAGS[x]}." for x in OWN_FLAGS if x in flags)
@@ -113,13 +115,19 @@ class Design:
         taken |= {RAMP: "--ramp-steps"} if any(self.ramp_steps) else {}
         for (option, name, words), flag in product(owners, taken):
             if flag in Flags(words):
-                yield f"{option} {name} has {flag}, which dirgeo ab's {taken[flag]} sets for all. Drop it."
+                yield (
+                    f"{option} {name} has {flag}, but dirgeo ab sets that for every run through its option "
+                    f"{taken[flag]}. Drop the flag."
+                )
         if self.trunk and self.trunk.step and self.rates:
             yield "A branch keeps the schedule of its checkpoint. Drop --lr or --branch-from."
         if self.trunk and PRETRAINED in shared:
             yield f"--branch-from and {PRETRAINED} both name the first weights. Drop one."
         if any(self.ramp_steps) and not (self.trunk or PRETRAINED in shared):
-            yield "--ramp-steps starts from a checkpoint's edit. Pass --branch-from, or drop it."
+            yield (
+                "--ramp-steps ramps from a checkpoint's edit, so it needs a checkpoint. Pass --branch-from, "
+                "or drop --ramp-steps."
+            )
 
     @cached_property
     def trunk(self) -> Trunk | None:
@@ -133,8 +141,8 @@ class Design:
             root = root.parent
         if (folder := tracked_folder(root)) is None:
             raise DirgeoError(
-                f"--branch-from {self.branch_from} holds no checkpoint. Give a run's --save folder, or what "
-                "`dirgeo import` wrote."
+                f"--branch-from {self.branch_from} holds no checkpoint. Give a run's --save folder, or the "
+                "output of `dirgeo import`."
             )
         return Trunk(root, 0 if folder.name == RELEASE else iteration_of(folder))
 

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..config_file import Entry, dashed, split_flags
+
 SITE = "--dirgeo-site"
 # Flag that each run gets from the experiment -> what to do in its place.
 OWN_FLAGS = {
-    **dict.fromkeys(("--save", "--tensorboard-dir", "--dirgeo-record"), "Each run gets its own in --output"),
+    **dict.fromkeys(
+        ("--save", "--tensorboard-dir", "--dirgeo-record"), "Each run gets its own folder in --output"
+    ),
     **dict.fromkeys(("--load", "--ckpt-step", "--dirgeo-change-edit"), "To branch a run, pass --branch-from"),
     "--wandb-run-id": "The runs cannot share one",
 }
@@ -32,27 +36,18 @@ PREBUILT_INDEX = ("--dataloader-fast-cache-load", "--dataloader-defer-npy-index-
 class Flags:
     words: Sequence[str]
 
-    def _groups(self) -> list[tuple[str, list[str], list[str]]]:
-        """Return each flag's name, its values and its words."""
-        groups: list[tuple[str, list[str], list[str]]] = [("", [], [])]
-        for word in self.words:
-            name, equals, value = word.partition("=")
-            if word.startswith("--") and " " not in name:
-                groups.append((name.replace("_", "-"), [value] if equals else [], [word]))
-            else:
-                groups[-1][1].append(word)
-                groups[-1][2].append(word)
-        return groups
+    def _entries(self) -> list[tuple[str, Entry]]:
+        return [(dashed(entry.flag), entry) for entry in split_flags(self.words)]
 
     def names(self) -> list[str]:
-        return [name for name, _, _ in self._groups() if name]
+        return [name for name, _ in self._entries()]
 
     def __contains__(self, flag: str) -> bool:
         return self.values(flag) is not None
 
     def values(self, flag: str) -> list[str] | None:
         """Return what follows the last use of a flag, or None if it is not given."""
-        return next((values for name, values, _ in reversed(self._groups()) if name == flag), None)
+        return next((entry.values for name, entry in reversed(self._entries()) if name == flag), None)
 
     def value(self, flag: str) -> str | None:
         return next(iter(self.values(flag) or ()), None)
@@ -65,7 +60,7 @@ class Flags:
         return int(text) if (text := self.value(flag) or "").isdecimal() else 0
 
     def without(self, *flags: str) -> list[str]:
-        return [word for name, _, words in self._groups() if name not in flags for word in words]
+        return [word for name, entry in self._entries() if name not in flags for word in entry.words]
 
 
 def own_paths(given: Flags, folder: Path, unique: str) -> dict[str, Path]:

@@ -50,7 +50,7 @@ class Overheads:
     def check_names(self, names: Sequence[str]) -> None:
         if not self.is_stored and (unknown := sorted(self.by_arm.keys() - {EVERY_ARM, *names})):
             raise DirgeoError(
-                f"--overhead names {unknown[0]}, which is no arm. Choose from: {', '.join(names)}."
+                f"--overhead names {unknown[0]}, which is not an arm. Choose from: {', '.join(names)}."
             )
 
     def of_edit(self, edit: Edit) -> float | None:

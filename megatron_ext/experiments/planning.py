@@ -56,7 +56,8 @@ class Experiment(Design):
                     f"Choose another --output, or give the flags that {self.output / PLAN} lists."
                 )
             notes.append(
-                "No run has trained, so the new flags replace the old. Cancel any job that still has those."
+                "No run has trained, so the new flags replace the old. Cancel any queued job that has the "
+                "old flags."
             )
             stored = None
         earlier = stored.runs if stored else {}

@@ -75,7 +75,9 @@ def preflight(
         reporting
     )
     if out_of_reach and reporting.target and is_final and not (is_dry_run or is_trained):
-        problems.append(f"{out_of_reach} --dry-run lists the sizes that would reach it. Or change --target.")
+        problems.append(
+            f"{out_of_reach} Add --dry-run to list the sizes that would reach it, or change --target."
+        )
     elif out_of_reach:
         notes.append(f"{out_of_reach} You can add sizes and seeds later.")
     return CheckedPlan(rehearsals, problems, notes)
@@ -105,12 +107,15 @@ def _refusals(
         if found.refusal:
             names[found.refusal].append(name)
         elif found.no_export and scoring.is_wanted:
-            yield f"--tasks and --probe need an export, which {name} cannot have: {found.no_export}"
+            yield f"--tasks and --probe need an export, and {name} cannot be exported: {found.no_export}"
     for refusal, each in names.items():
         who = "every run" if len(each) == len(shown) else listing(each)
         yield f"The flags of {who} are refused: {refusal}"
     if names and job.is_elsewhere:
-        yield f"If only this machine lacks what the jobs will have, such as GPUs or the data, pass {SKIP}."
+        yield (
+            "The check ran on this machine. If it failed only because the jobs' GPUs or data are not here, "
+            f"pass {SKIP}."
+        )
 
 
 def _changed_contents(
@@ -135,8 +140,8 @@ def _about_the_contexts(plan: Plan, rehearsals: Mapping[str, Rehearsal]) -> Iter
     contexts = {plan.runs[name].size: found.context for name, found in rehearsals.items()}
     if len(set(contexts.values())) > 1:
         yield (
-            "The sizes differ in --seq-length. All are validated on the same text, each at its own length, "
-            "so the scaling law includes what a longer context gains."
+            "The sizes differ in --seq-length. All are validated on the same text, but each at its own "
+            "context length. So the scaling law also includes the gain from a longer context."
         )
 
 

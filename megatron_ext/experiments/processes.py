@@ -113,7 +113,8 @@ def _cause(launch: LaunchRecord, code: int) -> str:
             return launch.cause
         case Ending.TRANSIENT_FAULT:
             return (
-                f"{launch.cause} That happened {MOST_ATTEMPTS} times from one checkpoint. Try other hardware."
+                f"{launch.cause} That happened {MOST_ATTEMPTS} times after the same checkpoint. Try other "
+                "hardware."
             )
         case Ending.STOPPED:
             return (

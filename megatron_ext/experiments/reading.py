@@ -38,7 +38,7 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
         if not inside:
             raise DirgeoError(
                 f"{folder} has no record and no TensorBoard log. Name a run that was trained with "
-                f"--tensorboard-dir, or the folder that has it as {TENSORBOARD}/."
+                f"--tensorboard-dir, or a folder whose logs are in {TENSORBOARD}/."
             )
         found += inside
     distinct = {folder.resolve(): folder for folder in found}.values()

@@ -79,7 +79,7 @@ def check_output_folder(
     recorded = [folder / name for name in ownership.recorded_in(folder)] if kind.is_replaced else []
     if folder.is_file() or (entries and not kind.matches(entries + recorded)):
         raise DirgeoError(
-            f"{folder} already exists and holds more than {kind.name}, so it is never replaced. "
+            f"{folder} already exists and holds more than {kind.name}, so dirgeo will not replace it. "
             "Choose another output."
         )
     if kind.is_replaced:  # first, since to suggest --overwrite would be no remedy
@@ -219,7 +219,7 @@ def _keeping_if_refused(draft: Path, path: Path) -> Iterator[None]:
         stem, suffix = (draft.name, "") if draft.is_dir() else (draft.stem, draft.suffix)
         names = (path.resolve().with_name(f"{stem}.new-{number}{suffix}") for number in itertools.count(1))
         kept = draft.rename(next(name for name in names if not os.path.lexists(name)))
-        raise DirgeoError(f"{refusal}\nThe new output is whole, and was saved as {kept}.") from None
+        raise DirgeoError(f"{refusal}\nThe new output is complete, and was saved as {kept}.") from None
 
 
 def _replace_folder(draft: Path, path: Path) -> None:

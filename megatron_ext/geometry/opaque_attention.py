@@ -134,8 +134,8 @@ class _EditOutput(torch.autograd.Function):
         if call.self_weights:
             if ctx.needs is KernelNeeds.NOTHING:
                 raise DirgeoError(
-                    "value-exclude-self cannot reach this attention's backward pass, which does not save "
-                    "its output. Use value-full."
+                    "value-exclude-self cannot correct this attention's backward pass, because that "
+                    "attention does not save its output. Use value-full."
                 )
             key = _own_rows(key, query)
             diagonal = Diagonal(query, key, call.self_weights.read_lse(theirs), call.self_weights.scale)

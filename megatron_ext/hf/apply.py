@@ -17,11 +17,18 @@ from .layers import find_decoder, points_of
 
 
 def apply_edit(model: nn.Module, edit: Edit) -> "AppliedEdit":
-    """Edit a stock transformers decoder, without touching its weights.
+    """Edit a stock transformers decoder, without changing its weights.
 
-    Use it in a `with` block, which restores the model on exit. The edit starts with this call, so without
-    a block it stays until the result's `remove()`. On a family that dirgeo does not know, the edit points are
-    found from the model and proved on a few tokens. What cannot be proved is refused, with the reason.
+    The edit starts with this call. Use the result in a `with` block, which restores the model on exit, or
+    call its `remove()`. For a family that dirgeo does not know, it finds the places to edit from the model's
+    structure, and checks them on a few tokens.
+
+    Args:
+        model: a loaded causal language model that has no edit.
+        edit: what to apply.
+
+    Raises:
+        DirgeoError: if the model already has an edit, or this edit cannot be applied exactly.
     """
     return AppliedEdit(model, edit)
 

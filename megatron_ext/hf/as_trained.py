@@ -17,7 +17,7 @@ def training_record(config: Any) -> dict[str, Any]:
         case {"version": _, "fields": dict()} if isinstance(record.get("context", 0), int):
             return TRAINED_AS.upgrade(record, f"{TRAINED_AS_KEY} in config.json")
     raise DirgeoError(
-        f"{TRAINED_AS_KEY} in config.json is damaged. Remove it: the model is whole without it."
+        f"{TRAINED_AS_KEY} in config.json is damaged. Remove that key; the model does not need it."
     )
 
 

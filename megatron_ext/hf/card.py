@@ -102,7 +102,9 @@ def _runtimes(config: Any, edit: Edit) -> str:
         ]
     else:
         sentences = (
-            ["The model is of no stock family. The code in this folder computes it."] if is_own else []
+            ["No stock family of transformers computes this model, so this folder has its own code."]
+            if is_own
+            else []
         )
         if not edit.is_none:
             sentences.append(f"The model carries the edit `{edit}`, which the code in this folder applies.")
@@ -157,7 +159,7 @@ def _as_text(name: str) -> str:
 def _read(path: Path) -> tuple[dict[str, Any], str]:
     with explaining(
         f"{path} is not a model card",
-        "Mend its header, or delete it.",
+        "Correct its header, or delete it.",
         (ValueError, TypeError, yaml.YAMLError),
     ):
         card = RepoCard(path.read_text(encoding="utf-8"))

@@ -27,9 +27,14 @@ _RETIRED_CODE = {"continuous_batching.py", "decoding.py", "handover.py", "peft_d
 
 
 def attach_edit(folder: str | Path, edit: Edit) -> None:
-    """Turn the folder of a stock model into one that carries `edit`. The weights are not touched.
+    """Turn the folder of a stock model into one that carries `edit`. The weights are not changed.
 
-    Call it last, once `config.json` and the tokenizer, if there is one, are in place.
+    Args:
+        folder: a local folder. Its `config.json`, and its tokenizer if it has one, must be there already.
+        edit: what the model will apply when it is loaded. `none` changes nothing.
+
+    Raises:
+        DirgeoError: if the model already has an edit, or cannot have this one.
     """
     if edit.is_none:
         return
@@ -68,7 +73,11 @@ def attach_own_code(folder: Path) -> None:
 def refresh_code(folder: str | Path) -> Edit:
     """Replace the code that an edited model carries with this release's, and return the model's edit.
 
-    The weights, the tokenizer and the edit are not touched.
+    Args:
+        folder: a local folder. Its weights, its tokenizer and its edit are not changed.
+
+    Raises:
+        DirgeoError: if the folder holds a stock model, or cannot be written.
     """
     folder = Path(folder).absolute()
     config, edit = read_config(folder)
@@ -118,7 +127,18 @@ def save_edited(
     overwrite: bool = False,
     track: Callable[[list[Path]], Iterable[Path]] = iter,
 ) -> None:
-    """Copy a stock model to `out`, file by file, and attach `edit`. `track` wraps the list of files."""
+    """Copy a stock model to a new folder and attach `edit`, as `dirgeo edit` does.
+
+    Args:
+        path_or_name: a folder or a Hub name. The weights are copied file by file, and not loaded.
+        out: the folder to write.
+        edit: what the copy will apply when it is loaded.
+        overwrite: replace an earlier output, if dirgeo wrote every file in it.
+        track: wraps the list of files, to show progress.
+
+    Raises:
+        DirgeoError: if the model cannot be read or cannot have this edit, or `out` cannot be written.
+    """
     out = Path(out)
     check_output_folder(out, overwrite, MODEL, [path_or_name])
     model_type, entries = _edited_config(path_or_name, edit)

@@ -64,8 +64,8 @@ def stored_tensors(source: str | Path, config: Any) -> dict[str, StoredTensor]:
         wanted = (*shape[:-2], *blocks)
         if grid.shape != wanted or not (grid.is_floating_point() and found[name].is_floating_point()):
             raise DirgeoError(
-                f"{name}{_SCALES} in {source} is {grid.dtype} of shape {tuple(grid.shape)}, and blocks of "
-                f"{block} call for floats of shape {wanted}. Check weight_block_size in config.json."
+                f"{name}{_SCALES} in {source} is {grid.dtype} of shape {tuple(grid.shape)}, but blocks of "
+                f"{block} need floats of shape {wanted}. Check weight_block_size in config.json."
             )
         tensors[name] = StoredTensor(found[name], wide.dtype, grid, block)
     return tensors
@@ -79,5 +79,5 @@ def block_size(source: str | Path, config: Any) -> tuple[int, int] | None:
         case "fp8", [int(rows), int(columns)] if min(rows, columns) > 0:
             return rows, columns
     raise DirgeoError(
-        f"{source} is quantized, and not as FP8 in blocks. Import the model that it was made from."
+        f"{source} is quantized, and dirgeo imports only block-wise FP8. Import the unquantized model."
     )

@@ -39,7 +39,14 @@ with suppress(DirgeoError):  # under an older transformers, which llmcompressor 
 
 
 def read_config(path_or_name: str | Path) -> tuple[PreTrainedConfig, Edit]:
-    """Return the stock architecture's config and the model's edit, which is `none` for a stock model."""
+    """Return the stock architecture's config and the model's edit, which is `none` for a stock model.
+
+    Args:
+        path_or_name: a folder or a Hub name.
+
+    Raises:
+        DirgeoError: if there is no readable config, or the model needs code that transformers does not have.
+    """
     stored = stored_config(path_or_name)
     if "/" in str(stored.get("attn_implementation")):
         raise DirgeoError(
@@ -124,7 +131,16 @@ def stored_config(path_or_name: str | Path) -> dict[str, Any]:
 def load_model(
     path_or_name: str | Path, dtype: torch.dtype | str | None = None, device: torch.device | str = "cpu"
 ) -> PreTrainedModel:
-    """Load a causal language model with its edit, if any, in eval mode and by default in its stored dtype."""
+    """Load a causal language model in eval mode, with its edit if it has one. No code from its folder is run.
+
+    Args:
+        path_or_name: a folder or a Hub name.
+        dtype: by default, the one that the model is stored in.
+        device: where to put the model.
+
+    Raises:
+        DirgeoError: if the model cannot be read, or its weights do not match its config.
+    """
     return load_weights(model_class(path_or_name), path_or_name, dtype).to(device).eval()
 
 
@@ -137,7 +153,7 @@ def model_class(path_or_name: str | Path) -> type[PreTrainedModel]:
         return own_family().CLASSES[CAUSAL]
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise DirgeoError(
-            f"{path_or_name} is a {config.model_type} model, which is no causal language model."
+            f"{path_or_name} is a {config.model_type} model, which is not a causal language model."
         )
     return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
@@ -181,11 +197,18 @@ def load_weights(
 
 
 def load_tokenizer(path_or_name: str | Path) -> PreTrainedTokenizerBase:
-    """Load the tokenizer of a stock or an edited model."""
+    """Load the tokenizer of a stock or an edited model.
+
+    Args:
+        path_or_name: a folder or a Hub name.
+
+    Raises:
+        DirgeoError: if the model has no tokenizer that can be read.
+    """
     config, edit = read_config(path_or_name)
     # An edited model's tokenizer is the class that its own files name, as it is under remote code.
     hint = config if edit.is_none and config.model_type != OWN_TYPE else PreTrainedConfig()
-    remedy = "Save one into it, or export it again with --tokenizer."
+    remedy = "Save a tokenizer into its folder, or export it again with --tokenizer."
     return read_tokenizer(path_or_name, remedy=remedy, config=hint)
 
 

@@ -39,12 +39,12 @@ _PREDICTION_LAYER = re.compile(r"(.*\.\d+\.)(eh_proj|enorm|hnorm)\.weight|((mode
 # What the name of an unread tensor tells -> the remedy.
 _UNREAD = {
     r"scale_inv|[._]scales?$|qweight|qzeros|weight_packed|absmax": (
-        "It belongs to quantized weights, which are wrong without it. "
-        "Put the model's own quantization_config into config.json"
+        "It belongs to quantized weights, which are wrong without it. Restore the model's "
+        "quantization_config in config.json"
     ),
     r"lora_|base_layer|adapter": "It belongs to an adapter. Call merge_and_unload(), and save the result",
     r"\.\d+\.": "config.json describes another model. Check its num_hidden_layers, biases and experts",
-    "": "If it is another head, load the model with AutoModelForCausalLM and save that",
+    "": "If it belongs to another head, load the model with AutoModelForCausalLM and save it again",
 }
 
 
@@ -74,7 +74,7 @@ def _weight_set(path_or_name: str | Path, name: str) -> list[Path]:
         return [_checked(found, path_or_name, name)]
     shards = sorted(set(read_json(found).get("weight_map", {}).values()))
     if not shards or any(Path(shard).name != shard for shard in shards):
-        raise DirgeoError(f"{found} must list weight files of its own folder. Fetch it again.")
+        raise DirgeoError(f"{found} must list weight files of its own folder. Download it again.")
     return [found, *(_checked(find_file(path_or_name, shard), path_or_name, shard) for shard in shards)]
 
 

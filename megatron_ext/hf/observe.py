@@ -55,7 +55,16 @@ def observe(
     on_update: Callable[[Update], None] | None = None,
     on_attention: Callable[[Attention], None] | None = None,
 ) -> Iterator[None]:
-    """Call back from every layer while the block lasts. `on_attention` costs a second attention pass."""
+    """Call functions from every layer of a model, while the `with` block lasts.
+
+    Args:
+        model: a loaded transformers decoder, stock or edited.
+        on_update: gets the update of each attention, each MLP and each whole block.
+        on_attention: gets each layer's values and attention output. It costs a second attention pass.
+
+    Raises:
+        DirgeoError: if the model is a hybrid, or dirgeo cannot find these places in its layers.
+    """
     decoder, points = find_decoder(model)
     hybrid = points.recurrent and f"its layer {points.recurrent[0]} has no softmax attention"
     if (

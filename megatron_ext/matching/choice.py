@@ -58,7 +58,9 @@ def match_family(
         objections.append(objection)
     if objections:
         obstacle = objections[0]
-        notes.append(f"Exported as {family.name}, which computes the same, because {obstacle}.")
+        notes.append(
+            f"Exported as {family.name}, which computes the same function. The reason is that {obstacle}."
+        )
     elif obstacle:
         notes.append(
             f"No family of transformers computes this model, so it carries its own code. {obstacle}."

@@ -56,12 +56,12 @@ def edit_of_gpt(edit: Edit, arguments: Mapping[str, Any]) -> Edit:
         if all(fits.get(site, layers & attending == at_attention) for site in edit.sites):
             return replace(edit, layers=ALL if layers == everywhere else ",".join(map(str, sorted(layers))))
     obstacle = (
-        f"an export edits a mixer together with the MLP after it, and here {RESIDUAL_MLP} acts behind other "
-        f"mixers than the other sites do. Drop {RESIDUAL_MLP}, or let --dirgeo-layers choose whole pairs "
-        f"that begin with {ATTENTION}"
+        f"an export treats a mixer and the MLP after it as one layer, but here {RESIDUAL_MLP} and the other "
+        f"sites act in different pairs. Drop {RESIDUAL_MLP}, or give --dirgeo-layers whole pairs that begin "
+        f"with {ATTENTION}"
     )
     raise NotExportableError(
-        f"dirgeo cannot export the edit {edit}: {obstacle}. That changes the model, so train on from this "
-        "checkpoint with the new edit and --dirgeo-change-edit.",
+        f"dirgeo cannot export the edit {edit}: {obstacle}. That changes the model, so first continue "
+        "training from this checkpoint, with the new edit and --dirgeo-change-edit.",
         obstacle,
     )

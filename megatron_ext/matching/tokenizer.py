@@ -42,7 +42,7 @@ def find_tokenizer(arguments: Mapping[str, Any], assets: Path | None, given: str
         cause = str(error).partition("\n")[0].rstrip(".")
     raise DirgeoError(
         f"The checkpoint's tokenizer cannot be exported: {cause}.\n"
-        f"Name it with --tokenizer NAME_OR_DIR, or go without by --tokenizer {NO_TOKENIZER}."
+        f"Name it with --tokenizer NAME_OR_DIR, or pass --tokenizer {NO_TOKENIZER} to export no tokenizer."
     )
 
 
@@ -133,6 +133,6 @@ def real_vocabulary(arguments: Mapping[str, Any], tokenizer: Any, rows: int) -> 
     if stated >= needed or rows - needed < multiple:
         return min(rows, max(stated, needed)), []
     return rows, [
-        f"The tokenizer has {needed:,} tokens and the embedding {rows:,} rows, more than padding explains. "
-        "All rows are kept. Check that this is the tokenizer that the data was made with."
+        f"The tokenizer has {needed:,} tokens and the embedding {rows:,} rows, which is more than padding "
+        "would add. All rows are kept. Check that this is the tokenizer that the data was made with."
     ]

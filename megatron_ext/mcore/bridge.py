@@ -15,15 +15,19 @@ _REQUEST = "dirgeo_request"
 
 
 def edit_recipe[Recipe](recipe: Recipe, edit: Edit, *, fused_qkv: bool = False) -> Recipe:
-    """Have a recipe of Megatron-Bridge train with `edit`, and return that same recipe.
+    """Make a recipe of Megatron-Bridge train with `edit`, and return that same recipe.
 
-    `recipe` is Bridge's `ConfigContainer`, or its `model` alone: a provider or a model config, of a GPT or
-    of a hybrid. Call it after you have chosen that model. `fused_qkv` is as in `add_edit`.
+    The checkpoints hold the edit, so `dirgeo export` reads them. A program that would drop the edit stops
+    with an error. That includes Bridge's own export, which would write a stock model.
 
-    The checkpoints hold the edit, so `dirgeo export` reads them, and a program that would drop the edit
-    stops. So does Bridge's own export, which would write a stock model.
+    Args:
+        recipe: Bridge's `ConfigContainer` or its `model`, for a GPT or a hybrid. Choose the model first.
+        edit: what the layers apply.
+        fused_qkv: as in `add_edit`.
 
-    Raises `DirgeoError` at once if `recipe` is neither, and as the model is built if it cannot have the edit.
+    Raises:
+        DirgeoError: if `recipe` is of another kind. It is also raised when the model is built, if that model
+            cannot have the edit.
     """
     model = getattr(recipe, "model", recipe)
     check = partial(_check_model, recipe, edit)

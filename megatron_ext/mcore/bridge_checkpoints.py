@@ -54,8 +54,8 @@ def _check_loaded(chunks: list[Any], folder: str) -> None:
     if is_edited and not _edited(chunks) and os.environ.get(VARIABLE) != "1":
         raise DirgeoError(
             f"{folder} was trained with an edit, but Bridge built the model without it. For Hugging Face, "
-            f"run `dirgeo export {shlex.quote(str(folder))} OUT`. For Megatron, call `edit_recipe` on the "
-            "config from Bridge's `load_model_config`, and give that to `build_and_load_model`."
+            f"run `dirgeo export {shlex.quote(str(folder))} OUT`. For Megatron, get the config from "
+            "Bridge's `load_model_config`, call `edit_recipe` on it, and pass it to `build_and_load_model`."
         )
 
 

@@ -55,5 +55,6 @@ class EditedStack:
         if config.pipeline_model_parallel_size == 1 and (missing := set(edit.sites) - applied):
             raise DirgeoError(
                 f"No layer of this hybrid gets {' or '.join(sorted(missing))} from {edit}. `layers` counts "
-                "every symbol of the pattern: choose layers that have attention, or an MLP for residual-mlp."
+                "every symbol of the pattern. Choose layers with attention, or for residual-mlp layers with "
+                "an MLP."
             )

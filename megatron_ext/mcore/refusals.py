@@ -39,8 +39,8 @@ def config_refusals(config: TransformerConfig, edit: Edit) -> Iterator[Refusal]:
     )
     yield Refusal(
         config.cuda_graph_impl == "transformer_engine" and not uses_te_attention(config),
-        "--cuda-graph-impl transformer_engine replays torch's attention with an empty mask, which shows it "
-        "later tokens",
+        "--cuda-graph-impl transformer_engine replays torch's attention with an empty mask, so tokens would "
+        "see later tokens",
         "Use Transformer Engine's attention, or --cuda-graph-impl local",
     )
     yield Refusal(

@@ -29,16 +29,22 @@ from .residual import EditedResidual, stream_stays_in_place
 def add_edit[Spec: ModuleSpec | TransformerBlockSubmodules](
     spec: Spec, edit: Edit, *, fused_qkv: bool = False
 ) -> Spec:
-    """Return a copy of a layer, block or hybrid stack spec whose layers apply `edit`.
+    """Return a copy of a spec whose layers apply `edit`.
 
-    The layers gain no parameters and keep their checkpoint keys. They refuse, when they are built, any
-    setting under which the edit would be skipped or wrong. Multi-token prediction layers stay unedited, and
-    so do a hybrid stack's recurrent layers. A GPT's delta-net layers get only the residual sites.
+    The layers gain no parameters and keep their checkpoint keys. Multi-token prediction layers stay unedited,
+    and so do a hybrid stack's recurrent layers. A GPT's delta-net layers get only the residual sites.
 
-    With `fused_qkv`, a layer on Transformer Engine splits, normalises and rotates q, k and v in one pass,
-    which saves much of what a value edit costs. A layer that cannot do so keeps Megatron's path; its
-    `qkv_path` says which it has. Give a baseline the same choice. With a QK-norm, leave it off under FSDP and
-    ZeRO-3, which gather a norm's weights only when the norm is called.
+    Args:
+        spec: the spec of a layer, a block or a hybrid stack.
+        edit: what the layers apply.
+        fused_qkv: on Transformer Engine, split, normalise and rotate q, k and v in one pass. That saves much
+            of what a value edit costs, so give the baseline the same choice. A layer that cannot do it keeps
+            Megatron's path, and its `qkv_path` says which one it has. With a QK-norm, leave this off under
+            FSDP and ZeRO-3, which gather a norm's weights only when the norm is called.
+
+    Raises:
+        DirgeoError: if `spec` is of another kind, or already has an edit. The layers raise it when they are
+            built with a setting under which the edit would be skipped or wrong.
     """
     if not edit.is_none:
         admit_edited_checkpoints()

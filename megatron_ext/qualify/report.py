@@ -36,7 +36,9 @@ class Conclusion:
 
 
 # Status 2 is argparse's. A gap outranks a missed target, so that status 4 always means "correct".
-FAILED = Conclusion("failed", 1, "A check gave a wrong result or crashed. Do not train with what it names.")
+FAILED = Conclusion(
+    "failed", 1, "A check gave a wrong result or crashed. Do not train with the setting that failed."
+)
 INCOMPLETE = Conclusion("incomplete", 3, "No check failed, but some were not measured.")
 MISSED = Conclusion("missed target", 4, "The results are correct, but a speed or memory target was missed.")
 PASSED = Conclusion("passed", 0, "The results are correct, and the targets are met.")

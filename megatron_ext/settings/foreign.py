@@ -86,7 +86,7 @@ REPLACED = {
     "--position-embedding-type alibi": "Megatron has no ALiBi. Choose rope",
     "--embed-layernorm": "Megatron has no norm after the embedding. Drop it",
     "--glu-activation": "Use --swiglu or --quick-geglu, and give --ffn-hidden-size, whose default differs",
-    "--use-legacy-models": "Only Megatron-Core's model is left. Drop it",
+    "--use-legacy-models": "Megatron has removed its legacy model. Drop the flag",
     # DeepSpeed's experts route, drop and weigh tokens in their own way, so no translation would be exact.
     "--topk": "Use --moe-router-topk",
     "--expert-interval": "Use --moe-layer-freq",
@@ -102,7 +102,7 @@ REPLACED = {
     **_each(
         """--random-ltd --data-efficiency-curriculum-learning --compression-training --mos --kd
         --ds-inference --ds-sequence-parallel-fpdt""",
-        "Megatron-Core has nothing like it. Drop it",
+        "Megatron-Core has no equivalent. Drop the flag",
     ),
 }
 """Refused -> the remedy."""

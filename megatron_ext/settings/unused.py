@@ -123,7 +123,8 @@ UNUSED = (
     ),
     Unused(
         "reset_position_ids",
-        "only learned positions read the ids; --dataloader-inter-document-masking keeps documents apart",
+        "only learned position embeddings use the position ids. To keep documents apart, use "
+        "--dataloader-inter-document-masking",
         _resets_positions,
     ),
     Unused("rotary_scaling_factor mscale mscale_all_dim", "only read with --position-embedding-type yarn",
@@ -170,10 +171,10 @@ UNUSED = (
 )  # fmt: skip
 
 REFUSED = {
-    "yaml_cfg": "It replaces all other flags, the edit included. Pass the settings as flags",
+    "yaml_cfg": "It replaces all other flags, including the edit's. Pass the settings as flags",
     "init_method_xavier_uniform": "Megatron fails on it. Use --init-method-std",
     "adlr_autoresume": "It is for NVIDIA's own cluster, and elsewhere ends the run at once. Drop it",
-    "lazy_mpu_init": "It is for a program that makes the process groups itself. Drop it",
+    "lazy_mpu_init": "It is for a program that creates the process groups itself. Drop it",
     "inference_rng_tracker": "It would give every tensor-parallel rank the same dropout. Drop it",
     "perform_rl_step": "This script pretrains. Drop it",
     "vision_pretraining": "This script trains a GPT. Drop it",

@@ -17,7 +17,7 @@ def choose_qkv_path(args: Namespace, run: PretrainConfigContainer) -> list[str]:
     path = FUSED if asked == AUTO else asked
     reason = path_obstacle(args, run, path)
     if asked == AUTO and not reason and uses_cuda_graphs(config):
-        reason = f"it is untested under CUDA graphs; --dirgeo-qkv-path {FUSED} takes it regardless"
+        reason = f"it is untested under CUDA graphs; --dirgeo-qkv-path {FUSED} uses it anyway"
     path = PLAIN if reason else path
     put_metadata(run.model, QKV_PATH, path)
     config.fused_single_qkv_rope = path == MEGATRON_FUSED

@@ -269,7 +269,9 @@ def _ending(error: BaseException | None) -> tuple[Ending, str] | None:
         return None
     found = f"Step {get_train_state().iteration + 1} gave a NaN or an infinity"
     if rerun.get_rerun_state_machine().state is rerun.RerunState.RERUNNING_IN_PLACE:
-        return Ending.TRANSIENT_FAULT, f"{found}, and a number when it was repeated. A GPU may be faulty."
+        return Ending.TRANSIENT_FAULT, (
+            f"{found}, but a finite value when it was repeated. A GPU may be faulty."
+        )
     return Ending.DIVERGED, f"{found}, also when it was repeated."
 
 

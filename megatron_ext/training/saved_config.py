@@ -31,7 +31,10 @@ _PATHS = (
 _DECLARATIONS = (CHANGE, "--override-opt-param-scheduler", "--override-opt_param-scheduler")
 """Once a checkpoint has the change, they would only let a later one through unnoticed."""
 _OF_THE_START = {"--load", "--ckpt-step", "--pretrained-checkpoint", "--finetune"}
-_PURPOSE = "Pass it as --config to go on with this run, and add --save to repeat it. Each launch replaces it."
+_PURPOSE = (
+    "Pass this file as --config to continue the run. Add another --save to repeat it. Each launch replaces "
+    "this file."
+)
 
 
 class SavedConfig(Callback):
@@ -71,7 +74,10 @@ class SavedConfig(Callback):
 
     def _write(self, entries: list[Entry]) -> None:
         if self.path.exists() and not is_written_by_dirgeo(self.path):
-            log.info(f"{self.path} is your own, so this launch's flags are only in the run's record")
+            log.info(
+                f"{self.path} was written or edited by you, so it is not replaced. This launch's flags are "
+                "only in the run's record"
+            )
             return
         with staged(self.path, overwrite=True) as draft:
             draft.write_text(config_text(entries, _PURPOSE), encoding="utf-8")

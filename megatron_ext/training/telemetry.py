@@ -28,7 +28,8 @@ def check_telemetry(run: PretrainConfigContainer) -> list[str]:
         )
     if uses_cuda_graphs(config):
         raise DirgeoError(
-            "--dirgeo-log-interval cannot see into --cuda-graph-impl's graphs. Drop one of the two."
+            "--dirgeo-log-interval cannot measure inside the graphs of --cuda-graph-impl. Drop one of the "
+            "two."
         )
     if flag := _obstacle(run):
         return [f"telemetry: under {flag} the value ratio and the self-attention weight are not logged"]

@@ -126,7 +126,7 @@ def test_unlike_models_are_refused(workshop):
     [
         ("gpt2", {}, "awq-4bit", "not for gpt2"),
         ("qwen3_moe", {}, "wanda-2of4", "compresses only linear layers"),
-        ("llama", {"intermediate_size": 12}, "wanda-4of8", "widths that 8 divides"),
+        ("llama", {"intermediate_size": 12}, "wanda-4of8", "widths that are multiples of 8"),
     ],
 )
 def test_a_method_that_does_not_fit_is_refused(workshop, family, changes, method, message):

@@ -145,7 +145,7 @@ def test_fp8_in_blocks_whose_last_ones_are_short(tmp_path, fused):
     notes, back = round_trip(source, verify=True)
     assert "FP8" in notes and "quantization_config" not in config_of(tmp_path / "back")
     assert_same_weights(wanted, back)
-    for key, message in [(fp8_key([4, 4]), "weight_block_size"), (fp8_key(None), "not as FP8 in blocks")]:
+    for key, message in [(fp8_key([4, 4]), "weight_block_size"), (fp8_key(None), "only block-wise FP8")]:
         rewrite(source, **key)
         with pytest.raises(DirgeoError, match=message):
             round_trip(source)

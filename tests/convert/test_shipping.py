@@ -101,7 +101,7 @@ def test_an_export_alone_has_the_loss_and_imports_to_the_same_tensors(train, tmp
 
 def test_what_an_export_added_stays_once_it_has_been_trained(train, tmp_path):
     save_checkpoint(train, tmp_path / "run", MODELS["an ungated shared expert"], "--bf16")
-    assert "The gate is zeros" in export(tmp_path / "run", tmp_path / "out", verify=False).notes[0]
+    assert "The gate's weights are zeros" in export(tmp_path / "run", tmp_path / "out", verify=False).notes[0]
     assert (
         "--moe-shared-expert-gate" not in import_model(tmp_path / "out", tmp_path / "a", verify=False).flags
     )

@@ -79,7 +79,7 @@ def test_gpt2_vocabulary_and_merges(checkpoint, tmp_path):
     assert load_tokenizer(tmp_path / "out").encode("aba") == [2, 0]
     config = config_of(tmp_path / "out")
     assert (config["eos_token_id"], config["vocab_size"]) == (3, 272)
-    assert "more than padding explains" in notes[0]
+    assert "more than padding would add" in notes[0]
 
 
 def test_a_tokenizer_with_more_ordinary_tokens_than_the_model_is_refused(checkpoint, tmp_path):

@@ -131,7 +131,7 @@ def test_scores_go_to_weights_and_biases(monkeypatch):
 
 
 def test_an_export_records_its_trained_positions_and_its_card_the_edit():
-    for step, sentence in (2, None), (4, "from within that ramp"), (6, "ramped out from step 3 to step 5."):
+    for step, sentence in (2, None), (4, "saved during that ramp"), (6, "ramped out from step 3 to step 5."):
         export_checkpoint("run", out := Path(f"at-{step}"), iteration=step, verify=False)
         card = (out / "README.md").read_text()
         assert ("trained with the edit `value-full" in card) == bool(sentence) and (sentence or "") in card

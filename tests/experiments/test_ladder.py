@@ -152,7 +152,9 @@ def test_noisy_step_times_at_one_size_do_not_tilt_the_forecast():
     timed = {seconds: ladder(lambda compute: 2, seconds) for seconds in (1, *noisy.values())}
     found = trend([timed[noisy.get(x.folder.name, 1)][i] for i, x in enumerate(timed[1])])
     (charged,) = {rung.time_ratio for rung in found.rungs}
-    assert charged >= 1.1 and f"the most that any showed, {charged - 1:+.1%}" in trend_sentence(found)
+    assert charged >= 1.1 and f"the highest measured overhead, which is {charged - 1:+.1%}" in trend_sentence(
+        found
+    )
     assert found.forecast[0].value == pytest.approx(2 / charged, rel=0.1)
 
 

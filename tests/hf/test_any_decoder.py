@@ -153,7 +153,7 @@ def with_a_norm_after_the_sum(layer):
     ("model", "site", "reason"),
     [
         (lambda: tiny_decoder("bloom"), "residual-mlp", "do not use transformers' attention interface"),
-        (lambda: tiny_decoder("mamba"), "value-full", "no stack of attention layers"),
+        (lambda: tiny_decoder("mamba"), "value-full", "not a stack of attention layers"),
         (lambda: sabotaged(with_own_attention), "value-full", "layer 2 does not use"),
         (lambda: sabotaged(passing(indices=IDS)), "value-full", "takes indices"),
         (lambda: sabotaged(passing(softcap=0.1)), "value-full", "computes something that dirgeo's does not"),

@@ -48,7 +48,7 @@ def test_a_stock_head_that_builds_its_base_by_the_auto_class_gets_the_edit(tmp_p
 )
 def test_the_config_refuses_the_stock_names_that_an_engine_goes_by(tmp_path, override):
     save_edited_model(folder := tmp_path / "model", "qwen3")
-    with pytest.raises(ValueError, match="take it out of --hf-overrides"):
+    with pytest.raises(ValueError, match="from --hf-overrides"):
         remote(folder, transformers.AutoConfig).update(override)  # as vLLM applies hf_overrides
 
 

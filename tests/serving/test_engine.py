@@ -127,7 +127,7 @@ REFUSED = {
     "128 sinks": ("llama", EXCLUDE, {"num_attention_heads": 128, "hidden_size": 128}, {}),
 }
 REMEDIES = [
-    *["take it out of --hf-overrides"] * 3,
+    *["from --hf-overrides"] * 3,
     *["Run this model with transformers"] * 2,
     "VLLM_MLA_DISABLE=1",
     "Run this model with transformers",

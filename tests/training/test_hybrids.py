@@ -254,7 +254,7 @@ CP = "--context-parallel-size 2"
     [
         (MODELS["delta net"], CP),
         (f"{DELTA_NET_SIZES} {PATTERN} G-*-", CP),
-        (f"{DELTA_NET_SIZES} {PATTERN} G*E/*E {EXPERTS} --moe-router-topk 4", EP),
+        (f"{DELTA_NET_SIZES} {PATTERN} G*E/*E --num-layers 3 {EXPERTS} --moe-router-topk 4", EP),
         (f"{MAMBA} {PATTERN} M-*-M*", SP),
         (f"{MAMBA} {PATTERN} M-*-M*", PP),
     ],

@@ -31,7 +31,7 @@ def check_candidates(baseline: str, checkpoints: Sequence[str], methods: Sequenc
     """Refuse, from the configs alone, what would fail late or compare unlike things."""
     config, edit = read_config(baseline)
     if methods and getattr(config, "quantization_config", None):
-        raise DirgeoError(f"{baseline} is already quantized. Make compressed models from its original.")
+        raise DirgeoError(f"{baseline} is already quantized. Use the unquantized model as the baseline.")
     _check_format(baseline, config)
     if AWQ in methods:
         check_awq(config)
@@ -39,8 +39,9 @@ def check_candidates(baseline: str, checkpoints: Sequence[str], methods: Sequenc
         their_config, their_edit = read_config(checkpoint)
         if their_edit != edit:
             raise DirgeoError(
-                f"{checkpoint} has the edit {their_edit}, and {baseline} has {edit}, so the error would not "
-                "be compression's. Compare models with the same edit; `dirgeo edit` adds one."
+                f"{checkpoint} has the edit {their_edit}, and {baseline} has {edit}. The measured error "
+                "would then include the edit's effect. Compare models with the same edit; `dirgeo edit` "
+                "adds one."
             )
         _check_shape(checkpoint, their_config.get_text_config(), config.get_text_config())
         _check_format(checkpoint, their_config)
@@ -68,7 +69,8 @@ class Maker:
         widths = input_widths(self.baseline)
         if block and any(width % block for width in widths):
             raise DirgeoError(
-                f"{method} needs widths that {block} divides, not {sorted(widths)}. Leave it out."
+                f"{method} needs widths that are multiples of {block}, and this model has {sorted(widths)}. "
+                "Remove it from --make."
             )
         return f"Wanda, 50%, {f'{block // 2}:{block}' if block else 'unstructured'}"
 

@@ -15,13 +15,14 @@ from .scores import Curve, ModelScore, ranked
 
 _COMPONENTS = {"perp": "Perpendicular", "parallel": "Parallel"}
 _ERROR = (
-    "Each layer of a compressed model is given the baseline's input. The error of its update is split "
-    "against the baseline's update, and each length is divided by that update's and averaged over tokens."
+    "Each layer of a compressed model gets the baseline's input. The error in its update is split into two "
+    "parts: parallel and perpendicular to the baseline's update. The length of each part is divided by the "
+    "length of that update, and averaged over tokens."
 )
 _CONTROL = (
-    "In many dimensions nearly any error is perpendicular. An error of the same size in a random direction "
-    "has the isotropic values, and a correlation of 1 with the total. Only a departure from that says "
-    "something about the method."
+    "In many dimensions, almost any error is mostly perpendicular. The isotropic values are those of a "
+    "random error of the same size, whose correlation with the total error is 1. A method is only unusual "
+    "where it differs from them."
 )
 
 
@@ -63,8 +64,8 @@ def _ranking(baseline: Perplexity, scores: list[ModelScore]) -> Table:
         rows.append((str(rank), score.name, number(score.perplexity.perplexity, 2), *errors))
     columns = "Rank", "Model", "Perplexity", "Error", "Perp.", "Parallel", "Parallel if isotropic", "r"
     caption = (
-        "The relative error of a block's update, averaged over layers; least perpendicular error first. "
-        "r correlates the perpendicular error with the total, across layers."
+        "The relative error of a block's update, averaged over layers and sorted by the perpendicular "
+        "error. r is the correlation between the perpendicular and the total error, across layers."
     )
     return Table(columns, rows, caption)
 
@@ -112,7 +113,7 @@ def _control(scores: list[ModelScore]) -> Picture:
     all_axes[0].yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     legend_above(figure, all_axes[0], columns=_legend_columns(scores))
     return Picture(
-        figure, "How much of the error only rescales the update, beside a random direction's share."
+        figure, "The share of the error that only rescales the update, compared with that of a random error."
     )
 
 

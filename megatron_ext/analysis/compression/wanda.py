@@ -29,8 +29,8 @@ def matrices(layer: nn.Module) -> dict[nn.Module, Tensor]:
             found[module] = weight.data.T if isinstance(module, Conv1D) else weight.data
         elif any(parameter.dim() > 1 for parameter in module.parameters(recurse=False)):
             raise DirgeoError(
-                f"dirgeo compresses only linear layers, and this model's {name} is not one. "
-                "Compress it with another tool, and name the checkpoints that it makes."
+                f"dirgeo compresses only linear layers, and this model's {name} is not one. Compress the "
+                "model with another tool, and pass the resulting checkpoints to this command."
             )
     return found
 

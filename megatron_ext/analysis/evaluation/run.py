@@ -187,7 +187,9 @@ def _backends(model: _Model, edits: Sequence[Edit], settings: Settings) -> Gener
 def _check_models(names: Sequence[str | Path], edits: Sequence[Edit], settings: Settings) -> list[_Model]:
     """Find what is wrong with the last model before hours go into the first."""
     if not names or not edits:
-        raise DirgeoError("There is nothing to score. Name a model, and `none` if it needs no edit.")
+        raise DirgeoError(
+            "There is nothing to score. Name a model. To score it unedited, use the site `none`."
+        )
     models = [_check_model(name, edits) for name in names]
     if settings.backend == VLLM:
         _check_vllm(models, edits)
@@ -205,8 +207,8 @@ def _check_vllm(models: Sequence[_Model], edits: Sequence[Edit]) -> None:
             raise DirgeoError(f"vLLM cannot run the edit {edit}, which is for analysis. Drop --backend vllm.")
     if not find_spec("vllm"):
         raise DirgeoError(
-            "--backend vllm needs vLLM in dirgeo's environment. It pins torch, so make one for the two: "
-            "docs/how-to/serving.md says how."
+            "--backend vllm needs vLLM in dirgeo's environment. vLLM pins torch, so install both in a "
+            "separate environment, as docs/how-to/serving.md describes."
         )
 
 
@@ -224,8 +226,8 @@ def _check_model(name: str | Path, edits: Sequence[Edit]) -> _Model:
     # Other added tokens are refused only where a task uses them.
     if max(tokenizer.vocab_size - 1, encoder.end, *encoder.start) >= rows:
         raise DirgeoError(
-            f"The tokenizer of {name} has {len(tokenizer)} tokens and the model has {rows}. "
-            "Save the tokenizer that it was trained with into it."
+            f"The tokenizer of {name} has {len(tokenizer)} tokens and the model has {rows}. Save the "
+            "tokenizer that the model was trained with into the model's folder."
         )
     check_weights(name)
     context = trained_context(config) or resolve_max_length(config, tokenizer)

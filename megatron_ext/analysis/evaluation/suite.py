@@ -84,7 +84,11 @@ def _manager(names: list[str], include_path: str | None, metadata: dict[str, Any
     )
     if unknown := [name for name in by_name if name not in manager.task_index]:
         close = difflib.get_close_matches(unknown[0], [*PRESETS, *manager.all_tasks])
-        hint = f"Did you mean {' or '.join(close)}?" if close else "`lm_eval ls tasks` lists the harness's."
+        hint = (
+            f"Did you mean {' or '.join(close)}?"
+            if close
+            else ("`lm_eval ls tasks` lists the harness's tasks.")
+        )
         raise DirgeoError(f"{unknown[0]!r} is no preset, harness task, .yaml file or .jsonl file. {hint}")
     return manager
 
@@ -117,7 +121,7 @@ def _load_dataset(load: Callable[..., Any], path: str, *args: Any, **options: An
 def _add(suite: Suite, task: Task, group_metrics: list[str], shots: int | None, settings: Settings) -> None:
     name = task.task_name
     if name in suite.tasks or name == MEAN:
-        raise DirgeoError(f"The name {name!r} would stand twice in the table. Drop or rename one task.")
+        raise DirgeoError(f"The name {name!r} would appear twice in the table. Drop or rename one task.")
     if getattr(task, "UNSAFE_CODE", False) and not settings.confirm_run_unsafe_code:
         raise DirgeoError(f"{name} runs code that the model writes. Allow it with --confirm-run-unsafe-code.")
     own_shots = task.get_config("num_fewshot")
@@ -126,7 +130,7 @@ def _add(suite: Suite, task: Task, group_metrics: list[str], shots: int | None, 
             "num_fewshot", next(n for n in (settings.num_fewshot, shots, own_shots, 0) if n is not None)
         )
     if isinstance(task, JsonLinesTask) and task.config.num_fewshot >= (count := len(task.eval_docs)):
-        raise DirgeoError(f"{name} has {count} examples to draw shots from. Lower --num-fewshot.")
+        raise DirgeoError(f"{name} has only {count} examples to draw shots from. Lower --num-fewshot.")
     offered = list(task.aggregation())
     usual = ["acc"] if name in PLAIN_ACCURACY else ["acc_norm", "acc"]
     preferred = [settings.metric or "", str(settings.ruler_length), *group_metrics, *usual]

@@ -20,12 +20,13 @@ type Means = dict[str, list[Any]]
 _VALUE_SITES = VALUE_FULL, VALUE_EXCLUDE_SELF
 _BY_HEAD = {site: site_style(site)["label"] for site in _VALUE_SITES} | {SELF_WEIGHT: "Self-attention weight"}
 _RATIO = (
-    "The parallel ratio is the length of an update's part along its reference over the length of the rest, "
-    "averaged over tokens. Above 1, an update does more to rescale its reference than to turn it."
+    "An update has a part that is parallel to its reference vector, and a perpendicular part. The parallel "
+    "ratio is the length of the first divided by that of the second, averaged over tokens. Above 1, the "
+    "update mostly rescales the reference. Below 1, it mostly turns it."
 )
 _DIAGONAL = (
-    "With s⊥ = 1, a value edit equals a change of each token's weight on itself, and of no other weight. "
-    "The row is not renormalised, and the new weight can be negative."
+    "With s⊥ = 1, a value edit is equivalent to changing each token's attention weight on itself. All other "
+    "weights stay the same. The row is not renormalised, and the new weight can be negative."
 )
 
 
@@ -113,7 +114,8 @@ def _diagonal(view: DiagonalView) -> Picture:
     own.set_ylim(len(labels) - 0.5, -0.5)
     legend_above(figure, own, columns=3)
     return Picture(
-        figure, f"One head's map, and what each edit adds to its diagonal in the {view.scope} scope."
+        figure,
+        f"One head's attention map, and what each edit adds to its diagonal in the {view.scope} scope.",
     )
 
 

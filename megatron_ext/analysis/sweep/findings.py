@@ -23,7 +23,9 @@ def sweep_findings(grid: Grid, points: Points) -> Findings:
         f"Edits have layers={grid.layers!r}, and at value sites scope={grid.scope!r}, heads={grid.heads!r}."
     )
     unedited = number(points[Edit(NONE)].perplexity, 2)
-    picture = _picture(grid, points, f"Perplexity a token, less the unedited model's {unedited}. {where}")
+    picture = _picture(
+        grid, points, f"Perplexity per token, minus that of the unedited model, which is {unedited}. {where}"
+    )
     table = _table(points, where)
     reading = (
         "An update is split into the part along its reference and the rest. A scale of 1 leaves a part as "

@@ -23,7 +23,9 @@ class Grid:
     def edits(self) -> list[Edit]:
         """Each setting once, the unedited model first. It stands for scales of 1 at every site."""
         if self.heads != ALL and (others := [site for site in self.sites if site not in VALUE_SITES]):
-            raise DirgeoError(f"{others[0]} acts after the heads are mixed. With --heads, name value sites.")
+            raise DirgeoError(
+                f"{others[0]} acts after the heads are mixed. Use --heads only with value sites."
+            )
         scales = [(scale, 1.0) for scale in sorted(self.parallel_scales) if scale != 1]
         scales += [(1.0, scale) for scale in sorted(self.perp_scales) if scale != 1]
         edits = [

@@ -24,7 +24,8 @@ def head_findings(found: HeadMap, together: Mapping[int, Perplexity], held_out: 
     text = (
         f"Measured on {held_out}."
         if held_out
-        else "Measured on the text that ranked the heads, which flatters the result. See --held-out."
+        else "The heads were ranked on this same text, so the result is optimistic. Pass --held-out to "
+        "measure on other text."
     )
     worst = _heads_table(found, ranked[:_WORST_SHOWN], f"The worst heads, each edited alone: {found.edit}.")
     every = _heads_table(found, sorted(ranked), "Every head, edited alone.", folded=True)
@@ -36,8 +37,9 @@ def head_findings(found: HeadMap, together: Mapping[int, Perplexity], held_out: 
     rest = Table(columns, rows, f"All other heads edited together. {text}")
     picture = _picture(found, together, f"Left: each head edited alone. Right: many at once. {text}")
     reading = (
-        "Each cell is the change in loss when only that head of that layer is edited. The changes do not "
-        "add up, so the heads are then edited together, leaving out more and more of the worst."
+        "Each cell is the change in loss when only that head of that layer is edited. The changes are not "
+        "additive, so the heads are also edited together. Each further measurement leaves out more of the "
+        "worst heads."
     )
     data = {
         "edit": found.edit.to_dict(),

@@ -29,12 +29,13 @@ DEFAULT_SITES = ["none", "value-full"]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     about = (
-        "an arm and its own flags, such as qk-norm='--qk-layernorm'; repeat it, the baseline first. An arm "
-        "without --dirgeo-site has no edit"
+        "an arm's name and flags, such as qk-norm='--qk-layernorm'. Repeat it for each arm, the baseline "
+        "first. An arm without --dirgeo-site has no edit"
     )
     add("--arm", action="append", default=[], metavar="NAME='FLAGS'", help=about)
     about = (
-        "arms that differ only in their site, before any --arm; join sites with + (default: none value-full)"
+        "one arm for each site, placed before any --arm. Join two sites of one arm with + (default: none "
+        "value-full)"
     )
     add("--sites", nargs="+", default=DEFAULT_SITES, metavar="SITE", help=about)
     add(
@@ -42,9 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=3,
         metavar="N",
-        help="from Megatron's --seed upward (default %(default)s)",
+        help="the number of seeds, counted up from Megatron's --seed (default %(default)s)",
     )
-    add("--output", type=Path, required=True, metavar="DIR", help="for the runs and the report")
+    add("--output", type=Path, required=True, metavar="DIR", help="the folder for the runs and the report")
     add("--lr", nargs="+", type=float, default=[], metavar="RATE", help="train every arm at each peak rate")
     add(
         "--tasks",
@@ -59,27 +60,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CHECKPOINT",
         help="start every arm from this run, iter_* or import",
     )
-    about = "ramp the edits in; each length is an arm, and 0 changes the edit at once"
+    about = "bring the edit in over N steps. Each N gives an arm, and 0 changes the edit at once"
     add("--ramp-steps", nargs="+", type=int, default=[0], metavar="N", help=about)
-    about = "such as 'deepspeed --num_gpus 4' (default: torchrun on all GPUs, or one process)"
+    about = (
+        "what starts each run, such as 'deepspeed --num_gpus 4' (default: torchrun on all GPUs, or one "
+        "process)"
+    )
     add("--launcher", default="", metavar="COMMAND", help=about)
     add(
         "--jobs",
         type=int,
         default=1,
         metavar="N",
-        help="runs at a time; they then disturb each other's times",
+        help="how many runs train at once. Above 1, their step times are unreliable",
     )
     about = (
         "print an sbatch line for each unfinished run, with these options: --slurm='-N 4 --gpus-per-node 8'"
     )
     add("--slurm", nargs="?", const="", metavar="OPTIONS", help=about)
     about = (
-        "a size of a ladder and its own flags, with its length and rate; repeat it. Every arm trains at each"
+        "a model size's name and flags, including its training length and learning rate. Repeat it for each "
+        "size. Every arm trains at every size"
     )
     add("--size", action="append", default=[], metavar="NAME='FLAGS'", help=about)
     about = (
-        "also export each run, and measure on this text its loss by position and with 8- and 4-bit weights"
+        "also export each run and measure its loss on this text: by position in the context, and with 8- "
+        "and 4-bit weights"
     )
     add("--probe", type=Path, metavar="FILE", help=about)
     about = (
@@ -188,5 +194,5 @@ def _print_jobs(
         log.warn(warning)
     for note in (*notes, *failures(runs)):
         console.note(note)
-    console.note("Submit these. When they have ended, run this command again for the report.")
+    console.note("Submit these jobs. When they have ended, run this command again for the report.")
     return True

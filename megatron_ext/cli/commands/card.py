@@ -20,9 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--scored-as",
         metavar="NAME",
-        help="the model's name in FILE, if it has moved and an earlier release wrote FILE",
+        help="the model's name in FILE; needed if it has moved and an earlier release wrote FILE",
     )
-    add("--license", metavar="ID", help="by its name on the Hub, such as apache-2.0")
+    add("--license", metavar="ID", help="the licence's name on the Hub, such as apache-2.0")
     add("--base-model", metavar="NAME", help="the model on the Hub that training started from")
 
 

@@ -23,10 +23,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="BASELINE", help="a folder or a name on the Hub, stock or edited")
     parser.add_argument("checkpoints", metavar="COMPRESSED", nargs="*", help="compressed copies of it")
     add = parser.add_argument_group("making compressed models").add_argument
-    add("--make", nargs="*", choices=METHODS, help="alone, all four. AWQ needs dirgeo[compress]")
-    add("--calibration", nargs="+", metavar="FILE", help="read like --input (default: C4, from the Hub)")
+    add(
+        "--make",
+        nargs="*",
+        choices=METHODS,
+        help="the methods to apply; all four if none is named. AWQ needs dirgeo[compress]",
+    )
+    add(
+        "--calibration",
+        nargs="+",
+        metavar="FILE",
+        help="the calibration text, in the formats of --input (default: C4, from the Hub)",
+    )
     add("--calibration-windows", metavar="N", type=positive, default=128, help="default %(default)s")
-    add("--keep-models", metavar="DIR", type=Path, help="save each one as DIR/METHOD, in the stock format")
+    add(
+        "--keep-models",
+        metavar="DIR",
+        type=Path,
+        help="save each compressed model as DIR/METHOD, in the stock format",
+    )
     add_analysis_flags(parser, max_tokens=65_536)
 
 

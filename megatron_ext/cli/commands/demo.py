@@ -18,8 +18,8 @@ SITES = (NONE, VALUE_FULL, VALUE_EXCLUDE_SELF)
 MARKER = ".dirgeo-demo"
 DEMO = FolderKind.marked_by("an earlier demo", MARKER, is_replaced=True)
 REMARKS = (
-    "This is a demo of the tools, and no evidence about the edit: the models are tiny, "
-    "and there is one seed.",
+    "This demo shows the tools. It is no evidence about the edit, because the models are tiny and there is "
+    "one seed.",
     "Its zero-shot task is a toy: choosing the true order of the next words in held-out text. Chance is 25%.",
     "The three runs shared the processor, so their step times are rough.",
 )
@@ -28,7 +28,13 @@ REMARKS = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--text", metavar="FILE", nargs="+", type=Path, default=[], help="train on your own text instead")
-    add("--steps", metavar="N", type=int, default=150, help="of 2,048 tokens each (default %(default)s)")
+    add(
+        "--steps",
+        metavar="N",
+        type=int,
+        default=150,
+        help="training steps, of 2,048 tokens each (default %(default)s)",
+    )
     add("--output", metavar="DIR", type=Path, default=Path("dirgeo-demo"), help="default %(default)s")
     add("--overwrite", action="store_true", help="replace an earlier demo in DIR")
 

@@ -38,4 +38,6 @@ def run(args: argparse.Namespace) -> None:
             ),
         )
     if failed := sorted({f"{c['site']} on {c['backend']}" for c in report["checks"] if c["problem"]}):
-        raise DirgeoError(f"Do not train with these here: {', '.join(failed)}.")
+        raise DirgeoError(
+            f"These checks failed, so do not train with what they name on this machine: {', '.join(failed)}."
+        )

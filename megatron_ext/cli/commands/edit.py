@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder or a name on the Hub")
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
     parser.add_argument(
-        "--overwrite", action="store_true", help="replace OUT, if dirgeo wrote all that it holds"
+        "--overwrite", action="store_true", help="replace OUT, if dirgeo wrote every file in it"
     )
     add_frozen_edit_flags(parser)
 
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if not args.site:
         raise DirgeoError(
-            "Name the edit with --site. On a trained model, value-exclude-self is the mild one."
+            "Name the edit with --site. On a trained model, value-exclude-self does the least harm."
         )
     edit = Edit(**given_frozen_edit_flags(args))
     refuse_existing(args.out, args.overwrite)

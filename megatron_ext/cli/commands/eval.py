@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--include-path", metavar="DIR", help="a folder of YAML tasks, which override the harness's by name")
     add("--answer-cue", metavar="TEXT", help='a line to put after each query of a .jsonl file: "Answer:"')
     add("--num-fewshot", metavar="N", type=int, help="default: the preset's or the task's own")
-    add("--metric", help="report this one where a task has it (default: acc_norm, then acc)")
+    add("--metric", help="the metric to report, for the tasks that have it (default: acc_norm, then acc)")
     add("--ruler-length", type=int, choices=RULER_LENGTHS, default=Settings.ruler_length, help="in tokens")
     add("--limit", metavar="N", type=int, help="score only the first N examples of each task")
     add("--confirm-run-unsafe-code", action="store_true", help="allow tasks that run the model's code")
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output",
         metavar="FILE",
         type=Path,
-        help="also save the result as JSON, and beside it the plot of runs",
+        help="also save the result as JSON. For training runs, a plot is saved next to it",
     )
     add("--overwrite", action="store_true", help="replace FILE if it exists")
     add("--with-baseline", action="store_true", help="with --site, score each model unedited first")
@@ -91,7 +91,8 @@ def run(args: argparse.Namespace) -> None:
         _score_runs(args, settings)
     else:
         raise DirgeoError(
-            "A run is scored with its own edit. Drop --site and --paper-table, or export it first."
+            "A run is scored with its own edit. Drop --site and --paper-table, or export the run and score "
+            "the export."
         )
 
 
@@ -110,7 +111,7 @@ def _are_runs(args: argparse.Namespace) -> bool:
     for flag in _RUN_FLAGS if models else ():
         if getattr(args, flag):
             raise DirgeoError(
-                f"{flag_of(flag)} is for the folder of a run, and {models[0]} is none. Drop it."
+                f"{flag_of(flag)} is for the folder of a run, and {models[0]} is not one. Drop the flag."
             )
     return not models
 
@@ -133,7 +134,9 @@ def _score_runs(args: argparse.Namespace, settings: Settings) -> None:
     output: Path | None = args.output
     stored = output if output and output.exists() and not args.overwrite else None
     if output and output.suffix == ".png":
-        raise DirgeoError("The plot goes beside --output, and ends in .png. Name a .json file.")
+        raise DirgeoError(
+            "The plot is saved next to --output, with the ending .png. Give --output a .json file."
+        )
     if output:
         check_output_file(output.with_suffix(".png"), args.overwrite or stored is not None)
 

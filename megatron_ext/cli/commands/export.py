@@ -16,8 +16,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     conversion.add_arguments(parser)
     add("--iteration", type=int, metavar="N", help="default: the last one that was saved")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: as saved")
-    add("--tokenizer", metavar="NAME_OR_DIR", help="default: the one that the run used; 'none' to go without")
-    about = "export in spite of a refused setting that you know to be harmless, such as a spec"
+    add(
+        "--tokenizer",
+        metavar="NAME_OR_DIR",
+        help="default: the one that the run used. Pass 'none' to export no tokenizer",
+    )
+    about = (
+        "export even though this setting is refused. Use it for a setting that you know to be harmless, "
+        "such as a spec"
+    )
     add("--ignore-setting", nargs="+", action="extend", default=[], metavar="NAME", help=about)
 
 

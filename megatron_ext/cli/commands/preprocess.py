@@ -53,8 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _tokenizer_type(name: str) -> str:
     if name != "HuggingFaceTokenizer":
         raise argparse.ArgumentTypeError(
-            "only HuggingFaceTokenizer is supported. Name its Hugging Face form, as in "
-            "--tokenizer openai-community/gpt2 for GPT2BPETokenizer."
+            "only HuggingFaceTokenizer is supported. Name the equivalent Hugging Face tokenizer. For "
+            "GPT2BPETokenizer, that is --tokenizer openai-community/gpt2."
         )
     return name
 
@@ -99,8 +99,9 @@ def _warn(output: "Output") -> None:
         console.note(f"Skipped {unlisted:,} more.")
     if output.documents < _FEW_DOCUMENTS:
         console.note(
-            f"Megatron's --split divides whole documents, and {output.prefix.name} has {output.documents}, "
-            "so a validation set may come out empty. For a text file, see --text-unit."
+            f"Megatron's --split divides whole documents, and {output.prefix.name} has {output.documents}. "
+            "The validation set may therefore be empty. To cut a text file into more documents, use "
+            "--text-unit."
         )
 
 

@@ -14,11 +14,27 @@ _OPENING_TOKENS = 24
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder or a name on the Hub, stock or edited")
     add = parser.add_argument_group("attention map").add_argument
-    add("--prompt", help="default: the text's opening. With no other text, the prompt is profiled too")
+    add(
+        "--prompt",
+        help="the text for the attention map (default: the start of the input). If there is no input, "
+        "the prompt "
+        "is profiled too",
+    )
     add("--layer", metavar="N", type=int, help="0-based (default: the middle one)")
-    add("--head", metavar="N", type=int, help="0-based (default: the one that exclude-self changes most)")
-    add("--parallel-scale", metavar="S", type=float, default=0.0, help="of the edits shown (default 0)")
-    add("--scope", choices=SCOPES, default="head", help="of the edits shown (default %(default)s)")
+    add(
+        "--head",
+        metavar="N",
+        type=int,
+        help="0-based (default: the one that exclude-self changes most)",
+    )
+    add(
+        "--parallel-scale",
+        metavar="S",
+        type=float,
+        default=0.0,
+        help="the parallel scale of the edits shown (default 0)",
+    )
+    add("--scope", choices=SCOPES, default="head", help="the scope of the edits shown (default %(default)s)")
     add_analysis_flags(parser, max_tokens=65_536)
 
 

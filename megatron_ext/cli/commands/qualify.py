@@ -41,7 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--ranks",
         type=_count,
         metavar="N",
-        help="also check the parallel layouts, on N ranks of this machine, which share its GPUs if they must",
+        help="also check the parallel layouts, with N ranks on this machine. If there are fewer GPUs, the "
+        "ranks share them",
     )
     parser.add_argument(
         "--layouts",
@@ -73,7 +74,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--python",
         type=_command,
         metavar="COMMAND",
-        help="what runs each stage's script, such as 'compute-sanitizer python3'; default: this Python",
+        help="the command that runs each stage's script, such as 'compute-sanitizer python3'; default: this "
+        "Python",
     )
     parser.add_argument(
         "--output",
@@ -181,7 +183,7 @@ def _command(text: str) -> list[str]:
     with suppress(ValueError):  # a quote that is not closed
         if (words := shlex.split(text)) and shutil.which(words[0]):
             return words
-    raise argparse.ArgumentTypeError(f"{text!r} is not a command here")
+    raise argparse.ArgumentTypeError(f"the command {text!r} was not found")
 
 
 def _folder(text: str) -> Path:

@@ -32,7 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="edit one head of one layer at a time; by default with --site value-full --parallel-scales 0 "
         f"--layers all --max-tokens {_TOKENS_BY_HEAD}",
     )
-    add("--held-out", nargs="+", metavar="FILE", help="other text, on which to edit all but the worst heads")
+    add(
+        "--held-out",
+        nargs="+",
+        metavar="FILE",
+        help="other text, for measuring the edit of all but the worst heads",
+    )
     add_analysis_flags(parser, max_tokens=_TOKENS)
     parser.set_defaults(max_tokens=None)
 
@@ -68,7 +73,9 @@ def run(args: argparse.Namespace) -> None:
         if journal.losses:
             console.note(f"Resuming: {journal.path} has {len(journal.losses)} points.")
         else:
-            console.note(f"{journal.path} keeps each point. If interrupted, repeat this command to go on.")
+            console.note(
+                f"Each result is saved in {journal.path}. If interrupted, repeat this command to go on."
+            )
         if args.by_head:
             found = map_heads(model, passes, edits[0], journal)
             together = without_worst_heads(model, replace(passes, text=held_out or passes.text), found)

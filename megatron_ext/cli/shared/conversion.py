@@ -15,9 +15,9 @@ from .progress import ProgressDisplay
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
     parser.add_argument(
-        "--overwrite", action="store_true", help="replace OUT, if dirgeo wrote all that it holds"
+        "--overwrite", action="store_true", help="replace OUT, if dirgeo wrote every file in it"
     )
-    about = "skip the comparison with Megatron, which holds one layer at a time in float32"
+    about = "skip the comparison with Megatron. That comparison needs memory for one layer in float32"
     parser.add_argument("--no-verify", dest="verify", action="store_false", help=about)
 
 

@@ -16,12 +16,18 @@ def add_text_flags(group: argparse._ArgumentGroup, defaults: ReadOptions, requir
     add("--dataset-config", metavar="NAME", help="the configuration of --dataset")
     add("--dataset-split", metavar="NAME", help="the dataset's split (default: train)")
     add("--format", choices=FORMATS, help="default: from each file's name")
-    about = "one document of a text file; blank lines separate paragraphs (default: %(default)s)"
+    about = (
+        "what counts as one document in a text file. Blank lines separate paragraphs (default: %(default)s)"
+    )
     add("--text-unit", choices=TEXT_UNITS, default=defaults.text_unit, help=about)
-    add("--encoding", default=defaults.encoding, help="if there is no byte-order mark (default: %(default)s)")
+    add(
+        "--encoding",
+        default=defaults.encoding,
+        help="the text files' encoding, if they have no byte-order mark (default: %(default)s)",
+    )
     about = "a longer document is a bad record (default: %(default)s)"
     add("--max-document-chars", type=int, default=defaults.max_document_chars, metavar="N", help=about)
-    add("--skip-bad", action="store_true", help="count bad records and go on")
+    add("--skip-bad", action="store_true", help="skip bad records, and report how many there were")
 
 
 def text_sources(args: argparse.Namespace) -> list[Source]:

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
 def add_verdict_flags(parser: argparse.ArgumentParser) -> None:
     about = (
-        "an arm's known extra step time, in place of the measured one: 1.2%% for every arm, "
-        "ARM=1.2%% for one, or the JSON file of `dirgeo qualify`; may be repeated"
+        "an arm's known extra step time, used instead of the measured one. Give 1.2%% for every arm, "
+        "ARM=1.2%% for one arm, or the JSON file of `dirgeo qualify`. May be repeated"
     )
     parser.add_argument("--overhead", action="append", default=[], metavar="SHARE", help=about)
     about = "a setting whose differences do not matter to the loss; may be repeated"

@@ -67,8 +67,9 @@ def arguments_from(config: Any, model: Architecture) -> tuple[dict[str, Any], li
     notes = []
     if values.get(_COEFFICIENT) and hasattr(config, _CONFIG_KEYS[_COEFFICIENT]):
         notes.append(
-            "--moe-aux-loss-coeff is the model's router_aux_loss_coef. Megatron sums that loss over the "
-            "layers and divides it by top-k. transformers takes the layers together and does not divide."
+            "--moe-aux-loss-coeff is the model's router_aux_loss_coef. The two libraries scale that loss "
+            "differently. Megatron sums it over the layers and divides by top-k. transformers computes it "
+            "over all layers at once, and does not divide."
         )
     return {name: x for name, x in values.items() if x != _DEFAULTS[name]}, notes
 
@@ -92,4 +93,4 @@ def _recorded(config: Any) -> dict[str, Any]:
             return {}
         case {"version": _, "settings": dict()}:
             return FURTHER_TRAINING.upgrade(record, f"{KEY} in config.json")["settings"]
-    raise DirgeoError(f"{KEY} in config.json is damaged. Remove it: the model is whole without it.")
+    raise DirgeoError(f"{KEY} in config.json is damaged. Remove that key; the model does not need it.")

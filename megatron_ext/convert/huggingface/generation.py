@@ -71,8 +71,8 @@ def generation_for(
         generation.stop_at(_trained_end(arguments, tokenizer, in_training))
     if tokenizer is not None and tokenizer.encode(PROBE)[-1:] == [tokenizer.eos_token_id]:
         generation.notes.append(
-            f"The tokenizer ends every text with {tokenizer.eos_token}, as in training. After a prompt that "
-            "starts a new document, so remove the last id of a prompt."
+            f"The tokenizer ends every text with {tokenizer.eos_token}, as in training. The model reads "
+            "that token as the end of a document. So before you generate, remove the last id of the prompt."
         )
     return generation
 

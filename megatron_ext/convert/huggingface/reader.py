@@ -58,7 +58,7 @@ class FamilyReader:
                     "missing" if tensor is None else f"{tensor.dtype} of shape {tuple(tensor.values.shape)}"
                 )
                 raise DirgeoError(
-                    f"{name} in {source} is {found}, and its config calls for 16- or 32-bit floats of shape "
+                    f"{name} in {source} is {found}, but its config requires 16- or 32-bit floats of shape "
                     f"{shape}. Check that config.json and the weights belong together."
                 )
         self.dtype = self.tensors[embedding].dtype
@@ -94,7 +94,7 @@ class FamilyReader:
                 self.model = replace(self.model, tied_embeddings=False)
                 self.notes.append(
                     "The config says tie_word_embeddings, but the output layer differs from the embedding. "
-                    "They stay apart."
+                    "They are imported as two tensors."
                 )
         if name in self.tensors and (rows := len(self.tensors[name].values)) != self.model.vocab_size:
             self.notes.append(

@@ -19,10 +19,13 @@ _NOTES = {
     **dict.fromkeys(BIASES, "has biases that the checkpoint does not. They are zeros."),
     "num_query_groups": "has no grouped queries, so each head has a copy of its key and value.",
     "moe_router_enable_expert_bias": "has an expert bias, which the checkpoint does not. It is zeros.",
-    "moe_shared_expert_intermediate_size": "needs a shared expert, or a larger one. What is added is zeros.",
-    "moe_shared_expert_gate": "gates its shared expert. The gate is zeros, and that expert is doubled.",
-    "softmax_type": "has learnt sinks. They are zeros, which is the off-by-one softmax.",
-    "q_lora_rank": "has a query norm only with a rank. The rank is the model's width, through an identity.",
+    "moe_shared_expert_intermediate_size": "needs a shared expert, or a larger one. Added weights are 0.",
+    "moe_shared_expert_gate": "gates its shared expert. The gate's weights are zeros, which halves the "
+    "output, so the expert's output is doubled.",
+    "softmax_type": "has learnt sinks. They are set to zero, which equals the off-by-one softmax.",
+    "q_lora_rank": "has a query norm only with a query rank. "
+    "So the export has an identity projection whose rank is "
+    "the model's width.",
     "latent_norm_epsilon": "fixes its latent norms' epsilon at 1e-6. Their inputs are scaled to match.",
 }
 
@@ -76,7 +79,7 @@ def _ramp_history(saved: Checkpoint) -> str:
         text = f"It was trained {_under(ramp.start)}, which was ramped out {steps}."
     else:
         text = f"It was trained {_under(ramp.start)}, until the edit `{ramp.end}` was ramped in {steps}."
-    return text if ramp.is_over_at(step) else f"{text} This checkpoint is from within that ramp."
+    return text if ramp.is_over_at(step) else f"{text} This checkpoint was saved during that ramp."
 
 
 def notes(match: Match) -> list[str]:
@@ -88,5 +91,5 @@ def trained_architecture(config: Any, stored: Architecture) -> Architecture:
     """Return the model that was exported, or `stored` if its config has no such record."""
     fields = training_record(config).get("fields", {})
     if fields.keys() - REFITTED.keys():
-        raise DirgeoError(f"{KEY} in config.json is damaged. Remove it: the model is whole without it.")
+        raise DirgeoError(f"{KEY} in config.json is damaged. Remove that key; the model does not need it.")
     return replace(stored, **fields)

@@ -95,7 +95,7 @@ def _without_fsdp_prefix(index: Metadata) -> tuple[Metadata, str]:
 def find_iteration(path: Path, iteration: int | None) -> Path:
     """Find the iteration's folder. `path` is that folder, or what --save or --ckpt-convert-save was given."""
     if not path.is_dir():
-        raise DirgeoError(f"{path} is not a folder. Give the one that the run's --save named.")
+        raise DirgeoError(f"{path} is not a folder. Give the run's --save folder.")
     if (path / CONVERTED).is_dir() and not _holds_torch_dist(path, iteration):
         path /= CONVERTED
     found = ", ".join(map(str, saved_iterations(path)[-10:]))

@@ -54,7 +54,7 @@ class ShardReader:
         if unknown := sorted(self.entries.keys() - ranks.keys()):
             raise DirgeoError(
                 f"{checkpoint.folder} has the tensor {unknown[0]} ({len(unknown)} unknown in all), which no "
-                "Hugging Face family has a place for. An export without it would be another model."
+                "Hugging Face model family has. An export without it would compute something else."
             )
         self.pieces: dict[tuple[str, tuple[int, ...]], list[ChunkStorageMetadata]] = defaultdict(list)
         for key, rank in ranks.items():
@@ -78,8 +78,8 @@ class ShardReader:
                     self._check(place, weight, rows)
                 return list(places)
         raise DirgeoError(
-            f"{self.checkpoint.folder} lacks the tensor {candidates[0].key}, which its saved arguments call "
-            f"for. {_ONLY_GPT}"
+            f"{self.checkpoint.folder} lacks the tensor {candidates[0].key}, which its saved arguments "
+            f"require. {_ONLY_GPT}"
         )
 
     def _check(self, place: Place, weight: Weight, rows: int) -> None:
@@ -91,8 +91,8 @@ class ShardReader:
         )
         if tuple(entry.size) != expected or entry.properties.dtype not in DTYPES:
             raise DirgeoError(
-                f"{place.key} is {entry.properties.dtype} of shape {tuple(entry.size)}, and the saved "
-                f"arguments call for 16- or 32-bit floats of shape {expected}. {_ONLY_GPT}"
+                f"{place.key} is {entry.properties.dtype} of shape {tuple(entry.size)}, but the saved "
+                f"arguments require 16- or 32-bit floats of shape {expected}. {_ONLY_GPT}"
             )
 
     def dtype_of(self, weight: Weight) -> torch.dtype:

@@ -102,8 +102,9 @@ class Verifier:
         )
         if not difference <= limit:
             raise DirgeoError(
-                f"The logits differ by {difference:.1e}; the limit is {limit:.1e}. Each layer alone "
-                f"agrees, and their rounding errors add up.\n{remedy}"
+                f"The logits differ by {difference:.1e}; the limit is {limit:.1e}. Each layer alone agrees, "
+                "but the layers' rounding errors add up.\n"
+                f"{remedy}"
             )
         unseen = model.window_size is not None and not reaches_past_window(model)
         notes = (

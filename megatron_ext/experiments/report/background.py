@@ -13,8 +13,9 @@ from .numbers import counted
 from .tables import filled_table
 
 _THE_EDIT = (
-    "An edit scales the parallel part of a layer's update, which only rescales what a token already holds. "
-    "An arm is one way to train. It is compared with its baseline seed by seed, so most of the luck cancels."
+    "Part of a layer's update is parallel to what a token already holds, and only rescales it. An edit "
+    "scales that part. An arm is one way to train. It is compared with its baseline seed by seed, which "
+    "cancels most of the noise."
 )
 _SITES = {
     NONE: "No edit",
@@ -25,10 +26,10 @@ _SITES = {
 }
 _COLUMNS = {
     "seeds": "The runs that are compared. A seed fixes the first weights and the order of the data.",
-    "loss": "The mean over seeds, in nats a token. Lower is better.",
+    "loss": "The mean over seeds, in nats per token. Lower is better.",
     "baseline's loss": "The same for the baseline, over the same seeds.",
     "loss change": "The arm's loss minus the baseline's, after equal tokens. Below zero is better.",
-    "at equal cost": "The same after equal time, when the slower of the two has seen fewer tokens.",
+    "at equal cost": "The same after equal time. By then, the slower one has seen fewer tokens.",
     "tokens to match": (
         "The share of the baseline's tokens that the arm needs to reach the baseline's last loss."
     ),
@@ -37,7 +38,8 @@ _COLUMNS = {
         "The mean score on the tasks, which the model was not trained for. Higher is better for an accuracy."
     ),
     "score change": (
-        "The arm's score minus the baseline's, ± the wider of two intervals: over seeds and over examples."
+        "The arm's score minus the baseline's. There is an interval over seeds and one over examples, and ± "
+        "is the wider one."
     ),
     "±": f"Half of the {CONFIDENCE:.0%} confidence interval. A change that is smaller than it may be luck.",
 }

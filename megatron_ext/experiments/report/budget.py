@@ -59,7 +59,9 @@ def _runs_table(data: dict[str, Any], reporting: Reporting) -> Table:
     caption += f"They have {tokens:,} tokens"
     if hours := data["gpu_hours_to_train"]:
         device = reporting.overheads.device
-        caption += f", and take about {device_time(hours)} at the speed that was qualified on {device}."
+        caption += (
+            f", and take about {device_time(hours)} at the speed that `dirgeo qualify` measured on {device}."
+        )
     elif tokens and not reporting.overheads.flops_per_second:
         caption += ". For their GPU-hours, run `dirgeo qualify` and pass --overhead qualify.json."
     else:

@@ -112,7 +112,7 @@ def rates_picture(results: Sequence[ArmResult], styles: Styles) -> Picture | Non
     axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
     axes.minorticks_off()
     arm_legend(figure, axes)
-    return Picture(figure, "Means over seeds. A rate at which a seed diverged has no point.")
+    return Picture(figure, "Means over seeds. Learning rates at which a seed diverged are not plotted.")
 
 
 def geometry_picture(results: Sequence[ArmResult], styles: Styles) -> Picture | None:
@@ -134,8 +134,9 @@ def geometry_picture(results: Sequence[ArmResult], styles: Styles) -> Picture | 
         counting_axis(axes, "Step")
     arm_legend(figure, grid[0])
     caption = (
-        "The parallel ratio is the length of an update's parallel part over that of the rest, before any "
-        "edit. The self-attention weight is how much a token attends to itself. Means over layers and seeds."
+        "The parallel ratio is the length of an update's parallel part divided by that of its perpendicular "
+        "part, before any edit. The self-attention weight is how much a token attends to itself. Means over "
+        "layers and seeds."
     )
     return Picture(figure, caption)
 

@@ -75,7 +75,7 @@ def health_table(results: Sequence[ArmResult]) -> Table:
         rows.append({"arm": result.arm.label, **cells})
     caption = (
         f"Gradient norms leave out the first tenth of a run. A spike is a training loss {SPIKE} deviations "
-        f"above the median of the last {WINDOW} steps. Peak memory is one rank's. Device-hours count the "
-        "training steps of all the arm's runs, on all ranks."
+        f"above the median of the last {WINDOW} steps. Peak memory is that of one rank. Device-hours count "
+        "the training steps of all the arm's runs, on all ranks."
     )
     return filled_table(rows, caption)

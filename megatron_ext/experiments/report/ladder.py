@@ -15,9 +15,9 @@ from .tables import filled_table
 
 EXPLANATION = (
     "An arm's compute multiplier is the compute that the baseline needs to reach the arm's loss, divided by "
-    "the arm's own cost. Above 1 is a gain. A forecast continues the multiplier's trend. Its interval covers "
-    "the noise of these runs and how far real runs lie off such a trend. It does not cover a change that "
-    "only larger models show."
+    "the arm's own cost. Above 1 is a gain. A forecast extrapolates the multiplier's trend. Its interval "
+    "includes the noise of these runs, and the usual scatter of real runs around such a trend. It cannot "
+    "include an effect that appears only in larger models."
 )
 
 
@@ -51,7 +51,10 @@ def ladder_picture(sizes: Sequence[Size], trends: Sequence[Trend], styles: Style
     figure, grid = panels(2 if fitted else 1, height=2.6)
     losses, baseline = grid[0], sizes[0].baseline
     losses.plot(list(known), list(known.values()), linestyle="", **styles.of(baseline.arm, baseline.arm.name))
-    caption = "The last loss against compute. An arm's extra step time moves it to the right."
+    caption = (
+        "The final loss against compute. An arm's extra step time counts as compute, and moves its point to "
+        "the right."
+    )
     if law := next((trend.scaling for trend in trends if trend.scaling), None):
         along = np.geomspace(min(known), 1.3 * max(known))
         losses.plot(along, law.baseline_loss(along), color=GREY, linewidth=0.8)

@@ -77,7 +77,7 @@ def probe_blocks(results: Sequence[ArmResult], styles: Styles) -> list[Block]:
         rows.append(row)
     caption = (
         "The loss on the text of --probe, and each arm's change from its baseline. The layers' weights are "
-        f"rounded to the nearest value, with a scale for every {GROUP} and no calibration."
+        f"rounded to the nearest value, with one scale for every {GROUP} weights and no calibration."
     )
     return [filled_table(rows, caption), _picture(results, styles)]
 
@@ -100,6 +100,6 @@ def _picture(results: Sequence[ArmResult], styles: Styles) -> Picture:
         axes.minorticks_off()
     arm_legend(figure, grid[0])
     caption = (
-        "Each point is the mean over the positions since the one before. Bands are intervals over seeds."
+        "Each point is the mean over the positions since the previous point. Bands are intervals over seeds."
     )
     return Picture(figure, caption)

@@ -125,7 +125,10 @@ def zero_shot_table(families: Sequence[Sequence[ArmResult]]) -> Table:
                     "± over examples": over_examples,
                 }
             )
-    caption = "The luck of a seed and the choice of examples are separate errors. A real gain exceeds both."
+    caption = (
+        "Scores vary with the seed, and also with the choice of examples. A real gain is larger than both "
+        "intervals."
+    )
     return filled_table(rows, caption)
 
 

@@ -29,7 +29,7 @@ def _about_the_baselines(study: Study, sizes: Sequence[Size]) -> Iterator[str]:
         labels = "; ".join(result.arm.label for result in baselines)
         yield f"The runs are of several models or data sets, and each has its own baseline: {labels}."
     if names := other_data(study):
-        yield f"They are no ladder, since their data differs in {listing(names)}."
+        yield f"They do not form a ladder, because their data differs in {listing(names)}."
     examples = [size.baseline.arm.example for size in sizes]
     if any(x.name == VALIDATION_SET for run in examples for x in differences(run, examples[0])):
         yield (
@@ -53,7 +53,10 @@ def _about_the_runs(account: Account) -> Iterator[str]:
     for side, choice in account.contrast.choices.items():
         if (beyond := choice.beyond_the_edge()) and (best := choice.best()):
             edge = "highest" if beyond > best else "lowest"
-            yield f"The best rate of {side.label}, {best:g}, is the {edge} that was tried. Try one beyond it."
+            yield (
+                f"The best rate of {side.label}, {best:g}, is the {edge} that was tried. Add a rate beyond "
+                "it to the sweep."
+            )
 
 
 def _difference(name: str, first: Any, link: str, second: Any) -> str:
@@ -76,7 +79,7 @@ def _about_the_measure(account: Account) -> Iterator[str]:
         yield "Not every arm has a validation loss, so one step's training loss is compared."
     scores = (run.zero_shot for runs in contrast.compared.values() for run in runs.values())
     if {name for each in scores if each for name in each.names} - {*contrast.zero_shot_names}:
-        yield "Zero-shot tasks that the runs did not all score on the same examples are left out."
+        yield "A zero-shot task is left out unless all runs were scored on the same examples of it."
 
 
 def _about_the_launches(study: Study) -> Iterator[str]:

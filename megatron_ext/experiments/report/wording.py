@@ -79,7 +79,7 @@ def _reason(reason: Reason, result: Judged) -> tuple[str, str]:
         case Why.OTHER_TEXT:
             return f"Its loss and the baseline's are not of the same text: they differ in {names}.", again
         case Why.UNDECLARED:
-            return f"It also differs from the baseline in {names}, which can move the loss.", again
+            return f"It also differs from the baseline in {names}, which can change the loss.", again
         case Why.DIVERGED:
             where = " at every rate that has a result" if reason.arm and reason.arm.is_sweep else ""
             return f"A run of {side} diverged{where}.", "Try a lower learning rate."
@@ -89,7 +89,10 @@ def _reason(reason: Reason, result: Judged) -> tuple[str, str]:
             assert reason.run
             return _ramp_not_over(reason.run, contrast.tokens), "Train longer, or shorten the ramp."
         case Why.EARLY:
-            return "That is an early result, and the runs have not come equally far.", "Let them finish."
+            return (
+                "That is an early result: some runs have trained for longer than others.",
+                "Let them finish.",
+            )
         case Why.UNTRIED_RATE:
             return f"{side} has no result at the rate {reason.rate:g}, which may be its best.", "Train it."
         case Why.LONGER_SCHEDULE:
@@ -112,17 +115,23 @@ def _reason(reason: Reason, result: Judged) -> tuple[str, str]:
         case Why.ONE_SEED:
             return "With one seed, a real difference cannot be told from luck.", "Train at least 3."
         case Why.SLOWER:
-            return "It was slower in every seed, by enough to undo its gain.", ""
+            return "It was slower in every seed, by enough to cancel its gain.", ""
         case Why.COST_WITHIN_NOISE:
-            return "Its cost undoes its gain, but is within the noise of the step times.", ""
+            return (
+                "Its extra step time would cancel its gain, but that time is within the noise of the "
+                "measurement."
+            ), ""
         case Why.ONLY_FASTER:
-            return "It gains only by its speed, which may be the machine's and not its own.", ""
+            return (
+                "It gains only by being faster, and that may come from the machine and not from the arm.",
+                "",
+            )
         case Why.NOISE:
             seeds = result.verdict.seeds_needed
             advice = (
                 f"To confirm a difference of this size would take about {seeds} seeds."
                 if seeds
-                else "No usual number of seeds would show it."
+                else "It would take an impractical number of seeds to show a difference this small."
             )
             return "The difference is within the noise between seeds.", advice
 
@@ -147,7 +156,7 @@ def _remarks(result: Judged) -> Iterator[str]:
             f"it has recovered {recovered} of that."
         )
     if cost.known.by_site and cost.source is Source.MEASURED:
-        yield "The qualified overhead does not cover this arm."
+        yield "The overhead that `dirgeo qualify` measured does not apply to this arm."
     if cost.source is not Source.MEASURED:
         yield f"Its step time is taken as {cost.least - 1:+.1%}, {_source(cost)}."
     elif contrast.pairs and cost.flaw:
@@ -220,7 +229,7 @@ def _trend_findings(trend: Trend) -> Iterator[str]:
     meaning = "a gain" if trend.is_gain else "a loss" if trend.is_loss else "no clear gain"
     yield (
         f"To match {trend.name}, the baseline needs {with_bounds(trend.scaling.multiplier())} times its "
-        f"compute on average over the sizes, which is {meaning}."
+        f"compute, on average over the sizes. That is {meaning}."
     )
     yield _direction("multiplier", trend.with_size, "with size")
     if not trend.is_loss:
@@ -282,8 +291,9 @@ def _trend_reservations(trend: Trend) -> Iterator[str]:
         yield f"It leaves out {listing(trend.left_out)}, where the comparison is not finished or not fair."
     if trend.untimed:
         yield (
-            f"The step times at {listing(trend.untimed)} are unusable, so every size is charged the most "
-            f"that any showed, {trend.rungs[0].time_ratio - 1:+.1%}. Pass the true cost as --overhead."
+            f"The step times at {listing(trend.untimed)} are unusable, so every size is charged the highest "
+            f"measured overhead, which is {trend.rungs[0].time_ratio - 1:+.1%}. Pass the true cost as "
+            "--overhead."
         )
     if broken := [run.folder.name for result in trend.results.values() for run in result.account.faults]:
         yield f"These runs are incomplete: {listing(broken)}."

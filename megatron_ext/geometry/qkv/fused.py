@@ -67,7 +67,7 @@ def _check(mixed: Tensor, groups: int, rotary: Rotary, norm: Norm | None) -> Non
     ):
         raise ValueError(f"{positions} rotary positions do not fit tokens of {tuple(mixed.shape[:-2])}.")
     if norm is not None and not norm.query_gain.shape == norm.key_gain.shape == (dim,):
-        raise ValueError(f"The gains of the query and key norms must be whole, with {dim} elements each.")
+        raise ValueError(f"The gains of the query and key norms must have {dim} elements each.")
 
 
 def _qkv_passes(passes: Passes) -> QKVPasses:
@@ -150,5 +150,7 @@ class _LinkedPasses:
 
     def add_own_grads(self, totals: object, *own: Any) -> None:
         if self.left:
-            raise RuntimeError("Two edits left their gradients with one split of q, k and v.")
+            raise RuntimeError(
+                "Two edits used the same split of q, k and v, which can hold the gradients of only one."
+            )
         self.left.append(OwnGrads(*own))

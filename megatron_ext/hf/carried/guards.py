@@ -32,8 +32,8 @@ def check_config_entry(config: Any, name: str, value: Any) -> None:
         return
     if stock:
         raise DirgeoError(
-            f"This model is edited, and as {stock} it would run without its edit. Leave {name} as it was "
-            "exported: take it out of --hf-overrides, and pass --trust-remote-code."
+            f"This model is edited. Loaded as {stock}, it would run without its edit. Remove {name} from "
+            "--hf-overrides, and pass --trust-remote-code."
         )
 
 
@@ -91,8 +91,8 @@ class ConfigWatch:
         stored = getattr(config, EDIT_KEY, None)
         if stored != self.stored and (not stored or Edit.from_dict(stored) != self.edit):
             raise DirgeoError(
-                f"config.{EDIT_KEY} was changed after the model was built with {self.edit}. Put it back. "
-                f"To run another edit, pass {EDIT_KEY}=... to from_pretrained."
+                f"config.{EDIT_KEY} was changed after the model was built with {self.edit}. Restore its "
+                f"value. To run another edit, pass {EDIT_KEY}=... to from_pretrained."
             )
 
     def before_forward(self, model: Any, args: Any) -> None:

@@ -73,8 +73,8 @@ def _attention(
     if "write_index" not in kwargs:  # which continuous batching passes
         if (cache := kwargs.get("dirgeo_unordered_cache")) and key.size(2) > query.size(2):
             raise DirgeoError(
-                f"With a {cache} and a ready-made mask, a value edit cannot find a token's own value. "
-                "Pass a 2-D attention mask, or use a DynamicCache."
+                f"With a {cache} and a precomputed mask, a value edit cannot find a token's own value. Pass "
+                "a 2-D attention mask, or use a DynamicCache."
             )
         mask = as_mask(attention_mask, query.size(2), key.size(2))
     elif isinstance(attention_mask, Tensor) and "cache" not in kwargs:

@@ -43,7 +43,7 @@ def check_decoder(config: PreTrainedConfig) -> None:
         raise cannot_edit(config, "it has cross-attention. Use a decoder-only model")
     for name in ("num_hidden_layers", "num_attention_heads"):
         if not isinstance(getattr(config.get_text_config(), name, None), int):
-            raise cannot_edit(config, f"its config has no {name}, so it is no stack of attention layers")
+            raise cannot_edit(config, f"its config has no {name}, so it is not a stack of attention layers")
 
 
 def check_edit(config: PreTrainedConfig, edit: Edit, points: EditPoints | None = None) -> None:

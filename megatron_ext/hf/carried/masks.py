@@ -66,7 +66,7 @@ class Mask:
         takes_all_else = all(isinstance(x, slice) and x == slice(None) for x in (*parts[:2], *parts[3:]))
         if not (takes_all_else and kept and kept.step == 1 and kept.stop == self.queries):
             raise DirgeoError(
-                "This model takes a part of its attention mask that a value edit cannot follow."
+                "This model slices its attention mask in a way that a value edit does not support."
             )
         first, rows = kept.start, self.rows
         return Mask(

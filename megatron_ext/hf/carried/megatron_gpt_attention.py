@@ -123,7 +123,7 @@ class _Attention(nn.Module):
             )
         if kernel == "vllm_mla" and (self.sliding_window or not has_plain_softmax(config)):
             raise DirgeoError(
-                "vLLM's cache of latents has no window, sinks or softcapping. Set VLLM_MLA_DISABLE=1."
+                "vLLM's latent cache does not support windows, sinks or softcapping. Set VLLM_MLA_DISABLE=1."
             )
         return {
             "dropout": config.attention_dropout if self.training else 0.0,

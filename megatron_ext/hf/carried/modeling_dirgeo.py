@@ -8,7 +8,9 @@ A saved model holds a copy of this file and of those that it imports, and needs 
 from transformers.utils.versions import require_version
 
 # First, because under an older release the imports below would fail without naming the cause.
-require_version("transformers>=5.17", "This model's code needs it: pip install 'transformers>=5.17'")
+require_version(
+    "transformers>=5.17", "This model's code needs a newer transformers: pip install 'transformers>=5.17'"
+)
 
 import os
 import sys
@@ -66,8 +68,8 @@ def _stock_classes(model_type: str) -> dict[str, Any]:
     heads = {auto: head for auto, head in found.items() if head and head.config_class not in parts}
     if not (causal := heads.get(CAUSAL) or heads.get(_WITH_IMAGES)):
         raise DirgeoError(
-            f"transformers has no causal language model for the whole config of {model_type!r}, so it cannot "
-            "be saved with an edit. Use apply_edit on the loaded model."
+            f"transformers has no causal language model for the whole config of {model_type!r}, so this "
+            "model cannot be saved with an edit. Use apply_edit on the loaded model."
         )
     base = heads.get("AutoModel")
     if base and _CLASSIFIER not in heads:

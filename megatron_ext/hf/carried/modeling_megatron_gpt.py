@@ -9,7 +9,9 @@ one as a stock family does. A saved model holds a copy of this file and of those
 from transformers.utils.versions import require_version
 
 # First, because under an older release the imports below would fail without naming the cause.
-require_version("transformers>=5.27", "This model's code needs it: pip install 'transformers>=5.27'")
+require_version(
+    "transformers>=5.27", "This model's code needs a newer transformers: pip install 'transformers>=5.27'"
+)
 
 from typing import Any
 

@@ -48,8 +48,8 @@ def _split_into_tokens(projection: Any, args: Arguments) -> Tensor:
 
 class _ServedLayerEdit(LayerEdit):
     remedy = (
-        "This release of vLLM builds its layers in a way that the model's code does not know. Use vLLM 0.36, "
-        "or run `dirgeo refresh` of a newer dirgeo on the model's folder."
+        "This release of vLLM builds its layers in a way that the model's code does not know. Use vLLM "
+        "0.36, or upgrade dirgeo and run `dirgeo refresh` on the model's folder."
     )
 
 

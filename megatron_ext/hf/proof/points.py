@@ -161,7 +161,7 @@ class _Probe:
         for seen in values.values():
             if not seen:
                 raise UnprovedError(
-                    f"its {points.attention} passes no keywords on to the attention interface"
+                    f"its {points.attention} does not pass keyword arguments on to the attention interface"
                 )
             if len(seen[0]) != _LENGTH or not all(agree(x[-2], seen[0][-1]) for x in seen[1:]):
                 raise UnprovedError("its attention does not have one value for each token, in their order")
@@ -171,7 +171,9 @@ class _Probe:
         if len(calls) > 1:
             raise UnprovedError("a layer attends more than once")
         if query.shape[:3] != (2, heads, _LENGTH + 1):
-            raise UnprovedError(f"a layer does not attend from each token with its config's {heads} heads")
+            raise UnprovedError(
+                f"a layer's attention does not have one query per token in each of the config's {heads} heads"
+            )
         for name, value in kwargs.items():
             if isinstance(value, Tensor) and name not in _KNOWN_TENSORS:
                 raise UnprovedError(f"its attention takes {name}, which dirgeo's does not")
@@ -200,7 +202,7 @@ def _find_layers(model: PreTrainedModel) -> tuple[PreTrainedModel, str]:
             }
             if sizes:
                 return part, max(sizes, key=sizes.__getitem__)
-    raise UnprovedError(f"it has no list of the {text.num_hidden_layers} layers that its config counts")
+    raise UnprovedError(f"it has no list of the {text.num_hidden_layers} layers that its config specifies")
 
 
 def _keep_output(outputs: list[Tensor], module: nn.Module, args: Arguments, output: Any) -> None:

@@ -99,7 +99,7 @@ def _mlp(settings: Settings) -> dict[str, Any]:
     is_fused = settings.get("use_transformer_engine_op_fuser") and settings.get("num_experts")
     if is_fused and activation == "quick_gelu" and (bound is None or offset != 1):
         obstacle = (
-            "under --use-transformer-engine-op-fuser, experts with --quick-geglu take Transformer Engine's "
+            "under --use-transformer-engine-op-fuser, experts with --quick-geglu use Transformer Engine's "
             "own clamp and offset. Pass --activation-func-clamp-value and --glu-linear-offset 1"
         )
         raise NotExportableError(f"The model's activation is not known: {obstacle}.", obstacle)
@@ -182,9 +182,9 @@ def _latent(settings: Settings) -> dict[str, Any]:
         stated = {name: settings.get(name) for name in ("beta_fast", "beta_slow")}
         if is_scaled and "original_max_position_embeddings" not in settings:
             raise DirgeoError(
-                "An older Megatron saved this latent attention without YaRN's original length, and releases "
-                "before 0.14 scaled it otherwise. Resume the run for a step with the YaRN flags that "
-                "docs/reference/families.md gives for it, and export that checkpoint."
+                "An older Megatron saved this latent attention without YaRN's original length. Releases "
+                "before 0.14 also scaled it differently. Resume the run for one step with the YaRN flags "
+                "from docs/reference/families.md, and export the new checkpoint."
             )
         stated["original_max_position_embeddings"] = settings.get("original_max_position_embeddings")
         return {**fields, "yarn": _yarn(settings, stated)}
@@ -195,7 +195,8 @@ def _window(settings: Settings) -> dict[str, Any]:
     earlier, later = settings.get("window_size") or (-1, 0)
     if later != 0:
         raise NotExportableError(
-            f"The model's window_size ({earlier}, {later}) takes in later tokens. No causal model does.",
+            f"The model's window_size ({earlier}, {later}) includes later tokens, so the model is not "
+            "causal.",
             f"no causal model has --window-size {earlier},{later}",
         )
     pattern, layers = settings.get("window_attn_skip_freq"), range(settings["num_layers"])
@@ -211,7 +212,10 @@ def _delta_net(settings: Settings) -> dict[str, Any]:
     if variant not in (None, *FIRST_DELTA_NET):
         obstacle = f"no Hugging Face family has --experimental-attention-variant {variant}"
     elif layers and _activation(settings) != "silu":
-        obstacle = "transformers' delta net has only SiLU, and Megatron's follows the MLP. Pass --swiglu"
+        obstacle = (
+            "transformers' delta net supports only SiLU, and Megatron's uses the MLP's activation. Pass "
+            "--swiglu"
+        )
     else:
         fields = {"delta_net_layers": layers, **{name: settings[name] for name in SIZES if layers}}
         is_shifted = bool(layers and settings.get("layernorm_zero_centered_gamma"))
@@ -266,9 +270,7 @@ def _sinkhorn_at_inference(settings: Settings) -> dict[str, Any]:
     """Sinkhorn balances only in training. Outside it, it is a plain router that ignores the others' flags."""
     if settings.get("moe_router_enable_expert_bias"):
         obstacle = "Sinkhorn routing ignores the bias of --moe-router-enable-expert-bias. Drop that flag"
-        raise NotExportableError(
-            f"The model has a tensor that an export has no place for: {obstacle}.", obstacle
-        )
+        raise NotExportableError(f"The model has a tensor that no export can hold: {obstacle}.", obstacle)
     topk = settings["moe_router_topk"]
     score = "sigmoid" if topk == 1 else "softmax"
     return {"moe_router_topk": topk, "moe_router_score_function": score, "moe_router_pre_softmax": topk > 1}

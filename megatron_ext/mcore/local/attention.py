@@ -42,8 +42,8 @@ class TorchAttention(DotProductAttention):
     def start_editing(self, projection: Projection, exclude_self: bool) -> None:
         if exclude_self and not (self.fusable and self.attention_dropout.p == 0):
             raise DirgeoError(
-                "value-exclude-self needs plain causal attention, with no dropout, softcap or view "
-                "of later tokens. Use value-full."
+                "value-exclude-self needs plain causal attention, without dropout or softcapping. Use "
+                "value-full."
             )
         self.projection, self.exclude_self = projection, exclude_self
 

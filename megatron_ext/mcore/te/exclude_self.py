@@ -96,8 +96,8 @@ class ExcludeSelfFusedAttention(nn.Module):
         """Do the all-to-all ourselves. TE would keep the statistics on other ranks than their tokens."""
         if key.size(-2) % group.size():
             raise DirgeoError(
-                f"--cp-comm-type a2a cannot deal {key.size(-2)} key-value heads out to {group.size()} ranks. "
-                "Use p2p or all_gather."
+                f"--cp-comm-type a2a cannot divide {key.size(-2)} key-value heads among {group.size()} "
+                "ranks. Use p2p or all_gather."
             )
         starts = _starts(options) if query.dim() == 3 else None
         if starts is not None and options["cp_group"] is not None:
@@ -229,6 +229,6 @@ def _forward_through(
     if not child.was_called:
         raise DirgeoError(
             "value-exclude-self needs Transformer Engine's fused attention, but it chose another backend. "
-            "Pass --attention-backend fused; NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 shows what rules it out."
+            "Pass --attention-backend fused; if that fails too, NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 shows why."
         )
     return output

@@ -48,8 +48,8 @@ class Statistics:
             if lse.shape == self.shape:
                 return lse
         raise DirgeoError(
-            "value-exclude-self cannot find the log-sum-exp among what this Transformer Engine's attention "
-            f"saves; its fp32 tensors are {[tuple(x.shape) for x in found]}. "
+            "value-exclude-self cannot find the log-sum-exp among the tensors that this Transformer "
+            f"Engine's attention saves. Its fp32 tensors have the shapes {[tuple(x.shape) for x in found]}. "
             "Upgrade dirgeo, or use value-full."
         )
 

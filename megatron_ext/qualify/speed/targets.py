@@ -101,7 +101,9 @@ def _advice(timings: Timings, path: str, device: str, flops: float) -> Result:
     """The report copies `summary` to its top level, where `dirgeo ab --overhead` reads it."""
     unedited = timings[Variant("none", path)]
     if unedited.rounds < MIN_ROUNDS:
-        return Result(Status.NOT_MEASURED, f"cut after {unedited.rounds} rounds, too few to judge")
+        return Result(
+            Status.NOT_MEASURED, f"stopped after {unedited.rounds} rounds, which is too few to judge"
+        )
     overhead = {
         name: timings[Variant(name, path)].over(unedited).median - 1
         for name, edit in EDITS.items()
@@ -205,5 +207,7 @@ def _judge(
     if not context.on_gpu:
         return Result(Status.MEASURED, detail, values)
     if rounds < MIN_ROUNDS:
-        return Result(Status.NOT_MEASURED, f"cut after {rounds} rounds, too few to judge: {detail}", values)
+        return Result(
+            Status.NOT_MEASURED, f"stopped after {rounds} rounds, which is too few to judge: {detail}", values
+        )
     return Result(Status.PASSED if met else Status.MISSED, f"{detail}; target: {target}", values)

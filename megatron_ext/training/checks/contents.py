@@ -74,7 +74,7 @@ def _judged(
         contents.differences += [x for x in saved.differences(now) if x.part is not Part.TOKENIZER]
         if broken:
             found.append(Undeclared(str(broken), [name for name in broken.causes if name not in declared]))
-            contents.notes.append(f"as declared, the data does not go on where it stopped. {broken.cost}")
+            contents.notes.append(f"as declared, the data does not continue where it stopped. {broken.cost}")
         elif contents.order is None and any(x.name == TRAINING_DATA for x in contents.differences):
             found.append(Undeclared(f"The training data is not the one of {start.folder}.", [TRAINING_DATA]))
         found += _leaks(old_order, contents.order, saved, shards)
@@ -135,7 +135,9 @@ def _other_tokenizer(
         return  # a new run may end its documents in another way
     if difference := old.difference_to(new):
         contents.differences.append(Difference(TOKENIZER, Part.TOKENIZER, list(old), list(new)))
-        copy = f" The checkpoint has a copy of its own in {start.folder / ASSETS}." if old.tokens else ""
+        copy = (
+            f" The checkpoint has a copy of its tokenizer in {start.folder / ASSETS}." if old.tokens else ""
+        )
         fault = f"This launch's tokenizer is not the one that {start.folder} was trained with: {difference}."
         yield Undeclared(fault + copy, [TOKENIZER])
 
@@ -152,7 +154,7 @@ def _foreign_ends(
     for shard, _, end in read:
         if end is not None and shard.digest not in accepted:
             remedy = (
-                "Name the tokenizer that made them"
+                "Name the tokenizer that made these shards"
                 if tokenizer.tokens
                 else f"Pass --null-tokenizer-eod-id {end}"
             )

@@ -33,7 +33,7 @@ def _validation_rules(run: PretrainConfigContainer) -> Iterator[Refusal]:
     )
     yield Refusal(
         validation.multiple_validation_sets and not (validation.full_validation or validation.skip_train),
-        "Megatron runs --multiple-validation-sets only in full",
+        "Megatron supports --multiple-validation-sets only with --full-validation",
         "Add --full-validation, or drop the flag to blend the sets",
     )
     training, valid, _ = data.blend_per_split or data.split_matrix or [True] * len(SPLITS)
@@ -90,11 +90,12 @@ def _shortage(run: PretrainConfigContainer, datasets: Sequence[Any], counts: Seq
                 "train for less" if name == SPLITS[0] else "lower --eval-iters"
             )
             if name == SPLITS[0] and len(dataset) >= counts[0]:
-                remedy = "The batch size has changed. Keep it, or use --step-batch-size-schedule"
+                remedy = "The batch size has changed. Restore it, or use --step-batch-size-schedule"
             elif name == SPLITS[0] and len(dataset) >= count - position_and_end()[0]:
                 step = get_train_state().iteration
                 remedy = (
-                    f"If it is new, add {step} to --phase-transition-iterations, to read it from its start"
+                    f"If the data is new, add {step} to --phase-transition-iterations, so that it is read "
+                    "from its start"
                 )
             return f"The {name} data has {len(dataset):,} samples and the run needs {count:,}. {remedy}."
     return None

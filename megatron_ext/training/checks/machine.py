@@ -60,8 +60,8 @@ def infiniband() -> list[Finding]:
         devices = Finding(
             "InfiniBand",
             f"{devices.found}, but no usable device in {DEVICES}",
-            "NCCL will use TCP between nodes. Give docker run `--device /dev/infiniband`, a pod its "
-            "cluster's RDMA resource, or enroot MELLANOX_VISIBLE_DEVICES=all.",
+            "NCCL will use TCP between nodes. With docker run, pass `--device /dev/infiniband`. In "
+            "Kubernetes, request the cluster's RDMA resource. With enroot, set MELLANOX_VISIBLE_DEVICES=all.",
         )
     return [devices, _locked_memory()]
 
@@ -88,7 +88,7 @@ def _triton_kernels() -> Finding:
     if not torch.cuda.is_available():
         return Finding(name, "not in use: there is no GPU")
     if reason := dispatch.why_not_triton(torch.empty(1, 128, dtype=torch.bfloat16, device="cuda")):
-        remedy = "Remove that cause if you can: the edit runs in plain torch, which is right but slower."
+        remedy = "The edit runs in plain torch, which is correct but slower. Remove that cause if you can."
         return Finding(name, f"not in use: {reason}", remedy)
     return Finding(name, "in use")
 
@@ -98,8 +98,8 @@ def _tf32() -> Finding:
         return Finding("TF32", "off")
     return Finding(
         "TF32",
-        f"on, as under {TF32_VARIABLE}=1. dirgeo turns it off to score, to analyse and to train in fp32. "
-        "Your own scripts that load an export in fp32 need that variable set to 0",
+        f"on, as under {TF32_VARIABLE}=1. dirgeo turns TF32 off for scoring, analysis and fp32 training. If "
+        "your own script loads an export in fp32, set that variable to 0",
     )
 
 
@@ -115,8 +115,9 @@ def _locked_memory() -> Finding:
     return Finding(
         "locked memory",
         f"up to {hard // 1024:,} KiB",
-        "InfiniBand needs it unlimited: `--ulimit memlock=-1` for docker run, IPC_LOCK for a pod, `memlock` "
-        "in /etc/security/limits.conf for ssh, or LimitMEMLOCK=infinity in slurmd's service.",
+        "InfiniBand needs unlimited locked memory. With docker run, pass `--ulimit memlock=-1`. In "
+        "Kubernetes, add IPC_LOCK. For ssh, set `memlock` in /etc/security/limits.conf. For Slurm, set "
+        "LimitMEMLOCK=infinity in slurmd's service.",
     )
 
 
@@ -143,14 +144,15 @@ def _cuda_connections() -> Finding:
     needs_one = (
         torch.cuda.is_available() and torch.cuda.get_device_capability()[0] < cuda_connections.BLACKWELL
     )
-    remedy = "Unset it for tensor or context parallelism, which need 1 on this GPU."
+    remedy = "Unset it. On this GPU, tensor and context parallelism need the value 1."
     return Finding(name, chosen, remedy if needs_one and chosen != "1" else None)
 
 
 def _shared_memory() -> Finding:
     size = shutil.disk_usage(SHARED_MEMORY).total if SHARED_MEMORY.exists() else 0
     remedy = (
-        "NCCL and the data loader need more. Give docker run `--ipc=host`, or a pod a volume in memory there."
+        "NCCL and the data loader need more. With docker run, pass `--ipc=host`. In Kubernetes, mount an "
+        "in-memory volume there."
     )
     return Finding(str(SHARED_MEMORY), f"{size // 2**20:,} MiB", remedy if size < 2**30 else None)
 
@@ -165,7 +167,7 @@ def _triton_cache() -> Finding:
         return Finding(name, f"{folder}, which is not writable", remedy)
     is_for_this_node = socket.gethostname() in folder.name
     if not is_for_this_node and (kind := _file_system(folder)).startswith(NETWORK_FILE_SYSTEMS):
-        return Finding(name, f"{folder}, on {kind}, where the nodes would race to write it", remedy)
+        return Finding(name, f"{folder}, on {kind}, where several nodes would write it at once", remedy)
     return Finding(name, str(folder))
 
 

@@ -29,8 +29,9 @@ def check_saving(args: Namespace) -> None:
         )
     if args.save and "://" in args.save and checkpoint_exists(args.save):
         raise DirgeoError(
-            f"--save {args.save} holds a run, which cannot be resumed from object storage and would be "
-            "overwritten. Copy it to a folder and give that as --save, or choose another place."
+            f"--save {args.save} already holds a run. dirgeo cannot resume from object storage, so this "
+            "launch would overwrite it. Copy the run to a folder and give that as --save, or choose another "
+            "--save."
         )
 
 

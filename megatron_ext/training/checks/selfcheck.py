@@ -95,7 +95,7 @@ def _context(config: TransformerConfig, layer: int, group: dist.ProcessGroup) ->
 def _checked_error(problem: Problem, edit: Edit, site: str) -> float:
     advice = f"{describe_versions()}. `dirgeo doctor` shows which backends work here."
     if site != NONE and why_not_triton(torch.empty(1, dtype=problem.dtype, device=problem.device)) is None:
-        advice += " DIRGEO_KERNELS=torch rules out the Triton kernels and the edit in place."
+        advice += " To test without the Triton kernels and the in-place edit, set DIRGEO_KERNELS=torch."
     what, measure = (
         f"{_name(site)} on the {problem.backend} backend",
         partial(worst_error, problem, edit, site),

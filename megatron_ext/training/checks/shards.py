@@ -63,7 +63,9 @@ def read_shards(run: PretrainConfigContainer, vocabulary: Vocabulary | None, alo
     recorded = {each.record.tokenizer.tokens: each.shard.path for each in shards if each.record}
     if vocabulary is None and len(recorded) > 1:
         first, second, *_ = recorded.values()
-        raise DirgeoError(f"{first} and {second} were made by different tokenizers. Preprocess one again.")
+        raise DirgeoError(
+            f"{first} and {second} were made by different tokenizers. Preprocess one of them again."
+        )
     return shards
 
 
@@ -135,8 +137,8 @@ def _check_counts(prefix: str, index: Any) -> None:
         listed = _listed_counts(path).get(prefix)
         if listed and list(listed) != [index.sequence_count, index.document_count]:
             raise DirgeoError(
-                f"--per-dataset-sequences-path {path} was made for another {prefix}. Make it again, or drop "
-                "the flag."
+                f"--per-dataset-sequences-path {path} was made for an earlier version of {prefix}. Create "
+                "it again, or drop the flag."
             )
 
 

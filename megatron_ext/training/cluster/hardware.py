@@ -46,6 +46,6 @@ def idle_gpus(seats: Sequence[Seat]) -> str | None:
     others = f", and {len(idle) - 1} more nodes are like it" if len(idle) > 1 else ""
     return (
         f"{host} shows {gpus} GPUs and runs {ranks[host]} of this job's ranks{others}. A rank uses one GPU. "
-        f"Start one for each (--ntasks-per-node {gpus} under Slurm, --nproc-per-node {gpus} under torchrun), "
-        "or hide the others with CUDA_VISIBLE_DEVICES."
+        f"Start one rank per GPU, with --ntasks-per-node {gpus} under Slurm or --nproc-per-node {gpus} "
+        "under torchrun. Or hide the idle GPUs with CUDA_VISIBLE_DEVICES."
     )

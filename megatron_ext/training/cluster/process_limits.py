@@ -8,8 +8,8 @@ import resource
 USUAL_OPEN_FILES = 65536
 """For all but the data. A container's hard limit can be a billion, and some programs visit each one."""
 MORE_OPEN_FILES = (
-    "Raise the hard limit: `--ulimit nofile=1048576` for docker run, `nofile` in /etc/security/limits.conf "
-    "for ssh, or LimitNOFILE in the service of slurmd or containerd."
+    "Raise the hard limit. With docker run, pass `--ulimit nofile=1048576`. For ssh, set `nofile` in "
+    "/etc/security/limits.conf. For slurmd or containerd, set LimitNOFILE in its service."
 )
 
 

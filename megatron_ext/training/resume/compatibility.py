@@ -12,8 +12,8 @@ from .start import Start
 
 CONVERT = "--ckpt-convert-format torch_dist --ckpt-convert-save DIR"
 SAVE_AGAIN = (
-    f"Convert it by a launch as it was trained, with {CONVERT} --dist-ckpt-optim-fully-reshardable, or pass "
-    "--no-load-optim. The converted run is DIR/torch_dist"
+    f"To convert it, repeat its original launch with {CONVERT} --dist-ckpt-optim-fully-reshardable. The "
+    "converted run is DIR/torch_dist. Or pass --no-load-optim"
 )
 
 
@@ -48,7 +48,7 @@ def layout_note(args: Namespace, start: Start | None) -> list[str]:
         return [f"checkpoints in --ckpt-format torch {tied}. Those in torch_dist resume with any"]
     is_flat = args.use_distributed_optimizer and not args.dist_ckpt_optim_fully_reshardable
     if is_flat and args.ckpt_format == "torch_dist" and not args.no_save_optim:
-        return [f"this optimizer's state will {tied}. --dist-ckpt-optim-fully-reshardable lifts that"]
+        return [f"this optimizer's state will {tied}. --dist-ckpt-optim-fully-reshardable removes that limit"]
     return []
 
 
@@ -74,7 +74,7 @@ def _refusals(start: Start, saved: dict[str, Any], args: Namespace) -> Iterator[
     # The backends name their norms differently, and Megatron would leave them at their initial values.
     yield Refusal(
         moves and form != "torch_dist",
-        f"{both}. Its weights cannot move in --ckpt-format {form}",
+        f"{both}. In --ckpt-format {form}, its weights cannot move to another backend",
         f"Convert it on its own backend: {CONVERT}",
     )
     before, now = _layout(model, model["num_moe_experts"]), _layout(vars(args), args.num_experts)
@@ -102,7 +102,7 @@ def _refusals(start: Start, saved: dict[str, Any], args: Namespace) -> Iterator[
         return
     yield Refusal(
         moves and optimizer["optimizer"] != "adam",
-        f"{both}. Only Adam's state can move",
+        f"{both}. Only Adam's state can move to another backend",
         "Pass --no-load-optim to go on from its weights",
     )
     if optimizer["use_distributed_optimizer"]:
@@ -132,5 +132,5 @@ def _refusals(start: Start, saved: dict[str, Any], args: Namespace) -> Iterator[
     yield Refusal(
         (args.fp16 or args.bf16) and not (optimizer["fp16"] or optimizer["bf16"]),
         f"{folder} was trained in fp32, and has no master weights for a 16-bit run",
-        "Keep to fp32, or pass --no-load-optim",
+        "Train in fp32, or pass --no-load-optim",
     )

@@ -248,7 +248,7 @@ def _causes(saved: Cursor, asked: Cursor) -> Iterator[tuple[str, str]]:
     elif old.cyclic and new.cyclic and old.size != new.size:
         yield (
             "dataloader_type",
-            f"keep the run's length of {old.size:,} samples, by which that loader shuffles",
+            f"keep the run's length of {old.size:,} samples, on which that loader's shuffle depends",
         )
     if old.phase_start != new.phase_start:
         remedy = "remove the latest step from --phase-transition-iterations"

@@ -32,8 +32,9 @@ def check_branch_flags(args: Namespace) -> None:
         return
     if args.finetune:
         raise DirgeoError(
-            f"{CHANGE} keeps the optimizer and the place in the data, and --finetune starts them anew. Drop "
-            f"--finetune to branch the run, or drop {CHANGE}: a fine-tune takes a new edit anyway."
+            f"{CHANGE} keeps the optimizer and the place in the data, but --finetune resets them. To branch "
+            f"the run, drop --finetune. To fine-tune, drop {CHANGE}; a fine-tune can change the edit "
+            "without it."
         )
     if not args.save:
         raise DirgeoError(f"{CHANGE} needs --save, with a folder for the branch's checkpoints.")
@@ -53,8 +54,8 @@ def plan_edit(args: Namespace, start: Start | None) -> EditPlan:
     if args.dirgeo_ramp_out and not (plan.ramp.end if plan.ramp else plan.edit).is_none:
         if plan.ramp and plan.is_ramping:
             raise DirgeoError(
-                f"A launch has one ramp, and this one goes {plan.ramp}. Add {RAMP_OUT} when you resume after "
-                f"that, or drop {RAMP}."
+                f"A launch can have only one ramp, and this one already goes {plan.ramp}. Add {RAMP_OUT} "
+                f"when you resume after that ramp, or drop {RAMP}."
             )
         plan = _ramped_out(args, plan.edit, start.resumes_after if start else 0, plan.notes)
     return _checked(plan, args)
@@ -63,7 +64,9 @@ def plan_edit(args: Namespace, start: Start | None) -> EditPlan:
 def _ramp_out_steps(args: Namespace) -> list[int]:
     """Turn shares of the run into steps. A share lets one arm of an A/B serve runs of several lengths."""
     if not args.train_iters and any(isinstance(end, str) for end in args.dirgeo_ramp_out):
-        raise DirgeoError(f"A share in {RAMP_OUT} is one of --train-iters. Without that flag, give steps.")
+        raise DirgeoError(
+            f"A percentage in {RAMP_OUT} refers to --train-iters. Without that flag, give steps."
+        )
     return [
         round(float(end[:-1]) * args.train_iters / 100) if isinstance(end, str) else end
         for end in args.dirgeo_ramp_out
@@ -125,8 +128,8 @@ def _edit_and_ramp_in(args: Namespace, start: Start | None) -> EditPlan:
         if not _are_alike(asked, target, args.num_layers):
             if start.is_own and args.load and not is_same_path(args.load, args.save):
                 raise DirgeoError(
-                    f"--save {args.save} holds a run with {target}, and the flags ask for {asked}. "
-                    "Give each branch its own --save."
+                    f"--save {args.save} holds a run with {target}, and the flags ask for {asked}. Give "
+                    "each branch its own --save."
                 )
             return _change(saved, asked, step, steps)
     else:
@@ -146,7 +149,9 @@ def _new_edit(given: dict[str, Any]) -> Edit:
 def _rescaled(saved: Edit, given: dict[str, Any]) -> Edit:
     if given and saved.is_none:
         flags = " and ".join(f"--{PREFIX}{FLAGS[name]}" for name in given)
-        raise DirgeoError(f"The checkpoint has no edit for {flags} to change. Pass --{PREFIX}site too.")
+        raise DirgeoError(
+            f"The checkpoint has no edit, so {flags} cannot change one. Pass --{PREFIX}site too."
+        )
     return replace(saved, **given)
 
 
@@ -202,7 +207,7 @@ def _as_saved(start: Start, target: Edit, step: int, steps: int) -> EditPlan:
 def _checked(plan: EditPlan, args: Namespace) -> EditPlan:
     if plan.is_ramping and uses_cuda_graphs(args):
         raise DirgeoError(
-            "A CUDA graph would replay the scales of the step at which it was captured. Train through the "
-            "ramp without --cuda-graph-impl, and add it when you resume."
+            "A CUDA graph would freeze the scales that it captured, so the ramp would stop. Train through "
+            "the ramp without --cuda-graph-impl, and add that flag when you resume."
         )
     return plan

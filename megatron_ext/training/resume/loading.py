@@ -76,7 +76,10 @@ class CheckedLoad:
         ):
             result = load(model, optimizer, scheduler, **options, **self._selectors())
         if start and not self.has_loaded:
-            raise DirgeoError(f"{start.folder} is gone, and Megatron would start again. Restore it.")
+            raise DirgeoError(
+                f"{start.folder} is gone, so Megatron would start the run from the beginning. Restore that "
+                "folder."
+            )
         if self.settings and self.has_loaded:
             self.settings.settle()
         if (loaded := self.loaded()) and not loaded.weights_only and scheduler is not None:
@@ -140,8 +143,8 @@ class CheckedLoad:
         elif self.start is None or folder.resolve() != self.start.folder.resolve():
             planned = self.start.folder if self.start else "random weights"
             raise DirgeoError(
-                f"This run was planned from {planned}, and Megatron has found {folder}. Another job is "
-                "saving there. Stop it, or launch again."
+                f"This launch expected to start from {planned}, but Megatron has found {folder}. Another "
+                "job is saving there. Stop it, or launch again."
             )
         elif is_whole and any(folder.glob("mp_rank_*")):
             self._judge(compare_state(state, self.model), folder)
@@ -182,15 +185,16 @@ def check_node_local(saved: Namespace | None, args: Namespace, start: Start | No
     if start and start.finetune:
         raise DirgeoError(
             "Megatron has found a node-local checkpoint, and would count its steps from 0 again. To resume "
-            "it, drop --pretrained-checkpoint and --finetune. To start anew, empty its folder."
+            "it, drop --pretrained-checkpoint and --finetune. To start a new run, empty the node-local "
+            "checkpoint's folder."
         )
     ramp = getattr(saved, RAMP_KEY, None)
     edit, planned = (getattr(each, ARGUMENT, None) or Edit(NONE).to_dict() for each in (saved, args))
     if ramp != getattr(args, RAMP_KEY) or (not ramp and edit != planned):
         raise DirgeoError(
-            f"The node-local checkpoint has {Edit.from_dict(edit)}{' on a ramp' if ramp else ''}, and this "
-            f"run was planned with {Edit.from_dict(planned)}. Give the --dirgeo-* flags that it was saved "
-            "with, or empty --non-persistent-local-ckpt-dir."
+            f"The node-local checkpoint has {Edit.from_dict(edit)}{' on a ramp' if ramp else ''}, but this "
+            f"launch has {Edit.from_dict(planned)}. Give the --dirgeo-* flags that it was saved with, or "
+            "empty --non-persistent-local-ckpt-dir."
         )
 
 

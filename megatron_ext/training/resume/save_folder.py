@@ -49,7 +49,8 @@ def latest_checkpoint(root: Path, args: Namespace | None = None) -> Path | None:
     kept = tracked_folder(root)
     if kept is None and saved_iterations(root) and not (root / UNSAVED_MARKER).exists():
         raise DirgeoError(
-            f"{root} has checkpoints but no tracker, so Megatron would start again. {how_to_track(root)}"
+            f"{root} has checkpoints but no tracker, so Megatron would start again from step 0. "
+            f"{how_to_track(root)}"
         )
     found = [kept, *(_recent_checkpoint(folder, args) for folder in recent_folders(root, args))]
     return max(filter(None, found), key=iteration_of, default=None)

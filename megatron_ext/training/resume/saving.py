@@ -91,8 +91,9 @@ class SafeSaving:
             lock.claim()
         if (latest := latest_checkpoint(self.root, self.args)) and latest.resolve() not in self.saved:
             raise DirgeoError(
-                f"This launch was planned from {planned or 'an empty --save'}, and another launch has saved "
-                f"{latest} since. Give each run its own --save, or launch again to go on from there."
+                f"This launch expected to start from {planned or 'an empty --save'}, and another launch has "
+                f"saved {latest} since. Give each run its own --save, or launch again to continue from that "
+                "checkpoint."
             )
         # A run that was stopped before its first save keeps its id, which its node-local checkpoints have.
         owner, outside = Owner.of(self.root), separate_recent_folder(self.args)
@@ -191,4 +192,4 @@ def _set_aside(folder: Path) -> None:
             return
     (home := folder.parent / SUPERSEDED / secrets.token_hex(4)).mkdir(parents=True)
     folder.rename(home / folder.name)
-    log.info(f"the run trains the steps of {folder} again, so that checkpoint has moved to {home}")
+    log.info(f"the run repeats the steps of {folder}, so that checkpoint has moved to {home}")

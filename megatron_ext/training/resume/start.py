@@ -117,8 +117,8 @@ def _begun(args: Namespace) -> Start | None:
 def _holds_no_checkpoint(flag: str, root: Path, other_way: str) -> DirgeoError:
     if (number := root.name.removeprefix("iter_")).isdecimal() and root.name != number and root.is_dir():
         return DirgeoError(
-            f"{flag} {root} holds no checkpoint, because it is one. "
-            f"Pass {flag} {shlex.quote(str(root.parent))} --ckpt-step {int(number)}."
+            f"{flag} {root} is a single checkpoint, and the flag needs the folder above it. Pass {flag} "
+            f"{shlex.quote(str(root.parent))} --ckpt-step {int(number)}."
         )
     return DirgeoError(f"{flag} {root} holds no checkpoint. Give the folder that contains iter_*{other_way}.")
 
@@ -156,7 +156,7 @@ def _continued(latest: Path, args: Namespace) -> Start:
     if fault := _other_origin(history, saved, args, names_other):
         raise DirgeoError(
             f"--save {args.save} holds a run that did not begin from {fault}, and a folder belongs to one "
-            f"run. Give each run its own --save. To go on with that one, drop {fault}."
+            f"run. Give each run its own --save. To continue the run that is there, drop {fault}."
         )
     done = {name for name in typed if names_other or history.start_flags.get(name) == typed[name]}
     if args.pretrained_checkpoint and history.ancestors and args.ckpt_step == history.ancestors[-1].step:
@@ -226,8 +226,8 @@ def _refuse_going_back(latest: Path, args: Namespace) -> None:
     if flags := " and ".join(flag for flag, goes_back in given.items() if goes_back):
         raise DirgeoError(
             f"With {flags}, this launch would overwrite later steps of the run in --save {args.save}, which "
-            f"has reached step {step}. Drop {flags} to go on with that run. To start another from it, pass "
-            f"--load {shlex.quote(args.save)} and choose another --save."
+            f"has reached step {step}. Drop {flags} to go on with that run. To start a new run from it, "
+            f"pass --load {shlex.quote(args.save)} and choose another --save."
         )
 
 

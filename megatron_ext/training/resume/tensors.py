@@ -127,7 +127,7 @@ def judge(found: Comparison, folder: Path, changes: Changes, allowed: Allowed) -
         cause = f"This launch has {changed}." if changed else "No flag explains it."
         remedy = "Give the model flags that it was saved with."
         if not found.reshaped:
-            remedy += f" To drop the extra tensors and draw the missing ones anew, add: {CHANGE} {TENSORS}"
+            remedy += f" To drop the extra tensors and initialize the missing ones, add: {CHANGE} {TENSORS}"
         raise DirgeoError(f"The model is not the one in {folder}: {faults}.\n{cause} {remedy}")
     if found.of_optimizer and not allowed.other_optimizer:
         raise optimizer_misfit(folder, changes)

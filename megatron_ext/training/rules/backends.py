@@ -110,14 +110,14 @@ def _mlp_rules(args: Namespace, backend: Backend) -> Iterator[Refusal]:
     has_dense_layers = not args.num_experts or (0 in pattern if isinstance(pattern, list) else pattern > 1)
     yield Refusal(
         recomputed and has_dense_layers and args.add_bias_linear,
-        "--recompute-modules mlp never ends its first backward pass if the MLP has biases",
+        "--recompute-modules mlp hangs in its first backward pass if the MLP has biases",
         "Take mlp off the list, or use --recompute-granularity full",
     )
     biased = args.num_experts and args.add_bias_linear
     tensor_ranks = args.expert_tensor_parallel_size or args.tensor_model_parallel_size
     yield Refusal(
         biased and not backend.te_layers and tensor_ranks * args.expert_model_parallel_size == 1,
-        "Megatron's local backend fails on experts that have biases and are all on one rank",
+        "Megatron's local backend fails on experts with biases, if all experts are on one rank",
         "Pass --disable-bias-linear",
     )
     is_one_by_one = not (args.moe_grouped_gemm or layer_pattern(vars(args)) or args.skip_train)
@@ -159,15 +159,15 @@ def _mask_rules(args: Namespace, backend: Backend) -> Iterator[Refusal]:
         )
     yield Refusal(
         counts_vary(args) and args.fp16 and args.loss_scale and not args.calculate_per_token_loss,
-        "Some tokens have no loss, so the loss is summed and divided later, and a constant --loss-scale "
-        "that suits a mean would overflow",
-        "Drop --loss-scale, or choose it for the sum and pass --calculate-per-token-loss",
+        "Some tokens have no loss, so the loss is summed over tokens and averaged later. A constant "
+        "--loss-scale that was chosen for the mean would overflow",
+        "Drop --loss-scale. Or choose a scale for the summed loss, and pass --calculate-per-token-loss",
     )
     if args.window_size:
         left, right = args.window_size
         yield Refusal(
             right != 0,
-            f"--window-size {left},{right} is not causal, and only the local backend would follow it",
+            f"--window-size {left},{right} is not causal, and only the local backend supports that",
             f"Pass --window-size {left},0",
         )
 
@@ -278,7 +278,7 @@ def _exchange_rules(args: Namespace, kind: str, layer_number: int) -> Iterator[R
         heads = max(total // args.tensor_model_parallel_size, 1)
         yield Refusal(
             heads % ranks,
-            f"{flag} cannot share out a tensor rank's {heads} key-value heads among {ranks} context ranks",
+            f"{flag} cannot divide a tensor rank's {heads} key-value heads among {ranks} context ranks",
             "Choose p2p or all_gather, or lower the tensor or context parallel size",
         )
 

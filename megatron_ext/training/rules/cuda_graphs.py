@@ -20,7 +20,7 @@ def graph_rules(args: Namespace) -> Iterator[Refusal]:
     yield Refusal(
         args.exit_signal_handler_for_training and (uses_cuda_graphs(args) or args.optimizer_cuda_graph),
         "--exit-signal-handler-for-training hangs under CUDA graphs: it destroys the process group while "
-        "they hold it",
+        "the graphs still use it",
         "Use --exit-signal-handler, which also saves a checkpoint",
     )
     if uses_cuda_graphs(args):
@@ -46,7 +46,7 @@ def _shape_rules(args: Namespace) -> Iterator[Refusal]:
         "--sequence-packing-scheduler": scheduler and kind == "full_iteration",
     }
     for flag, used in flags.items():
-        fault = f"--cuda-graph-impl {kind} cannot follow the documents of {flag}"
+        fault = f"--cuda-graph-impl {kind} cannot handle the varying document lengths of {flag}"
         yield Refusal(used and not fits_packing, fault, EITHER)
     dispatcher = args.moe_token_dispatcher_type
     has_fixed_counts = dispatcher == "alltoall" and args.moe_pad_expert_input_to_capacity
@@ -63,13 +63,14 @@ def _whole_iteration_rules(args: Namespace) -> Iterator[Refusal]:
     graph, by_layer = "--cuda-graph-impl full_iteration", "choose --cuda-graph-impl local"
     yield Refusal(
         args.fp16 and not args.loss_scale,
-        f"{graph} would keep the first loss scale of --fp16, and gradients would be wrong once it changes",
+        f"{graph} would freeze the first loss scale of --fp16, so gradients would be wrong once the scale "
+        "changes",
         f"Pass --bf16 or a constant --loss-scale, or {by_layer}",
     )
     yield Refusal(
         args.step_batch_size_schedule,
-        f"{graph} would keep the first number of micro-batches of --step-batch-size-schedule",
-        f"Keep to one batch size, or {by_layer}",
+        f"{graph} would freeze the first number of micro-batches of --step-batch-size-schedule",
+        f"Use one batch size, or {by_layer}",
     )
     yield Refusal(
         args.timing_log_level > 0,
@@ -82,12 +83,12 @@ def _optimizer_rules(args: Namespace) -> Iterator[Refusal]:
     graph = "--optimizer-cuda-graph"
     yield Refusal(
         args.optimizer != "adam" or args.optimizer_cpu_offload or optimizer.USING_PYTORCH_OPTIMIZER,
-        f"{graph} would keep the first learning rate of any optimizer but the fused Adam on the GPU",
+        f"{graph} would freeze the first learning rate, unless the optimizer is the fused Adam on the GPU",
         "Drop it, or use --optimizer adam with Transformer Engine and no --optimizer-cpu-offload",
     )
     yield Refusal(
         args.start_weight_decay != args.end_weight_decay,
-        f"{graph} would keep the first weight decay of --weight-decay-incr-style",
+        f"{graph} would freeze the first weight decay of --weight-decay-incr-style",
         EITHER,
     )
     yield Refusal(args.fp16, f"{graph} cannot capture the test for overflow of --fp16", "Pass --bf16")

@@ -54,9 +54,7 @@ def refuse_undeclared(
         return
     lines = [each.fault for each in found]
     if start and start.is_own:
-        lines.append(
-            f"This launch goes on with the run in {args.save}. For a new run, choose another --save."
-        )
+        lines.append(f"This launch continues the run in {args.save}. For a new run, choose another --save.")
     if all(each.names for each in found):
         names = dict.fromkeys(flags.name_of(name) for each in found for name in each.names)
         is_anew = any(each.needs_new_optimizer for each in found) and not args.no_load_optim
@@ -77,7 +75,7 @@ def undeclared_settings(changes: Changes, args: Namespace, start: Start) -> Iter
         old, new = flags.shown(name, difference.old), flags.shown(name, difference.new)
         fault = f"{start.folder} was trained with {old}, and this launch has {new}."
         if _fixes_shapes(difference, start):
-            yield Undeclared(f"{fault} The saved tensors fit no other value, so restore it.", ())
+            yield Undeclared(f"{fault} The saved tensors depend on that value, so it cannot be changed.", ())
         else:
             yield Undeclared(fault, [name], needs_new_optimizer(difference) and not start.weights_only)
 

@@ -22,8 +22,8 @@ def why_no_delta_kernels(megatron_has_them: bool) -> str | None:
         return f"Megatron cannot import its kernels from flash-linear-attention {found}"
     if _triton_is_wrong_here() and not find_spec("tilelang"):
         return (
-            f"On this GPU, Triton {version_of('triton')} gets a gradient of flash-linear-attention wrong, "
-            "and tilelang is not installed"
+            f"On this GPU, Triton {version_of('triton')} computes a wrong gradient in "
+            "flash-linear-attention. tilelang avoids that, but is not installed"
         )
     return None
 

@@ -17,7 +17,7 @@ def schedule_rules(
     yield Refusal(
         args.train_iters and args.step_lr_rescale_schedule and BATCH & changes.differences.keys(),
         "--step-lr-rescale-schedule counts samples and --train-iters counts steps, so another batch size "
-        "would move the one against the other",
+        "would shift the schedule relative to the run's length",
         "Keep the batch size, or give the run's length and its schedule in samples (--train-samples)",
     )
     yield from _second_warmup(args, start, changes)
@@ -48,7 +48,8 @@ def _second_warmup(args: Namespace, start: Start | None, changes: Changes) -> It
     warmup = round(share * length.old)
     yield Refusal(
         warmup <= done < share * length.new and not (is_asked or is_chosen or args.skip_train),
-        f"With --lr-warmup-fraction {share}, the longer run would be back in its warm-up, at a lower rate",
+        f"With --lr-warmup-fraction {share}, the longer run would be back in its warm-up, with a lower "
+        "learning rate",
         f"To keep the warm-up that it had, add: --lr-warmup-fraction {share * length.old / length.new:.12g} "
         f"{CHANGE} lr-warmup-fraction",
     )

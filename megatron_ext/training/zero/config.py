@@ -259,7 +259,7 @@ def _checked_zero(file: ConfigFile, zero: dict[str, Any]) -> dict[str, Any]:
     for key, value in list(zero.items()):
         name = key.removeprefix(f"{ZERO}.").removeprefix("stage3_")
         if value == "nvme":
-            file.refuse(key, 'is "nvme", from where no checkpoint can be written', 'Write "cpu"')
+            file.refuse(key, 'is "nvme", and a checkpoint cannot be saved from NVMe', 'Write "cpu"')
         elif name not in ("stage", *TUNING):
             del zero[key]
             if name not in UNUSED_IN_ZERO:

@@ -79,8 +79,9 @@ class ZeroOptimizer:
     ) -> dict[str, Any]:
         if not (is_loading or masters_match(self.state.masters_and_weights())):
             raise DirgeoError(
-                "ZeRO's master weights do not round to the model's, so this checkpoint was not saved. The "
-                "last one is intact. Resume from it with one of the JSON files in examples/deepspeed."
+                "ZeRO's master weights do not match the model's weights, so this checkpoint was not saved. "
+                "The previous one is intact. Resume from it with one of the JSON files in "
+                "examples/deepspeed."
             )
         return self.state.sharded_state_dict(metadata)
 

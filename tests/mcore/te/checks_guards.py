@@ -16,7 +16,7 @@ REFUSED = [
     ({"core_attention_bias": torch.zeros(2)}, "attention bias"),
     ({"core_attention_bias_type": "alibi"}, "ALiBi"),
     ({"load_balancing_strategy": SimpleNamespace(name="NO_LOAD_BALANCE")}, "contiguous layout"),
-    ({"cp_group": SimpleNamespace(size=lambda: 4), "cp_comm_type": "a2a"}, "2 key-value heads out to 4"),
+    ({"cp_group": SimpleNamespace(size=lambda: 4), "cp_comm_type": "a2a"}, "2 key-value heads among 4"),
     ({"fp8": True}, "FP8"),
     ({"inference_params": object()}, "KV cache"),
     ({"packed_qkv": torch.zeros(2)}, "qkv_layer"),

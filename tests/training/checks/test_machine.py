@@ -167,7 +167,7 @@ def test_each_rank_gets_a_gpu_that_it_can_see(gpus, local_rank, variables, expec
     [
         (None, False, 9, "3.8.0", "is not installed", "cuda"),
         ("0.6.2", False, 9, "3.6.0", "flash-linear-attention 0.6.2", "cuda,tilelang"),
-        ("0.6.0", True, 9, "3.7.0+git1", "tilelang is not installed", "cuda,tilelang"),
+        ("0.6.0", True, 9, "3.7.0+git1", "tilelang avoids that", "cuda,tilelang"),
         ("0.6.0", True, 9, "3.7.1", None, "cuda"),
         ("0.6.0", True, 10, "3.6.0", None, "cuda"),
     ],

@@ -165,7 +165,7 @@ def test_the_experts_move_needs_its_patch(train, tmp_path):
 def test_state_in_flat_buffers_is_tied_to_its_experts_layout_and_the_first_launch_says_so(train, tmp_path):
     flags = MODELS["MoE"], DISTRIBUTED, "--dirgeo-site none --exit-interval 1 --save-interval 1"
     log = train(*flags, EP, "--save", tmp_path, ranks=2).log
-    assert "expert parallelism. --dist-ckpt-optim-fully-reshardable lifts that" in log
+    assert "expert parallelism. --dist-ckpt-optim-fully-reshardable removes that limit" in log
     assert "EP 2 × expert TP 1, and this run is TP 1 × PP 1 × EP 1" in train.refusal(
         *flags, "--load", tmp_path
     )

@@ -148,4 +148,4 @@ def test_a_shard_with_other_content_under_its_old_name_is_a_change(tmp_path):
     on_ranks(lambda: write_shard(prefix, numpy.arange(1000) % 90))
     assert "with the contents that it had then" in train.refusal(*run)
     (counts := Path(tmp_path, "counts.json")).write_text(json.dumps({prefix: [20, 21]}))
-    assert "was made for another" in train.refusal(RUN, "--per-dataset-sequences-path", counts)
+    assert "was made for an earlier version" in train.refusal(RUN, "--per-dataset-sequences-path", counts)

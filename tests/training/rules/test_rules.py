@@ -80,7 +80,7 @@ REFUSED = {
     "biases without TE": (
         NO_TE,
         "--num-experts 2 --moe-layer-freq [1,0] --recompute-activations --recompute-modules mlp",
-        ["--recompute-modules mlp never ends", "Pass --disable-bias-linear"],
+        ["--recompute-modules mlp hangs", "Pass --disable-bias-linear"],
     ),
     "sequential experts with biases": (
         ON_TE,

@@ -102,7 +102,7 @@ def test_round_robin_resumes_on_one_plain_rank_in_bf16(train, tmp_path, stage):
 def test_a_scrambled_state_is_never_saved(train, tmp_path):
     flags = SHORT, ROUND_ROBIN, "--save", tmp_path / "run"
     outcome = train.start(*flags, ranks=2, before=with_deepspeeds_own_map)[0].wait()
-    assert outcome.failed and "master weights do not round" in outcome.log
+    assert outcome.failed and "master weights do not match" in outcome.log
     assert not list((tmp_path / "run").glob("latest*"))
 
 
