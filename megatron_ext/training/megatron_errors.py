@@ -1,11 +1,13 @@
 """Turn Megatron's own rejection of a run into a short message."""
 
 import linecache
+import re
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ..errors import DirgeoError
+from ..settings.setting import flag_of
 
 _REJECTIONS = (AssertionError, ValueError, NotImplementedError, RuntimeError, ImportError)
 
@@ -29,5 +31,6 @@ def as_users_mistake(
         if has_trained() or not (module.startswith("megatron.") and is_deliberate):
             raise
         # Many of its assertions have no message, and then their code says what is wrong.
-        reason = str(error) or f"it needs {line.removeprefix('assert ')}"
+        missing = re.fullmatch(r"assert args\.(\w+) is not None", line)
+        reason = str(error) or f"it needs {flag_of(missing[1]) if missing else line.removeprefix('assert ')}"
         raise DirgeoError(f"{fault}: {reason}") from error
