@@ -22,7 +22,7 @@ PASSAGE_CHARS = 2000
 FEWEST_CHARS, MOST_CHARS = 100_000, 6_000_000
 HELD_OUT_PASSAGES = 32
 TOKENIZER_DOCUMENTS = 6000
-"""Enough to train a small vocabulary on, and as many as the demo can have."""
+"""Enough documents to train a small vocabulary. The demo never has more."""
 QUERY_CHARS, CHOICE_CHARS, CHOICES, SHUFFLES = 240, 24, 4, 30
 
 
@@ -37,12 +37,12 @@ class DemoCorpus:
 
 
 def read_passages(sources: Sequence[Path]) -> list[str]:
-    """Read the user's text, or else Python's own, as shuffled passages of about the same size."""
+    """Read the user's text, or else Python's docs and source, as shuffled passages of about equal size."""
     texts = Documents(sources, ReadOptions(text_unit="line")) if sources else _python_texts()
     passages = list(_passages(texts))
     if (size := sum(map(len, passages))) < FEWEST_CHARS:
         raise DirgeoError(
-            f"The text has {size:,} characters and the demo needs {FEWEST_CHARS:,}. Give --text more."
+            f"The text has {size:,} characters and the demo needs {FEWEST_CHARS:,}. Pass a longer --text."
         )
     random.Random(0).shuffle(passages)
     return passages
@@ -61,7 +61,10 @@ def build_corpus(passages: list[str], folder: Path) -> DemoCorpus:
 def write_tokens(
     training: list[str], validation: list[str], folder: Path, vocabulary: int, workers: int | None
 ) -> tuple[Tokenizer, list[Path]]:
-    """Train a tokenizer, and write it and both sets into a new folder. Return it and the sets' prefixes."""
+    """Train a tokenizer, and write it and both datasets into a new folder.
+
+    Return the tokenizer and the prefixes of the datasets.
+    """
     folder.mkdir(parents=True)
     tokenizer = _train_tokenizer(training[:TOKENIZER_DOCUMENTS], folder / "tokenizer", vocabulary)
     prefixes = []
@@ -81,7 +84,7 @@ def _python_texts() -> Iterator[str]:
 
 
 def _passages(texts: Iterable[str]) -> Iterator[str]:
-    """Cut at a line's end where one is near."""
+    """Cut the texts into passages, at the end of a line where possible."""
     pending, total = "", 0
     for text in texts:
         pending += f"{text}\n"
@@ -116,7 +119,7 @@ def _train_tokenizer(texts: list[str], folder: Path, vocabulary: int) -> Tokeniz
 
 
 def _questions(passages: list[str], tokenizer: Tokenizer) -> list[dict[str, object]]:
-    """In which order do the next words come? Telling one topic from another is beyond so small a model."""
+    """Make questions about the order of the next words. The model is too small to distinguish topics."""
     chance = random.Random(0)
     questions: list[dict[str, object]] = []
     for text in passages:
@@ -129,13 +132,16 @@ def _questions(passages: list[str], tokenizer: Tokenizer) -> list[dict[str, obje
                 questions.append({"query": query, "choices": choices, "gold": gold})
     if not questions:
         raise DirgeoError(
-            "The text repeats itself too much to make a task from. Give --text more varied text."
+            "The text repeats itself too much to make a task from. Pass more varied text to --text."
         )
     return questions
 
 
 def _reorderings(query: str, answer: str, tokenizer: Tokenizer, chance: random.Random) -> list[str]:
-    """Each is as long as the answer, in tokens too. Shuffled text takes more, and any model prefers fewer."""
+    """Return shuffled versions of the answer that have its length, in characters and in tokens.
+
+    Shuffled text usually takes more tokens, and any model prefers the choice with fewer tokens.
+    """
     prompt = query if query[-1:].isspace() else f"{query} "
 
     def size(choice: str) -> tuple[int, int]:
@@ -148,7 +154,7 @@ def _reorderings(query: str, answer: str, tokenizer: Tokenizer, chance: random.R
 
 
 def _word_end(text: str, start: int) -> int:
-    """The harness puts a space before each choice, so cut at one where the language has them."""
+    """Find where to cut: at a space if one is near, since the harness puts a space before each choice."""
     space = text.find(" ", start, start + CHOICE_CHARS)
     return len(text[:space].rstrip(" ")) if space >= 0 else start
 

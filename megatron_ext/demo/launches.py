@@ -1,11 +1,11 @@
-"""Give the flags and the launcher of the demo's tiny models."""
+"""Build the flags and the launcher for the demo's tiny models."""
 
 import os
 import sys
 
 from .corpus import DemoCorpus
 
-# A Llama-style model of a million parameters. In fp32, which on a GPU too means torch's attention.
+# A Llama-style model of a million parameters. It is in fp32, so it uses torch's attention even on a GPU.
 MODEL = """
 --num-layers 4 --hidden-size 128 --num-attention-heads 4 --ffn-hidden-size 352 --swiglu
 --normalization RMSNorm --position-embedding-type rope --disable-bias-linear

@@ -21,15 +21,15 @@ class ProposedSize:
     """A sixth of the FLOPs for a token, which is close to the number of active parameters."""
     tokens: float
     flops: float
-    """These three are of one run."""
+    """`parameters`, `tokens` and `flops` are for one run."""
     seeds: int
     runs: int
     gpu_hours: float | None
-    """Of all its runs."""
+    """The total for all runs of this size."""
 
 
 def gpu_hours(entry: RunEntry, overheads: Overheads) -> float | None:
-    """Return what a run takes at the speed that `dirgeo qualify` measured."""
+    """Return the GPU-hours that a run takes at the speed that `dirgeo qualify` measured."""
     if not (entry.tokens and entry.flops_per_token and overheads.flops_per_second):
         return None
     edit = Edit(Flags(entry.arm_flags).values(SITE) or NONE)
@@ -39,7 +39,7 @@ def gpu_hours(entry: RunEntry, overheads: Overheads) -> float | None:
 
 
 def ladder_for_target(plan: Plan, reporting: Reporting) -> list[ProposedSize]:
-    """Return the planned sizes and those to add, the smallest first. It is empty if nothing can be said."""
+    """Return the planned sizes and the sizes to add, smallest first, or nothing if they cannot be known."""
     computes, target = computes_of(plan), reporting.target
     if not target or len(computes) < len({entry.size for entry in plan.runs.values()}):
         return []
@@ -75,7 +75,7 @@ def ladder_for_target(plan: Plan, reporting: Reporting) -> list[ProposedSize]:
 def _model_growth(parameters: float, compute: float, factor: float, target: Target) -> float:
     """Return the factor on a size's parameters, for `factor` times its compute.
 
-    A larger size lies on the way to the target's model. If that is unknown, model and data grow alike.
+    A larger size is interpolated toward the target's model. If that is unknown, model and data grow equally.
     """
     if factor <= 1 or not target.parameters or target.amount <= compute * factor:
         return math.sqrt(factor)

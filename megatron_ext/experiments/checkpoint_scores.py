@@ -1,4 +1,4 @@
-"""Score the checkpoints of runs, each one once, also while the runs go on."""
+"""Score each checkpoint of some runs once. The runs may still be training."""
 
 import os
 import tempfile
@@ -51,7 +51,7 @@ class SavedRun:
     id: str
     checkpoints: list[Path]
     arguments: dict[str, Any]
-    """Those of its last checkpoint."""
+    """The arguments of its last checkpoint."""
     step: int
 
     @classmethod
@@ -88,7 +88,7 @@ class CheckpointScores:
         self._exit = ExitStack()
         self._verifier = cache(lambda: self._exit.enter_context(Verifier()))
         self.runs: list[SavedRun] = []
-        """Those that had a checkpoint at the last update."""
+        """The runs that had a checkpoint at the last update."""
 
     def __enter__(self) -> Self:
         return self
@@ -100,7 +100,7 @@ class CheckpointScores:
     def evaluation(self) -> Evaluation:
         rows = [by_step[step] for by_step in self._rows.values() for step in sorted(by_step)]
         if not (self._scorer and rows):
-            raise DirgeoError(f"{self._names[0]} has no checkpoint that can be read. Name another run.")
+            raise DirgeoError(f"{self._names[0]} has no checkpoint that can be read. Pass another run.")
         return self._scorer.evaluation_of(rows)
 
     @property
@@ -137,7 +137,10 @@ class CheckpointScores:
             yield row
 
     def _take_earlier_rows(self, scorer: Scorer) -> None:
-        """Refuse a file from which scores would be lost. Their checkpoints may have been deleted since."""
+        """Reuse the stored scores.
+
+        Refuse the file if any score would be lost, since its checkpoint may have been deleted.
+        """
         remedy = "choose another --output, or pass --overwrite to score everything again."
         for row in self._earlier:
             if row.run_id is None:
@@ -149,7 +152,7 @@ class CheckpointScores:
             runs = [run for run in self.runs if run.id == row.run_id]
             if not runs:
                 fault = f"{self._stored} has scores of another run, which was in {row.model}"
-                raise DirgeoError(f"{fault}. Name that run too, {remedy}")
+                raise DirgeoError(f"{fault}. Pass that run too, {remedy}")
             # A copy of a run has its id, and a run that has moved has another name.
             run = next((run for run in runs if redacted(run.name) == row.model), runs[0])
             self._rows[run.name][row.step or 0] = replace(row, model=redacted(run.name))
@@ -175,7 +178,7 @@ class CheckpointScores:
 
     def _score(self, scorer: Scorer, run: SavedRun, folder: Path, progress: Callable[[float], None]) -> Row:
         step, tokens = step_of(folder), tokens_of(folder)
-        # All of a run's checkpoints are converted alike, so the first one stands for them.
+        # All of a run's checkpoints are converted in the same way, so only the first is verified.
         verify = self._verify and not self._rows[run.name] and self._verifier()
         # Beside the run, since a machine's temporary folder seldom has room for a model.
         scratch = folder.parent if os.access(folder.parent, os.W_OK) else None

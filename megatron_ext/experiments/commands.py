@@ -63,7 +63,7 @@ class Slurm:
 
     @property
     def ranks(self) -> int | None:
-        """The number of a job's ranks, if the options tell it."""
+        """The number of a job's ranks, if the options determine it."""
         asked = self.asked
         if self.launcher or asked.ntasks_per_gpu:
             return None
@@ -74,7 +74,7 @@ class Slurm:
         return self.gpus or None
 
     def job(self, run: PlannedRun) -> str:
-        """Return an `sbatch` line. A job that is submitted twice waits for its twin, and then resumes it."""
+        """Return an `sbatch` line. If it is submitted twice, the second job waits, then resumes the run."""
         command = training_command(self.launcher or ["srun", "--kill-on-bad-exit", sys.executable], run.flags)
         own = [
             f"--job-name=dirgeo-{run.folder.parent.name}-{run.folder.name}",
@@ -137,7 +137,7 @@ class Slurm:
                 return [f"{flag} {tasks} uses {tasks} of {gpus} GPUs, since each task is one rank. Drop it."]
         if not (self._tasks() or asked.ntasks or asked.ntasks_per_node or asked.ntasks_per_gpu):
             return [
-                "--slurm names no GPUs, so each node gets one rank. Add --gpus-per-node N, "
+                "--slurm asks for no GPUs, so each node gets one rank. Add --gpus-per-node N, "
                 "or --ntasks-per-node N."
             ]
         return []

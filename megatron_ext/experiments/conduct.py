@@ -1,4 +1,4 @@
-"""Carry an A/B from its plan to its report, doing only what is still to be done."""
+"""Run an A/B from its plan to its report, and skip the work that is already done."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -67,10 +67,10 @@ class Next:
     step: Step
     price: Price = field(default_factory=Price)
     seeds: int | None = None
-    """In all."""
+    """The total number of seeds, including those that were already trained."""
     rate: float | None = None
     sizes: Sequence[float] = ()
-    """The compute of each size to add, as a multiple of the largest one's."""
+    """The compute of each size to add, as a multiple of the compute of the largest size."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Decision:
     action: Action
     ground: Ground
     result: Judged
-    """In a ladder, that of the size which the decision is about, or else of the largest."""
+    """In a ladder, the result at the size that the decision is about, or else at the largest size."""
     next: Next
     trend: Trend | None = None
 
@@ -111,7 +111,7 @@ def _at_one_size(result: Judged) -> Decision:
 def _weigh(result: Judged) -> tuple[Action, Ground, Next]:
     contrast, verdict = result.contrast, result.verdict
     why = verdict.reason and verdict.reason.why
-    # Finishing cannot mend runs that were set up unlike each other.
+    # Finishing cannot fix runs that were set up differently.
     if result.account.unfinished and why not in (Why.UNDECLARED, Why.OTHER_TEXT):
         return Action.RUN_MORE, Ground.INCOMPLETE, _finish([result])
     if not verdict.is_fair:
@@ -142,7 +142,10 @@ def _weigh(result: Judged) -> tuple[Action, Ground, Next]:
 
 
 def _outlasts_any_cost(result: Judged) -> bool:
-    """Where the step times are unusable, the gain must hold at the worst slowdown that any seed showed."""
+    """Return whether the gain remains after the cost is counted.
+
+    If the step times are unusable, the cost is the worst slowdown that any seed showed.
+    """
     cost = result.cost
     if cost.ratio:
         return True
@@ -178,7 +181,7 @@ def _over_sizes(trend: Trend) -> Decision:
         return decided(Action.REJECT, Next(Step.NOTHING))
     if (trend.is_loss or all(x.action is Action.REJECT for x in own)) and trend.with_size != GROWS:
         return decided(Action.REJECT, Next(Step.NOTHING))
-    # A size that is unfair, untuned or untimed must be mended before the ladder grows.
+    # A size that is unfair, untuned or untimed must be fixed before the ladder grows.
     for each in reversed(own):
         if not each.result.verdict.is_fair or each.ground in (Ground.RATE_AT_THE_EDGE, Ground.UNKNOWN_COST):
             return Decision(trend.name, Action.RUN_MORE, each.ground, each.result, each.next, trend)
@@ -212,7 +215,7 @@ def _add_sizes(result: Judged, factors: Sequence[float]) -> Next:
 
 
 def _price(result: Judged, runs: int, factor: float = 1) -> Price:
-    """Price runs like the baseline's. With `factor` times the compute, model and data grow alike."""
+    """Price runs of the baseline's size. With `factor` times the compute, model and data grow equally."""
     tokens, hours = _length(result), _hours_a_token(result)
     return Price(runs, runs * tokens * math.sqrt(factor), hours and runs * tokens * hours * factor)
 

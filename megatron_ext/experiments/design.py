@@ -44,7 +44,7 @@ class PlannedArm(NamedTuple):
 def named_flags(text: str, option: str, example: str) -> tuple[str, list[str]]:
     """Read NAME='FLAGS'."""
     name, equals, flags = text.partition("=")
-    with explaining(f"The flags of {option} {name} are split as a shell would", kinds=(ValueError,)):
+    with explaining(f"Cannot split the flags of {option} {name} by shell rules", kinds=(ValueError,)):
         words = shlex.split(flags)
     if not (equals and _NAME.fullmatch(name) and (not words or words[0].startswith("--"))):
         raise DirgeoError(
@@ -72,7 +72,7 @@ class Design:
     branch_from: Path | None = None
     ramp_steps: Sequence[int] = (0,)
     sizes: Sequence[tuple[str, list[str]]] = ()
-    """Each one's name and flags."""
+    """The name and the flags of each size."""
 
     def __post_init__(self) -> None:
         for mistake in self._mistakes():
@@ -94,16 +94,16 @@ class Design:
         if self.seeds < 1 or min(self.ramp_steps) < 0 or not all(0 < rate < math.inf for rate in self.rates):
             yield "--seeds and --lr must be above 0, and --ramp-steps 0 or more."
         if not self.flags:
-            yield "The runs need Megatron's flags. Give them last, after a -- of its own."
+            yield "The runs need Megatron's flags. Put them last, after a separate --."
         if SITE in shared:
-            yield f"dirgeo ab sets {SITE} itself. Name the arms with --sites or --arm."
+            yield f"dirgeo ab sets {SITE} itself. Choose the arms with --sites or --arm."
         if RAMP in shared:
             yield f"dirgeo ab sets {RAMP} itself. Pass --ramp-steps before the --."
         owners = [*(("--arm", x.name, x.flags) for x in self.arms), *(("--size", *x) for x in self.sizes)]
         if len(dict(self.sizes)) < len(self.sizes):
             yield "Two --size options have the same name. Rename one."
         if self.sizes and self.branch_from:
-            yield "A checkpoint has one size. Drop --size or --branch-from."
+            yield "All branches have the size of their checkpoint. Drop --size or --branch-from."
         yield from (
             f"--size {name} has {SITE}. Move that flag to an arm."
             for name, x in self.sizes
@@ -122,7 +122,7 @@ class Design:
         if self.trunk and self.trunk.step and self.rates:
             yield "A branch keeps the schedule of its checkpoint. Drop --lr or --branch-from."
         if self.trunk and PRETRAINED in shared:
-            yield f"--branch-from and {PRETRAINED} both name the first weights. Drop one."
+            yield f"--branch-from and {PRETRAINED} both set the initial weights. Drop one."
         if any(self.ramp_steps) and not (self.trunk or PRETRAINED in shared):
             yield (
                 "--ramp-steps ramps from a checkpoint's edit, so it needs a checkpoint. Pass --branch-from, "
@@ -141,13 +141,13 @@ class Design:
             root = root.parent
         if (folder := tracked_folder(root)) is None:
             raise DirgeoError(
-                f"--branch-from {self.branch_from} holds no checkpoint. Give a run's --save folder, or the "
+                f"--branch-from {self.branch_from} holds no checkpoint. Pass a run's --save folder, or the "
                 "output of `dirgeo import`."
             )
         return Trunk(root, 0 if folder.name == RELEASE else iteration_of(folder))
 
     @property
     def baseline(self) -> str:
-        """The first arm. Among --sites alone, `none` wherever it stands."""
+        """The first arm. If all arms come from --sites and include `none`, then `none`, in any position."""
         by_sites = not any(arm.is_named for arm in self.arms)
         return NONE if by_sites and any(arm.name == NONE for arm in self.arms) else self.arms[0].name

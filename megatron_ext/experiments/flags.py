@@ -1,4 +1,4 @@
-"""Read Megatron's flags without Megatron, and know which of them a run must have for itself."""
+"""Read Megatron's flags without importing Megatron, and list the flags whose values runs cannot share."""
 
 import shlex
 from collections.abc import Sequence
@@ -8,15 +8,15 @@ from pathlib import Path
 from ..config_file import Entry, dashed, split_flags
 
 SITE = "--dirgeo-site"
-# Flag that each run gets from the experiment -> what to do in its place.
+# Flag that the experiment sets for each run -> what to tell a user who passes it.
 OWN_FLAGS = {
     **dict.fromkeys(
         ("--save", "--tensorboard-dir", "--dirgeo-record"), "Each run gets its own folder in --output"
     ),
     **dict.fromkeys(("--load", "--ckpt-step", "--dirgeo-change-edit"), "To branch a run, pass --branch-from"),
-    "--wandb-run-id": "The runs cannot share one",
+    "--wandb-run-id": "The runs cannot share one id",
 }
-# What else Megatron writes. Where the flags name one, each run gets a folder in it, or a file beside it.
+# Other paths that Megatron writes to. If one is given, each run gets a folder in it, or a file beside it.
 WRITTEN_FOLDERS = (
     *("--non-persistent-global-ckpt-dir", "--non-persistent-local-ckpt-dir", "--wandb-save-dir"),
     *("--config-logger-dir", "--moe-routing-trace-path", "--logits-save-directory", "--ckpt-convert-save"),
@@ -56,7 +56,7 @@ class Flags:
         return f"no {flag}" if (values := self.values(flag)) is None else shlex.join([flag, *values])
 
     def number(self, flag: str) -> int:
-        """Return a flag's whole number, or 0 if it has none."""
+        """Return a flag's value as an integer, or 0 if it has no integer value."""
         return int(text) if (text := self.value(flag) or "").isdecimal() else 0
 
     def without(self, *flags: str) -> list[str]:
@@ -64,7 +64,7 @@ class Flags:
 
 
 def own_paths(given: Flags, folder: Path, unique: str) -> dict[str, Path]:
-    """Return flag -> the path that the run in `folder` gets in its place."""
+    """Return flag -> the path to use for the run in `folder`, so that runs do not write to the same place."""
     paths = {flag: Path(value, unique) for flag in WRITTEN_FOLDERS if (value := given.value(flag))}
     for flag in WRITTEN_FILES:
         if value := given.value(flag):

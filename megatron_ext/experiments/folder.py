@@ -1,4 +1,4 @@
-"""Name what an A/B's folder and a run's folder hold, and store the list of planned runs."""
+"""Define the file names in an A/B's folder and in a run's folder, and store the list of planned runs."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,7 @@ PLAN = "ab.json"
 TENSORBOARD, CHECKPOINTS, EXPORT, ZERO_SHOT = "tensorboard", "checkpoints", "hf", "zero-shot.json"
 LOG = "train.log"
 STOPPED_BY_NAN = "stopped-by-nan"
-"""A file that dirgeo 0.1.0 left in a run that Megatron ended for that reason."""
+"""A file that dirgeo 0.1.0 left in a run's folder if Megatron stopped the run because of a NaN."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class RunEntry:
     is_named: bool
     """False for an arm of --sites, which is named after its edit."""
     key: str
-    """Random. It keeps apart what runs write outside the A/B's folder."""
+    """A random string that keeps the runs' paths distinct, where they write outside the A/B's folder."""
     size: str | None = None
     size_flags: list[str] = field(default_factory=list)
     tokens: int | None = None
     flops_per_token: float | None = None
-    """These two are None where the flags did not tell them."""
+    """`tokens` and `flops_per_token` are None if the flags did not determine them."""
     is_queued: bool = False
     """Whether a Slurm job was printed for it, which may start at any time."""
 
@@ -66,7 +66,7 @@ class Reporting:
         return cls(Overheads(**stored["overheads"]), stored["ignored"], target, stored["remarks"])
 
     def completed_by(self, folders: Iterable[Path]) -> "Reporting":
-        """Add the options that `dirgeo ab` was given for these folders or their runs, where none is set."""
+        """Fill in the unset options from those that `dirgeo ab` stored for these folders or their runs."""
         homes = dict.fromkeys(home for folder in folders for home in (folder, folder.absolute().parent))
         found = self
         for stored in (plan.reporting for plan in map(Plan.read, homes) if plan):
@@ -88,14 +88,14 @@ class Plan:
     """The folder of checkpoints that the runs branch from."""
     sweeps: bool
     step: int | None
-    """The trunk's step. It stays, though the trunk may train on."""
+    """The trunk's step. It stays fixed, even if the trunk continues to train."""
     baseline: str | None = None
     runs: dict[str, RunEntry] = field(default_factory=dict)
     """By the names of their folders."""
     validation_tokens: int | None = 0
-    """What every run gets as --dirgeo-validation-tokens. The runs of earlier releases validated as with 0."""
+    """The value of --dirgeo-validation-tokens for every run. Earlier releases validated as if it were 0."""
     reporting: Reporting = field(default_factory=Reporting)
-    """That of the last command, which `dirgeo compare` takes over."""
+    """The report options of the last command. `dirgeo compare` reuses them."""
 
     @classmethod
     def read(cls, folder: Path) -> "Plan | None":

@@ -17,19 +17,19 @@ class Overheads:
     """Each extra step time is a share of the baseline's."""
 
     by_arm: dict[str, float] = field(default_factory=dict)
-    """Under `EVERY_ARM` is the one for the arms that have none of their own."""
+    """The key `EVERY_ARM` holds the default, for the arms that are not listed."""
     by_site: dict[str, float] = field(default_factory=dict)
     device: str = ""
     flops_per_second: float | None = None
-    """Of one such device, by Megatron's count."""
+    """The speed of one such device, by Megatron's count of FLOPs."""
     is_stored: bool = False
-    """True if they come from an A/B's folder. They may then name arms that a comparison leaves out."""
+    """True if the overheads come from an A/B's folder. They may then list arms that are not compared."""
 
     @classmethod
     def parse(cls, given: Sequence[str]) -> "Overheads":
         """Read the values of --overhead: `1.2%`, `ARM=1.2%`, or the JSON that `dirgeo qualify` wrote."""
         known = cls()
-        remedy = "Give a percentage such as 1.2% or value-full=1.2%, or the JSON file of `dirgeo qualify`."
+        remedy = "Pass a percentage such as 1.2% or value-full=1.2%, or the JSON file of `dirgeo qualify`."
         for text in given:
             with explaining(f"Cannot use --overhead {text}", remedy):
                 if text.endswith("%"):
@@ -50,11 +50,11 @@ class Overheads:
     def check_names(self, names: Sequence[str]) -> None:
         if not self.is_stored and (unknown := sorted(self.by_arm.keys() - {EVERY_ARM, *names})):
             raise DirgeoError(
-                f"--overhead names {unknown[0]}, which is not an arm. Choose from: {', '.join(names)}."
+                f"--overhead refers to {unknown[0]}, which is not an arm. Choose from: {', '.join(names)}."
             )
 
     def of_edit(self, edit: Edit) -> float | None:
-        """Return an edit's qualified share. `dirgeo qualify` times each site alone, in its default form."""
+        """Return an edit's overhead as `dirgeo qualify` measured it: each site alone, in its default form."""
         if edit.is_none:
             return 0
         is_timed = edit == Edit(edit.sites) and self.by_site.keys() >= {*edit.sites}

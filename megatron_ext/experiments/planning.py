@@ -53,7 +53,7 @@ class Experiment(Design):
             if trained:
                 raise DirgeoError(
                     f"{self.output} holds runs with other flags: {'; '.join(changes)}.\n"
-                    f"Choose another --output, or give the flags that {self.output / PLAN} lists."
+                    f"Choose another --output, or pass the flags that {self.output / PLAN} lists."
                 )
             notes.append(
                 "No run has trained, so the new flags replace the old. Cancel any queued job that has the "
@@ -76,7 +76,7 @@ class Experiment(Design):
             elif name in trained:
                 raise DirgeoError(
                     f"{self.output / name} was trained with {shlex.join(had)}, and would now have "
-                    f"{shlex.join(_own_flags(entry))}. Give the new arm or size another name."
+                    f"{shlex.join(_own_flags(entry))}. Use another name for the new arm or size."
                 )
             else:
                 if old and old.is_queued:
@@ -177,26 +177,29 @@ class Experiment(Design):
         return PlannedRun(folder, [*given.words, *pairs, *switches, SITE, *(arm.values(SITE) or [NONE])])
 
     def _flags_of_import(self) -> list[str]:
-        """An import lists its model's flags, so the user gives only the data and the schedule."""
+        """Return the model's flags from an import, so the user passes only the data and the schedule."""
         if not (self.trunk and not self.trunk.step and (path := self.trunk.root / FLAGS_FILE).exists()):
             return []
         return Flags(shlex.split(path.read_text("utf-8-sig"))).without(PRETRAINED, *OF_THE_EDIT)
 
 
 def _changes_to_declare(arm: Flags) -> list[str]:
-    """Name what a run is meant to change from the checkpoint that it starts from: its seed and its arm."""
+    """List what a run is meant to change from its starting checkpoint: the seed, and its arm's flags."""
     foreign = {key.split()[0] for key in (*TRANSLATED, *NEEDLESS)}
     own = (name for name in arm.names() if name not in {*foreign, *OF_THE_EDIT, CHANGE})
     return ["seed", *(name.removeprefix("--") for name in own)]
 
 
 def _unlisted(entry: RunEntry) -> RunEntry:
-    """Return what a run had that is in no list. Release 0.1.0 kept none, and had only arms of --sites."""
+    """Return the entry for a run that `ab.json` does not list.
+
+    Release 0.1.0 kept no list of runs, and had only arms of --sites.
+    """
     return entry if entry.size else replace(entry, arm_flags=[SITE, *entry.arm.split("+")])
 
 
 def _completed(entry: RunEntry, old: RunEntry | None, rehearsal: Rehearsal) -> RunEntry:
-    """Add to a wanted run what was stored about the same run, and what its rehearsal has found."""
+    """Complete a requested run's entry with what was stored about it, and with what its rehearsal found."""
     old = old or entry
     return replace(
         entry,
@@ -208,19 +211,22 @@ def _completed(entry: RunEntry, old: RunEntry | None, rehearsal: Rehearsal) -> R
 
 
 def _own_flags(entry: RunEntry) -> list[str]:
-    """Return the flags of a run's size and arm, alike whether --sites or --arm asked for them."""
+    """Return the flags of a run's size and arm, in the same form for --sites and for --arm."""
     arm = Flags(entry.arm_flags)
     return [*entry.size_flags, *arm.without(SITE), SITE, *(arm.values(SITE) or [NONE])]
 
 
 def _has_trained(folder: Path) -> bool:
-    """A run that diverged in its first step has a result too."""
+    """Return whether a run has a result. A run that diverged in its first step counts too."""
     results = (x.has_trained or x.ending is Ending.DIVERGED for x in launches_of(folder))
     return tracked_folder(folder / CHECKPOINTS) is not None or any(results)
 
 
 def _saving(given: Flags, first_step: int) -> dict[str, int]:
-    """Have a long run keep its latest checkpoint, where the flags would let an interruption lose the run."""
+    """Return flags that make a long run keep its latest checkpoint, unless the user set a save interval.
+
+    Without them, an interruption would lose the run.
+    """
     last = given.number("--train-iters")
     if any(flag in given for flag in _SAVING) or 0 < last <= first_step + _STEPS_BETWEEN_SAVES:
         return {}

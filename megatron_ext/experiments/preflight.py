@@ -29,7 +29,7 @@ class Allocation:
 
     ranks: int | None = None
     is_elsewhere: bool = False
-    """Whether that may be on other machines than this one."""
+    """Whether the runs may train on other machines than this one."""
     checks_flags: bool = True
 
 
@@ -53,7 +53,7 @@ def preflight(
     report: Callable[[str], None],
     is_dry_run: bool = False,
 ) -> CheckedPlan:
-    """Find all that would fail later, and write nothing."""
+    """Find everything that would fail later. This writes nothing."""
     check_ignored(reporting.ignored)
     reporting.overheads.check_names([x.name for x in experiment.arms if x.name != experiment.baseline])
     plan, runs, _ = experiment.plan()
@@ -89,7 +89,7 @@ def _rehearse(
     """Rehearse one seed of each kind of run, as a new run in a scratch folder."""
     kinds = {run.folder.name: plan.runs[run.folder.name].kind for run in runs}
     first = {kind: name for name, kind in reversed(kinds.items())}
-    # With another key, it also keeps out of what a running job writes outside the A/B's folder.
+    # Another key keeps the rehearsal away from what a running job writes outside the A/B's folder.
     plan = replace(plan, runs={name: replace(entry, key="rehearsal") for name, entry in plan.runs.items()})
     with tempfile.TemporaryDirectory() as scratch:
         aside = replace(experiment, output=Path(scratch))
@@ -121,7 +121,7 @@ def _refusals(
 def _changed_contents(
     checked: Mapping[str, Rehearsal], runs: Sequence[PlannedRun], reporting: Reporting
 ) -> Iterator[str]:
-    """The same paths may now hold other files, and the new runs could not be compared with the old."""
+    """Report changed data or tokenizer files, since new runs could then not be compared with old runs."""
     for folder, _ in runs:
         trained = [launch for launch in launches_of(folder) if launch.has_trained]
         if not trained:
@@ -152,7 +152,7 @@ def computes_of(plan: Plan) -> dict[str | None, float]:
 
 
 def _is_never_reached(reporting: Reporting) -> bool:
-    """A multiple of the largest size moves away as sizes are added."""
+    """Return whether the target is too large a multiple of the largest size. Adding sizes cannot fix that."""
     return bool(
         reporting.target and reporting.target.is_multiple and reporting.target.amount > FURTHEST_REACH
     )

@@ -25,7 +25,7 @@ BITS, GROUP = (8, 4), 32
 @dataclass(frozen=True)
 class ProbeResult:
     text: str
-    """A digest of the tokens. Probes pair only where it is the same."""
+    """A digest of the tokens. Two probes are compared only if their digests are equal."""
     loss: float
     by_position: dict[str, float]
     """The last position of each span, from 1 -> its mean loss. Each span doubles the length so far."""
@@ -50,7 +50,7 @@ def digest_of(windows: torch.Tensor) -> str:
 
 
 def probe_model(model: "PreTrainedModel", windows: torch.Tensor) -> ProbeResult:
-    """`windows` is `[count, context]` tokens. It leaves the model's weights rounded."""
+    """Measure the model on `windows`, which is `[count, context]` tokens. This leaves its weights rounded."""
     losses = _losses_by_position(model, windows)
     ends = sorted({min(2**power, len(losses)) for power in range(1, len(losses).bit_length() + 1)})
     by_position = {str(end): float(losses[start:end].mean()) for start, end in pairwise([0, *ends])}
@@ -64,7 +64,7 @@ def probe_model(model: "PreTrainedModel", windows: torch.Tensor) -> ProbeResult:
 
 
 def _rounded_weights(model: "PreTrainedModel") -> Sequence[torch.Tensor]:
-    """The layers' matrices. As is usual, the embeddings, the output layer and the routers stay exact."""
+    """Return the layers' matrices. As is usual, the embeddings, output layer and routers are not rounded."""
     kept = [module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)]
     kept.append(model.get_output_embeddings().weight)
     return [

@@ -20,7 +20,7 @@ from .planning import PlannedRun, no_step_left
 from .reading import launches_of, read_run
 
 MOST_ATTEMPTS = 3
-"""At getting past one checkpoint, after transient faults."""
+"""How often a run is launched from the same checkpoint, if transient faults keep stopping it."""
 
 
 class Observer(Protocol):
@@ -42,7 +42,7 @@ def saved_step(folder: Path) -> int:
 
 
 def is_done(folder: Path) -> bool:
-    """Tell whether a run has trained, validated and saved its last step, or has been stopped by a NaN."""
+    """Return whether a run has trained, validated and saved its last step, or has been stopped by a NaN."""
     run = read_run(folder)
     if run.ending is Ending.DIVERGED or not run.is_finished:
         return run.ending is Ending.DIVERGED
@@ -61,7 +61,7 @@ def failures(runs: Sequence[PlannedRun]) -> Iterator[str]:
 
 
 def run_commands(commands: Mapping[Path, list[str]], together: int, observer: Observer) -> None:
-    """Run each folder's command until its run is done. Any other failure ends them all."""
+    """Run each folder's command until its run is done. A failure that cannot be retried stops all runs."""
     waiting, threads = list(commands), min(max((os.cpu_count() or 1) // together, 1), 4)
     running: dict[Path, _Running] = {}
     attempts: Counter[tuple[Path, int]] = Counter()
@@ -90,7 +90,7 @@ def run_commands(commands: Mapping[Path, list[str]], together: int, observer: Ob
 
 
 def _goes_on(folder: Path, ended: _Running, attempt: int, observer: Observer) -> bool:
-    """Tell whether to launch the run again, or raise why it has failed."""
+    """Return whether to launch the run again. If it has failed, raise an error with the cause."""
     launches = [launch for launch in launches_of(folder) if launch.time >= ended.began]
     launch = next((x for x in reversed(launches) if x.ending), LaunchRecord(0))
     if launch.ending is Ending.DIVERGED:
@@ -118,18 +118,18 @@ def _cause(launch: LaunchRecord, code: int) -> str:
             )
         case Ending.STOPPED:
             return (
-                "It stopped before it had saved anything new. "
+                "The run stopped before it had saved anything new. "
                 "Check --exit-interval and --exit-duration-in-mins."
             )
         case Ending.FINISHED if launch.last_step and launch.start >= launch.last_step:
             return no_step_left(launch.start, launch.last_step)
         case Ending.FINISHED:
-            return "It ended without training a step. Drop --skip-train."
+            return "The run ended without training a step. Drop --skip-train."
     if code < 0 or code in (128 + signal.SIGKILL, 128 + signal.SIGTERM):
         number = -code if code < 0 else code - 128
         hint = ", as the kernel does when memory runs out" if number == signal.SIGKILL else ""
         return (
-            f"It was ended by signal {number} ({signal.strsignal(number)}){hint}. "
+            f"The run was ended by signal {number} ({signal.strsignal(number)}){hint}. "
             "Run this command again to resume."
         )
     return (

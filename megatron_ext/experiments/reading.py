@@ -27,17 +27,17 @@ from .stored_scores import with_scores
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
-    """Read runs with their scores. A folder that is no run stands for the runs that it holds or plans."""
+    """Read runs with their scores. If a folder is not a run, read the runs that it holds or plans."""
     found: list[Path] = []
     for folder in folders:
         if not folder.is_dir():
             raise DirgeoError(
-                f"{folder} is not a folder. Name a run's folder, or the --output of `dirgeo ab`."
+                f"{folder} is not a folder. Pass a run's folder, or the --output of `dirgeo ab`."
             )
         inside = [folder] if _is_run(folder) else _runs_inside(folder)
         if not inside:
             raise DirgeoError(
-                f"{folder} has no record and no TensorBoard log. Name a run that was trained with "
+                f"{folder} has no record and no TensorBoard log. Pass a run that was trained with "
                 f"--tensorboard-dir, or a folder whose logs are in {TENSORBOARD}/."
             )
         found += inside
@@ -46,7 +46,7 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
 
 
 def _with_plans(runs: Sequence[Run]) -> list[Run]:
-    """Give each run that lies in an A/B's folder what was planned for it."""
+    """Attach the planned entry to each run that is in an A/B's folder."""
     plan_in = cache(Plan.read)
 
     def planned(run: Run) -> Run:
@@ -139,7 +139,10 @@ def run_from(folder: Path, every: list[LaunchRecord]) -> Run:
 
 
 def _changes_edit(earlier: LaunchRecord, later: LaunchRecord) -> bool:
-    """A ramp that takes the run's edit out is no new edit, also if a resume has added it."""
+    """Return whether `later` starts a new edit.
+
+    A ramp that removes the run's edit does not count, even if a resume added that ramp.
+    """
     takes_out = later.ramp and later.edit.is_none and later.ramp.start == earlier.edit
     return earlier.edit != later.edit and not takes_out
 
@@ -172,7 +175,7 @@ def _origin(first: LaunchRecord) -> Beginning:
 
 
 def _path(settings: dict[str, Any]) -> str | None:
-    """Return the folder from which a run took its first weights, unless that is its own."""
+    """Return the folder from which a run took its first weights, unless that is the run's --save folder."""
     load = settings.get("load")
     return load if load and load != settings.get("save") else settings.get("pretrained_checkpoint")
 
@@ -180,7 +183,7 @@ def _path(settings: dict[str, Any]) -> str | None:
 def _ending(folder: Path, every: list[LaunchRecord], kept: list[LaunchRecord]) -> tuple[Ending | None, str]:
     """Return the latest ending. A launch that fails before its first step undoes no earlier result."""
     if (folder / STOPPED_BY_NAN).exists():
-        return Ending.DIVERGED, "Megatron stopped it for a NaN."
+        return Ending.DIVERGED, "Megatron stopped it because of a NaN."
     since = [launch for launch in every if not kept or launch.time >= kept[-1].time]
     final = [launch for launch in since if launch.ending in (Ending.FINISHED, Ending.DIVERGED)]
     latest = (final or since or [LaunchRecord(0)])[-1]

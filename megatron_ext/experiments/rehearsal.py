@@ -25,16 +25,16 @@ _NO_EXPORT = "export: NOT POSSIBLE: "
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """What is known of a run before it trains. A number is None where its flags do not tell."""
+    """What is known of a run before it trains. A number is None if the flags do not determine it."""
 
     tokens: int | None = None
-    """Those that it will train on."""
+    """The number of tokens that it will train on."""
     flops_per_token: float | None = None
     validation_tokens: int | None = None
-    """Those that its own --eval-iters would read."""
+    """The number of tokens that its own --eval-iters would read."""
     context: int | None = None
     tokenizer: dict[str, str | None] = field(default_factory=dict)
-    """The settings that name it."""
+    """The settings that select the tokenizer."""
     contents: dict[str, Any] | None = None
     """The digests of its tokenizer and its data, as a launch records them."""
     refusal: str = ""
@@ -60,7 +60,7 @@ class Rehearsal:
 
 
 def rehearse(commands: Mapping[str, list[str]], ranks: int | None) -> dict[str, Rehearsal]:
-    """Check each list of flags as a job of `ranks` ranks would, or else the smallest job that fits them."""
+    """Check each list of flags for a job of `ranks` ranks, or by default for the smallest job that fits."""
     with tempfile.TemporaryDirectory() as folder:
         request, answer = Path(folder, "request.json"), Path(folder, "answer.json")
         request.write_text(json.dumps([commands, ranks]))
@@ -79,7 +79,7 @@ def rehearse(commands: Mapping[str, list[str]], ranks: int | None) -> dict[str, 
 
 
 def rehearse_here(commands: Mapping[str, list[str]], ranks: int | None) -> dict[str, Rehearsal]:
-    """Like `rehearse`, in this process, which is of no other use afterwards."""
+    """Like `rehearse`, but in this process. The process cannot be used for anything else afterwards."""
     from ..training.cluster.cuda_connections import limit_connections
 
     for words in commands.values():

@@ -1,4 +1,4 @@
-"""Define `Run`: its edit, seed, settings, curves and scores, and how far it came."""
+"""Define `Run`: its edit, seed, settings, curves, scores and progress."""
 
 import math
 import statistics
@@ -27,7 +27,7 @@ from .folder import RunEntry
 from .probes import ProbeResult
 
 RISE = 1.1
-"""A loss that ends above this multiple of its own best has diverged."""
+"""A run has diverged if its loss ends above this multiple of its lowest loss."""
 
 
 class Phase(NamedTuple):
@@ -53,11 +53,11 @@ class Beginning(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """A run that has logged nothing has no settings, and a seed only if it was planned."""
+    """One training run. Until it logs something, it has no settings, and no seed unless it was planned."""
 
     folder: Path
     edit: Edit
-    """The one that it trains toward."""
+    """The edit that it trains toward."""
     seed: int | None
     settings: dict[str, Any] = field(default_factory=dict)
     """The arguments of its last launch."""
@@ -73,7 +73,7 @@ class Run:
     last_step: int | None = None
     """The step at which it is meant to end."""
     first_losses: dict[str, float] = field(default_factory=dict)
-    """Of the validation at `start`, if it began from trained weights."""
+    """The losses of the validation at `start`, if the run began from trained weights."""
     ending: Ending | None = None
     cause: str = ""
     is_running: bool = False
@@ -108,7 +108,7 @@ class Run:
 
     @cached_property
     def validation_tags(self) -> set[str]:
-        """With --multiple-validation-sets, each set's name follows the usual tag."""
+        """The tags of the validation losses. With --multiple-validation-sets, each ends in its set's name."""
         tags = (tag for tag in self.curves if tag.startswith(VALIDATION_LOSS))
         return {tag for tag in tags if not tag.endswith((" vs samples", " ppl"))}
 
@@ -124,7 +124,10 @@ class Run:
 
     @cached_property
     def is_finished(self) -> bool:
-        """Whether it has trained its last step and validated it. A log that names no last step counts."""
+        """Whether it has trained and validated its last step.
+
+        If the log does not say which step is the last, the latest logged step counts as the last.
+        """
         if not self.has_trained or self.ending is Ending.FINISHED:
             return self.has_trained
         if any(self.step not in self.curves[tag] for tag in self.validation_tags):
@@ -140,18 +143,21 @@ class Run:
 
     @property
     def ramps_out(self) -> bool:
-        """Whether it trains with an edit, and later takes it out."""
+        """Whether it trains with an edit, and later removes the edit."""
         if self.ramp is None or not self.edit.is_none:
             return False
         return self.ramp.after > self.start or not self.start
 
     @property
     def settled(self) -> int:
-        """The step after which the edit that it began with is fully in."""
+        """The step after which the run's initial edit is fully applied."""
         return self.ramp.after + self.ramp.steps if self.ramp and not self.ramps_out else self.start
 
     def _settled_losses(self, tag: str) -> list[float]:
-        """A rise counts only once the edit is fully in, since a trained model's loss jumps as it enters."""
+        """Return the finite losses after the edit is fully applied.
+
+        A trained model's loss jumps when an edit is added, and that must not count as a rise.
+        """
         return [x for step, x in self.curves.get(tag, {}).items() if step > self.settled and math.isfinite(x)]
 
     @cached_property
@@ -173,7 +179,7 @@ class Run:
 
     @cached_property
     def _counted(self) -> tuple[np.ndarray, np.ndarray]:
-        """Steps and their tokens, carried on far beyond both ends at the batch size there."""
+        """Steps and their token counts, extrapolated far beyond both ends with the batch size at each end."""
         counts = dict(sorted(({self.start: self.start_tokens} | self.curves[TOKENS]).items()))
         (before, less), (last, most) = list(counts.items())[-2:]
         beyond = 10**9
@@ -195,7 +201,7 @@ class Run:
         return ramp.edit_at(math.floor(step)) if ramp else edit
 
     def stretches(self, first: float, last: float) -> list[tuple[float, float, Edit]]:
-        """Cut the steps after `first` where the work of a step changes. Give each piece's bounds and edit.
+        """Split the steps after `first` where a step's work changes. Return each piece's bounds and edit.
 
         A ramp changes only the scales, so each of its steps costs as much as its full edit.
         """
@@ -213,7 +219,7 @@ class Run:
         return pieces
 
     def progress(self) -> str:
-        """Say how far it came, in words that follow its name."""
+        """Describe the run's progress, in words that follow its name."""
         if self.has_diverged:
             return "diverged"
         if self.is_running and not self.has_trained:
@@ -227,7 +233,10 @@ class Run:
 
 
 def definition_of(settings: dict[str, Any]) -> RunDefinition:
-    """A new run records no padded size of its vocabulary and a resume does, which is no difference."""
+    """Return the definition of a run, ignoring an empty `padded_vocab_size`.
+
+    A new run does not record that setting, but a resumed run does. This must not count as a difference.
+    """
     return RunDefinition.of({name: x for name, x in settings.items() if x or name != "padded_vocab_size"})
 
 

@@ -1,6 +1,6 @@
 """Send the scores of checkpoints to their run's TensorBoard and Weights & Biases.
 
-In both, the scores are a series of their own beside the run's. Two writers of one series would disturb a
+In both, the scores are a separate series beside the run's series. Two writers of one series would disturb a
 run that is still training.
 """
 
@@ -21,11 +21,11 @@ SCORES = "scores"
 
 type Send = Callable[[Row, dict[str, float]], None]
 type Board = Callable[[SavedRun, str, ExitStack], tuple[Send, str]]
-"""Opens a board for a run and a digest of the tasks. It also says where the scores go."""
+"""Takes a run and a digest of the tasks, and opens a board. Returns a sender and where the scores go."""
 
 
 class Boards(ExitStack):
-    """Sends each row once to each board. Closing it closes them."""
+    """Sends each row once to each board. Closing this object closes the boards."""
 
     def __init__(self, boards: list[Board], report: Callable[[str], None]) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class Boards(ExitStack):
 def tensorboard(run: SavedRun, tasks: str, closing: ExitStack) -> tuple[Send, str]:
     from torch.utils.tensorboard import SummaryWriter
 
-    # The saved path leads elsewhere once a run has been copied, so a folder in the run comes first.
+    # In a copied run, the saved path points to the original. So a folder inside the run comes first.
     homes = [Path(run.name, TENSORBOARD), *map(Path, filter(None, [run.arguments.get("tensorboard_dir")]))]
     folder = next((home for home in homes if any(home.glob(EVENT_FILES))), homes[0]) / SCORES
     suffix = f".dirgeo-{tasks[:8]}"

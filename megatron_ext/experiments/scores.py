@@ -59,7 +59,7 @@ def check_scoring(runs: Iterable[Rehearsal], scoring: Scoring) -> list[str]:
 
 
 def _tokenizer_of(settings: Mapping[str, str | None]) -> Any:
-    """Return the tokenizer that the export will have, or None if the settings name none."""
+    """Return the tokenizer that the export will have, or None if the settings do not specify one."""
     from ..matching.tokenizer import NULL, find_tokenizer
 
     if settings["tokenizer_type"] == NULL:
@@ -130,7 +130,7 @@ def score_runs(runs: Sequence[Run], scoring: Scoring, report: Report) -> None:
 
 
 def _what_is_missing(run: Run, scoring: Scoring, weights: str | None) -> tuple[bool, bool]:
-    """Tell whether a run needs scores, and whether it needs a probe."""
+    """Return whether a run needs scores, and whether it needs a probe."""
     from ..hf import load_tokenizer
 
     if not (run.folder / EXPORT).exists():

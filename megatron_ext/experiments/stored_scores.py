@@ -17,7 +17,7 @@ CHECKPOINT, TASK_FILES = "checkpoint_digest", "task_files"
 
 
 def with_scores(run: Run) -> Run:
-    """Return the run with those of its stored results that still hold."""
+    """Return the run with the stored results that are still valid."""
     path = run.folder / ZERO_SHOT
     scores, probe = Evaluation.load(path) if path.exists() else None, ProbeResult.load(run.folder)
     if not (scores or probe):

@@ -1,4 +1,4 @@
-"""Tell what a path holds, and describe it."""
+"""Find out what a path holds, and describe it."""
 
 import json
 import struct
@@ -20,7 +20,7 @@ _TOKEN_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 8, 7: 4, 8: 2}
 
 
 def describe(path: Path) -> dict[str, Any]:
-    """Return the `kind` of thing at `path`, the facts of a `Summary`, and those that only its kind has."""
+    """Return the `kind` of thing at `path`, the facts of a `Summary`, and the facts specific to that kind."""
     prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
     if Path(f"{prefix}.idx").is_file():
         return _token_files([prefix])
@@ -39,7 +39,7 @@ def describe(path: Path) -> dict[str, Any]:
     raise DirgeoError(f"{path} holds nothing that dirgeo knows. {_NAME_ONE}")
 
 
-_NAME_ONE = "Name a checkpoint, a run's folder, the --output of an A/B, an export, or token files."
+_NAME_ONE = "Pass a checkpoint, a run's folder, the --output of an A/B, an export, or token files."
 
 
 def _experiment(folder: Path, plan: Plan) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def _experiment(folder: Path, plan: Plan) -> dict[str, Any]:
 
 
 def _export(folder: Path) -> Summary:
-    """config.json has the last word on the edit, which `dirgeo edit` can change."""
+    """Summarize an export. The edit is read from config.json, since `dirgeo edit` can change it there."""
     path = folder / "config.json"
     with explaining(f"{path} is not a model's config", kinds=(ValueError, LookupError, TypeError)):
         config = json.loads(path.read_bytes())
@@ -71,7 +71,7 @@ def _family_name(model_type: str) -> str:
 def _token_files(prefixes: list[Path]) -> dict[str, Any]:
     tokens = documents = 0
     for prefix in prefixes:
-        fault = f"{prefix} is not a whole pair of .idx and .bin"
+        fault = f"{prefix} is not a complete pair of .idx and .bin files"
         with (
             explaining(fault, kinds=(OSError, struct.error, KeyError)),
             Path(f"{prefix}.idx").open("rb") as index,

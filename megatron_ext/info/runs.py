@@ -28,7 +28,7 @@ _PEAK_FLOPS = {
     "A100": 312e12,
     "L40S": 362e12,
 }
-"""Words in a GPU's name -> its dense bf16 FLOPs a second, by NVIDIA's data sheets. The first match holds."""
+"""Words in a GPU's name -> its dense bf16 FLOP/s, from NVIDIA's data sheets. The first match is used."""
 
 
 def describe_checkpoint(folder: Path) -> Summary:
@@ -37,7 +37,7 @@ def describe_checkpoint(folder: Path) -> Summary:
 
 
 def _family_of(folder: Path) -> str | None:
-    """Ask the code that decides it in an export. That takes some seconds, for its imports."""
+    """Find the family that an export would choose. The imports for this take a few seconds."""
     from ..convert.megatron.checkpoint import Checkpoint
     from ..matching.choice import match_family
     from ..matching.saved_settings import SavedSettings
@@ -51,7 +51,10 @@ def _family_of(folder: Path) -> str | None:
 
 
 def describe_run(folder: Path) -> dict[str, Any] | None:
-    """`folder` is a --save, a record, or a folder that holds them. Return None if it is none of these."""
+    """Describe the run in `folder`, or return None if there is no run.
+
+    `folder` may be a --save folder, a record, or a folder that holds them.
+    """
     saved = next(filter(None, map(_latest, (folder, folder / "checkpoints"))), None)
     record = next((path for path in _records(folder, saved) if any(path.glob("launch-*"))), None)
     launches = _of_this_run(folder, read_launches(record, only_ends=True)) if record else []
@@ -80,7 +83,7 @@ def describe_run(folder: Path) -> dict[str, Any] | None:
 
 
 def _of_this_run(folder: Path, launches: list[LaunchRecord]) -> list[LaunchRecord]:
-    """Runs that share a --tensorboard-dir share a record too."""
+    """Keep only this run's launches. Runs that share a --tensorboard-dir share a record too."""
     for root in (folder, folder / "checkpoints"):
         if owner := Owner.of(root):
             own = owner.run
@@ -124,7 +127,7 @@ def _of_launch(launch: LaunchRecord) -> Summary:
 
 
 def _state(launches: list[LaunchRecord], last: LaunchRecord | None) -> str | None:
-    """A launch that was refused or trained nothing says nothing of a run that has trained."""
+    """Say how the run ended. If it has trained, ignore launches that were refused or trained nothing."""
     if ending := (last or launches[-1]).ending if launches else None:
         return str(ending)
     return "killed" if launches else None
@@ -136,7 +139,10 @@ def _save(folder: Path) -> dict[str, Any]:
 
 
 def _pace(launch: LaunchRecord) -> dict[str, Any]:
-    """By the latest steps alone, so without validations and saves. A launch's first step compiles."""
+    """Return the speed and the time left, measured on the latest steps, without validations and saves.
+
+    A launch's first step is left out, because it compiles.
+    """
     times, tokens = launch.curves.get(STEP_TIME, {}), launch.curves.get(TOKENS, {})
     steps = [step for step in times if step - 1 in tokens]
     if not (seconds := sum(times[step] for step in steps)):

@@ -25,7 +25,7 @@ class Fault(Enum):
 
 
 class Gap(NamedTuple):
-    """Runs that the others lead one to expect, and that have no folder: some seeds, or some rates."""
+    """Seeds or rates that an arm lacks: other runs have them, but this arm has no folder for them."""
 
     arm: Arm
     seeds: Sequence[int] = ()
@@ -39,7 +39,10 @@ class Mismatch(NamedTuple):
 
 
 class Account:
-    """`unknown` are runs that logged too little to tell their arm, and so may belong to any."""
+    """Lists the faults and differences of the runs in one comparison.
+
+    `unknown` are runs that logged too little to identify their arm, and so may belong to any arm.
+    """
 
     def __init__(self, contrast: Contrast, unknown: Sequence[Run] = ()) -> None:
         self.contrast = contrast
@@ -123,7 +126,7 @@ class Account:
                 yield Gap(side, rates=rates)
 
     def within_arms(self) -> Iterator[Mismatch]:
-        """Yield the runs that differ from the first of their own arm in more than the seed."""
+        """Yield the runs that differ in more than the seed from the first run of their arm."""
         for side in dict.fromkeys(self.contrast.sides):
             for run in (run for run in side.runs if run is not side.example):
                 found = differences(run, side.example)

@@ -21,7 +21,7 @@ class Arm:
     name: str
     runs: list[Run] = field(default_factory=list)
     label: str = ""
-    """The name, and where arms share that, what sets this one apart."""
+    """The name. If several arms have that name, it also says how this arm differs."""
     baseline: "Arm | None" = None
     """None for a baseline."""
 
@@ -99,7 +99,7 @@ def _homes(arm: Arm) -> set[Path]:
 
 
 def _can_pool(first: Run, second: Run) -> bool:
-    """Two A/Bs may use one name for two things."""
+    """Return whether two runs belong in one arm. Two A/Bs may use the same name for different things."""
     if _size(first) != _size(second) or model_or_data_differences(first, second):
         return False
     if len({tuple(run.entry.arm_flags) for run in (first, second) if run.entry and run.entry.is_named}) > 1:
@@ -131,7 +131,7 @@ def _distance(run: Run, base: Run) -> tuple[bool, int, list[str]]:
 
 
 def _names(runs: Sequence[Run]) -> dict[Run, str]:
-    """A planned run that has logged nothing takes the name of its arm's other runs."""
+    """Return each run's arm name. A planned run that has logged nothing gets it from its arm's other runs."""
 
     def planned_arm(run: Run) -> object:
         return run.entry and (run.folder.parent, run.entry.arm, run.entry.ramp_steps)

@@ -15,11 +15,11 @@ from .paired import Contrast, Paired
 AGREEMENT = 1.1
 """Step times are usable if the pairs' ratios are within this factor of each other."""
 STEADINESS = 1.5
-"""And if no run's upper quartile is more than this multiple of its lower one."""
+"""Usable step times also need each run's upper quartile to be at most this multiple of its lower quartile."""
 LEEWAY = 1.03
 """The median ratio counts only up to this multiple of the smallest."""
 JITTER = 1.01
-"""A slowdown within this factor is taken for noise before an arm is said to hurt."""
+"""A slowdown within this factor counts as noise, when deciding whether an arm hurts."""
 _FEWEST_STEPS = 10
 
 
@@ -39,7 +39,7 @@ class Flaw(Enum):
 
 
 class Cost:
-    """The arm's time for a token over the baseline's, and the difference in loss after equal time.
+    """The ratio of the arm's time per token to the baseline's, and the difference in loss after equal time.
 
     "Helps" must hold at the ratio `least`, and "hurts" at `surely`. Neither falls when a run of the arm gets
     slower, so a slowdown can never improve a verdict. Neither follows a ratio that only some seeds show.
@@ -63,7 +63,7 @@ class Cost:
             self.least = min(statistics.median_low(ordered), LEEWAY * ordered[0])
             self.surely = max(ordered[0] / JITTER, min(ordered[-1] * JITTER, 1))
         self.ratio = None if self.flaw and self.source is Source.MEASURED else self.least
-        """The one that is reported."""
+        """The ratio that is reported."""
 
     def _given(self) -> float | None:
         """Return the ratio of --overhead. The share for every arm counts only in steps that had the edit."""
@@ -116,7 +116,7 @@ class Cost:
     def difference(self, ratio: float | None = None) -> Paired | None:
         """Subtract the losses when the faster run of a pair ends, and the slower one is still behind.
 
-        All seeds take the mean of what that costs, so that a slower arm can only shift the interval upward.
+        Every seed is charged the mean cost, so that a slower arm can only shift the interval upward.
         """
         by_tokens, ratio = self.contrast.loss_difference(), ratio or self.ratio
         if by_tokens is None or ratio is None:
@@ -125,7 +125,7 @@ class Cost:
         return by_tokens.plus(lag if ratio > 1 else -lag)
 
     def is_readable(self, ratio: float) -> bool:
-        """Tell whether the slower runs have a loss as early as equal time leaves them."""
+        """Return whether the slower runs have a loss early enough for a comparison at equal time."""
         factor = max(ratio, 1 / ratio)
         return ratio == 1 or all(self._behind(factor) >= self._curve(x)[0][0] for x in self._slower(ratio))
 
@@ -136,14 +136,21 @@ class Cost:
         return self._start + (self.contrast.tokens - self._start) / factor
 
     def _lag(self, run: Run, factor: float) -> float:
-        """Take the highest loss from there to the horizon, so that a lucky validation cannot pay for time."""
+        """Return how much higher the loss is when the run is `factor` times slower.
+
+        It takes the highest loss from that point to the horizon, so that a lucky validation cannot hide the
+        cost.
+        """
         tokens, losses = self._curve(run)
         behind, horizon = self._behind(factor), self.contrast.tokens
         ends = np.interp([behind, horizon], tokens, losses)
         return float(max(*ends, *losses[(tokens > behind) & (tokens < horizon)]) - ends[1])
 
     def _curve(self, run: Run) -> tuple[np.ndarray, np.ndarray]:
-        """Return the run's losses, with one more halfway to the first, judged from the training loss."""
+        """Return the run's losses, with an extra point halfway to the first validation.
+
+        That point is estimated from the training loss.
+        """
         tokens, losses = self.contrast.points[run]
         first = run.step_at(tokens[0])
         training = [x for step, x in run.curves[TRAINING_LOSS].items() if run.start < step <= first]

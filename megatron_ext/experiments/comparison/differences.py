@@ -18,7 +18,7 @@ from ..flags import Flags
 from ..runs import Run
 
 VALIDATION_SET, FIRST_WEIGHTS = "validation_set", "first_weights"
-"""The names of two differences that are no setting of Megatron's."""
+"""The names of two differences that are not Megatron settings."""
 _VALIDATED = "dirgeo_validated_digest"
 
 _PRECISION = """
@@ -28,7 +28,7 @@ _PRECISION = """
 _PADDING = ("padded_vocab_size", "pad_vocab_size", "should_pad_vocab")
 _NEVER_DERIVED = """
     lr min_lr weight_decay clip_grad adam_beta1 adam_beta2 optimizer split init_method_std num_layers"""
-"""Megatron sets none of these because of another flag, so an arm declares them only by their own."""
+"""Megatron never derives these from another flag. So an arm declares one only by passing its exact flag."""
 
 
 def differences(run: Run, other: Run, with_ignored: bool = False) -> list[Difference]:
@@ -62,7 +62,7 @@ def _of_history(run: Run, base: Run) -> Iterator[Difference]:
 
 
 def _share_first_weights(run: Run, base: Run) -> bool:
-    """Tell whether both began from random weights or from one checkpoint, or one is a branch of the other."""
+    """Return whether both began from random weights or one checkpoint, or one is a branch of the other."""
     for branch, trunk in ((run, base), (base, run)):
         by_id = branch.origin.parent and branch.origin.parent == trunk.origin.run
         by_path = branch.origin.path and branch.origin.path == trunk.settings.get("save")
@@ -75,7 +75,7 @@ def _share_first_weights(run: Run, base: Run) -> bool:
 
 
 def moves_the_loss(difference: Difference, run: Run) -> bool:
-    """Tell whether a difference can move the loss by more than another seed would."""
+    """Return whether a difference can move the loss by more than another seed would."""
     name, part = difference.name, difference.part
     if part is Part.EXECUTION:
         return _is_among(name, _PRECISION)
@@ -92,7 +92,10 @@ def defines_model_or_data(difference: Difference) -> bool:
 
 
 def _is_detail_of_the_backend(name: str) -> bool:
-    """The vocabulary's padding follows from the layout, and the form of the GELU from the fused kernels."""
+    """Return whether a setting depends only on the backend.
+
+    The vocabulary's padding follows from the layout, and the form of the GELU from the fused kernels.
+    """
     return name in _PADDING or (name in SETTINGS and bool(SETTINGS[name].unless))
 
 

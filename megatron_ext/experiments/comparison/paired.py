@@ -16,7 +16,7 @@ from .arms import Arm
 from .rates import RateChoice
 
 SAME_LENGTH = 0.99
-"""A run that has this share of another's tokens is as long, since two batch sizes seldom add up alike."""
+"""A run with this share of another run's tokens counts as equally long. Batch sizes seldom add up equally."""
 
 
 @cache
@@ -35,9 +35,10 @@ class Paired:
 
     @classmethod
     def of(cls, by_seed: dict[int, float], cross_validated: bool = False) -> "Paired":
-        """`cross_validated` seeds chose each other's rates, and so agree more than independent ones would.
+        """Return the mean over the seeds, with its margin.
 
-        Their variance takes the correction of Nadeau and Bengio (2003).
+        With `cross_validated`, each seed's rate was selected on the other seeds, so the seeds agree more than
+        independent seeds would. Their variance then gets the correction of Nadeau and Bengio (2003).
         """
         values = list(by_seed.values())
         mean, margin = sum(values) / len(values), None
@@ -71,7 +72,7 @@ class Paired:
 
 
 class Contrast:
-    """An arm and its baseline. A baseline alone is its own."""
+    """An arm and its baseline. An arm without a baseline is used as its own baseline."""
 
     def __init__(self, arm: Arm) -> None:
         self.arm, self.baseline = arm, arm.baseline or arm
@@ -90,7 +91,7 @@ class Contrast:
             any(x.is_finished and not x.has_diverged for x in side.runs) for side in self.sides
         )
         self.tokens = self._horizon()
-        """Where the runs are compared."""
+        """The number of tokens at which the runs are compared: the horizon."""
         self.is_sweep = arm.is_sweep or self.baseline.is_sweep
         self.choices = {side: RateChoice(side, self.loss) for side in self.sides}
         self.chosen = {side: choice.chosen() for side, choice in self.choices.items()}
@@ -137,7 +138,7 @@ class Contrast:
     def over_pairs(
         self, measure: Callable[[Run, Run], float | None], pairs: Mapping[int, tuple[Run, Run]] | None = None
     ) -> Paired | None:
-        """Average a measure of each pair, if every pair has it: the lucky ones alone would flatter."""
+        """Average a measure over the pairs, if every pair has it. Using only some would bias the result."""
         pairs = self.pairs if pairs is None else pairs
         return Paired.if_complete({seed: measure(*pair) for seed, pair in pairs.items()}, self.is_sweep)
 
@@ -153,7 +154,7 @@ class Contrast:
         return next((round(run.step_at(self.tokens)) for run in self.chosen[side].values()), None)
 
     def tokens_to_match(self) -> Paired | None:
-        """The tokens after which the loss is the baseline's last, as a share of the baseline's own."""
+        """Return the share of the baseline's tokens that the arm needs to reach the baseline's last loss."""
 
         def share(run: Run, base: Run) -> float | None:
             own, baseline = (self._tokens_to_reach(x, self.loss(base) or math.nan) for x in (run, base))
@@ -163,7 +164,10 @@ class Contrast:
 
     @property
     def matches_before_validation(self) -> bool:
-        """Whether a run had that loss when it was first validated, so that the share is only a bound."""
+        """Whether a run had already reached the baseline's last loss at its first validation.
+
+        `tokens_to_match` is then only an upper bound.
+        """
         pairs = self.pairs.values()
         return any(self.points[run][1][0] <= (self.loss(base) or math.nan) for run, base in pairs)
 
@@ -178,7 +182,7 @@ class Contrast:
         return None
 
     def jump(self) -> tuple[float, float] | None:
-        """Where an edit entered a trained model: the largest gap to the baseline, and the share recovered."""
+        """For an edit added to a trained model, return the largest loss gap and the share of it recovered."""
         entered = self.pairs and all(run.start or run.first_losses for run, _ in self.pairs.values())
         if not entered or self.arm.edit == self.baseline.edit or not (last := self.loss_difference()):
             return None
@@ -212,7 +216,7 @@ class Contrast:
         return self.over_pairs(lambda run, base: _minus(self._score(run, name), self._score(base, name)))
 
     def zero_shot_example_margin(self, name: str = MEAN) -> float | None:
-        """Half the difference's interval over the choice of examples, which more seeds do not narrow.
+        """Return the margin of the difference due to the choice of examples. More seeds do not narrow it.
 
         It takes the mean of the seeds' margins, which is at least the margin of their mean.
         """
@@ -232,13 +236,13 @@ class Contrast:
 
 
 def _without_passing_nans(curve: Curve) -> Curve:
-    """A NaN that the run has got over is no measurement. One at its end stays, as its result."""
+    """Drop the NaNs from which the run recovered. A NaN at the end stays, since it is the run's result."""
     last = max(curve, default=0)
     return {step: x for step, x in curve.items() if math.isfinite(x) or step == last}
 
 
 def _shared_tags(sides: Iterable[Arm]) -> set[str]:
-    """A run that crashed before its first validation takes none away from the others."""
+    """Return the validation tags that the runs share. Ignore a run that crashed before it validated."""
     by_side = [[run.validation_tags for run in side.runs if run.validation_tags] for side in sides]
     trained = [
         tags for tags, side in zip(by_side, sides, strict=True) if any(x.has_trained for x in side.runs)

@@ -1,4 +1,4 @@
-"""Choose an arm's learning rate from a sweep, without letting the choice flatter the result."""
+"""Choose an arm's learning rate from a sweep, without letting the choice bias the result."""
 
 import math
 from collections.abc import Callable
@@ -27,7 +27,7 @@ class RateChoice:
         }
 
     def chosen(self, with_unstable: bool = False) -> dict[int, Run]:
-        """Return each seed's run. A seed that lacks the chosen rate is left out, not read at a worse one."""
+        """Return each seed's run. A seed that lacks the chosen rate is left out; no worse rate is used."""
         seeds = sorted({seed for losses in self.losses.values() for seed in losses})
         return self.at({seed: self.best(seed, with_unstable) for seed in seeds})
 
@@ -39,7 +39,10 @@ class RateChoice:
         }
 
     def best(self, without: int | None = None, with_unstable: bool = False) -> float | None:
-        """Return the rate with the lowest loss. One at which a seed diverged is out, unless all are."""
+        """Return the rate with the lowest loss.
+
+        A rate at which a seed diverged is skipped, unless that happened at every rate.
+        """
         rates = [rate for rate, losses in self.losses.items() if losses]
         rates = [rate for rate in rates if with_unstable or rate not in self.unstable] or rates
         best = None

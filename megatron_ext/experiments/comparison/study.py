@@ -18,7 +18,7 @@ from .verdict import Verdict, verdict_on
 
 @dataclass(frozen=True)
 class ArmResult:
-    """One arm. A baseline is shown as in its comparison with the most pairs."""
+    """The result of one arm. A baseline uses the figures of the comparison in which it has the most pairs."""
 
     arm: Arm
     contrast: Contrast
@@ -26,7 +26,7 @@ class ArmResult:
 
     @property
     def runs(self) -> dict[int, Run]:
-        """Those that are compared, by their seeds."""
+        """The runs that are compared, by their seeds."""
         return self.contrast.compared[self.arm]
 
     @property
@@ -66,7 +66,7 @@ class Study:
     def __init__(
         self, runs: Sequence[Run], overheads: Overheads | None = None, ignored: Collection[str] = ()
     ) -> None:
-        """`ignored` names settings that the user knows to make no difference."""
+        """`ignored` lists settings that the user knows to make no difference."""
         if not any(run.has_trained for run in runs):
             first = max(runs, key=lambda run: run.is_running)
             raise DirgeoError(

@@ -65,7 +65,7 @@ class Verdict:
     reason: Reason | None = None
     """None unless the word is "cannot tell"."""
     seeds_needed: int | None = None
-    """In all, if the runs cannot tell and more seeds would."""
+    """The total number of seeds needed, if the word is "cannot tell" and more seeds would decide it."""
     is_fair: bool = True
     """False if the runs' difference may be due to something other than the arm and luck."""
 
@@ -158,7 +158,10 @@ def _planned_tokens(run: Run) -> float:
 
 
 def _against_next_loss(contrast: Contrast, run: Run, base: Run) -> float | None:
-    """A straight line between two validations lies above a falling curve, so take the baseline's next one."""
+    """Return the arm's loss minus the baseline's loss at its next validation, unless one is near.
+
+    Interpolation would favour the arm, since a line between two validations lies above a falling curve.
+    """
     tokens = contrast.points[base][0]
     is_near = np.any(np.abs(tokens / contrast.tokens - 1) <= 1 - SAME_LENGTH)
     own = contrast.loss(run)

@@ -10,7 +10,7 @@ from ...errors import DirgeoError
 
 FEWEST_SIZES = 3
 NARROWEST_SPAN = 3
-"""The largest size needs this multiple of the smallest's compute, for a trend to show."""
+"""To show a trend, the largest size needs this many times the compute of the smallest size."""
 FURTHEST_REACH = 100
 """No forecast is given beyond this multiple of the largest size's compute."""
 STEP = 4
@@ -22,7 +22,7 @@ _UNITS = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
 
 @dataclass(frozen=True)
 class Target:
-    """The run to forecast: its FLOPs, or a multiple of the largest size's."""
+    """The run to forecast: its FLOPs, or a multiple of the largest size's FLOPs."""
 
     amount: float = 10
     is_multiple: bool = True
@@ -36,7 +36,7 @@ class Target:
             amount = float(found[1]) * _UNITS[found[2]]
             parameters = amount if found[4] else None
             amount *= 6 * float(found[4]) * _UNITS[found[5]] if found[4] else 1
-            if amount > (0 if found[3] else 1e12):  # 7B alone is no number of FLOPs
+            if amount > (0 if found[3] else 1e12):  # 7B alone is not a number of FLOPs
                 return cls(amount, bool(found[3]), parameters)
         raise DirgeoError(
             f"--target {text} is not PARAMETERS:TOKENS such as 7B:140B, FLOPs such as 6e21, or a multiple of "
@@ -48,7 +48,7 @@ class Target:
 
 
 class Shortfall(Enum):
-    """Why sizes of this compute cannot forecast a target, whatever their losses."""
+    """Why a ladder cannot forecast a target. It depends only on the sizes' compute, not on their losses."""
 
     FEW_SIZES = auto()
     NARROW_SPAN = auto()
@@ -67,7 +67,7 @@ def shortfall(computes: Sequence[float], target: float) -> Shortfall | None:
 
 
 def sizes_to_add(computes: Sequence[float], target: float) -> list[float]:
-    """Return the compute of the sizes with which a ladder would reach the target, the smallest first."""
+    """Return the compute of each size that a ladder must add to reach the target, the smallest first."""
     largest, added = max(computes), []
     if target > FURTHEST_REACH * largest:
         factor = max(_SPARE * target / FURTHEST_REACH / largest, 2)

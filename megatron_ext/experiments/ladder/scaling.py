@@ -4,8 +4,8 @@ The law is `loss = floor + excess · compute ** -exponent`. An arm's multiplier 
 the baseline needs to reach the arm's loss, divided by the arm's own cost. The logarithm of the multiplier is
 modelled as a nearly straight line in the logarithm of the compute.
 
-Real runs lie off both curves, and a few sizes cannot measure how far. So the fit is Bayesian: it draws the
-scatter from priors that published runs suggest, and weighs each draw by how well it explains the ladder.
+Real runs scatter around both curves, and a few sizes cannot measure by how much. So the fit is Bayesian. It
+draws the scatter from priors based on published runs, and weighs each draw by how well it explains the data.
 """
 
 import math
@@ -21,17 +21,23 @@ DRAWS = 4000
 _EXPONENT = 0.15, 0.5
 """The median of a log-normal prior and the deviation of its logarithm. Published laws have 0.05 to 0.35."""
 _LAW_SCATTER = 0.015, 0.7
-"""The same for how far a size's loss lies off the law, in nats. Published runs have 0.008 to 0.04."""
+"""The same two numbers for the distance of a size's loss from the law, in nats.
+
+Published runs have 0.008 to 0.04.
+"""
 _GAP_SCATTER = 0.001, 0.12
-"""The range of a log-uniform prior for how far an arm's gain lies off its trend, in nats."""
+"""The range of a log-uniform prior for the distance of an arm's gain from its trend, in nats."""
 _ODD_CHANCE, _ODD_LAW, _ODD_GAP = 0.3, 15, 5
-"""How often the smallest size is unlike the rest, and the factors on its two scatters then."""
+"""The probability that the smallest size is an outlier, and the factors on its two scatters in that case."""
 _BEND = 0.12
-"""The deviation of the rate at which the trend's slope changes. A constant gain in nats has the exponent."""
+"""The deviation of the rate at which the trend's slope changes.
+
+For a gain that is constant in nats, this rate equals the law's exponent.
+"""
 
 
 class Rung(NamedTuple):
-    """One size: the baseline's compute and losses, the arm's losses minus those, and its time ratio."""
+    """One size: the baseline's compute and losses, the arm's loss differences, and the arm's time ratio."""
 
     compute: float
     losses: dict[int, float]
@@ -59,7 +65,7 @@ class Interval:
 
 
 class Scaling:
-    """The fit of one arm's ladder. It needs two sizes or more, smallest first, and a second seed at one."""
+    """The fit of one arm's ladder. It needs two or more sizes, smallest first, and two seeds at some size."""
 
     def __init__(self, rungs: Sequence[Rung]) -> None:
         self.random = np.random.default_rng(0)  # the same runs give the same report
@@ -80,7 +86,7 @@ class Scaling:
         kept = self._resample(fit.log_evidence)
         level, slope = fit.draw(self.random, kept)
         self.exponent = exponent[kept]
-        # A baseline that does not improve with size gives no price for a loss.
+        # If the baseline does not improve with size, a loss cannot be converted to compute.
         self.excess = np.where(slope > 0, slope / self.exponent, math.nan)
         self.floor = level - self.excess
 
@@ -94,8 +100,8 @@ class Scaling:
         shape = _bent(self.x, bend[:, None]) if len(self.x) > 2 else None
 
         worth = self._worth(gaps.means)
-        # How far the loss falls per unit of worth. It uses the mean worth, since a size's own would give
-        # more weight to the sizes at which the arm was unlucky.
+        # How far the loss falls per unit of worth. It uses the mean worth, since each size's own worth
+        # would give more weight to the sizes at which the arm was unlucky.
         fall = exponent * self._excess_at(self.x + worth.mean(1, keepdims=True))
         typical_worth, typical_fall = _median(worth), _median(fall)
         kept = self._resample(_Regression(shape, typical_worth, variance / typical_fall**2).log_evidence)
@@ -116,14 +122,14 @@ class Scaling:
         return self.random.lognormal(math.log(median), deviation, DRAWS)
 
     def _oddness(self, factor: float) -> np.ndarray:
-        """Return the factor on the scatter, by draw and size. Two sizes cannot show which one is odd."""
+        """Return the factor on the scatter, by draw and size. With two sizes, no outlier can be detected."""
         factors = np.ones((DRAWS, len(self.x)))
         if len(self.x) > 2:
             factors[self.random.random(DRAWS) < _ODD_CHANCE, 0] = factor
         return factors
 
     def _resample(self, log_weights: np.ndarray) -> np.ndarray:
-        """Return the indexes of draws, each as often as its weight says."""
+        """Resample the draws in proportion to their weights, and return their indexes."""
         if not np.isfinite(log_weights).all():  # there is no fit, and every interval will be unbounded
             return np.arange(DRAWS)
         weights = np.exp(log_weights - log_weights.max())
@@ -210,7 +216,10 @@ class _Means(NamedTuple):
 
 
 def _pooled(by_size: Sequence[dict[int, float]]) -> _Means:
-    """Assume the same noise between seeds at every size, since a few seeds cannot measure it at each."""
+    """Return each size's mean, and the noise between seeds pooled over all sizes.
+
+    A few seeds cannot measure the noise at each size, so it is assumed to be the same.
+    """
     values = [np.array(list(by_seed.values())) for by_seed in by_size]
     counts = np.array([len(x) for x in values])
     squares = sum(((x - x.mean()) ** 2).sum() for x in values)

@@ -48,14 +48,14 @@ class Size:
 
 
 def other_data(study: Study) -> list[str]:
-    """Name the settings of the data in which the baselines differ. Any of them rules out a ladder."""
+    """List the data settings in which the baselines differ. Any such difference rules out a ladder."""
     first, *others = [x.arm.example for x in study.baselines if x.arm.example.has_trained] or [study.runs[0]]
     found = (x for other in others for x in differences(first, other) if defines_model_or_data(x))
     return sorted({x.name for x in found if x.part is not Part.MODEL and x.name not in _OF_A_SIZE})
 
 
 def sizes_of(study: Study) -> list[Size]:
-    """Return the sizes, the smallest first, or none if the baselines are no ladder on one kind of data."""
+    """Return the sizes, smallest first, or none if the baselines do not form a ladder on the same data."""
     if len(study.baselines) < 2 or other_data(study):
         return []
     examples = [x.arm.example for x in study.baselines]
@@ -87,13 +87,13 @@ def estimated_flops(run: Run) -> float:
 
 
 class Trend:
-    """One arm over the sizes. It uses only those at which the comparison is finished and fair."""
+    """One arm over the sizes. It uses only the sizes at which the comparison is finished and fair."""
 
     def __init__(self, name: str, sizes: Sequence[Size], target: Target) -> None:
         self.name, self.all_sizes = name, sizes
         self.results = {size.name: x for size in sizes for x in size.results if x.arm.name == name}
         self.arm = next(iter(self.results.values())).arm
-        """At its smallest size."""
+        """The arm at its smallest size."""
         self.sizes = [x for x in sizes if (own := self.results.get(x.name)) and own.verdict.is_fair]
         self.left_out = [size.name for size in sizes if size not in self.sizes]
         self.rungs = [_rung(size, self.results[size.name]) for size in self.sizes]
@@ -135,7 +135,7 @@ class Trend:
 
     @cached_property
     def multipliers(self) -> dict[str, Interval]:
-        """Those of the single sizes that say something, by the size's name."""
+        """The multiplier at each size, by the size's name. Those with too wide an interval are left out."""
         if not (scaling := self.scaling):
             return {}
         found = {size.name: scaling.multiplier_of_size(index) for index, size in enumerate(self.sizes)}
@@ -177,7 +177,7 @@ def trends_of(sizes: Sequence[Size], target: Target) -> list[Trend]:
 
 
 def is_telling(multiplier: Interval) -> bool:
-    """Tell whether an interval is narrow enough to be worth showing."""
+    """Return whether an interval is narrow enough to be worth showing."""
     return multiplier.is_bounded and multiplier.high <= WIDEST_INTERVAL * multiplier.low
 
 

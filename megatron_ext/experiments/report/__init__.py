@@ -1,1 +1,1 @@
-"""Turn a study into its report. `wording` has the sentences, and the others the tables, figures and JSON."""
+"""Turn a study into its report. `wording` has the sentences. Other modules make tables, figures and JSON."""

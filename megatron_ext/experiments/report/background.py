@@ -1,4 +1,4 @@
-"""Tell a reader who did not run the A/B what was compared, and what each column means."""
+"""Explain what was compared and what each column means, for a reader who did not run the A/B."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -27,9 +27,9 @@ _SITES = {
 _COLUMNS = {
     "seeds": "The runs that are compared. A seed fixes the first weights and the order of the data.",
     "loss": "The mean over seeds, in nats per token. Lower is better.",
-    "baseline's loss": "The same for the baseline, over the same seeds.",
+    "baseline's loss": "The baseline's mean loss over the same seeds.",
     "loss change": "The arm's loss minus the baseline's, after equal tokens. Below zero is better.",
-    "at equal cost": "The same after equal time. By then, the slower one has seen fewer tokens.",
+    "at equal cost": "The loss change after equal time. By then, the slower arm has seen fewer tokens.",
     "tokens to match": (
         "The share of the baseline's tokens that the arm needs to reach the baseline's last loss."
     ),
@@ -41,7 +41,7 @@ _COLUMNS = {
         "The arm's score minus the baseline's. There is an interval over seeds and one over examples, and ± "
         "is the wider one."
     ),
-    "±": f"Half of the {CONFIDENCE:.0%} confidence interval. A change that is smaller than it may be luck.",
+    "±": f"Half of the {CONFIDENCE:.0%} confidence interval. A change smaller than this may be luck.",
 }
 
 
@@ -123,5 +123,5 @@ def _hardware(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
 
 
 def _shortened(text: str, longest: int = 600) -> str:
-    """A blend can name a thousand files."""
+    """Cut out the middle of a long text. A blend can list a thousand files."""
     return text if len(text) <= longest else f"{text[: longest // 2]} … {text[-longest // 2 :]}"

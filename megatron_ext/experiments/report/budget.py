@@ -55,7 +55,7 @@ def _runs_table(data: dict[str, Any], reporting: Reporting) -> Table:
     ]
     caption = f"{data['runs_to_train']} of {len(rows)} runs to train. "
     if (tokens := data["tokens_to_train"]) is None:
-        return filled_table(rows, f"{caption}To count their tokens, give --global-batch-size.")
+        return filled_table(rows, f"{caption}To count their tokens, pass --global-batch-size.")
     caption += f"They have {tokens:,} tokens"
     if hours := data["gpu_hours_to_train"]:
         device = reporting.overheads.device

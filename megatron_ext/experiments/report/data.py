@@ -1,4 +1,4 @@
-"""Give a comparison's results as the JSON of `results.json`."""
+"""Convert a comparison's results to the JSON of `results.json`."""
 
 from collections.abc import Sequence
 from dataclasses import asdict

@@ -85,7 +85,7 @@ def loss_picture(results: Sequence[ArmResult], styles: Styles) -> Picture | None
 
 
 def draw_differences(axes: Axes, gaps: Mapping[Any, Paired], style: dict[str, Any]) -> None:
-    """Draw an arm's differences from its baseline, with each seed's and with their interval."""
+    """Draw an arm's differences from its baseline: the mean, the single seeds, and the interval."""
     places, colour = list(gaps), style["color"]
     axes.axhline(0, color=GREY, linewidth=0.8)
     axes.plot(places, [gap.mean for gap in gaps.values()], markevery=len(gaps) // _MOST_MARKERS + 1, **style)

@@ -27,7 +27,7 @@ COMPARISON = FolderKind.marked_by("a comparison", RESULTS, is_replaced=True)
 
 
 def findings_of(study: Study, remarks: Sequence[str] = (), target: Target | None = None) -> Findings:
-    """`remarks` are what the caller knows of these runs and a reader should. `target` is a ladder's."""
+    """Build the report. `remarks` are the caller's notes for the reader. `target` is the run to forecast."""
     results, sizes, styles = study.results, sizes_of(study), Styles(study.arms)
     trends, warnings = trends_of(sizes, target or Target()), warnings_of(study, sizes)
     if target and not sizes:

@@ -1,4 +1,4 @@
-"""Report what a decision needs besides the loss: how steadily each arm trained, and what it took."""
+"""Report what a decision needs besides the loss: how stable each arm's training was, and what it cost."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -18,7 +18,7 @@ _MAD_TO_DEVIATION = 1.4826
 
 
 def count_spikes(run: Run) -> int | None:
-    """Count a run of high steps once. Return None if too few steps were logged."""
+    """Count the loss spikes. Consecutive high steps count once. Return None if too few steps were logged."""
     settled = run.settled
     losses = np.array([x for step, x in run.curves.get(TRAINING_LOSS, {}).items() if step > settled])
     if len(losses) <= WINDOW:
@@ -31,7 +31,7 @@ def count_spikes(run: Run) -> int | None:
 
 
 def health_of(result: ArmResult) -> dict[str, Any]:
-    """Measure the compared runs. The rate and the hours are of all the arm's runs."""
+    """Measure the compared runs. The rate and the hours cover all the arm's runs."""
     runs, choice = list(result.runs.values()), result.contrast.choices[result.arm]
     # The first steps have large gradients in every run.
     curves = [list(run.curves.get(GRADIENT_NORM, {}).values()) for run in runs]

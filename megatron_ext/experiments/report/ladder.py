@@ -41,7 +41,7 @@ def ladder_table(sizes: Sequence[Size], trends: Sequence[Trend]) -> Table:
 
 
 def ladder_picture(sizes: Sequence[Size], trends: Sequence[Trend], styles: Styles) -> Picture | None:
-    """Call it inside `paper_style`. It returns None until two sizes have finished."""
+    """Draw the ladder, or return None until two sizes have finished. Call it inside `paper_style`."""
     known = {
         x.compute: loss.mean for x in sizes if x.baseline.contrast.is_final and (loss := x.baseline.loss())
     }

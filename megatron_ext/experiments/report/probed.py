@@ -64,7 +64,7 @@ def probe_data(result: ArmResult) -> dict[str, Any] | None:
 
 
 def probe_blocks(results: Sequence[ArmResult], styles: Styles) -> list[Block]:
-    """Call it inside `paper_style`."""
+    """Return the table and the figure of the probes. Call it inside `paper_style`."""
     if not (results := [result for result in results if _mean(result, _WEIGHTS["exact"])]):
         return []
     rows = []

@@ -11,11 +11,14 @@ from ..comparison.study import ArmResult, Judged, Study
 from .numbers import with_margin
 
 _WIDEST_SHARE = 0.5
-"""A share of the tokens whose margin is larger than this says nothing."""
+"""A share of the tokens is not shown if its margin is larger than this."""
 
 
 def summary_table(families: Sequence[Sequence[ArmResult]]) -> Table:
-    """Each row has its own baseline's figures, since two arms may be paired on different seeds."""
+    """Make the summary table.
+
+    Each row has its own figures for the baseline, since two arms may be paired on different seeds.
+    """
     results = _with_a_row(families)
     loss_name = results[0].contrast.loss_name
     rows = [
@@ -29,7 +32,10 @@ def summary_table(families: Sequence[Sequence[ArmResult]]) -> Table:
 
 
 def _with_a_row(families: Sequence[Sequence[ArmResult]]) -> list[ArmResult]:
-    """A family is a baseline and its arms. The baseline has a row only if it has no arm."""
+    """Return the results that get a row: the arms, and any baseline that has no arm.
+
+    A family is a baseline and its arms.
+    """
     return [result for family in families for result in family[1:] or family]
 
 

@@ -29,12 +29,12 @@ def _about_the_baselines(study: Study, sizes: Sequence[Size]) -> Iterator[str]:
         labels = "; ".join(result.arm.label for result in baselines)
         yield f"The runs are of several models or data sets, and each has its own baseline: {labels}."
     if names := other_data(study):
-        yield f"They do not form a ladder, because their data differs in {listing(names)}."
+        yield f"The runs do not form a ladder, because their data differs in {listing(names)}."
     examples = [size.baseline.arm.example for size in sizes]
     if any(x.name == VALIDATION_SET for run in examples for x in differences(run, examples[0])):
         yield (
             "The sizes were validated on different tokens, which adds scatter to the scaling law. "
-            "Give them the same --dirgeo-validation-tokens."
+            "Use the same --dirgeo-validation-tokens for all sizes."
         )
     for result in baselines:
         if not study.compared_with(result):
@@ -67,7 +67,7 @@ def _difference(name: str, first: Any, link: str, second: Any) -> str:
 
 
 def _is_path(value: Any) -> bool:
-    """A run that recorded no digests is compared by the words of its flag."""
+    """Return whether a value is a path. A run that recorded no digests is compared by its paths."""
     return isinstance(value, str) or (type(value) is list and all(isinstance(x, str) for x in value))
 
 
@@ -101,7 +101,7 @@ def _about_the_launches(study: Study) -> Iterator[str]:
 
 def _about_what_is_missing(study: Study) -> Iterator[str]:
     if single := ", ".join(x.arm.label for x in study.judged if len(x.contrast.pairs) == 1):
-        yield f"One paired seed cannot tell a gain from noise ({single}). Train with more seeds."
+        yield f"One paired seed cannot separate a gain from noise ({single}). Train with more seeds."
     compared = [run for result in study.results for run in result.runs.values()]
     if 0 < len(unscored := [str(run.folder) for run in compared if not run.zero_shot]) < len(compared):
         yield f"These runs have no zero-shot scores, so their arms show none: {'; '.join(unscored)}."

@@ -23,7 +23,7 @@ _NAMES = {
     VALIDATION_DATA: f"{VALIDATION_DATA} (the validation data)",
     TOKENIZER: f"{TOKENIZER} (the tokenizer)",
     VALIDATION_SET: f"{VALIDATION_SET} (the tokens that a validation reads)",
-    FIRST_WEIGHTS: f"{FIRST_WEIGHTS} (the checkpoint that they began from)",
+    FIRST_WEIGHTS: f"{FIRST_WEIGHTS} (the checkpoint that a run began from)",
 }
 _TONES = {Action.ADOPT: "good", Action.REJECT: "bad", Action.RUN_MORE: "open"}
 
@@ -65,7 +65,7 @@ def _change(result: Judged) -> str:
 
 
 def _reason(reason: Reason, result: Judged) -> tuple[str, str]:
-    """Return why the runs cannot tell, and the remedy."""
+    """Return why the verdict is "cannot tell", and the remedy."""
     contrast, side = result.contrast, reason.arm.label if reason.arm else ""
     names = listing(_NAMES.get(name, name) for name in reason.settings) if reason.settings else ""
     ignore = " ".join(f"--ignore-setting {name}" for name in reason.settings)
@@ -77,14 +77,20 @@ def _reason(reason: Reason, result: Judged) -> tuple[str, str]:
                 f"Add the baseline's runs of the size {contrast.arm.size}.",
             )
         case Why.OTHER_TEXT:
-            return f"Its loss and the baseline's are not of the same text: they differ in {names}.", again
+            return (
+                f"Its loss and the baseline's loss are not of the same text: the runs differ in {names}.",
+                again,
+            )
         case Why.UNDECLARED:
             return f"It also differs from the baseline in {names}, which can change the loss.", again
         case Why.DIVERGED:
             where = " at every rate that has a result" if reason.arm and reason.arm.is_sweep else ""
             return f"A run of {side} diverged{where}.", "Try a lower learning rate."
         case Why.NO_PAIR:
-            return "No seed has a result in both it and the baseline.", "Train both with the same seeds."
+            return (
+                "No seed has a result in both the arm and the baseline.",
+                "Train both with the same seeds.",
+            )
         case Why.RAMP_NOT_OVER:
             assert reason.run
             return _ramp_not_over(reason.run, contrast.tokens), "Train longer, or shorten the ramp."
@@ -94,7 +100,10 @@ def _reason(reason: Reason, result: Judged) -> tuple[str, str]:
                 "Let them finish.",
             )
         case Why.UNTRIED_RATE:
-            return f"{side} has no result at the rate {reason.rate:g}, which may be its best.", "Train it."
+            return (
+                f"{side} has no result at the rate {reason.rate:g}, which may be its best.",
+                "Train it at that rate.",
+            )
         case Why.LONGER_SCHEDULE:
             return (
                 f"{side} has a longer schedule, and is compared before its learning rate has decayed.",
@@ -110,10 +119,13 @@ def _reason(reason: Reason, result: Judged) -> tuple[str, str]:
         case Why.BETWEEN_VALIDATIONS:
             return (
                 "The baseline has no validation near that number of tokens.",
-                "Train both with validations after the same tokens.",
+                "Train both so that they validate after the same tokens.",
             )
         case Why.ONE_SEED:
-            return "With one seed, a real difference cannot be told from luck.", "Train at least 3."
+            return (
+                "With one seed, a real difference cannot be separated from luck.",
+                "Train at least 3 seeds.",
+            )
         case Why.SLOWER:
             return "It was slower in every seed, by enough to cancel its gain.", ""
         case Why.COST_WITHIN_NOISE:
@@ -129,7 +141,7 @@ def _reason(reason: Reason, result: Judged) -> tuple[str, str]:
         case Why.NOISE:
             seeds = result.verdict.seeds_needed
             advice = (
-                f"To confirm a difference of this size would take about {seeds} seeds."
+                f"It would take about {seeds} seeds to confirm a difference of this size."
                 if seeds
                 else "It would take an impractical number of seeds to show a difference this small."
             )
@@ -140,7 +152,7 @@ def _ramp_not_over(run: Run, tokens: float) -> str:
     assert run.ramp
     step = round(run.step_at(tokens))
     return (
-        f"The edit never came fully {'out' if run.edit.is_none else 'in'}. At step {step} it was "
+        f"The edit was never fully {'removed' if run.edit.is_none else 'applied'}. At step {step} it was "
         f"{run.edit_at(step)}, and its ramp ends at step {run.ramp.after + run.ramp.steps + 1}."
     )
 
@@ -152,7 +164,7 @@ def _remarks(result: Judged) -> Iterator[str]:
     if jump := contrast.jump():
         recovered = "all" if jump[1] >= 1 else f"{jump[1]:.0%}"
         yield (
-            f"As the edit came in, the loss rose {jump[0]:.3f} above the baseline's; "
+            f"When the edit was added, the loss rose {jump[0]:.3f} above the baseline's; "
             f"it has recovered {recovered} of that."
         )
     if cost.known.by_site and cost.source is Source.MEASURED:
@@ -177,7 +189,7 @@ def _flaw(cost: Cost) -> str:
 
 
 def _about_the_runs(account: Account) -> Iterator[str]:
-    """Name every incomplete run. No name is ever cut from the verdict."""
+    """List every incomplete run. The verdict never shortens this list."""
     repeated = Counter(run.folder.name for run in account.runs)
     alike = defaultdict(list)
     for run in account.faults:
@@ -192,7 +204,7 @@ def _about_the_runs(account: Account) -> Iterator[str]:
         seeds = counted(len(account.contrast.pairs), "paired seed")
         yield f"This rests on {seeds}, and some runs are incomplete: {'; '.join(parts)}."
     if account.ignored:
-        yield f"As asked, it ignores that the runs differ in {listing(account.ignored)}."
+        yield f"As requested, the verdict ignores that the runs differ in {listing(account.ignored)}."
 
 
 def fault_phrase(run: Run, account: Account) -> str:
@@ -262,7 +274,7 @@ def _no_forecast(trend: Trend) -> str:
         case NoFit.ONE_SIZE:
             return "it needs results at two sizes of different compute"
         case NoFit.ONE_SEED:
-            return "with one seed, a real difference cannot be told from luck"
+            return "with one seed, a real difference cannot be separated from luck"
         case NoFit.FLAT_LAW:
             return "the baseline's loss barely falls with size, so no scaling law can be fitted"
     return "the interval is too wide to mean anything"
@@ -283,7 +295,7 @@ def shortfall_phrase(found: Shortfall, smallest: float, largest: float) -> str:
                 f"which is {FURTHEST_REACH} times its largest size"
             )
         case Shortfall.TOO_SMALL:
-            return f"that is less than its smallest size, which has {smallest:.1e} FLOPs"
+            return f"the target is below its smallest size, which has {smallest:.1e} FLOPs"
 
 
 def _trend_reservations(trend: Trend) -> Iterator[str]:
@@ -352,7 +364,7 @@ def _ground_of_a_ladder(decision: Decision) -> str:
     if decision.action is Action.REJECT:
         if trend.forecast and trend.forecast[0].high < 1:
             return f"The ladder forecasts that it wastes compute at {target}."
-        return "It does not pay for its cost at the trained sizes, and shows no sign of improving with size."
+        return "It is not worth its cost at the trained sizes, and shows no sign of improving with size."
     so_far = "It saves compute at the trained sizes. " if trend.is_gain else ""
     if trend.forecast:
         return f"{so_far}The forecast for {target} allows both a gain and a loss."
@@ -434,7 +446,7 @@ def _next(decision: Decision) -> str:
             if decision.trend:
                 return f"Add {sizes} with {factors} the compute of the largest."
             return f"To forecast its gain in a larger model, add {sizes} with {factors} this compute."
-    return _reason(reason, result)[1] if reason else "Train both arms to their end."
+    return _reason(reason, result)[1] if reason else "Train both arms to their last step."
 
 
 def _price(price: Price, result: Judged) -> str:
