@@ -1,7 +1,7 @@
 """Patch other libraries: `fixes/` changes what a run computes or saves, `without_gpu/` only lets a CPU run.
 
 A patch is a function. Its docstring gives the fault after "Upstream:", and tests/compat/test_patches.py
-names the test that fails once that fault is gone. `prepare_megatron` applies each module's `PATCHES`.
+lists the test that fails once that fault is gone. `prepare_megatron` applies each module's `PATCHES`.
 """
 
 from functools import cache
@@ -25,7 +25,7 @@ def require_pinned_megatron() -> None:
 def prepare_megatron() -> None:
     """Apply the patches that this machine needs. Call it before anything imports Megatron.
 
-    Megatron-Core 0.19 and 0.20 get only those that let them run with no GPU.
+    Megatron-Core 0.19 and 0.20 get only the patches that let them run with no GPU.
     """
     import torch
 
@@ -52,7 +52,10 @@ def prepare_megatron() -> None:
 
 @cache
 def mend_gradients() -> None:
-    """Correct latent attention and the global balancing loss, once: twice would scale the gradient again."""
+    """Fix the gradients of latent attention and of the global balancing loss.
+
+    This runs only once, because a second patch would scale the gradient again.
+    """
     if is_pinned():
         apply_patches("fixes.latent", "fixes.balancing")
 

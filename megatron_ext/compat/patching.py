@@ -1,4 +1,4 @@
-"""Patch another library, and fail by name when the target of a patch has moved."""
+"""Patch another library, and report the missing name if the target of a patch has moved."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,8 @@
 """List the private names of other libraries that dirgeo relies on. Check them when a library is upgraded.
 
-A test fails if the source uses one that is not here, or if a listed one has gone. What Transformer Engine's
-attention must keep is in `mcore/te/exclude_self.py`, and DeepSpeed's buffers in `training/zero/shares.py`.
+A test fails if the source uses a private name that is not here, or if a listed name no longer exists.
+`mcore/te/exclude_self.py` shows what dirgeo needs from Transformer Engine's attention.
+`training/zero/shares.py` shows which of DeepSpeed's buffers it needs.
 """
 
 # The module or class -> its private attributes.

@@ -1,7 +1,8 @@
-"""Define a run as one value, and compare two of them.
+"""Collect everything that defines a run in a `RunDefinition`, and compare two definitions.
 
-A checkpoint's arguments hold this value, and the run's record repeats them. A launch takes its defaults
-from it and refuses an undeclared difference. An A/B gives no verdict on one.
+The definition is stored in a checkpoint's arguments, and also in the run's record. A launch takes its
+defaults from the saved definition, and refuses an undeclared difference. An A/B gives no verdict if its runs
+have such a difference.
 """
 
 from collections.abc import Iterator, Mapping
@@ -20,7 +21,7 @@ from .unused import why_unused
 
 CONTENTS_KEY = "dirgeo_contents"
 TOKENIZER, TRAINING_DATA, VALIDATION_DATA = "tokenizer_model", "data_path", "valid_data_path"
-"""The names of a difference in content, whichever flags gave that content."""
+"""A difference in content is reported under one of these names, whichever flags supplied the content."""
 
 type Blend = list[list[Any]]
 """The weight, or None, and the digest of each shard."""
@@ -49,7 +50,7 @@ _NO_PART = """
     moe_use_upcycling moe_upcycling_granularity encoder_num_layers encoder_seq_length hybrid_override_pattern
     fault_injector_* error_injection_* logits_save_* logits_load_decode_threads
     dataloader_defer_npy_index_mmap dataloader_fast_cache_load per_dataset_sequences_path batch_size warmup"""
-"""They say how one launch loads or what it does, or they only repeat another setting."""
+"""Settings that do not define the run. They control one launch or its loading, or repeat another setting."""
 _PARTS = {
     Part.TOKENIZER: """
         tokenizer_* vocab_file merge_file vocab_size metadata_path special_tokens tiktoken_* null_tokenizer_*
@@ -125,7 +126,7 @@ class RunDefinition:
         return CONTENTS.stamp({"tokenizer": self.tokenizer and self.tokenizer._asdict(), **data})
 
     def differences(self, new: "RunDefinition") -> list[Difference]:
-        """List what `new` has otherwise. The edit is no setting of Megatron's, and is left to the caller.
+        """List how `new` differs. The edit is not a Megatron setting, so the caller must compare it.
 
         The tokenizer and the data are compared by content if both runs have recorded it, and else by their
         flags. A setting is left out if one run does not have it, or if neither reads it.
@@ -164,7 +165,7 @@ def is_read(name: str, settings: Mapping[str, Any]) -> bool:
 
 
 class _Incomplete(dict[str, Any]):
-    """An import or an older release saves only some of the arguments."""
+    """Returns None for a missing argument. An import or an older release saves only some arguments."""
 
     def __missing__(self, name: str) -> None:
         return None
@@ -175,7 +176,7 @@ def are_equal(name: str, first: Any, second: Any) -> bool:
 
 
 def _comparable(name: str, value: Any) -> Any:
-    """JSON turns a tuple into a list, and Megatron turns a list of one into its item."""
+    """Normalize a value. JSON turns a tuple into a list, and Megatron unwraps a list of one item."""
     if isinstance(value, list | tuple):
         return value[0] if len(value) == 1 else list(value) or None
     if name == "hybrid_layer_pattern" and isinstance(value, str):

@@ -30,7 +30,7 @@ TRANSLATED = {
     "--use-checkpoint-lr-scheduler": "--use-checkpoint-opt-param-scheduler",
     "--moe-expert-parallel-size": "--expert-model-parallel-size",
 }
-"""What does exactly the same here. The values of a lone flag follow it."""
+"""A foreign flag -> its exact equivalent here. If the key has no value, the user's values are appended."""
 
 NEEDLESS = {
     "--data-impl mmap": "that is the only format",
@@ -62,7 +62,7 @@ NEEDLESS = {
     **_each("--log-batch-size-to-tensorboard --log-learning-rate-to-tensorboard", "that is always logged"),
     **_each("--log-optimizer-states-to-tensorboard --log-level --log-level-replica", "there is no such log"),
 }
-"""Accepted, because nothing is lost without them -> why."""
+"""A flag that is accepted and ignored -> why nothing is lost by ignoring it."""
 
 REPLACED = {
     "--partition-activations": f"Use {RECOMPUTE} 1 --distribute-saved-activations",
@@ -105,4 +105,4 @@ REPLACED = {
         "Megatron-Core has no equivalent. Drop the flag",
     ),
 }
-"""Refused -> the remedy."""
+"""A flag that is refused -> the remedy."""

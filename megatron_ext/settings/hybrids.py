@@ -1,4 +1,4 @@
-"""Tell which layers of a model have softmax attention, from its arguments or its `TransformerConfig`.
+"""Find which layers of a model have softmax attention, from its arguments or its `TransformerConfig`.
 
 Megatron has two kinds of hybrid. In a GPT, `--linear-attention-freq` replaces the attention of some layers by
 a gated delta net. In a `HybridModel`, each symbol of `--hybrid-layer-pattern` is one mixer or one MLP.
@@ -9,7 +9,7 @@ from typing import Any
 
 from ..geometry.edit import RESIDUAL_MLP, VALUE_SITES, Edit
 
-FIRST_DELTA_NET = ("gdn", "gated_delta_net")  # two names for the one that transformers has too
+FIRST_DELTA_NET = ("gdn", "gated_delta_net")  # two names for the variant that transformers also has
 DELTA_NET_VARIANTS = (*FIRST_DELTA_NET, "gdn2")
 MAMBA, DELTA_NET, KIMI_DELTA, ATTENTION, LATENT, MLP, EXPERTS = "MGK*+-E"
 RECURRENT = MAMBA + DELTA_NET + KIMI_DELTA
@@ -65,5 +65,5 @@ def layers_of_sites(arguments: Mapping[str, Any], edit: Edit) -> dict[str, list[
 
 
 def has_other_attention(settings: Any) -> bool:
-    """Tell whether a variant replaces softmax attention itself. A delta net only takes some of its layers."""
+    """Return whether a variant replaces softmax attention itself. A delta net replaces only some layers."""
     return settings.experimental_attention_variant not in (None, *DELTA_NET_VARIANTS)

@@ -1,6 +1,6 @@
 """List the arguments that checkpoints of Megatron 0.9 to 0.20 hold and that the pinned release lacks.
 
-Every run saved their defaults, so without this list each older checkpoint would draw a warning.
+Every run saved their defaults, so without this list each older checkpoint would cause a warning.
 """
 
 from collections.abc import Mapping
@@ -63,7 +63,7 @@ _RENAMED = {
 
 
 def in_todays_terms(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Give an older release's arguments the names and the meaning that the pinned release has."""
+    """Translate the arguments of an older release to the names and meanings of the pinned release."""
     arguments = {name: value for name, value in saved.items() if name not in _RENAMED}
     for old, new in _RENAMED.items():
         if old in saved and arguments.get(new) is None:

@@ -11,7 +11,7 @@ OFF = (None, False)  # 0 equals False, and so counts too
 VALUE, EXCLUDE_SELF = (VALUE_FULL, VALUE_EXCLUDE_SELF), (VALUE_EXCLUDE_SELF,)
 RESIDUAL = (RESIDUAL_ATTN, RESIDUAL_MLP)
 LATENT_BETAS = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
-"""Fields of latent attention that Megatron has no flag for -> the argument that the launch takes it from."""
+"""A field of latent attention that has no Megatron flag -> the argument that supplies its value."""
 _FLAG_NAMES = {
     "layernorm_epsilon": "norm_epsilon",
     "layernorm_zero_centered_gamma": "apply_layernorm_1p",
@@ -53,9 +53,9 @@ class Conflict:
     reason: str
     remedy: str = "Turn it off"
     shown: str = "{flag}"
-    """How a message names the setting. `{name}`, `{flag}` and `{value}` are filled in."""
+    """How a message shows the setting. `{name}`, `{flag}` and `{value}` are filled in."""
     when: Callable[[Any], object] | None = None
-    """Is given the `TransformerConfig`. By default, the conflict holds whenever the setting is on."""
+    """Decides from the `TransformerConfig` if the conflict applies. By default: if the setting is on."""
 
 
 @dataclass(frozen=True)
@@ -71,14 +71,14 @@ class Setting:
     unless: tuple[str, ...] = ()
     """It does not change the function if one of these is on."""
     exportable: bool = True
-    """False if no family, not even that of last resort, computes a model that has it on."""
+    """False if no model family supports this setting, not even the fallback family."""
     ignored: bool = False
     """True if the pinned Megatron accepts it and never reads it."""
     conflicts: tuple[Conflict, ...] = ()
     zero_stages: tuple[int, ...] = (1, 2, 3)
     """The stages of DeepSpeed's ZeRO under which it can be on."""
     zero_key: str | None = None
-    """What does the same in DeepSpeed's JSON."""
+    """The equivalent key in DeepSpeed's JSON."""
 
     def is_on(self, settings: Mapping[str, Any]) -> bool:
         if (self.needs and not settings.get(self.needs)) or any(map(settings.get, self.unless)):

@@ -175,7 +175,7 @@ ROWS = (
         Conflict(RESIDUAL, "it reorders the residual adds"), exportable=False),
     *rows(EXECUTION, "offload_modules",
         _offloading(RESIDUAL_ATTN, "attn_norm"), _offloading(RESIDUAL_MLP, "mlp_norm")),
-    # What ZeRO cannot run under: these use Megatron's optimizer or its gradient buffers, or pass ZeRO's hooks
+    # What ZeRO cannot run under: these use Megatron's optimizer or gradient buffers, or bypass ZeRO's hooks
     *rows(EXECUTION, "use_distributed_optimizer", zero_stages=(), zero_key='"stage": 1'),
     *rows(EXECUTION, "use_torch_fsdp2 use_megatron_fsdp", zero_stages=(), zero_key='"stage": 3'),
     *rows(EXECUTION, "overlap_grad_reduce", zero_stages=(), zero_key='"overlap_comm"'),
@@ -188,7 +188,7 @@ ROWS = (
     *rows(BOOKKEEPING, """
         log_num_zeros_in_grad tensor_metrics save_wgrads_interval ckpt_convert_format
         inprocess_restart""", zero_stages=()),
-    # These read whole weights, which stage 3 has partitioned
+    # These read complete weights, which stage 3 has partitioned
     *rows(BOOKKEEPING, "log_params_norm save_params_interval check_weight_hash_across_dp_replicas_interval",
         zero_stages=(1, 2)),
     *rows(EXECUTION, "moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size",

@@ -23,7 +23,7 @@ class Unused(NamedTuple):
 
 
 def _needs(names: str, flags: str, setting: str, *values: object) -> Unused:
-    """The arguments are read only if `setting` is on, or has one of `values`."""
+    """Describe arguments that are read only if `setting` is on, or has one of `values`."""
 
     def is_met(arguments: Arguments) -> object:
         return arguments.get(setting) in values if values else arguments.get(setting)
@@ -44,7 +44,10 @@ def _reads_vocabulary_files(arguments: Arguments) -> bool:
 
 
 def _resets_positions(arguments: Arguments) -> object:
-    """Rotary positions are relative, so in effect they begin anew wherever a mask keeps documents apart."""
+    """Return whether --reset-position-ids has its intended effect.
+
+    Rotary positions are relative, so in effect they restart wherever a mask separates the documents.
+    """
     is_apart = arguments["reset_attention_mask"] or arguments["dataloader_inter_document_masking"]
     return is_apart or arguments["position_embedding_type"] in ("learned_absolute", "mrope")
 
@@ -91,10 +94,10 @@ UNUSED = (
         lambda a: "quantile" in str(a.get("moe_router_load_balancing_type"))),
     Unused("moe_aux_loss_coeff", "only read with --moe-router-load-balancing-type aux_loss",
         lambda a: "aux_loss" in str(a.get("moe_router_load_balancing_type") or "aux_loss")),
-    Unused("experimental_attention_variant", "a hybrid's pattern chooses its layers, and this one has no G",
+    Unused("experimental_attention_variant", "a hybrid's pattern chooses its layers, and yours has no G",
         lambda a: a.get("experimental_attention_variant") not in DELTA_NET_VARIANTS
         or DELTA_NET in (layer_pattern(a) or DELTA_NET)),
-    Unused("add_qkv_bias use_rope_scaling rotary_seq_len_interpolation_factor", "latent attention has none",
+    Unused("add_qkv_bias use_rope_scaling rotary_seq_len_interpolation_factor", "unused in latent attention",
         lambda a: not a.get("multi_latent_attention")),
     Unused("mscale original_max_position_embeddings", "only read with --rope-type yarn",
         lambda a: not a.get("multi_latent_attention") or a.get("rope_type") != "rope"),
@@ -109,7 +112,7 @@ UNUSED = (
     _needs("window_attn_skip_freq", "--window-size", "window_size"),
     Unused("yarn_original_*", "latent attention reads --original-max-position-embeddings",
         lambda a: not a.get("multi_latent_attention")),
-    Unused("yarn_correction_*", "latent attention always rounds",
+    Unused("yarn_correction_*", "latent attention always rounds YaRN's correction range",
         lambda a: not a.get("multi_latent_attention")),
     Unused("yarn_*", "only read with --rope-type yarn",
         lambda a: not a.get("multi_latent_attention") or a.get("rope_type") != "rope"),
@@ -173,7 +176,7 @@ UNUSED = (
 REFUSED = {
     "yaml_cfg": "It replaces all other flags, including the edit's. Pass the settings as flags",
     "init_method_xavier_uniform": "Megatron fails on it. Use --init-method-std",
-    "adlr_autoresume": "It is for NVIDIA's own cluster, and elsewhere ends the run at once. Drop it",
+    "adlr_autoresume": "It is for NVIDIA's own cluster. On any other, it ends the run at once. Drop it",
     "lazy_mpu_init": "It is for a program that creates the process groups itself. Drop it",
     "inference_rng_tracker": "It would give every tensor-parallel rank the same dropout. Drop it",
     "perform_rl_step": "This script pretrains. Drop it",

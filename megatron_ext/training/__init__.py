@@ -33,5 +33,5 @@ def main(callbacks: Sequence[Any] = ()) -> None:
 
             launch(started, callbacks, notes)
     except DirgeoError as error:
-        # On every rank: the launcher kills the others as soon as one exits, so none can be left to print.
+        # Every rank prints the error, because the launcher kills the other ranks as soon as one exits.
         sys.exit(f"{debug_traceback(error)}dirgeo: {redacted(str(error))}")

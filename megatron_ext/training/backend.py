@@ -17,7 +17,7 @@ from ..settings.hybrids import has_delta_net, layer_pattern, predicts_further
 from .step.documents import context_ranks
 
 type Picks = dict[str, tuple[str, Any]]
-"""What each pick looks like as a flag -> the argument and its value."""
+"""Settings that dirgeo picks for the user: the flag as it is printed -> the argument and its value."""
 
 
 class Backend(NamedTuple):
@@ -70,7 +70,7 @@ def local_attention_allowed(args: Namespace) -> Iterator[None]:
 
 
 def accept_megatrons_spellings(args: Namespace) -> None:
-    """Megatron's help and messages ask for two values that it then fails on."""
+    """Translate two values that Megatron's help and messages ask for, but that Megatron then fails on."""
     args.cp_comm_type = ["all_gather" if kind == "allgather" else kind for kind in args.cp_comm_type]
     if args.attention_backend == AttnBackend.local and args.spec == ["local"]:
         args.spec = None
@@ -95,13 +95,13 @@ def _for_the_machine(args: Namespace, gpu: bool) -> Picks:
     if args.reset_attention_mask or not (gpu and find_spec("scaled_masked_softmax_cuda")):
         picks["--no-masked-softmax-fusion"] = "masked_softmax_fusion", False
     if not args.reset_attention_mask:
-        # It would be the causal mask, which the kernels apply without a T×T tensor.
+        # The loader would build only the causal mask, which the kernels apply without a T×T tensor.
         picks["--no-create-attention-mask-in-dataloader"] = "create_attention_mask_in_dataloader", False
     return picks
 
 
 def counts_vary(args: Namespace) -> bool:
-    """Tell whether micro-batches differ in how many tokens count in a loss."""
+    """Return whether the number of tokens in the loss differs between micro-batches."""
     masks_padding = args.allow_ambiguous_pad_tokens or args.null_tokenizer_pad_id >= 0
     has_whole_samples = args.sft or args.use_varlen_dataset or args.sequence_packing_scheduler
     # No token is predicted across the end of a document, and context parallelism pads each document.
@@ -112,7 +112,10 @@ def counts_vary(args: Namespace) -> bool:
 
 
 def _for_the_loss(args: Namespace) -> Picks:
-    """Megatron takes the mean of the micro-batches' means, which would depend on how the batch is cut."""
+    """Average the loss per token if the micro-batches have different token counts.
+
+    By default Megatron takes the mean of the micro-batches' means, which depends on how the batch is split.
+    """
     picks: Picks = {}
     if counts_vary(args):
         picks["--calculate-per-token-loss"] = "calculate_per_token_loss", True
@@ -139,7 +142,7 @@ def _for_the_backend(args: Namespace, backend: Backend, edit: Edit) -> Picks:
         picks["no --use-te-activation-func"] = "use_te_activation_func", False
         picks["no --use-transformer-engine-op-fuser"] = "use_transformer_engine_op_fuser", False
     elif args.num_experts and (args.moe_grouped_gemm or layer_pattern(vars(args))) and args.add_bias_linear:
-        # Grouped experts refuse this default when they have biases.
+        # This fusion is on by default, and grouped experts with biases refuse it.
         picks["--no-bias-dropout-fusion"] = "bias_dropout_fusion", False
     if backend.te_attention and (edit.value_site, args.attention_backend) == (
         VALUE_EXCLUDE_SELF,

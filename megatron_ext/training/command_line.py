@@ -25,7 +25,7 @@ class CommandLine:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
-    """Their flags are left out of `args`, so that the other checks can add to the same message."""
+    """Refused flags are left out of `args`, so that the other checks can run and add to the same message."""
     changed: dict[str, str] = field(default_factory=dict)
     """Each argument that is not at its default -> the flag as it was typed."""
     flags: GivenFlags = field(default_factory=GivenFlags)
@@ -33,7 +33,7 @@ class CommandLine:
     """The flags as the files and the command line give them."""
 
     def unused_flags(self) -> list[str]:
-        """Name the flags that will do nothing. Call it once `args` is complete."""
+        """Return warnings about the flags that have no effect. Call it once `args` is complete."""
         by_reason: dict[str, list[str]] = {}
         for name, flag in self.changed.items():
             if reason := why_unused(name, vars(self.args)):
@@ -50,9 +50,9 @@ def read_command_line() -> CommandLine:
         known.update(add_flags(parser)._option_string_actions)
         parser.exit_on_error = False
         line.entries = _in_parsers_terms(with_configs(typed[1:]), known, line)
-        # That flag's translation has a number of layers, which any other flag must override.
+        # --checkpoint-activations goes first: its translation sets a layer count that other flags override.
         given = sorted(_switched_on(line.entries, known), key=lambda x: x[0] != "--checkpoint-activations")
-        # argparse stops at its first fault. Given one flag at a time, it lets one message name them all.
+        # argparse stops at its first error. Parse one flag at a time, so that one message lists all errors.
         kept = [each for words in given for each in _understood(words, parser, line)]
         off = [[entry.flag] for entry in line.entries if entry.values == [OFF]]
         used.update((words[0], known[words[0]]) for words in kept + off if words[0] in known)
@@ -82,7 +82,7 @@ def read_command_line() -> CommandLine:
 def _in_parsers_terms(
     entries: Sequence[Entry], known: Mapping[str, Action], line: CommandLine
 ) -> list[Entry]:
-    """Spell each flag as the parser does, and give a switch no value if it is on and `OFF` if it is off."""
+    """Spell each flag as the parser does. A switch gets no value if it is on, and `OFF` if it is off."""
     spellings = {dashed(flag): flag for flag in known}
     spelled = []
     for entry in entries:
@@ -153,7 +153,7 @@ def _understood(words: list[str], parser: ArgumentParser, line: CommandLine) -> 
 
 
 def _respelled(words: list[str], action: Action, line: CommandLine) -> list[str]:
-    """Give each choice the case in which Megatron has it."""
+    """Convert each choice to the upper or lower case that Megatron uses."""
     flag, *values = words
     spellings = {choice.lower(): choice for choice in action.choices or () if isinstance(choice, str)}
     spelled = [
@@ -184,11 +184,11 @@ def _accepted(words: list[str], parser: ArgumentParser, line: CommandLine) -> li
 
 def _repeated_edit_flags(groups: list[list[str]]) -> Iterator[str]:
     last = {words[0]: words for words in groups if words[0].startswith(f"--{PREFIX}")}
-    last.pop(CHANGE, None)  # its names add up
+    last.pop(CHANGE, None)  # repeating this flag adds to its list
     for flag, holds in last.items():
         if lost := [" ".join(words[1:]) for words in groups if words[0] == flag and words != holds]:
             advice = f" To edit several sites, list them after one {flag}." if flag.endswith("site") else ""
             yield (
-                f"{flag} is given more than once. The last holds: {' '.join(holds[1:])}, "
+                f"{flag} is given more than once. The last value is used: {' '.join(holds[1:])}, "
                 f"and not {' or '.join(lost)}.{advice}"
             )

@@ -1,4 +1,4 @@
-"""Turn the command line into a checked run, before any rank connects or any memory is taken."""
+"""Turn the command line into a checked run, before any rank connects or any memory is allocated."""
 
 from argparse import Namespace
 from contextlib import suppress
@@ -60,29 +60,29 @@ class RunPlan:
     config: PretrainConfigContainer
     edit: Edit
     start: Start | None
-    """`Preflight` replaces it, and `changes`, if the ranks find a later checkpoint."""
+    """`Preflight` replaces `start` and `changes` if the ranks find a later checkpoint."""
     changes: Changes
     engine: dict[str, Any] | None
     """DeepSpeed's settings; None where Megatron's own optimizer trains."""
     notes: list[str]
-    """What was picked for the user, to be printed once. `Preflight` adds what it says later."""
+    """What was picked for the user, to be printed once. `Preflight` adds its own notes later."""
     warnings: list[str]
     ramp: Ramp | None
-    """None unless one is under way. The scales of `edit` then change with each step."""
+    """None unless a ramp is in progress. During a ramp, the scales of `edit` change with each step."""
     start_flags: dict[str, Any]
     wandb: tuple[str | None, str | None] | None
-    """These two are for the run's history."""
+    """`start_flags` and `wandb` are stored in the run's history."""
     entries: list[Entry]
     kept_flags: list[str]
-    """The flags that were given, and those whose values are the checkpoint's: for the run's config.yaml."""
+    """For config.yaml: `entries` are the given flags, and `kept_flags` got their values from a checkpoint."""
     family: str | None = None
-    """The one that the run will export as. Only the first rank works it out."""
+    """The model family that the run will be exported as. Only the first rank computes it."""
 
 
 def configure() -> RunPlan:
     """Read `sys.argv`, and register the arguments with Megatron.
 
-    These are the steps of Megatron's `parse_and_validate_args`, which leaves no room between the two.
+    This replaces Megatron's `parse_and_validate_args`, which has no hook between parsing and validation.
     """
     line = read_command_line()
     with Refusals() as refusals:
@@ -91,7 +91,7 @@ def configure() -> RunPlan:
 
 
 def _plan(line: CommandLine, refusals: Refusals) -> RunPlan:
-    """Go through the stages. Each relies on what the one before it has put into the arguments."""
+    """Run the stages of configuration. Each stage relies on the arguments that the previous stage has set."""
     args, start_flags = line.args, start_flags_in(vars(line.args))
     with as_users_mistake():
         start, taken = _find_start(line, refusals)
@@ -142,7 +142,7 @@ def _plan(line: CommandLine, refusals: Refusals) -> RunPlan:
 
 
 def _find_start(line: CommandLine, refusals: Refusals) -> tuple[Start | None, dict[str, Any]]:
-    """Find the checkpoint, and take from it the settings that are not typed."""
+    """Find the checkpoint, and use its saved value for each setting that the user did not pass."""
     args = line.args
     with refusals.going_on():
         for folder in folders_written(args):
@@ -162,7 +162,7 @@ def _find_start(line: CommandLine, refusals: Refusals) -> tuple[Start | None, di
 
 
 def _plan_edit(args: Namespace, start: Start | None, refusals: Refusals) -> EditPlan:
-    """Record the edit in the arguments. After a refused one, the other checks go on with none."""
+    """Record the edit in the arguments. If the edit is refused, the other checks continue with no edit."""
     plan = EditPlan(Edit(NONE))
     with refusals.going_on():
         plan = plan_edit(args, start)
@@ -172,7 +172,7 @@ def _plan_edit(args: Namespace, start: Start | None, refusals: Refusals) -> Edit
 
 
 def _settle_loading(args: Namespace, start: Start | None, changes: Changes) -> list[str]:
-    """Have Megatron load the start, and drop the optimizer's state only where this launch asks for it."""
+    """Make Megatron load the starting checkpoint. Drop the optimizer's state only if this launch asks to."""
     if not (args.load or args.pretrained_checkpoint) and (start or args.non_persistent_ckpt_type == "local"):
         args.load = args.save
     if start is None or start.weights_only:
@@ -198,7 +198,7 @@ def _is_newly_declared(start: Start) -> bool:
 
 
 def _prepare_arguments(args: Namespace, refusals: Refusals) -> None:
-    """Derive what the rules read before Megatron's validation."""
+    """Derive the arguments that `before_validation` needs."""
     accept_megatrons_spellings(args)
     refusals.add(_follow_layer_pattern(args))
     vars(args).update(latent_betas(vars(args)))
@@ -207,7 +207,10 @@ def _prepare_arguments(args: Namespace, refusals: Refusals) -> None:
 def _complete_arguments(
     line: CommandLine, edit: Edit, notes: list[str], refusals: Refusals
 ) -> dict[str, Any] | None:
-    """Pick the backend, let Megatron derive the rest, and register the arguments. Return the engine's."""
+    """Pick the backend, let Megatron derive the other arguments, and register them.
+
+    Return DeepSpeed's settings, or None if Megatron's own optimizer trains.
+    """
     args = line.args
     choose_gpu(args)
     notes += pick_backend(args, edit)
@@ -227,7 +230,7 @@ def _complete_arguments(
 
 
 def _follow_layer_pattern(args: Namespace) -> list[Refusal]:
-    """Derive what Megatron does from a hybrid's pattern, but before our checks read it."""
+    """Derive arguments from a hybrid's layer pattern. Megatron does the same, but too late for our checks."""
     if not (pattern := layer_pattern(vars(args))):
         return []
     given, args.num_layers = args.num_layers, len(decoder_symbols(vars(args)))
@@ -278,14 +281,14 @@ def _check(run: RunPlan, refusals: Refusals) -> None:
 def _check_declarations(run: RunPlan, refusals: Refusals) -> None:
     """Refuse the changes that are not declared.
 
-    The ranks share the reading of the tokenizer and the shards, once they are connected. If the launch stops
-    before that, each reads them alone, so that the user need not launch again to learn of the rest.
+    Normally the ranks connect first, and then share the work of reading the tokenizer and the shards. If the
+    launch is refused before they connect, each rank reads these files alone. So one launch shows all errors.
     """
     args, start = run.args, run.start
     refusals.add(schedule_rules(args, start, run.changes, run.ramp, args.train_iters))
     undeclared = [*undeclared_settings(run.changes, args, start)] if start else []
     if undeclared or refusals.messages:
-        # Whatever else goes wrong here follows from the flags that are refused already.
+        # Any other error here is caused by the flags that were already refused.
         with suppress(Exception), refusals.going_on():
             set_run_config(run.config)
             run.config.finalize()
@@ -296,7 +299,7 @@ def _check_declarations(run: RunPlan, refusals: Refusals) -> None:
 
 
 def _describe(run: RunPlan, final_edit: Edit) -> None:
-    """Add the notes that only a run which is not refused can give."""
+    """Add the notes on a hybrid's edited layers and on export. Call it only if nothing was refused."""
     args, start = run.args, run.start
     for site, layers in layers_of_sites(vars(args), run.edit).items():
         run.notes.append(f"hybrid: {site} acts in layers {','.join(map(str, layers))}")

@@ -19,21 +19,24 @@ from .recorder import Recorder
 
 
 def begins_from_other_weights(run: RunPlan) -> bool:
-    """Tell whether this launch begins a run from a checkpoint, and is no resume of its own."""
+    """Return whether this launch starts a new run from a checkpoint, instead of resuming its own run."""
     args, start = run.args, run.start
-    if start is None or uses_cuda_graphs(args):  # a graph must first meet a training step
+    if start is None or uses_cuda_graphs(args):  # a graph's first use must be a training step
         return False
     is_new_edit = start.edit != run.edit and not (start.ramp and start.ramp == run.ramp)
     return start.finetune or (args.dirgeo_change_edit and (is_new_edit or not start.is_own))
 
 
 class FirstValidation(Callback):
-    """Uses loaders of its own and leaves every count as it was, so that the run goes on as without it."""
+    """Validates before the first step.
+
+    It uses separate data loaders and restores every counter, so the rest of the run is not affected.
+    """
 
     def __init__(
         self, run: RunPlan, forward_step: Callable[..., Any], datasets: dict[Any, Any], recorder: Recorder
     ) -> None:
-        """`datasets` will hold those of each virtual stage, once Megatron has built them."""
+        """`datasets` is filled in later, when Megatron has built the datasets of each virtual stage."""
         self.run, self.forward_step, self.datasets, self.recorder = run, forward_step, datasets, recorder
 
     def on_train_start(self, context: CallbackContext) -> None:

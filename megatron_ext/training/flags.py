@@ -35,11 +35,11 @@ def add_flags(parser: ArgumentParser) -> ArgumentParser:
     )
     add("--dirgeo-qkv-path", choices=(AUTO, *PATHS), default=AUTO, help=about)
     about = (
-        "allow these settings to differ from the checkpoint's, such as: seq-length data-path. If you name a "
+        "allow these settings to differ from the checkpoint's, such as: seq-length data-path. If you list a "
         "setting here and do not pass its flag, it gets Megatron's default"
     )
     add("--dirgeo-change", nargs="+", action="extend", default=[], metavar="NAME", help=about)
-    about = "branch --load with a new edit; keep its optimizer, schedule and position in the data"
+    about = "start a branch from --load with a new edit. It keeps the optimizer, schedule and data position"
     add("--dirgeo-change-edit", action="store_true", help=about)
     about = "steps over which the scales move from the checkpoint's edit to the new one (default 0, at once)"
     add("--dirgeo-ramp-steps", type=_interval, default=0, help=about)
@@ -49,13 +49,13 @@ def add_flags(parser: ArgumentParser) -> ArgumentParser:
     )
     add("--dirgeo-ramp-out", type=_step_or_share, nargs=2, metavar=("START", "END"), help=about)
     about = (
-        "validate on this many tokens, the same ones every time (default: those of --eval-iters batches). "
-        "With 0, each validation reads new samples, as in stock Megatron"
+        "validate on this many tokens, the same ones every time (default: as many as in --eval-iters "
+        "batches). With 0, each validation reads new samples, as in stock Megatron"
     )
     add("--dirgeo-validation-tokens", type=_interval, metavar="N", help=about)
     about = "let stock Megatron load the checkpoints. It would run them without their edit"
     add("--dirgeo-allow-stock-load", action="store_true", help=about)
-    about = "load a checkpoint that holds Python objects or names modules. Such a checkpoint can run any code"
+    about = "load a checkpoint that holds Python objects or refers to modules. Loading it can run any code"
     add("--dirgeo-trust-checkpoint", action="store_true", help=about)
     about = "where to keep the run's record (default: dirgeo-record in --tensorboard-dir, or else in --save)"
     add("--dirgeo-record", metavar="DIR", help=about)

@@ -82,7 +82,7 @@ def launch(started: float, callbacks: Sequence[Callback], notes: Sequence[str] =
 
 
 def _warn_about_infiniband(args: Namespace) -> None:
-    """In a job of several nodes, one rank on each reports, since a single node can be the faulty one."""
+    """Warn about InfiniBand in a multi-node job. One rank per node reports, since any node can be faulty."""
     if args.world_size > torch.cuda.device_count() and os.environ.get("LOCAL_RANK", "0") == "0":
         for finding in infiniband():
             if finding.remedy:
@@ -111,7 +111,7 @@ def _datasets(sample_counts: Sequence[int], vp_stage: int | None = None) -> Any:
         training, validation, test = build_gpt_datasets(counts, vp_stage, built_on_rank=built_on_rank)
         datasets = lengthened(training), fixed_validation(validation), test
     except FileNotFoundError as error:
-        raise DirgeoError(f"A data path names a missing file: {summarize(error)}") from error
+        raise DirgeoError(f"A data path points to a missing file: {summarize(error)}") from error
     except Exception as error:
         # Megatron raises a bare Exception from the OSError.
         if not (isinstance(cause := error.__cause__, OSError) and cause.errno in CANNOT_WRITE):

@@ -36,12 +36,15 @@ _SOFTMAX_SLOTS = ("attention_layer", "mla_layer", "mla_fused_down_proj_layer")
 
 @dataclass(kw_only=True)
 class EditedHybridConfig(HybridModelConfig):
-    """A hybrid's config takes only a finished spec, and a checkpoint cannot hold one with our classes."""
+    """A hybrid's config whose builder adds the edit when it builds the model.
+
+    Megatron's config accepts only a finished spec, and a checkpoint cannot store a spec that has our classes.
+    """
 
     builder: ClassVar[str] = "megatron_ext.training.model.EditedHybridBuilder"
 
     def get_builder_cls(self) -> type:
-        return EditedHybridBuilder  # Megatron would look up only its own by name
+        return EditedHybridBuilder  # Megatron finds only its own builders by name
 
 
 class EditedHybridBuilder(HybridModelBuilder):
@@ -75,7 +78,7 @@ def put_edit(model: GPTModelConfig | EditedHybridConfig, edit: Edit) -> None:
 def edited_block_spec(
     model: GPTModelConfig, vp_stage: int | None = None, *, base: Any = None
 ) -> TransformerBlockSubmodules:
-    """Add the edit that will be saved to Megatron's default spec, or to the user's `--spec`."""
+    """Add the edit to Megatron's default spec, or to `--spec`. It is the edit that checkpoints will save."""
     block = _get_block_submodules(model.transformer, _unedited(model, base, vp_stage), vp_stage)
     return _edited(model, block)
 
@@ -87,7 +90,7 @@ def edited_stack_spec(model: HybridModelConfig) -> ModuleSpec:
 def prediction_layer_spec(model: GPTModelConfig, *, base: Any = None) -> TransformerBlockSubmodules:
     """Return Megatron's layer for multi-token prediction, with our attention and no edit.
 
-    It is wrapped in a block, because Megatron accepts no subclass of the layer outside one.
+    The layer is wrapped in a block, because Megatron accepts a subclass of the layer only inside a block.
     """
     config = model.transformer
     count = config.virtual_pipeline_model_parallel_size

@@ -34,7 +34,7 @@ def path_obstacle(args: Namespace, run: PretrainConfigContainer, path: str) -> s
 
 
 def _launch_obstacle(args: Namespace, run: PretrainConfigContainer, path: str) -> str | None:
-    """What the model's config does not tell."""
+    """Return why the launch settings rule out `path`. The model's config does not show these settings."""
     model, config = run.model, run.model.transformer
     unsupported = {
         "--spec": args.spec,

@@ -1,4 +1,4 @@
-"""Give the layers each step's scales while an edit is ramped in."""
+"""Update the layers' scales at each step while an edit is ramped in."""
 
 from typing import Any
 
@@ -12,7 +12,10 @@ from ..mcore.spec import EditedLayer
 
 
 class RampScales(Callback):
-    """The scales follow from the step alone, so a resume needs no state and the ranks no communication."""
+    """Sets the scales of the edit before each step.
+
+    The scales depend only on the step number, so a resume needs no state and the ranks need not communicate.
+    """
 
     def __init__(self, ramp: Ramp) -> None:
         self.ramp = ramp
@@ -33,6 +36,6 @@ class RampScales(Callback):
 
 
 def set_scales(chunks: list[Any], edit: Edit) -> None:
-    """Give every edited layer the scales of `edit`."""
+    """Set the scales of every edited layer to the scales of `edit`."""
     for layer in (x for chunk in chunks for x in chunk.modules() if isinstance(x, EditedLayer)):
         layer.set_scales(*scales_of(edit))

@@ -49,7 +49,7 @@ def record_folder(args: Any) -> Path | None:
 
 
 class _HostEvent:
-    """What `torch.cuda.Event` does, where the host itself computes."""
+    """Replaces `torch.cuda.Event` when the run is on a CPU."""
 
     def record(self) -> None:
         self.time = time.perf_counter()
@@ -74,7 +74,7 @@ class _Step:
 
 
 class Recorder(Callback):
-    """A context manager around `pretrain`, which must also get it as a callback.
+    """Writes the run's record. Use it as a context manager around `pretrain`, and also pass it as a callback.
 
     The last rank writes, since it has the losses.
     """
@@ -95,7 +95,7 @@ class Recorder(Callback):
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         if (ending := _ending(error)) is None:
-            # A GPU that has failed may never answer, so the steps that it holds are given up.
+            # A GPU that has failed may never answer, so the pending steps are not written.
             if self.folder and error:
                 record_fault(self.folder, self.started, error)
         elif self.writer:
@@ -151,7 +151,7 @@ class Recorder(Callback):
             self.began = self._event()
 
     def on_train_step_end(self, context: CallbackContext) -> None:
-        # There is no loss where Megatron gives a step up.
+        # There is no loss if Megatron abandons a step.
         if self.writer and TRAINING_LOSS in context.loss_dict:
             loss, norm = (
                 x.detach().to("cpu", non_blocking=True, copy=True) if torch.is_tensor(x) else x
@@ -167,7 +167,7 @@ class Recorder(Callback):
         self.validation_sets_done = 0
 
     def on_eval_end(self, context: CallbackContext) -> None:
-        """A resume repeats no validation, so TensorBoard's buffer must be out before the checkpoint is."""
+        """Flush TensorBoard before the next checkpoint is saved, since a resume repeats no validation."""
         if board := get_tensorboard_writer():
             board.flush()
 
@@ -194,7 +194,7 @@ class Recorder(Callback):
 
     @contextmanager
     def validating_aside(self) -> Iterator[dict[str, float]]:
-        """Yield what gets the losses of a validation in the block, which is no point of the curve."""
+        """Yield a dict that collects the validation losses inside the block, instead of the loss curve."""
         self.diverted, self.validation_sets_done = {}, 0
         yield self.diverted
         self.diverted = None
@@ -255,13 +255,13 @@ class Recorder(Callback):
 
 
 def _ending(error: BaseException | None) -> tuple[Ending, str] | None:
-    """Name an ending that all ranks share. Return None for an error, which one rank may meet alone."""
+    """Return how the run ended on all ranks. Return None for an error, which may occur on one rank only."""
     if error is None:
         return Ending.FINISHED, ""
     if not isinstance(error, SystemExit):
         return None
     if not error.code:
-        return Ending.STOPPED, "It was told to stop, or reached a limit on its time or steps."
+        return Ending.STOPPED, "It was asked to stop, or reached a limit on its time or steps."
     if error.code not in (
         rerun.EXIT_CODE_RESUME_TO_DISAMBIGUATE,
         rerun.EXIT_CODE_FAILED_ON_RESULT_VALIDATION,
@@ -291,14 +291,14 @@ def _deepspeed_content(args: Any) -> dict[str, Any] | None:
 
 
 def _event_file(args: Any) -> str | None:
-    """Name the file that TensorBoard's writer has just opened."""
+    """Return the name of the file that TensorBoard's writer has just opened."""
     files = Path(args.tensorboard_dir).glob("*tfevents*") if get_tensorboard_writer() else ()
     newest = max(files, key=lambda path: path.stat().st_mtime_ns, default=None)
     return newest.name if newest else None
 
 
 def _count_parameters(chunks: list[Any], args: Any) -> int | None:
-    """Count them where one rank has the whole model. ZeRO's stage 3 keeps a full size in `ds_numel`."""
+    """Count the parameters, or return None if the model is split. ZeRO-3 keeps full sizes in `ds_numel`."""
     splits = (
         args.tensor_model_parallel_size,
         args.pipeline_model_parallel_size,

@@ -27,9 +27,9 @@ _PATHS = (
     "--data-cache-path",
     "--wandb-save-dir",
 )
-"""These may not exist yet. Any other value is taken for a path if there is such a file or shard."""
+"""Flags whose paths may not exist yet. Any other value counts as a path only if that file or shard exists."""
 _DECLARATIONS = (CHANGE, "--override-opt-param-scheduler", "--override-opt_param-scheduler")
-"""Once a checkpoint has the change, they would only let a later one through unnoticed."""
+"""These flags are removed once a checkpoint has the change. Otherwise they would hide a later change."""
 _OF_THE_START = {"--load", "--ckpt-step", "--pretrained-checkpoint", "--finetune"}
 _PURPOSE = (
     "Pass this file as --config to continue the run. Add another --save to repeat it. Each launch replaces "
@@ -44,12 +44,12 @@ class SavedConfig(Callback):
         """`kept` are the flags whose saved values the launch has taken from its checkpoint."""
         self.args, self.given, self.kept = args, given, {dashed(flag) for flag in kept}
         if start and not (start.is_own or start.weights_only or args.ckpt_step) and start.step:
-            self.given = [*given, Entry("--ckpt-step", [str(start.step)])]  # its parent may train on
+            self.given = [*given, Entry("--ckpt-step", [str(start.step)])]  # the parent may keep training
         self.path = Path(args.save, CONFIG_FILE)
         self.written: list[Entry] = []
 
     def on_train_step_start(self, context: CallbackContext) -> None:
-        """At the first step, since a launch that trains nothing changes nothing about its run."""
+        """Write the file at the first step. A launch that trains no step must not change its run."""
         if self.given and self.args.rank == 0:
             self._write(self._entries())
         self.given = ()

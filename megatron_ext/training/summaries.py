@@ -1,4 +1,4 @@
-"""Have each checkpoint's run_config.yaml give that checkpoint's own step, tokens and edit."""
+"""Write each checkpoint's own step, token count and edit into its run_config.yaml."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ class Summaries(Callback):
     def __init__(self, run: RunPlan) -> None:
         self.run = run
         self.samples: dict[int, int] = {}
-        """At each step that was saved. An asynchronous save writes the file some steps later."""
+        """The consumed samples at each saved step. An asynchronous save writes the file some steps later."""
         before_saving(self._note_samples)
         around_writing_the_config(self._with_summary)
 

@@ -1,4 +1,4 @@
-"""Log each layer's geometry to TensorBoard and Weights & Biases. Between measurements nothing is attached."""
+"""Log each layer's geometry to TensorBoard and Weights & Biases. Hooks exist only in a measured step."""
 
 from collections.abc import Callable
 from contextlib import ExitStack

@@ -1,7 +1,7 @@
 """Validate on the same tokens every time, whatever the step, the seed, the batch and the context.
 
-Megatron reads new samples for each validation, in an order that the seed picks. Two losses of the same
-weights can then differ by more than an edit gains.
+Megatron reads new samples for each validation, in an order that the seed picks. Two validations of the same
+weights can then differ by more than the gain from an edit.
 """
 
 import hashlib
@@ -81,7 +81,8 @@ def _fixed(dataset: Any) -> "_Repeated":
     if all(type(part) in (GPTDataset, MockGPTDataset) for part in parts):
         dataset = _Windows(parts, _weights(parts), args.dirgeo_validated_tokens)
     if run.validation.full_validation:
-        # Ranks with a sample less would start again before the others, and read on from there next time.
+        # Pad to the same count on each rank. A rank with one sample less would restart early, and its next
+        # validation would continue from there.
         samples = math.ceil(len(dataset) / args.data_parallel_size) * args.data_parallel_size
         return _Repeated(dataset, samples, samples)
     samples = run.validation.eval_iters * run.validation.eval_global_batch_size
@@ -115,7 +116,7 @@ class _Windows(GPTDataset):
     """Cuts one fixed text into samples. Megatron's class makes their masks, and pads the last one."""
 
     def __init__(self, parts: Sequence[GPTDataset], weights: Sequence[float] | None, tokens: int | None):
-        """`tokens` are those that are predicted. None stands for every document once."""
+        """`tokens` is the number of tokens to predict. With None, every document is read once."""
         for name, value in vars(parts[0]).items():
             setattr(self, name, value)
         self.shards = [part.dataset for part in parts]
@@ -144,7 +145,7 @@ class _Windows(GPTDataset):
         return self.shards[self.shard_of[place]].get(int(self.documents[place]), begin - start, end - begin)
 
     def digest(self) -> str:
-        """Describe the text by its lengths and a few of its documents, so that a launch waits for no more."""
+        """Hash the document lengths and only a few of the documents, so that the launch stays fast."""
         digest = hashlib.sha256(f"{self.tokens}".encode() + self.ends.tobytes())
         for place in range(0, len(self.ends), len(self.ends) // _DIGESTED_DOCUMENTS + 1):
             digest.update(self._read(place, 0, self.tokens + 1).astype(numpy.int64).tobytes())
@@ -169,7 +170,7 @@ def _choose_documents(
         epochs = math.ceil(wanted / totals[shard])
         documents, lengths = numpy.tile(documents, epochs), numpy.tile(lengths, epochs)
         before = numpy.cumsum(lengths) - lengths
-        # Sorting by this mixes the shards, so that any start of the text has each at its weight.
+        # Sorting by `due` mixes the shards, so that every prefix of the text follows the blend's weights.
         due = (before + random.random_sample() * lengths.mean()) / share
         table = numpy.stack([due, numpy.full(len(due), shard), documents, lengths])
         rows.append(table[:, (before < wanted) & (lengths > 0)])
@@ -183,6 +184,6 @@ def _choose_documents(
 def _validation_documents(part: GPTDataset) -> numpy.ndarray:
     if part.indices is not None:
         return numpy.asarray(part.indices)
-    # Under --dataloader-fast-cache-load Megatron does not list them. This is its own rounding.
+    # Under --dataloader-fast-cache-load Megatron does not list the documents. Round as Megatron does.
     bounds = part.config.split_matrix[Split.valid.value] if part.config.blend else (0, 1)
     return numpy.arange(*(round(bound * len(part.dataset.sequence_lengths)) for bound in bounds))

@@ -1,1 +1,1 @@
-"""Mend faults of Megatron that change a run's results, or stop it, on any machine. Review these."""
+"""Fix Megatron faults that change a run's results, or stop a run, on any machine. Review these patches."""

@@ -1,4 +1,4 @@
-"""Mend the gradient of the experts' global balancing loss. `add_edit` applies this too."""
+"""Fix the gradient of the experts' global balancing loss. `add_edit` applies this too."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def keep_global_balancing_strength() -> None:
                 # With padding, the ranks have different numbers of tokens.
                 kw["aux_loss_scale_reduce_groups"] = (self.tp_dp_cp_group,)
             else:
-                # The value stays, since the log sums it over the ranks.
+                # Scale only the gradient. The value stays, since the log sums it over the ranks.
                 loss = loss.detach() + ranks * (loss - loss.detach())
         return original(self, probs, weight, loss, name, *args, **kw)
 

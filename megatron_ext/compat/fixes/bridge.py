@@ -1,4 +1,4 @@
-"""Give the edit its places in Megatron-Bridge. This applies only in a process that has imported Bridge."""
+"""Add the edit's hooks to Megatron-Bridge. This applies only in a process that has imported Bridge."""
 
 import inspect
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _SPEC_ARGUMENTS = {GPTModel: "transformer_layer_spec", HybridModel: "hybrid_stac
 
 
 def change_each_decoder_spec(change: Callable[[Any, Any], Any]) -> None:
-    """Have each language model built from `change(spec, config)`.
+    """Build each language model from `change(spec, config)`.
 
     Upstream: Bridge's families choose their specs in many ways, and some ignore the config's field for it.
     """
@@ -41,7 +41,7 @@ def hook_into_bridge_checkpoints(
     after_load: Callable[[list[Any], str], None],
     before_export: Callable[[list[Any]], None],
 ) -> None:
-    """Save `extra_state(chunks)` in each checkpoint, and call the other three.
+    """Save `extra_state(chunks)` in each checkpoint, and install the other three callbacks.
 
     `before_resume` is given the chunks and the recipe's `checkpoint` section, before the training loop loads.
     `after_load` is given a model that was built from a checkpoint's own config, and that checkpoint's folder.

@@ -1,4 +1,4 @@
-"""Give dirgeo's checks and records their places in Megatron's loading and saving of a checkpoint."""
+"""Add hooks for dirgeo's checks and records to Megatron's loading and saving of a checkpoint."""
 
 import pickle
 from collections.abc import Callable, Iterator
@@ -81,7 +81,7 @@ def watching_reads(
         if state is not None:
             kinds = checkpointing.CheckpointType
             folder = None if kind == kinds.LOCAL else Path(name)
-            if folder and kind == kinds.LEGACY:  # it names a rank's file
+            if folder and kind == kinds.LEGACY:  # the path is one rank's file
                 folder = folder.parents[1]
             on_state(state, folder, not kwargs.get("rank0"))
         return result
@@ -95,7 +95,9 @@ def watching_reads(
 
 @contextmanager
 def unpickling_with(load_archive: Callable[..., Any], load_bytes: Callable[[bytes], Any]) -> Iterator[None]:
-    """Send `torch.load` through `load_archive`, which is given it first, and replace `pickle.loads`.
+    """Replace `torch.load` by `load_archive`, and `pickle.loads` by `load_bytes`.
+
+    `load_archive` gets the original `torch.load` as its first argument.
 
     Upstream: torch's distributed checkpoints and Transformer Engine unpickle whatever a checkpoint names,
     and neither takes an unpickler as an argument.

@@ -1,4 +1,4 @@
-"""Mend how Megatron writes and reads checkpoints."""
+"""Fix how Megatron writes and reads checkpoints."""
 
 import io
 import os
@@ -71,8 +71,8 @@ def _as_stored(entry: Any, stored: set[str]) -> Any:
 def pickle_tensors_as_zip() -> None:
     """Keep pickled tensors readable, by pickling storages in the zip format.
 
-    Putting torch's own reader back would let a checkpoint's index run code, since Megatron's allow-list
-    admits it by name.
+    Restoring torch's own reader would let a checkpoint's index run code, because Megatron's allow-list
+    accepts that reader by name.
 
     Upstream: torch pickles a storage in its legacy format. Megatron replaces the reader with one that takes
     weights only, and under that limit recent releases of torch refuse the legacy format. So whatever sends a
@@ -117,7 +117,9 @@ def replace_trackers_by_rename() -> None:
 
 
 def keep_the_tracked_checkpoint() -> None:
-    """Delete only non-persistent checkpoints that are older than the last whole one, and never a tracked one.
+    """Never delete the checkpoint that a tracker file points to.
+
+    A non-persistent checkpoint is deleted only if it is older than the last complete checkpoint.
 
     Upstream: before a non-persistent save, Megatron keeps the folder with the highest step, even if its save
     was killed or is still under way, and deletes the only whole one. After such a save,

@@ -1,4 +1,4 @@
-"""Mend how Megatron prepares its tokenizer and its datasets."""
+"""Fix how Megatron prepares its tokenizer and its datasets."""
 
 import hashlib
 import json
@@ -47,7 +47,7 @@ def use_vocabulary_files() -> None:
         is_bpe = "GPT2" in tokenizer_path
         files = {"vocab.json": vocabulary, "merges.txt": merges} if is_bpe else {"vocab.txt": vocabulary}
         with tempfile.TemporaryDirectory() as folder:
-            with explaining("Cannot make a tokenizer of --vocab-file and --merge-file"):
+            with explaining("Cannot make a tokenizer from --vocab-file and --merge-file"):
                 for name, source in files.items():
                     shutil.copyfile(source, Path(folder, name))
                 if is_bpe:
@@ -78,7 +78,8 @@ def end_the_last_phase() -> None:
 def key_indexes_by_content(digests: Mapping[str, str | None]) -> None:
     """Make a shard's digest part of the name of its cached indexes. `digests` may be filled in later.
 
-    Indexes that were cached under Megatron's own name, as by its tool for large runs, are used if they fit.
+    Indexes cached under Megatron's own name are still used if they fit the shard. Megatron's tool for large
+    runs writes such indexes.
 
     Upstream: Megatron finds the indexes by the shard's path. After the shard is written again, it cuts the
     new documents at the places of the old ones, and never reads those that were added.
@@ -95,7 +96,7 @@ def key_indexes_by_content(digests: Mapping[str, str | None]) -> None:
 
 
 def _has_fitting_indexes(dataset: Any) -> bool:
-    """Tell whether indexes exist under the dataset's name, and cut its documents into whole samples."""
+    """Tell whether indexes exist under the dataset's name, and cut its documents into full samples."""
     kind, length = type(dataset).__name__, dataset.config.sequence_length
     folder = Path(dataset.config.path_to_cache or Path(dataset.dataset_path, "cache", f"{kind}_indices"))
     start = f"{dataset.unique_description_hash}-{kind}-{dataset.index_split.name}"

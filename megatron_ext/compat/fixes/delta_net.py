@@ -11,7 +11,7 @@ from ..patching import patch
 
 
 def allow_delta_net_without_fla() -> None:
-    """Give `--gdn-kernel-backend torch` a convolution and a norm in plain torch, where FLA is missing.
+    """Supply a convolution and a norm in plain torch for `--gdn-kernel-backend torch`, if FLA is missing.
 
     Upstream: the layer refuses to be built without FLA, even under --deterministic-mode, which uses none
     of it.
@@ -23,7 +23,7 @@ def allow_delta_net_without_fla() -> None:
 
 
 def keep_the_norms_gradient() -> None:
-    """Give the delta net's queries and keys their gradients in fp32, where Megatron compiles their norm.
+    """Keep the gradients of the delta net's queries and keys in an fp32 run, if Megatron compiles their norm.
 
     Upstream: the norm returns the result of a cast. In fp32 the cast does nothing, and torch 2.11's compiler
     then passes zeros to the backward. See `as_output`.

@@ -37,7 +37,7 @@ def match_fsdp2_parameters() -> None:
 
 
 def restore_fsdp2_steps() -> None:
-    """Give Adam its count of steps back after a resume.
+    """Restore Adam's step count after a resume.
 
     Upstream: under FSDP2, Megatron loads the optimizer's tensors in place and drops the rest of its state.
     Adam then corrects the bias of its moments as at step 1, and nothing says so.
@@ -69,7 +69,7 @@ def _steps_in(state: Any) -> Iterator[int]:
 
 
 def _set_step(adam: torch.optim.Optimizer, step: int) -> None:
-    """torch's Adam counts by parameter, and the fused one by group."""
+    """Set the step count. torch's Adam stores it per parameter, and the fused Adam per group."""
     if isinstance(adam, torch.optim.Adam):
         for state in adam.state.values():
             state["step"] = torch.tensor(float(step))

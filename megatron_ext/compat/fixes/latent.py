@@ -1,4 +1,4 @@
-"""Mend the gradients of latent attention. `add_edit` applies these too, for a script of one's own."""
+"""Fix the gradients of latent attention. `add_edit` applies these patches too, for a user's own script."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Mend how Megatron builds its layers, and the gradients that they get."""
+"""Fix how Megatron builds its layers, and the gradients that they get."""
 
 import copy
 from typing import Any
@@ -32,8 +32,8 @@ def apply_qk_l2_norm() -> None:
 def extend_torch_norms() -> None:
     """Let torch's norms run with sequence parallelism and with --apply-layernorm-1p.
 
-    A norm works token by token, so for the first it needs only the mark that has its gradients summed over
-    the tensor-parallel ranks. The second stores the gain minus 1.
+    A norm works token by token. So sequence parallelism needs only a mark on its parameters, which makes
+    Megatron sum their gradients over the tensor-parallel ranks. --apply-layernorm-1p stores the gain minus 1.
 
     Upstream: Megatron's wrapper refuses both.
     """
@@ -52,7 +52,7 @@ def extend_torch_norms() -> None:
         return norm
 
 
-# Both work in fp32, as Transformer Engine does: in bf16, adding 1 would round a small weight away.
+# Both norms work in fp32, as Transformer Engine does: in bf16, adding 1 would round a small weight away.
 
 
 class ZeroCentredLayerNorm(torch.nn.LayerNorm):

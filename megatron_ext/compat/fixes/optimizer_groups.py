@@ -1,4 +1,4 @@
-"""Mend how Megatron loads an optimizer's groups under another size of expert parallelism."""
+"""Fix how Megatron loads an optimizer's groups when the expert-parallel size has changed."""
 
 from collections.abc import Iterator
 from copy import deepcopy
@@ -16,7 +16,7 @@ MASTERS = "fp32_from_fp16_params"
 
 
 def regroup_optimizer_state() -> None:
-    """Deal the saved groups out anew to the optimizers that this run has.
+    """Redistribute the saved parameter groups to the optimizers of this run.
 
     Upstream: with expert parallelism, Megatron chains a second optimizer for the experts. The moments are
     stored by parameter and fit any layout, but the groups' settings and the step count are stored as the
@@ -35,7 +35,7 @@ def _load_regrouped(load: Any, request: State, folder: str, *args: Any, **kwargs
     stored = dist_checkpointing.load_common_state_dict(folder).get("optimizer") if wanted else None
     saved = list(_optimizers(stored))
     identities = [{_identity(group) for each in side for group in _groups(each)} for side in (wanted, saved)]
-    # A group that is empty on a pipeline stage, here or at the save, also upsets Megatron's merge.
+    # A group that is empty on a pipeline stage, here or at the save, also breaks Megatron's merge.
     has_gaps = any(not group for each in (*wanted, *saved) for group in each.get(MASTERS, ()))
     if (_nesting(wanted) == _nesting(saved) and not has_gaps) or not identities[0] <= identities[1]:
         return load(request, folder, *args, **kwargs)
@@ -48,7 +48,7 @@ def _load_regrouped(load: Any, request: State, folder: str, *args: Any, **kwargs
 
 
 def _optimizers(state: Any) -> Iterator[State]:
-    """Yield the state of each optimizer in a chain. One that is stored in flat buffers has none here."""
+    """Yield the state of each optimizer in a chain. Skip an optimizer that is stored in flat buffers."""
     if isinstance(state, dict):
         if isinstance(inner := _inner(state), dict) and isinstance(inner.get("param_groups"), list):
             yield state
@@ -58,7 +58,7 @@ def _optimizers(state: Any) -> Iterator[State]:
 
 
 def _inner(optimizer: State) -> Any:
-    """Only the optimizers with master weights wrap torch's state."""
+    """Return the state of the torch optimizer. Only an optimizer with master weights wraps that state."""
     return optimizer.get("optimizer", optimizer)
 
 
@@ -77,7 +77,7 @@ def _completed(wanted: State, loaded: State, saved: list[State]) -> State:
     """Add the saved settings to what was loaded by parameter, in the nesting of `wanted`."""
     if "param_groups" not in _inner(wanted):
         return {key: _completed(member, loaded.get(key, {}), saved) for key, member in wanted.items()}
-    # The dense optimizer comes first and wins. The experts' may have had no parameters on the saving rank.
+    # The dense optimizer comes first and wins, since the expert optimizer may be empty on the saving rank.
     sources = {_identity(group): (each, group) for each in reversed(saved) for group in _groups(each)}
     groups = []
     for group in _groups(wanted):

@@ -1,4 +1,4 @@
-"""Mend how Megatron's optimizers load their state."""
+"""Fix how Megatron's optimizers load their state."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Have Megatron tell the run's record two things that its callbacks leave out. Neither changes a result."""
+"""Report validation losses and divergence, which Megatron's callbacks omit. No result changes."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from ..patching import wrap
 
 
 def on_each_validation(listener: Callable[[Mapping[str, Any]], None]) -> None:
-    """Give `listener` the losses of each validation set.
+    """Call `listener` with the losses of each validation set.
 
     Upstream: `on_eval_end` comes once for all the sets, with the losses of the last one.
     """

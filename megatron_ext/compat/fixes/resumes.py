@@ -14,8 +14,8 @@ def on_each_resume(
 ) -> None:
     """Call `before_load` with the model's chunks, and `on_arguments` with what a resume has read.
 
-    That is the saved arguments, and the iteration folder or None for a node-local checkpoint. A fine-tune
-    and a release checkpoint start a new run, so they are no resume.
+    `on_arguments` gets the saved arguments and the iteration folder (None for a node-local checkpoint).
+    A fine-tune and a release checkpoint start a new run, so they do not count as a resume.
 
     Upstream: Megatron has no callback for a load, and compares only a fixed list of its own arguments.
     """

@@ -1,4 +1,4 @@
-"""Mend the gradient of learnt attention sinks. `add_edit` applies this too, for a script of one's own."""
+"""Fix the gradient of learnt attention sinks. `add_edit` applies this too, for a user's own script."""
 
 from importlib import import_module
 from typing import Any
@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from ..patching import wrap
 
 _HEADS_OF_SINKS = 1
-"""Their dimension. The same function exchanges the largest logits, whose heads come first."""
+"""The sinks' head dimension. The patched function also exchanges the max logits, whose heads come first."""
 
 
 def count_sink_gradient_once() -> None:

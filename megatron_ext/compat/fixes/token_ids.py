@@ -12,7 +12,7 @@ NO_TOKEN = -1
 
 
 def keep_stored_pad_tokens() -> None:
-    """Treat the tokenizer's pad token as any other token, where it stands in the data.
+    """Treat the tokenizer's pad token as any other token, when it occurs in the data.
 
     It is left out of the loss only on request, by --allow-ambiguous-pad-tokens or --null-tokenizer-pad-id.
 

@@ -1,7 +1,7 @@
 """Let Megatron's own loop run with no GPU.
 
-Megatron names CUDA wherever it makes a tensor, seeds a generator or waits on a stream. Each function here
-answers one kind of such call with the CPU. None of it is installed where CUDA is available.
+Megatron calls CUDA wherever it makes a tensor, seeds a generator or waits on a stream. Each function here
+redirects one kind of call to the CPU. None of these patches is applied if CUDA is available.
 """
 
 import logging
@@ -29,7 +29,7 @@ def _returning(value: Any) -> Callable[..., Any]:
 
 
 def count_one_device() -> None:
-    """Pass the CPU off as one device.
+    """Make the CPU look like one CUDA device.
 
     Upstream: Megatron builds its process groups only if it counts a device, and asserts that CUDA is there.
     """
@@ -73,8 +73,8 @@ def keep_tensors_on_the_cpu() -> None:
         result = real_type(tensor, *args, **kwargs)
         return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
-    # torch notes once which functions make tensors. Had it seen the wrappers, `with torch.device` would
-    # miss the real ones.
+    # torch caches its list of tensor factories on first use, so fill that cache before patching. If the list
+    # held the wrappers, `with torch.device` would miss the real factories.
     with torch.device("meta"):
         torch.empty(0)
     real_type = torch.Tensor.type
@@ -84,7 +84,7 @@ def keep_tensors_on_the_cpu() -> None:
 
 
 def share_the_generator() -> None:
-    """Use the CPU's random generator for CUDA's.
+    """Use the CPU's random generator in place of the CUDA generator.
 
     Upstream: the tensor-parallel RNG tracker and checkpoints swap the CUDA generator's state in and out.
     """
@@ -112,7 +112,7 @@ class _Stream(torch.cpu.Stream):
 
 
 def ignore_streams() -> None:
-    """Give streams that do nothing: on a CPU, work is done when it returns.
+    """Replace CUDA streams by streams that do nothing, since work on a CPU is synchronous.
 
     Upstream: gradient buffers and the MoE dispatcher open CUDA streams.
     """
@@ -152,7 +152,7 @@ def skip_rotary_cache() -> None:
 
 
 def convert_expert_splits() -> None:
-    """Give the all-to-all dispatcher its split sizes as numpy arrays.
+    """Convert the split sizes of the all-to-all dispatcher to numpy arrays.
 
     Upstream: it converts them only if it finds them on a GPU.
     """

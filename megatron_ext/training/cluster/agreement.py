@@ -1,4 +1,4 @@
-"""Let one rank look or act for all, so that all go on or stop together."""
+"""Run a check or an action on one rank and share the outcome, so that all ranks continue or stop together."""
 
 from collections.abc import Callable
 from typing import Any

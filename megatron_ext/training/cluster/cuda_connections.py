@@ -1,8 +1,8 @@
 """Set CUDA_DEVICE_MAX_CONNECTIONS for tensor and context parallelism on GPUs before Blackwell.
 
-There Megatron needs it to be 1, so that a collective starts before the multiplication that should hide it.
-CUDA reads the variable when it starts, which importing Megatron can cause. So this runs first, and can use
-neither Megatron's parser nor torch's view of the GPU.
+On these GPUs Megatron needs the value 1, so that a collective starts before the matmul that overlaps it.
+CUDA reads the variable when it starts, and importing Megatron can start CUDA. So this module runs first. It
+cannot use Megatron's parser, or ask torch about the GPU.
 """
 
 import argparse
@@ -38,7 +38,7 @@ def _wants_one_connection(flags: Sequence[str]) -> bool:
 
 
 def _has_gpu_before_blackwell() -> bool:
-    """Where nvidia-smi gives no answer, Megatron's own check still asks the user for the variable."""
+    """Ask nvidia-smi. If that fails, return False: Megatron's own check then asks for the variable."""
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     try:
         capabilities = subprocess.check_output(query, text=True, timeout=60).split()

@@ -1,4 +1,4 @@
-"""Choose each rank's GPU. Megatron takes the one whose number is the rank's own number on its node."""
+"""Choose each rank's GPU. By default, Megatron uses the GPU whose index is the local rank."""
 
 import os
 from argparse import Namespace
@@ -8,11 +8,11 @@ import torch
 from ...errors import DirgeoError
 
 RANKS_OF_A_LAUNCHER = {"LOCAL_WORLD_SIZE": "--nproc-per-node", "LOCAL_SIZE": "--num_gpus"}
-"""torchrun and deepspeed show the same GPUs to every rank that they start. Each sets one of these."""
+"""torchrun and deepspeed show the same GPUs to all their ranks. Each sets one of these variables."""
 
 
 def choose_gpu(args: Namespace) -> None:
-    """Use the one visible GPU where a scheduler shows each rank only its own, and refuse too few GPUs."""
+    """Use GPU 0 if a scheduler shows each rank only its own GPU. Refuse a node that has too few GPUs."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else None
     if gpus is None or args.external_gpu_device_mapping:
         return
@@ -20,7 +20,7 @@ def choose_gpu(args: Namespace) -> None:
         if (ranks := int(os.environ.get(variable, 0))) > gpus:
             raise DirgeoError(
                 f"The launcher started {ranks} ranks on a node that shows {gpus} GPUs, and each rank needs "
-                f"its own. Give the launcher {flag} {gpus}."
+                f"its own GPU. Pass {flag} {gpus} to the launcher."
             )
     if gpus == 1:
         # Not Megatron's --external-gpu-device-mapping, which a checkpoint would pass on to other jobs.
@@ -28,5 +28,5 @@ def choose_gpu(args: Namespace) -> None:
     elif args.local_rank >= gpus:
         raise DirgeoError(
             f"This is rank {args.local_rank} of its node, and it sees only {gpus} GPUs. Start one rank for "
-            "each GPU: under Slurm, give --ntasks-per-node and --gpus-per-node the same number."
+            "each GPU: under Slurm, set --ntasks-per-node and --gpus-per-node to the same number."
         )

@@ -14,24 +14,27 @@ ANY_PORT = 29500
 
 
 def is_loopback(host: str) -> bool:
-    """Go by the text alone. A host's own name can resolve to loopback there, and to its address elsewhere."""
+    """Return whether `host` is written as a loopback address, without resolving it.
+
+    A host name can resolve to loopback on that host, and to a real address on other nodes.
+    """
     with suppress(ValueError):
         return ip_address(host.strip("[]")).is_loopback
     return host == "localhost"
 
 
 def network_identity() -> str:
-    """Return a text that is equal for processes that share a loopback interface, as two containers do not."""
+    """Return a string that is equal for processes that share a loopback interface. Two containers differ."""
     with suppress(OSError):
         return f"{socket.gethostname()} {BOOT_ID.read_text().strip()} {NAMESPACE.readlink()}"
-    return uuid4().hex  # a sandbox may hide them, and then each rank counts as a node
+    return uuid4().hex  # a sandbox may hide these files, and then each rank counts as a node
 
 
 def interface_toward(host: str) -> str | None:
-    """The interface that leads to `host`, or None if that cannot be told."""
+    """The interface that leads to `host`, or None if it cannot be determined."""
     try:
         address = _own_address_toward(host)
-    except OSError:  # a pod's name may not resolve yet, which torch's store waits for
+    except OSError:  # a pod's name may not resolve yet; torch's store waits until it does
         return None
     if ip_address(address).is_loopback:
         # On `host` itself: Debian and Ubuntu give a machine's own name the address 127.0.1.1.
@@ -41,7 +44,7 @@ def interface_toward(host: str) -> str | None:
 
 
 def _own_address_toward(host: str) -> str:
-    """Connecting a UDP socket picks a route, and sends nothing."""
+    """Return this node's address on the route to `host`. Connecting a UDP socket sends nothing."""
     found = socket.getaddrinfo(host, ANY_PORT, type=socket.SOCK_DGRAM)
     # IPv4 if the name has both, so that every node makes the same choice.
     family, kind, _, _, destination = min(found, key=lambda entry: entry[0] != socket.AF_INET)
@@ -51,6 +54,6 @@ def _own_address_toward(host: str) -> str:
 
 
 def _default_interface() -> str | None:
-    """The kernel lists the preferred default route first."""
+    """Return the interface of the default route. The kernel lists the preferred default route first."""
     routes = map(str.split, ROUTES.read_text().splitlines() if ROUTES.exists() else ())
     return next((name for name, destination, *_ in routes if destination == "00000000"), None)

@@ -1,7 +1,8 @@
-"""Stop a rank whose `deepspeed` command has gone.
+"""Stop a rank whose `deepspeed` command has exited.
 
-That command starts an inner launcher, which starts the ranks. Except under pdsh it passes no signal on: told
-to stop, it dies alone, and the ranks train on until the scheduler kills them unsaved.
+That command starts an inner launcher, which starts the ranks. The command forwards signals only under
+pdsh. Otherwise a signal stops only the command, and the ranks keep training until the scheduler kills them
+without a save.
 """
 
 import os
@@ -17,7 +18,7 @@ OUTER_LAUNCHERS = {"deepspeed", "ds", "deepspeed.launcher.runner"}
 
 
 def stop_with_the_launcher(exit_signal: int) -> None:
-    """Send this process `exit_signal` once either launcher has ended. Does nothing under any other."""
+    """Send `exit_signal` to this process when either DeepSpeed launcher exits. Ignore other launchers."""
     try:
         inner = psutil.Process().parent()
         if inner is None or INNER_LAUNCHER not in inner.cmdline():

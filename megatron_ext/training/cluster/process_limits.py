@@ -1,12 +1,16 @@
-"""Raise this process's limits on open files and locked memory, as far as needs no privilege.
+"""Raise this process's limits on open files and locked memory, as far as is possible without privileges.
 
-Slurm and ssh hand a job the low soft limits of a login. The data loader's workers inherit the raised ones.
+Under Slurm and ssh, a job gets the low soft limits of a login. Data loader workers inherit the raised limits.
 """
 
 import resource
 
 USUAL_OPEN_FILES = 65536
-"""For all but the data. A container's hard limit can be a billion, and some programs visit each one."""
+"""The number of open files to allow in addition to the data files.
+
+We do not simply use the hard limit. In a container it can be a billion, and some programs loop over every
+possible file descriptor.
+"""
 MORE_OPEN_FILES = (
     "Raise the hard limit. With docker run, pass `--ulimit nofile=1048576`. For ssh, set `nofile` in "
     "/etc/security/limits.conf. For slurmd or containerd, set LimitNOFILE in its service."
@@ -14,7 +18,7 @@ MORE_OPEN_FILES = (
 
 
 def allow_open_files(for_data: int) -> int:
-    """Make room for that many files beside the usual ones, if possible. Return the limit now in force."""
+    """Raise the limit to `for_data` files plus the usual number, if possible. Return the resulting limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     limit = max(soft, min(hard, for_data + USUAL_OPEN_FILES))
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
@@ -22,6 +26,6 @@ def allow_open_files(for_data: int) -> int:
 
 
 def allow_locked_memory() -> None:
-    """InfiniBand locks the memory that it sends from."""
+    """Raise the limit on locked memory, because InfiniBand locks the memory that it sends from."""
     _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))

@@ -1,4 +1,4 @@
-"""Connect the ranks of a job, whichever launcher started them. One node listens on loopback alone."""
+"""Connect the ranks of a job, whichever launcher started them. A single-node job listens only on loopback."""
 
 import os
 import signal
@@ -26,7 +26,10 @@ _TORCHRUN_LISTENS = (
 
 
 def adopt_scheduler_ranks() -> None:
-    """Megatron reads torchrun's variables alone. Without them every task would train by itself."""
+    """Set RANK, WORLD_SIZE and LOCAL_RANK from the scheduler's variables.
+
+    Megatron reads only these variables of torchrun. Without them, every task would train by itself.
+    """
     if "RANK" in os.environ:
         return
     for names in SCHEDULER_VARIABLES:
@@ -40,7 +43,7 @@ def adopt_scheduler_ranks() -> None:
 
 
 def connect(pretrain: Callable[..., None], args: Namespace) -> tuple[Callable[..., None], dist.Store | None]:
-    """The function to train with, and its store. With None, torch makes one from the environment."""
+    """Return the training function and its store. If the store is None, torch uses the environment."""
     stop_with_the_launcher(args.exit_signal if args.exit_signal_handler else signal.SIGTERM)
     is_one_node = known_to_be_one_node(args.world_size)
     if args.inprocess_restart:
@@ -68,7 +71,7 @@ def known_to_be_one_node(world_size: int) -> bool | None:
 def choose_interfaces(is_one_node: bool) -> None:
     """Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME, unless the user has. Megatron uses Gloo beside NCCL.
 
-    Left alone, NCCL avoids loopback. Gloo listens on the address of the host's name, which the other nodes
+    By default, NCCL avoids loopback. Gloo listens on the address of the host's name, which the other nodes
     often cannot reach.
     """
     if is_one_node:
@@ -93,7 +96,8 @@ def _open_store(args: Namespace, is_one_node: bool | None) -> tuple[dist.Store |
         return None, bool(is_one_node)
     if is_one_node:
         return _loopback_store(port, args), True
-    # Ranks that were started by hand must meet to learn where they are. Then the open store is closed again.
+    # Ranks that were started by hand must connect to learn whether they share a node. If they do, this
+    # store, which listens on every interface, is closed again.
     with explaining(f"The ranks could not meet at {address}:{port}", kinds=(dist.DistError,)):
         store = dist.TCPStore(address, port, args.world_size, args.rank == 0, _timeout(args))
     if _count_nodes(store, args) > 1:
@@ -115,12 +119,12 @@ def _moved_to_loopback(store: dist.Store, args: Namespace) -> dist.Store:
         return _connected(int(store.get("dirgeo/loopback port")), None, args)
     listener = socket.create_server((LOOPBACK[0], 0), backlog=args.world_size)
     store.set("dirgeo/loopback port", str(port := listener.getsockname()[1]))
-    return _connected(port, listener, args)  # it waits for the others, so none still needs the old store
+    return _connected(port, listener, args)  # waits for all ranks, so no rank still needs the old store
 
 
 def _loopback_store(port: int, args: Namespace) -> dist.Store:
-    """torch's own store would listen on every interface, whatever address it is given."""
-    with explaining(f"Port {port}", "Give the launcher another --master_port.", (OSError,)):
+    """Open a store on loopback only. torch's own store listens on every interface, whatever its address."""
+    with explaining(f"Port {port}", "Pass another --master_port to the launcher.", (OSError,)):
         listener = socket.create_server((LOOPBACK[0], port)) if args.rank == 0 else None
     return _connected(port, listener, args)
 

@@ -25,7 +25,7 @@ class StartedTask(NamedTuple):
 
 
 def own_task() -> StartedTask | None:
-    """None where this process was started by hand."""
+    """Return this process's place in the job, or None if the process was started by hand."""
     for names in (TORCHRUN_VARIABLES, *SCHEDULER_VARIABLES):
         if all(name in os.environ for name in names):
             return StartedTask(*(int(os.environ[name]) for name in names))
@@ -33,7 +33,7 @@ def own_task() -> StartedTask | None:
 
 
 def meeting_point() -> tuple[str, int]:
-    """The address of rank 0, and a port on it. srun names neither, so they are derived from its step."""
+    """Return the address and the port of rank 0. srun sets neither, so they are derived from the job step."""
     address, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     if nodes := os.environ.get("SLURM_STEP_NODELIST"):
         is_one_node = os.environ.get("SLURM_STEP_NUM_NODES") == "1"

@@ -1,7 +1,7 @@
 """End a rank without hanging, however it leaves Megatron's loop.
 
-A CUDA graph holds the NCCL communicators that it captured, and destroying one waits for the graph to be
-freed. `destroy_model_parallel` frees the graphs, so it must come before `destroy_process_group`.
+A CUDA graph holds the NCCL communicators that it captured, and destroying a communicator waits until the
+graph is freed. `destroy_model_parallel` frees the graphs, so it must come before `destroy_process_group`.
 """
 
 import atexit
@@ -20,7 +20,7 @@ SECONDS_TO_EXIT_AFTER_A_FAILURE = 60
 
 
 class Shutdown(Callback):
-    """A context manager around `pretrain`, which must also get it as a callback."""
+    """Disconnects the rank. Use it as a context manager around `pretrain`, and also pass it as a callback."""
 
     def __init__(self, args: Namespace) -> None:
         self.uses_graphs = uses_cuda_graphs(args) or args.optimizer_cuda_graph
@@ -41,7 +41,7 @@ class Shutdown(Callback):
             _disconnect()
         elif self.uses_graphs:
             # This rank may have failed alone, so it cannot wait for the others. The launcher ends them once
-            # it is gone, and SIGALRM makes sure of that if Python's exit hangs on a communicator.
+            # this rank has exited. SIGALRM forces the exit if Python hangs on a communicator.
             atexit.register(signal.alarm, SECONDS_TO_EXIT_AFTER_A_FAILURE)
 
 

@@ -1,6 +1,7 @@
-"""Give Triton a cache that no other node writes.
+"""Point Triton to a cache that no other node writes.
 
-Its default is in the home folder. Nodes that share that folder race to write it, and a container may lack it.
+The default cache is in the home folder. Nodes that share this folder race to write the cache, and a container
+may have no home folder.
 """
 
 import os
@@ -17,7 +18,7 @@ def use_local_triton_cache() -> None:
     """Set the variable, unless the user has chosen a place. Call it before any kernel is compiled."""
     if os.environ.get(VARIABLE) or os.environ.get("TRITON_HOME"):
         return
-    # With the node's name, because TMPDIR can be on a shared disk too.
+    # The name includes the node, because TMPDIR can be on a shared disk too.
     name = f"dirgeo-triton-{os.getuid()}-{socket.gethostname()}"
     for parent in filter(None, (os.environ.get("TMPDIR"), *TEMPORARY_FOLDERS)):
         if _make_private(folder := Path(parent, name).absolute()):
@@ -26,7 +27,10 @@ def use_local_triton_cache() -> None:
 
 
 def _make_private(folder: Path) -> bool:
-    """Triton loads code from the folder, so it must be this user's alone, on a disk that allows programs."""
+    """Create the folder, and return whether it is safe to use.
+
+    Triton loads code from the folder. So only this user may write to it, and its disk must allow execution.
+    """
     try:
         if os.statvfs(folder.parent).f_flag & (os.ST_NOEXEC | os.ST_RDONLY):
             return False

@@ -28,7 +28,7 @@ PACKING_KEYS = ("cu_seqlens", "cu_seqlens_padded", "max_seqlen", "local_cp_size"
 
 
 class MicroBatch(NamedTuple):
-    """In the order in which Megatron's packing scheduler returns them."""
+    """The inputs of one forward pass, in the order in which Megatron's packing scheduler returns them."""
 
     tokens: Tensor | None = None
     labels: Tensor | None = None
@@ -40,7 +40,10 @@ class MicroBatch(NamedTuple):
 
 
 def allow_packing_in_a_pipeline(args: Namespace) -> None:
-    """A packed micro-batch is one long row. Unless told its shape, later stages would take it for several."""
+    """Make the pipeline stages exchange tensor shapes when micro-batches are packed.
+
+    A packed micro-batch is one long row. Without its shape, later stages would read it as several rows.
+    """
     packed = args.sft or args.dataloader_inter_document_masking
     if (
         packed
@@ -144,7 +147,7 @@ def _packing(batch: dict[str, Any]) -> PackedSeqParams | None:
     real = batch["cu_seqlens"][0]
     padded = None if batch["cu_seqlens_padded"] is None else batch["cu_seqlens_padded"][0]
     update_seqlen_stats_from_cu_seqlens(real)
-    # Under context parallelism Transformer Engine is right only with the padded bounds in both places.
+    # Under context parallelism, Transformer Engine needs the padded bounds in cu_seqlens_q and _kv too.
     bounds = real if padded is None else padded
     longest = int(batch["max_seqlen"])
     return PackedSeqParams(

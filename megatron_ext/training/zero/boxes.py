@@ -1,8 +1,9 @@
 """Map a rank's slice of a flattened parameter to rectangular pieces of Megatron's checkpoint.
 
-ZeRO gives a rank consecutive elements, which begin and end anywhere. A checkpoint is made of boxes. A run in
-a matrix is at most three: the end of a row, whole rows, and the start of a row. So each rank writes and reads
-its own elements where they lie, nothing is gathered, and the files do not depend on the layout.
+ZeRO gives a rank consecutive elements, which begin and end anywhere. A checkpoint is made of rectangular
+boxes. In a matrix, a run of consecutive elements needs at most three boxes: the end of a row, complete rows,
+and the start of a row. So each rank writes and reads its own elements in place. Nothing is gathered, and the
+files do not depend on the layout.
 """
 
 import math
@@ -70,7 +71,7 @@ def pieces(entry: Entry, shape: Shape, start: int, run: Tensor, prefix: str = ""
 
 
 def _parts(entry: Entry, shape: Shape) -> list[ShardedTensor]:
-    """The parts in which a parameter is stored, such as a gated MLP's two, as views of an empty tensor."""
+    """Return the stored parts of a parameter, as views of an empty tensor. A gated MLP has two parts."""
     whole = torch.empty(shape, dtype=entry.data.dtype, device="meta")
     entry = replace(entry, data=whole)
     built = entry.build() if isinstance(entry, ShardedTensorFactory) else entry

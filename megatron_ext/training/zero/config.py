@@ -17,7 +17,7 @@ ZERO = "zero_optimization"
 CHECKED = "dirgeo_zero_state_is_checked"
 """An argument that marks the checkpoints whose state was checked as it was saved. See `masters`."""
 
-# What DeepSpeed is handed as written: none of it changes the result.
+# Keys that are passed to DeepSpeed unchanged. None of them changes the result.
 PASSED = (
     *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "timers"),
     *("comms_logger", "tensorboard", "wandb", "csv_monitor"),
@@ -65,7 +65,7 @@ UNUSED_IN_ZERO = (
     *(f"offload_optimizer.{name}" for name in ("nvme_path", "buffer_count", "fast_init")),
     *("offload_optimizer.pipeline_read", "offload_optimizer.pipeline_write"),
 )
-# Settings of ZeRO itself -> the one value that keeps training exact and its state within reach.
+# Settings of ZeRO itself -> the only value that keeps training exact and lets dirgeo access the state.
 FIXED = {
     "compute_grad_norm": True,
     "override_module_apply": True,
@@ -86,11 +86,11 @@ DTYPES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "bfp16": "bf16
 
 class EnginePlan(NamedTuple):
     stage: int
-    """0 where Megatron's own optimizer trains."""
+    """The ZeRO stage, or 0 if Megatron's own optimizer trains."""
     config: dict[str, Any]
     """What DeepSpeed is given."""
     arguments: dict[str, Any]
-    """What the engine needs of Megatron's arguments."""
+    """The values that Megatron's arguments must have under the engine."""
     refusals: list[Refusal]
 
     @property
@@ -132,7 +132,7 @@ def read_engine(args: Namespace, is_validated: bool = True) -> EnginePlan:
 
 
 def plan_engine(args: Namespace) -> tuple[dict[str, Any] | None, list[str]]:
-    """Set the arguments that the engine needs. Return its settings, or None for Megatron's own, and notes."""
+    """Set the arguments that the engine needs. Return its settings (None without ZeRO) and the notes."""
     plan = read_engine(args)
     vars(args).update(plan.arguments)
     if not plan.stage:
@@ -191,7 +191,10 @@ def _check_optimizer(file: ConfigFile, args: Namespace) -> None:
 
 
 def _loss_scaling(file: ConfigFile, args: Namespace) -> dict[str, Any]:
-    """Megatron-DeepSpeed's users keep these in the JSON alone, so it stands in for a flag not given."""
+    """Take each loss scaling setting from the JSON, unless its flag is given.
+
+    Users of Megatron-DeepSpeed keep these settings only in the JSON.
+    """
     adopted: dict[str, Any] = {}
     arguments = {name: name for name in ("loss_scale", "loss_scale_window", "hysteresis", "min_loss_scale")}
     for name, argument in (arguments | {"initial_scale_power": "initial_loss_scale"}).items():
@@ -230,7 +233,10 @@ def _precision(file: ConfigFile, args: Namespace) -> dict[str, Any]:
 
 
 def _refuse_the_rest(file: ConfigFile) -> None:
-    """DeepSpeed ignores a key that it does not know, so a misspelt "zero_optimization" means stage 0."""
+    """Refuse the remaining keys.
+
+    DeepSpeed ignores unknown keys, so a misspelt "zero_optimization" would silently mean stage 0.
+    """
     switched_off = [key for key, value in file.rest.items() if key.endswith(".enabled") and not value]
     for section in (*UNUSED, *(key.removesuffix(".enabled") for key in switched_off)):
         file.take_section(section)

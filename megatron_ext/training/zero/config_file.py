@@ -17,14 +17,14 @@ TEXT_KEYS = {
 
 
 class ConfigFile:
-    """Keys are dotted paths. Problems are gathered, so that one trip through a job queue finds them all."""
+    """A DeepSpeed JSON, with dotted paths as keys. It collects problems, so that one launch shows all."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.refusals: list[Refusal] = []
         self.content = self._parse()
         self.rest = _flatten(self.content)
-        """What has not been taken yet. A key that says "auto" or null is as good as absent."""
+        """The keys that have not been taken yet. A key whose value is "auto" or null counts as absent."""
 
     def take(self, key: str, default: Any = None) -> Any:
         return self.rest.pop(key, default)
@@ -44,7 +44,7 @@ class ConfigFile:
         self.refusals.append(Refusal(True, f'{self.path}: "{key}" {fault}', remedy))
 
     def _parse(self) -> dict[str, Any]:
-        """With Hjson, as DeepSpeed does, which allows comments and trailing commas."""
+        """Parse the file with Hjson, as DeepSpeed does. Hjson allows comments and trailing commas."""
         try:
             raw = self.path.read_bytes()
             config = hjson.loads(raw.decode(json.detect_encoding(raw), "replace"), object_pairs_hook=_unique)
@@ -61,7 +61,7 @@ class ConfigFile:
 
 
 def nested(flat: dict[str, Any]) -> dict[str, Any]:
-    """Dotted keys as the sections that DeepSpeed reads."""
+    """Convert dotted keys to the nested sections that DeepSpeed reads."""
     result: dict[str, Any] = {}
     for key, value in flat.items():
         *sections, name = key.split(".")
@@ -94,7 +94,7 @@ def _flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _unquoted(value: Any) -> Any:
-    """Shell templates put quotes around numbers and booleans, and Python prints True."""
+    """Convert a string to a number or a boolean. Shell templates add quotes, and Python prints True."""
     if not isinstance(value, str):
         return value
     try:

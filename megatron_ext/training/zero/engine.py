@@ -58,7 +58,10 @@ def _start(
 
 
 def _keep_megatrons_device() -> None:
-    """DeepSpeed picks its GPU by LOCAL_RANK, and asserts that Open MPI's name for it agrees."""
+    """Make DeepSpeed use the GPU that Megatron chose.
+
+    DeepSpeed picks its GPU by LOCAL_RANK, and asserts that Open MPI's variable has the same value.
+    """
     args = get_args()
     os.environ["LOCAL_RANK"] = str(0 if args.external_gpu_device_mapping else args.local_rank)
     if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
@@ -81,7 +84,10 @@ def _adam(settings: dict[str, Any], config: OptimizerConfig, groups: list[dict[s
 
 
 def _partition(module: torch.nn.Module, settings: dict[str, Any], dtype: torch.dtype) -> None:
-    """One parameter at a time. The engine would first move all to the GPU, and a large model may not fit."""
+    """Partition the model for ZeRO-3, one parameter at a time.
+
+    The engine would first move all parameters to the GPU, and a large model may not fit there.
+    """
     deepspeed.zero.Init(
         module=module,
         data_parallel_group=mpu.get_data_parallel_group(),

@@ -10,5 +10,5 @@ def add_zero_flags(parser: ArgumentParser) -> None:
     )
     group.add_argument("--deepspeed_config", "--deepspeed-config", metavar="FILE", help="the engine's JSON")
     group.add_argument(
-        "--zero-stage", type=int, choices=range(4), help="must agree with the JSON, where that names a stage"
+        "--zero-stage", type=int, choices=range(4), help="must agree with the JSON, if the JSON sets a stage"
     )

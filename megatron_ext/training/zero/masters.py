@@ -32,7 +32,7 @@ def masters_match(pairs: Iterable[tuple[Tensor, Tensor]]) -> bool:
 
 
 def check_state_at_each_load() -> None:
-    """Have a load refuse an optimizer's state that was scrambled, whichever engine reads it."""
+    """Make each load refuse an optimizer state that was saved under the wrong names, under either engine."""
 
     def load_and_check(load: Any, model: Any, optimizer: Any, *args: Any, **options: Any) -> Any:
         saved: list[Any] = [None]
@@ -50,13 +50,13 @@ def check_state_at_each_load() -> None:
 def _check(saved: Namespace, model: list[Any], optimizer: Any) -> None:
     if saved.bf16 or saved.fp16:
         is_intact = masters_match(_pairs(model, optimizer))
-    else:  # it has no master weights, so only its JSON can tell
+    else:  # an fp32 run has no master weights, so check its DeepSpeed JSON
         is_intact = not _had_round_robin(saved)
     if not is_intact:
         raise DirgeoError(
             'An earlier release saved this checkpoint under ZeRO with "round_robin_gradients", and put the '
             "optimizer's state under the wrong names. The model's weights are intact. Add --no-load-optim to "
-            "go on from them with a new optimizer."
+            "continue from these weights with a new optimizer."
         )
 
 

@@ -21,7 +21,7 @@ PIECES = "zero_pieces"
 
 
 class ZeroModel(TorchFullyShardedDataParallel):
-    """The base class is there only because it is one that Megatron's `unwrap_model` sees through."""
+    """Runs a model chunk through the engine. The base class only lets Megatron's `unwrap_model` unwrap it."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         _BaseDataParallel.__init__(self, get_model_config(module), module)
@@ -33,7 +33,7 @@ class ZeroModel(TorchFullyShardedDataParallel):
             reduce_replicated_gradients(module, self.config)
 
     def attach(self, engine: Any) -> None:
-        # Not as an attribute of its own, which would register the parameters a second time.
+        # Storing the engine itself as an attribute would register the parameters a second time.
         self.call: Callable[..., Any] = engine.__call__
         self.zero = engine.optimizer
         self.partitioned = engine.zero_optimization_partition_weights()
@@ -45,7 +45,7 @@ class ZeroModel(TorchFullyShardedDataParallel):
         return self.call(*args, **kwargs)
 
     def _finalize(self, model: Any, *args: Any, **kwargs: Any) -> None:
-        """Megatron's end of the backward pass, for the routers' balance and the token count alone."""
+        """Run Megatron's `finalize_model_grads`, but only for the routers' balancing and the token count."""
 
         def scale_gradients(per_token: Tensor) -> None:
             # Megatron would have summed over the data-parallel ranks, where ZeRO averages.
@@ -66,7 +66,11 @@ class ZeroModel(TorchFullyShardedDataParallel):
         return {id(e.data): e for e in nested_values(self._describe(metadata=metadata)) if is_entry(e)}
 
     def _describe(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Megatron reads shapes from the parameters, so absent ones get their shape without their memory."""
+        """Return Megatron's sharded state dict.
+
+        Megatron reads shapes from the parameters. So each partitioned parameter temporarily gets its full
+        shape, with no memory behind it.
+        """
         kept = [(p, p.data) for p in self.parameters() if is_partitioned(p)]
         for parameter, data in kept:
             parameter.data = data.new_empty(()).expand(whole_shape(parameter))
@@ -101,14 +105,17 @@ class ZeroModel(TorchFullyShardedDataParallel):
 
 
 def fill(views: dict[str, Tensor], loaded: dict[str, Tensor]) -> None:
-    """Most loads are in place, but a fully parallel one may hand back copies."""
+    """Copy loaded tensors into `views`. Most loads are in place, but a fully parallel load may copy."""
     for name, view in views.items():
         if loaded[name].data_ptr() != view.data_ptr():
             view.copy_(loaded[name])
 
 
 def reduce_replicated_gradients(module: torch.nn.Module, config: Any) -> None:
-    """Megatron sums these over the tensor ranks after the backward pass. By then ZeRO has taken them away."""
+    """Reduce the gradients of replicated parameters over the tensor ranks, during the backward pass.
+
+    Megatron does this after the backward pass, but by then ZeRO has removed the gradients.
+    """
     group = mpu.get_tensor_model_parallel_group()
 
     def reduce(divisor: int, gradient: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from .state import AdamState
 
 
 class ZeroOptimizer:
-    """What Megatron's loop, scheduler and checkpoints ask of an optimizer."""
+    """Wraps the engine in the optimizer interface that Megatron's loop, scheduler and checkpoints use."""
 
     is_stub_optimizer = False
 
@@ -33,7 +33,7 @@ class ZeroOptimizer:
         return self.engine.basic_optimizer.param_groups
 
     def zero_grad(self) -> None:
-        """The engine clears its gradients as it steps, so a step begins with its loss scale alone."""
+        """Only set the loss scale for the next step. The engine clears its gradients when it steps."""
         if self.scaler:
             self.engine.optimizer.loss_scaler.cur_scale = self.scaler.scale.item()
 
@@ -43,7 +43,7 @@ class ZeroOptimizer:
     def scale_loss(self, loss: Tensor) -> Tensor:
         if loss.requires_grad:
             return self.engine.scale(loss)
-        # The auxiliary losses of experts and of multi-token prediction ask what becomes of a constant 1.
+        # The auxiliary losses of experts and of multi-token prediction pass a constant 1 to read the scale.
         return loss * self.scaler.scale if self.scaler else loss
 
     def step(self) -> tuple[bool, float | None, None]:
@@ -59,7 +59,7 @@ class ZeroOptimizer:
 
     @contextmanager
     def _weighted(self, weight: float) -> Iterator[None]:
-        """Have the gradients multiplied before they are clipped, at no cost where a loss scale is undone."""
+        """Multiply the gradients by `weight` before clipping. If ZeRO unscales them, this costs nothing."""
         zero = self.engine.optimizer
         if isinstance(zero, BF16_Optimizer):
             if weight != 1:
@@ -80,7 +80,7 @@ class ZeroOptimizer:
         if not (is_loading or masters_match(self.state.masters_and_weights())):
             raise DirgeoError(
                 "ZeRO's master weights do not match the model's weights, so this checkpoint was not saved. "
-                "The previous one is intact. Resume from it with one of the JSON files in "
+                "The previous checkpoint is intact. Resume from it with one of the JSON files in "
                 "examples/deepspeed."
             )
         return self.state.sharded_state_dict(metadata)
@@ -90,7 +90,7 @@ class ZeroOptimizer:
 
 
 def _loss_scaler(config: OptimizerConfig) -> Any:
-    """Megatron's own, so that both engines follow the same flags and read each other's state."""
+    """Return Megatron's loss scaler, so both engines follow the same flags and read each other's state."""
     if not config.fp16:
         return None
     if config.loss_scale:

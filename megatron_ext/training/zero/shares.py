@@ -10,26 +10,26 @@ from torch.nn import Parameter
 class Share(NamedTuple):
     parameter: Parameter
     start: int
-    """Its first element, in the flattened parameter."""
+    """The index of the share's first element in the flattened parameter."""
     length: int
     master: Tensor
     """The fp32 buffer that Adam steps on, which many parameters share."""
     offset: int
-    """Its first element, in that buffer."""
+    """The index of the share's first element in `master`."""
 
     def within(self, buffer: Tensor) -> Tensor:
         """The share's part of `master`, or of one of its Adam moments."""
         return buffer.narrow(0, self.offset, self.length)
 
     def weights(self, rank: int) -> Tensor:
-        """The same elements, as the model computes with them."""
+        """The share's part of the weights that the model computes with."""
         if is_partitioned(self.parameter):
             return own_weights(self.parameter, rank)[1]
         return self.parameter.detach().view(-1).narrow(0, self.start, self.length)
 
 
 def is_partitioned(parameter: Parameter) -> bool:
-    """Stage 3 leaves an empty tensor in each parameter's place."""
+    """Return whether ZeRO-3 has partitioned the parameter, which leaves an empty tensor in its place."""
     return hasattr(parameter, "ds_tensor")
 
 
@@ -38,7 +38,7 @@ def whole_shape(parameter: Any) -> tuple[int, ...]:
 
 
 def own_weights(parameter: Any, rank: int) -> tuple[int, Tensor]:
-    """Where this rank's run of a partitioned parameter starts, and the run without its padding."""
+    """Return where this rank's slice of a partitioned parameter starts, and the slice without its padding."""
     start = rank * parameter.ds_tensor.ds_numel
     return start, parameter.ds_tensor[: max(0, parameter.ds_numel - start)]
 
@@ -63,9 +63,10 @@ def _shares_of_stage_3(zero: Any, parameters: Iterator[Parameter], rank: int) ->
 
 
 def _shares_of_flat_groups(zero: Any, rank: int, ranks: int) -> Iterator[Share]:
-    """Each parameter is a view of its group's flat buffer, which the ranks share out in equal parts.
+    """Find the shares under stages 1 and 2, from each parameter's offset in its group's flat buffer.
 
-    DeepSpeed's own map of the shares assumes the group's order, and "round_robin_gradients" changes that.
+    Each parameter is a view of that buffer, and the ranks own equal parts of the buffer. DeepSpeed's own map
+    of the shares assumes the group's order, and "round_robin_gradients" changes that order.
     """
     kind = "bf16" if hasattr(zero, "bf16_groups") else "bit16"
     groups, buffers = getattr(zero, f"{kind}_groups"), getattr(zero, f"{kind}_groups_flat")

@@ -1,7 +1,7 @@
 """Save and load the engine's state under the keys of Megatron's own optimizer.
 
-It is therefore part of Megatron's one checkpoint, committed by the same tracker, and resumes under either
-engine, any stage and any number of ranks.
+So the state is part of Megatron's checkpoint, and the same tracker file commits it. It can be resumed under
+either engine, any stage and any number of ranks.
 """
 
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from .shares import Share, masters, shares, whole_shape
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
-# Settings of one Adam implementation, which another must not be handed.
+# Settings that belong to one Adam implementation, and must not be passed to another.
 PRIVATE = ("params", "fused", "foreach", "capturable", "differentiable", "step")
 
 
@@ -56,7 +56,7 @@ class AdamState:
         for name in MOMENTS:
             yield name, self.adam.state[share.master][name]
         if self.mixed_precision:
-            # Only a checkpoint of the distributed optimizer names a sharding type.
+            # Only a checkpoint of the distributed optimizer has a sharding type.
             yield "param" if "distrib_optim_sharding_type" in metadata else "fp32_param", share.master
 
     def _common_state(self) -> dict[str, Any]:
