@@ -1,4 +1,4 @@
-"""Read flags from the YAML files that --config names, and write such files.
+"""Read flags from the YAML files that are passed with --config, and write such files.
 
 YAML only gives the file its structure. Each value stays text until the command's own parser reads it, so a
 value means what it would mean if it were typed.
@@ -20,7 +20,7 @@ from .redaction import redacted
 
 FLAG, CONFIG_FILE = "--config", "config.yaml"
 OWNER_FILE = ".dirgeo-run"
-"""It marks a --save folder."""
+"""This file marks a --save folder."""
 OFF = "false"
 _HEADER = re.compile(
     rf"# Written by dirgeo \(format {CONFIG.name}, version (\d+)(?:, digest )?(\w*).*\n".encode()
@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 
     flag: str
     values: list[str] | None
-    """Empty for a switch that is on. None if the file takes the flag back, with `null`."""
+    """Empty for a switch that is on. None if the file unsets the flag with `null`."""
     place: str | None = None
     """The file and the line. None if it was typed."""
     sections: "dict[str, list[Entry] | str] | None" = None
@@ -48,7 +48,7 @@ class Entry(NamedTuple):
 
     @property
     def words(self) -> list[str]:
-        """A value that starts with a dash must stay joined to its flag."""
+        """Return the command-line words. A value that starts with a dash is joined to its flag with `=`."""
         if self.values is None:
             return []
         is_dashed = len(self.values) == 1 and self.values[0].startswith("-")
@@ -59,7 +59,7 @@ def split_flags(words: Iterable[str]) -> list[Entry]:
     """Split a command line into flags, each with its values. A word before any flag counts as a flag."""
     groups: list[list[str]] = []
     for word in words:
-        # As argparse does, take a word with a space in it for a value.
+        # As argparse does, treat a word with a space in it as a value.
         if word.startswith("--") and " " not in word.partition("=")[0]:
             groups.append(word.split("=", 1))
         elif groups and word != "-h":
@@ -70,7 +70,7 @@ def split_flags(words: Iterable[str]) -> list[Entry]:
 
 
 def with_configs(words: Iterable[str]) -> list[Entry]:
-    """Return the flags of the files that `words` name, and then the typed ones. A later one replaces them."""
+    """Return the flags of the --config files, and then the typed flags. Later flags override earlier ones."""
     typed = split_flags(words)
     if any(entry.flag == FLAG and not entry.values for entry in typed):
         raise DirgeoError(f"{FLAG} needs the name of a YAML file.")
@@ -90,9 +90,9 @@ def with_configs(words: Iterable[str]) -> list[Entry]:
 
 
 def _for_another_run(entries: list[Entry], overrides: dict[str, Entry]) -> list[Entry]:
-    """Leave out of a run's file what belongs to that run alone, if `overrides` start another one."""
+    """Drop the flags that belong only to the saved run, if `overrides` start a different run."""
     given = {entry.flag: entry for entry in entries}
-    dropped = ["--ckpt-step", "--finetune"] if "--load" in overrides else []  # they go with its own --load
+    dropped = ["--ckpt-step", "--finetune"] if "--load" in overrides else []  # tied to the old --load
     old, new = (x["--save"].values if "--save" in x else None for x in (given, overrides))
     if old and new and Path(old[0]).resolve() != Path(new[0]).resolve():
         dropped += ["--dirgeo-record", "--wandb-run-id"]
@@ -119,13 +119,13 @@ def read_config(path: Path) -> list[Entry]:
     ):
         root = yaml.compose(content, Loader=yaml.CBaseLoader)
         if root is None or root.value == "":
-            raise DirgeoError(f"{FLAG} {path} holds no flags. Check that it was saved, or leave it out.")
+            raise DirgeoError(f"{FLAG} {path} holds no flags. Check that it was saved, or do not pass it.")
         entries = _entries(root, path)
     if header := _HEADER.match(content):
         CONFIG.upgrade({"version": int(header[1])}, path)
     if not _is_of_a_run(path):
         return entries
-    # A run's own file goes on with the run that it lies in, also after that has been moved or copied.
+    # A run's config file resumes the run in its own folder, even after that folder is moved or copied.
     homes = [Path(home) for entry in entries if entry.flag == "--save" for home in entry.values or ()]
 
     def moved(value: str) -> str:
@@ -164,7 +164,7 @@ def _entry(flag: str, node: yaml.Node, place: str, path: Path) -> Entry:
             values = [form.format(",".join(values))]
         return Entry(flag, values or None, place)
     if not (node.style or node.value):
-        raise DirgeoError(f"{place}: {flag} has no value. Give it one, or write null to unset it.")
+        raise DirgeoError(f"{place}: {flag} has no value. Add a value, or write null to unset it.")
     meanings: dict[str, list[str] | None] = {"true": [], "false": [OFF], "null": None, "~": None}
     if not node.style and node.value.lower() in meanings:
         return Entry(flag, meanings[node.value.lower()], place)
@@ -172,12 +172,12 @@ def _entry(flag: str, node: yaml.Node, place: str, path: Path) -> Entry:
 
 
 def _scalars(node: yaml.Node, path: Path) -> Iterator[str]:
-    """A list may hold lists, such as pairs of a weight and a path."""
+    """Yield the values, and flatten nested lists such as pairs of a weight and a path."""
     if isinstance(node, yaml.SequenceNode):
         for item in node.value:
             yield from _scalars(item, path)
     elif isinstance(node, yaml.ScalarNode):
-        # As a shell does, unless it is in quotes.
+        # Expand ~ as a shell does, unless the value is in quotes.
         yield node.value if node.style else os.path.expanduser(node.value)  # noqa: PTH111
     else:
         raise DirgeoError(f"{_place(node, path)}: a list may hold only values. {_SHAPE}")
@@ -189,7 +189,7 @@ def _place(node: yaml.Node, path: Path) -> str:
 
 @contextmanager
 def naming_places(entries: Iterable[Entry]) -> Iterator[None]:
-    """Put the file and the line before each line of a refusal that starts with a flag from a file."""
+    """If a line of an error starts with a flag from a file, prefix it with that file and line number."""
     places = {entry.flag: entry.place for entry in entries}
     try:
         yield
@@ -206,7 +206,10 @@ def naming_places(entries: Iterable[Entry]) -> Iterator[None]:
 
 
 def is_written_by_dirgeo(path: Path) -> bool:
-    """A file that has been edited is the user's own: it means just what it says, and is never replaced."""
+    """Return whether dirgeo wrote the file and nobody has edited it since.
+
+    An edited file belongs to the user. dirgeo reads it literally, and never replaces it.
+    """
     content = path.read_bytes() if path.is_file() else b""
     header = _HEADER.match(content)
     return header is not None and header[2].decode() == _digest(content[header.end() :])
@@ -227,7 +230,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def config_text(entries: Iterable[Entry], purpose: str) -> str:
-    """Return a file that gives these flags. One whose value holds a secret is left out."""
+    """Return the text of a config file with these flags. A flag whose value holds a secret is left out."""
     content: dict[str, Any] = {}
     for entry in entries:
         key = dashed(entry.flag).removeprefix("--")

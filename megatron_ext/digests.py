@@ -1,4 +1,4 @@
-"""Know a file or a value by its content, so that a move changes nothing and a rewrite does."""
+"""Identify a file or a value by its content. Moving a file keeps its digest, and rewriting it does not."""
 
 import hashlib
 import json

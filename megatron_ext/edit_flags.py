@@ -19,12 +19,12 @@ FLAGS = {
 
 
 def accept_negative_values(parser: argparse.ArgumentParser) -> None:
-    """Before Python 3.14 argparse takes "-4:" and "-1e-3" for unknown flags. This is its later rule."""
+    """Make argparse read "-4:" and "-1e-3" as values, as Python 3.14 does, and not as unknown flags."""
     patch(parser, _negative_number_matcher=re.compile(r"-\.?\d"))
 
 
 def add_edit_flags(parser: argparse.ArgumentParser, sites: Sequence[str], prefix: str = "") -> None:
-    """Every flag defaults to None, so that one left out can be told from one that repeats the default."""
+    """Add the flags. Each defaults to None, so that an omitted flag differs from one set to the default."""
     accept_negative_values(parser)
     group = parser.add_argument_group("dirgeo edit")
     options: dict[str, dict[str, Any]] = {

@@ -14,7 +14,7 @@ class DirgeoError(ValueError):
 
 
 class Diverged(DirgeoError):
-    """Training met a NaN or an infinity. An A/B counts that as a result, and goes on with its other runs."""
+    """Training met a NaN or an infinity. An A/B counts that as a result, and continues its other runs."""
 
 
 class Refusal(NamedTuple):

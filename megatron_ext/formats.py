@@ -1,4 +1,4 @@
-"""Give each stored format its version, and migrate older files to the current one.
+"""Define the version of each stored format, and migrate older files to the current version.
 
 To change a format, append a function to its `migrations`. That raises its version by one.
 """
@@ -27,7 +27,7 @@ class Format:
         return {"format": self.name, "version": self.version, **content}
 
     def upgrade(self, stored: Mapping[str, Any], source: object) -> Stored:
-        """Return the content of `stored` as the current version has it. `source` names it in an error."""
+        """Migrate the content of `stored` to the current version. `source` is its name in error messages."""
         content = dict(stored)
         name, version = content.pop("format", self.name), content.pop("version")
         if name != self.name or version not in range(1, self.version + 1):
@@ -61,7 +61,7 @@ EXPERIMENT = Format(
     "dirgeo-ab",
     (
         lambda plan: plan | {"baseline": None, "runs": {}},
-        # Version 3 has the options of the report, and one validation set. Earlier runs had Megatron's.
+        # Version 3 has the options of the report, and one validation set. Earlier runs used Megatron's set.
         lambda plan: plan | {"validation_tokens": 0},
     ),
 )

@@ -1,6 +1,7 @@
 """dirgeo's one logger. It prints each warning once, and keeps it for the run's record.
 
-A warning only informs. What would give a wrong result or lose work is put right, or refused: see `errors`.
+A warning only informs. If a problem would give a wrong result or lose work, dirgeo corrects it or stops with
+an error: see `errors`.
 """
 
 import logging

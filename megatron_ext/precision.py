@@ -1,7 +1,7 @@
 """Keep fp32 products in fp32 on a GPU.
 
 NVIDIA's images set a variable that makes torch multiply fp32 matrices in TF32, which has the precision of
-fp16. That moves a small model's logits by about 3e-2, and nothing says so.
+fp16. That moves a small model's logits by about 3e-2, without any warning.
 """
 
 from collections.abc import Iterator

@@ -13,7 +13,7 @@ _ON_IMPORT = (
 
 
 def quiet_megatron() -> None:
-    """Hide what Megatron's imports say of a missing GPU and its libraries. A launch names its backend."""
+    """Hide Megatron's import warnings about a missing GPU or GPU library. A launch prints its backend."""
     warnings.filterwarnings("ignore", "|".join(_ON_IMPORT), UserWarning, r"megatron\.")
     getLogger("torch.utils.cpp_extension").addFilter(lambda line: "No CUDA runtime" not in line.getMessage())
 

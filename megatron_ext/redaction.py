@@ -1,6 +1,6 @@
 """Take access tokens, keys and passwords out of what dirgeo stores or prints.
 
-A secret is known by the name that it stands under, by its place in a URL, or by its form.
+A secret is recognised by the name of its key, flag or variable, by its place in a URL, or by its form.
 """
 
 import os
@@ -26,11 +26,11 @@ _KNOWN_FORMS = re.compile(
 # The start of NAME=value, "name": "value" and --name value.
 _NAMED = re.compile(r"""(?<![\w-])(?:(--[\w-]+)[ \t]+(?!--)|([\w-]+)(?:=|["']\s*:\s*(?=["'])))""")
 _VALUE = re.compile(r"""(["'])(?:\\.|(?!\1).)*\1|[^\s&,;"']+""")
-_SHORTEST_KNOWN = 8  # a shorter value, such as "1" or "none", also stands in harmless text
+_SHORTEST_KNOWN = 8  # a shorter value, such as "1" or "none", also appears in harmless text
 
 
 def names_a_secret(name: object) -> bool:
-    """Tell whether a key, a flag or an environment variable of this name holds a secret."""
+    """Return whether a key, a flag or an environment variable of this name holds a secret."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", str(name)).lower()
     return bool(_SECRET_NAME.fullmatch(words)) and not _TEXT_TOKEN.fullmatch(words)
 
@@ -41,7 +41,7 @@ def redacted(value: Any, given: Any = None) -> Any:
     Args:
         value: a text, or mappings, lists and tuples of any depth. A list may be a command's words.
         given: settings that `value` may quote, as another library's error does. Their secrets are hidden
-            wherever they stand, and so are those of the environment.
+            wherever they appear, and so are the secrets in the environment.
     """
     known = {secret for secret in _secrets_in([dict(os.environ), given]) if len(secret) >= _SHORTEST_KNOWN}
     return _redacted(value, sorted(known, key=len, reverse=True))
@@ -86,6 +86,6 @@ def _secrets_in(value: Any, is_secret: bool = False) -> Iterator[str]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _secrets_in(item, is_secret)
-    # Some variables, such as GOOGLE_APPLICATION_CREDENTIALS, name a file.
+    # Some variables, such as GOOGLE_APPLICATION_CREDENTIALS, hold a file's path.
     elif is_secret and isinstance(value, str) and not value.startswith("/"):
         yield value

@@ -58,7 +58,7 @@ class Ending(StrEnum):
     """On purpose, before its last step: by a signal or a limit on time or steps."""
     DIVERGED = "diverged"
     TRANSIENT_FAULT = "transient fault"
-    """A step gave a NaN, and a number when Megatron repeated it."""
+    """A step gave a NaN, but gave a number when Megatron repeated it."""
     FAILED = "failed"
 
 
@@ -76,16 +76,16 @@ class LaunchRecord:
     """Megatron's arguments and dirgeo's, in JSON's types. `RunDefinition.of` reads them."""
     id: str | None = None
     resumed: str | None = None
-    """The id of the launch that saved the checkpoint which this one went on from, if that has one."""
+    """The id of the launch whose checkpoint this launch resumed from. None if that launch has no id."""
     warnings: list[str] = field(default_factory=list)
     path: Path | None = None
     """Its file in the record. None if it was read from a TensorBoard log."""
     edit: Edit = field(default_factory=lambda: Edit(NONE))
-    """The one that it trains toward."""
+    """The edit that the launch trains toward."""
     ramp: Ramp | None = None
     curves: dict[str, Curve] = field(default_factory=dict)
     first_losses: dict[str, float] = field(default_factory=dict)
-    """Of the validation before its first step."""
+    """The validation losses before its first step."""
     hardware: dict[str, Any] = field(default_factory=dict)
     parameters: int | None = None
     flops_per_token: float | None = None
@@ -103,7 +103,7 @@ class LaunchRecord:
 
     @property
     def is_running(self) -> bool:
-        """Tell whether its process is alive: that holds a lock on the file. False without file locks."""
+        """Return whether the launch's process still holds its lock on the file. False without file locks."""
         if self.ending or not self.path:
             return False
         with suppress(OSError), self.path.open("rb") as file:
@@ -115,7 +115,7 @@ class LaunchRecord:
 
 
 class RecordWriter:
-    """Appends one launch's lines. A disk that fails ends the record, and not the training."""
+    """Appends one launch's lines. If the disk fails, the record ends but training continues."""
 
     def __init__(self, folder: Path, **header: Any) -> None:
         with explaining(f"Cannot write the run's record in {folder}", f"Pass {FLAG} DIR.", (OSError,)):
@@ -139,18 +139,18 @@ class RecordWriter:
                 self._file.close()
 
     def sync(self) -> None:
-        """Make the lines so far outlast the machine, as the checkpoint that they lead to does."""
+        """Flush the lines to disk, so that they survive a machine's crash as the checkpoint does."""
         with suppress(OSError, ValueError):
             os.fsync(self._file.fileno())
 
 
 def stored_number(value: float) -> float | str:
-    """JSON has no NaN or infinity, so those are stored as text."""
+    """Return a finite number as it is, and a NaN or an infinity as text, since JSON cannot hold them."""
     return value if math.isfinite(value) else str(value)
 
 
 def record_fault(folder: Path, started: float, error: BaseException) -> None:
-    """Say why this rank, which began at `started`, has failed. It never hides `error` behind its own."""
+    """Record why this rank, which began at `started`, failed. A failure to write never hides `error`."""
     cause = str(error) if isinstance(error, DirgeoError) else f"{type(error).__name__}: {summarize(error)}"
     if isinstance(error, SystemExit):  # as when Megatron's parser has printed its own message
         cause = f"A rank exited with {error.code!r}. The end of its output says why."
@@ -165,7 +165,7 @@ def record_fault(folder: Path, started: float, error: BaseException) -> None:
 
 @contextmanager
 def recording_faults(arguments: Sequence[str], started: float) -> Iterator[None]:
-    """Record an error in the folder that --dirgeo-record names, even if no other flag can be read."""
+    """Record an error in the --dirgeo-record folder, even if no other flag can be read."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument(FLAG, nargs="?", type=Path)
     folder = parser.parse_known_args(arguments)[0].dirgeo_record
@@ -201,11 +201,11 @@ def read_launches(folder: Path, only_ends: bool = False) -> list[LaunchRecord]:
 
 
 def _entries(path: Path, only_ends: bool = False) -> Iterator[dict[str, Any]]:
-    """Yield the whole lines. A kill or a full disk can leave half a line, or a run of zeros."""
+    """Yield the complete lines. A kill or a full disk can leave half a line, or a run of zeros."""
     if not path.exists():
         return
     lines = (_ends(path) if only_ends else path.read_bytes()).decode("utf-8-sig", "replace").splitlines()
-    for block in batched(lines, 1000):  # which takes half the time of a line each
+    for block in batched(lines, 1000):  # twice as fast as parsing each line alone
         try:
             yield from json.loads(f"[{','.join(block)}]")
         except ValueError:
@@ -237,7 +237,7 @@ def _read_launch(path: Path, only_ends: bool) -> LaunchRecord | None:
                     curves[tag][entry["step"]] = float(entry[key])
         elif "measured" in entry:
             for tag, value in entry["measured"].items():
-                # The first value stands: Megatron validates the last step twice, on other batches.
+                # Keep the first value: Megatron validates the last step twice, on other batches.
                 curves[tag].setdefault(entry["step"], float(value))
         elif "settings" in entry:
             launch.start, launch.start_tokens = entry["step"], entry["tokens"]
@@ -263,7 +263,7 @@ def _read_launch(path: Path, only_ends: bool) -> LaunchRecord | None:
 
 
 def _with_containers(settings: dict[str, Any]) -> dict[str, Any]:
-    """A launch that has no id stored its tuples, its dicts and most lists as Python prints them."""
+    """Parse the tuples, dicts and lists that an older launch (one with no id) stored as Python text."""
     parsed = dict(settings)
     for name, value in settings.items():
         if isinstance(value, str) and value.startswith(("(", "[", "{")):
@@ -300,19 +300,19 @@ def surviving(launches: Iterable[LaunchRecord]) -> list[LaunchRecord]:
 
 
 def _last_of_the_run(launches: Sequence[LaunchRecord]) -> int | None:
-    """A launch without --save leaves no weights, so it does not displace one that does."""
+    """Return the index of the run's last launch. Launches with --save win, since only they leave weights."""
     trained = [place for place, launch in enumerate(launches) if launch.has_trained]
     if not trained:
         return None
     last = max(trained, key=lambda place: (bool(launches[place].settings.get("save")), place))
-    # A later launch that found the run further on shows that this one was a false start.
+    # If a later launch resumed from beyond this launch's last step, this launch was a false start.
     reached = _last_step(launches[last])
     later = range(len(launches) - 1, last, -1)
     return next((place for place in later if launches[place].start > reached), last)
 
 
 def _parent_by_step(launches: Sequence[LaunchRecord], place: int) -> int | None:
-    """Find the launch that saved a checkpoint which does not name it: the last one to train that step."""
+    """Find the launch that saved a checkpoint with no launch id: the last launch that trained that step."""
     step, nearest = launches[place].start, None
     for earlier in reversed(range(place if step else 0)):
         launch = launches[earlier]
@@ -329,12 +329,12 @@ def _last_step(launch: LaunchRecord) -> int:
 
 
 def joined_curves(launches: Iterable[LaunchRecord]) -> dict[str, Curve]:
-    """Return the steps that led to a run's last weights. A resume discards what lay beyond its start."""
+    """Return the steps that led to a run's last weights. A resume discards the steps after its start."""
     every = list(launches)
     line = surviving(every)
     curves: dict[str, Curve] = defaultdict(dict)
     for launch, end in zip(line, [*(later.start for later in line[1:]), math.inf], strict=False):
-        # Earlier releases counted all samples before a launch at its own sequence length.
+        # Earlier releases counted the samples of earlier launches at this launch's sequence length.
         shift = curves[TOKENS].get(launch.start, launch.start_tokens) - launch.start_tokens
         for tag, curve in launch.curves.items():
             added = shift if tag == TOKENS else 0

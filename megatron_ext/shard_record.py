@@ -11,14 +11,14 @@ from .redaction import redacted
 from .tokenizer import TokenizerDigest
 
 SUFFIX = ".dirgeo"
-"""Not .json, which `dirgeo preprocess` would take for text if it were given this folder."""
+"""Not .json, because `dirgeo preprocess` would read such a file as text if it were given this folder."""
 
 
 @dataclass(frozen=True)
 class ShardRecord:
     tokenizer: TokenizerDigest
     tokenizer_flags: list[str]
-    """The launch script's flags that named the tokenizer when the files were made."""
+    """The launch script's flags that selected the tokenizer when the files were made."""
 
     def write(self, path: Path, tokens: Path) -> None:
         """Write the record of the .bin file `tokens` to `path`."""
@@ -31,7 +31,7 @@ class ShardRecord:
 
     @classmethod
     def read(cls, prefix: str | Path) -> "ShardRecord | None":
-        """Return None for files that another tool has made, or has written over since."""
+        """Read the record. Return None if another tool made the token files, or overwrote them later."""
         if not (path := Path(f"{prefix}{SUFFIX}")).exists():
             return None
         with explaining(

@@ -1,4 +1,4 @@
-"""Load a Hugging Face tokenizer, read it as Megatron does, and tell whether two tokenizers are the same."""
+"""Load a Hugging Face tokenizer, read it as Megatron does, and check whether two tokenizers are the same."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +13,7 @@ from .errors import DirgeoError, explaining
 # Text on which tokenizers' rules for splitting and normalising differ. Stored digests depend on it.
 PROBE = "It's 2024, and THEY'LL pay $1000.50.\n\n    def f(x):\treturn x  # cafe\u0301 世界"
 _TOKENS_PROBED = 1000
-_NAME_ONE = "Give a folder that save_pretrained wrote, or a name on the Hub that you have access to."
+_NAME_ONE = "Pass a folder that save_pretrained wrote, or the name of a Hub model that you can access."
 
 
 def resolve_tokenizer(name: str) -> str:
@@ -37,7 +37,7 @@ def read_tokenizer(
     # From a folder with only a config.json, transformers builds a tokenizer of special tokens alone.
     if len(tokenizer) <= max(len(tokenizer.added_tokens_decoder), len(tokenizer.all_special_tokens)):
         raise DirgeoError(f"{name} has no tokenizer, or one with no vocabulary. {remedy}")
-    if not trust_remote_code:  # or a copy would name that code to whoever trusts the copy, as vLLM does
+    if not trust_remote_code:  # or a saved copy would point to that code, and vLLM trusts the copy
         tokenizer.init_kwargs.pop("auto_map", None)
     return tokenizer
 
@@ -92,7 +92,7 @@ class Vocabulary:
         )
 
     def digest(self, size: int | None = None) -> TokenizerDigest:
-        """With `size`, leave out the tokens that were added after so many."""
+        """Return the digest. With `size`, use only the first `size` tokens, and not those added later."""
         whole = max(self.tokens) + 1
         tokens = [str(self.tokens.get(number)) for number in range(min(size or whole, whole))]
         words = re.findall("[A-Za-z]+", " ".join(tokens[:: len(tokens) // _TOKENS_PROBED + 1]))

@@ -1,6 +1,6 @@
 """Find the version of the code that Python will import, for version checks and bug reports.
 
-pip's metadata is no guide: a source checkout on PYTHONPATH has none, and hides the copy that pip describes.
+pip's metadata can be wrong: a source checkout on PYTHONPATH has none, and hides the copy that pip describes.
 """
 
 from collections.abc import Callable
@@ -48,7 +48,7 @@ def _folder_of(module: str) -> Path:
 
 @cache
 def _run_once(path: Path) -> dict[str, Any]:
-    """Megatron's file starts git each time it runs."""
+    """Run a Python file and cache its globals. Megatron's version file starts git each time it runs."""
     return run_path(str(path))
 
 
@@ -70,7 +70,7 @@ _READERS: dict[str, Callable[[str], str]] = {
     # These two are read from their files. An import would load the GPU libraries before they can be hidden.
     "megatron-core": _megatron_version,
     "deepspeed": _deepspeed_version,
-    # The code of these holds no version. The first two ask pip for it, and do not import without an answer.
+    # These have no version in their code. The first two read pip's metadata, and fail to import without it.
     "transformer-engine": metadata.version,
     "lm_eval": metadata.version,
     "apex": metadata.version,

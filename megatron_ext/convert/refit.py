@@ -31,7 +31,7 @@ class WeightSource(Protocol):
 
     model: Architecture
     dtype: torch.dtype
-    """That of the embedding, and of nearly all other weights."""
+    """The dtype of the embedding, and of nearly all other weights."""
 
     def dtype_of(self, weight: Weight) -> torch.dtype: ...
 
@@ -100,7 +100,7 @@ class Refit:
         return tensor
 
     def is_lossless(self) -> bool:
-        """Tell whether the source's weights can be made again from these, as when only zeros are cut."""
+        """Return whether the source's weights can be restored from these, as when only zeros are removed."""
         back = Refit(self.family, self, self.old)
         changed = (w for w in self._originals if back._original(w) is None or any(back._steps(w)))
         pairs = ((self.source.read(weight), back.read(weight)) for weight in changed)
@@ -143,7 +143,7 @@ class Refit:
         return is_gain * (self.old.layernorm_zero_centered_gamma - self.model.layernorm_zero_centered_gamma)
 
     def _latent_scale(self, weight: Weight) -> float:
-        """Return the factor on a norm's input that makes up for its other epsilon."""
+        """Return the factor on a norm's input that compensates for a different epsilon."""
         old, new = self.old.latent_norm_epsilon, self.model.latent_norm_epsilon
         return sqrt(new / old) if old and new and weight.module.name in (Q_DOWN, KV_DOWN) else 1
 
@@ -153,7 +153,7 @@ class Refit:
         return torch.cat([tensor[:rows].double() * self._latent_scale(weight), tensor[rows:].double()])
 
     def _regroup(self, weight: Weight, tensor: Tensor) -> Tensor:
-        """Give each new group the key and the value of the old group that had its first head."""
+        """Change the query groups. A new group copies the key and value that its first head had before."""
         query, *shared = BY_PROJECTION.split(self.old, tensor)
         groups = self.model.num_query_groups
         taken = torch.arange(groups) * self.old.num_query_groups // groups
@@ -174,7 +174,7 @@ class Refit:
         return self._reordered(tensor, head, range(head - self.model.qk_pos_emb_head_dim, head))
 
     def _reordered(self, rows: Tensor, head: int, rotated: range) -> Tensor:
-        """Move each head's rotated channels between neighbours and halves. That leaves every q·k as it is."""
+        """Switch each head's rotated channels between interleaved and half-split order. No q·k changes."""
         order = torch.tensor(
             [*range(rotated.start), *rotated[::2], *rotated[1::2], *range(rotated.stop, head)]
         )

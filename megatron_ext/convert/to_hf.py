@@ -70,7 +70,7 @@ def export_checkpoint(
     Args:
         checkpoint: the run's `--save` folder, or one `iter_*` folder in it.
         out: the folder to write. It appears only once it is complete.
-        iteration: the step to export. By default it is the one that the tracker names.
+        iteration: the step to export. By default it is the step in the tracker file.
         dtype: the weights' dtype. By default it is the saved one.
         tokenizer: a folder or a Hub name, or `"none"` to export no tokenizer. By default it is the run's.
         verify: whether to compare the result with Megatron. Exports that get the same `Verifier` share one
@@ -93,9 +93,9 @@ def export_checkpoint(
     if fault := _other_ids(found, in_training, adds_unwanted_tokens=bool(tokenizer_notes)):
         if TOKENIZER not in ignore_settings:
             raise DirgeoError(
-                f"{fault}, so the model would read other tokens than in training.\nExport with the run's "
+                f"{fault}, so the model would read different tokens than in training.\nExport with the run's "
                 "own tokenizer or with --tokenizer none. "
-                f"To keep this one, pass --ignore-setting {TOKENIZER}."
+                f"To keep this tokenizer, pass --ignore-setting {TOKENIZER}."
             )
         tokenizer_notes.append(f"{fault}.")
     vocab_size, vocabulary_notes = real_vocabulary(saved.arguments, found, embedding_entry(saved).size[0])
@@ -157,7 +157,7 @@ def _history(saved: Checkpoint, agreement: Agreement | None) -> str:
     start = " further" if saved.origin else ""
     if saved.iteration:
         extent = f" on {tokens:,} tokens" if (tokens := tokens_of(saved.folder)) else ""
-        trained = f"Its run trained it{start}{extent}, in {saved.iteration:,} steps."
+        trained = f"The model was trained{start}{extent}, in {saved.iteration:,} steps."
     else:
         trained = "The checkpoint records no training steps."
     trained = f"{trained} {trained_as.edit_history(saved)}".rstrip()
@@ -170,7 +170,7 @@ def _history(saved: Checkpoint, agreement: Agreement | None) -> str:
 
 
 def _own_tokenizer(saved: Checkpoint) -> Any:
-    """Load the run's tokenizer to compare it with the given one, which often stands in for a lost one."""
+    """Load the run's tokenizer to compare with the given one. Return None if it is lost, as it often is."""
     with suppress(DirgeoError):
         if (saved.folder / ASSETS).is_dir():
             return find_tokenizer(saved.arguments, saved.folder / ASSETS)
@@ -181,7 +181,7 @@ def _other_ids(tokenizer: Any, in_training: Any, adds_unwanted_tokens: bool) -> 
     """Say how the export's tokenizer departs from training. Added tokens may differ, as a chat model's do."""
     if tokenizer is None:
         return None
-    if adds_unwanted_tokens and not tokenizer.is_fast:  # only a fast one can be told not to
+    if adds_unwanted_tokens and not tokenizer.is_fast:  # only a fast one can be configured not to
         return "This tokenizer puts a BOS or an EOS around every text, and the run's tokenizer did not"
     if in_training is None or in_training is tokenizer:
         return None

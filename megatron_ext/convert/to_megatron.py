@@ -131,7 +131,7 @@ def import_model(
 def _refit_for_megatron(
     family: ConvertibleFamily, reader: FamilyReader, trained: Architecture
 ) -> tuple[Refit, list[str]]:
-    """Go back to the model that was exported, unless what the export added has been trained since."""
+    """Restore the model as it was before export, unless tensors that the export added were trained since."""
     notes = list(reader.notes)
     if trained != reader.model and not Refit(family, reader, trained).is_lossless():
         trained = reader.model
@@ -168,7 +168,7 @@ def _tokenizer(source: str | Path, model: Architecture, notes: list[str]) -> Any
             if has_tokenizer(source)
             else f"{source} has no tokenizer"
         )
-        notes.append(f"{cause}. The flags name the null tokenizer.")
+        notes.append(f"{cause}. The flags select the null tokenizer.")
         return None
     remedy = "Save the tokenizer that the model was trained with into the model's folder."
     notes += tokens_without_rows(tokenizer, model.vocab_size, remedy)
@@ -188,7 +188,7 @@ def _tokenizer_arguments(tokenizer: Any, config: Any, size: int, folder: Path) -
 
 
 def _padded_vocabulary(model: Architecture) -> int:
-    """Choose one size for every tensor-parallel size that divides the heads and the MLP."""
+    """Return a padded vocabulary size that suits every tensor-parallel size dividing the heads and MLP."""
     inner = model.moe_ffn_hidden_size or model.ffn_hidden_size
     multiple = lcm(128, gcd(model.num_attention_heads, inner))
     return -(-model.vocab_size // multiple) * multiple

@@ -1,6 +1,6 @@
 """Describe each model family in one module. A new module here is found without registering it.
 
-Each defines a `FAMILY`, with its edit points, config rules and tensors. `common/` has their parts.
+Each defines a `FAMILY`, with its edit points, config rules and tensors. The shared parts are in `common/`.
 """
 
 from importlib import import_module

@@ -34,7 +34,7 @@ FAMILY = replace(
     model_type="deepseek_v2",
     always={**deepseek_v3.FAMILY.always, "rotary_interleaved": True},
     rules=(ROTARY, deepseek_v3.QUERY, ConfigRule(_write_experts, _read_experts)),
-    # transformers never reads `norm_topk_prob`, and DeepSeek's own code and vLLM do.
+    # transformers never reads `norm_topk_prob`, but DeepSeek's own code and vLLM do.
     required={"attention_bias": False, "mlp_bias": False, "norm_topk_prob": False},
     priority=-1,
 )

@@ -12,7 +12,7 @@ from .common.rotary_rules import ROTARY
 
 
 def _write_query(model: Architecture) -> Entries:
-    """The family's query has a norm only if it has a rank. A full rank then stands in for none."""
+    """Write the query's rank. The family's query norm needs a rank, so a model with none gets full rank."""
     rank = None if model.no_query_norm else model.q_lora_rank or model.hidden_size
     return {"q_lora_rank": rank, "num_key_value_heads": model.num_attention_heads}
 

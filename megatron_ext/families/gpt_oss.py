@@ -35,7 +35,7 @@ class _Alternating(Layout):
 
 
 def _write_activation(model: Architecture) -> Entries:
-    """The family names SiLU and never reads that name."""
+    """Write the activation. The family's config says SiLU, but its code never reads that key."""
     return {"hidden_act": "silu", "swiglu_limit": float(model.activation_func_clamp_value or 0)}
 
 
@@ -44,7 +44,7 @@ def _read_activation(config: Any) -> Entries:
 
 
 def _write_windows(model: Architecture) -> Entries:
-    """The family builds a window's mask even if no layer has one."""
+    """Write the windows, always with a size: the family builds a window mask even if no layer uses it."""
     entries = WINDOW_BY_LAYER.write(model)
     return {"layer_types": entries["layer_types"], "sliding_window": entries["sliding_window"] or 128}
 

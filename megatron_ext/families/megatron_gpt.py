@@ -49,7 +49,7 @@ class _EitherAttention:
 
 
 def _write_positions(model: Architecture) -> Entries:
-    """Interpolation has a key of its own, since Megatron can add it to Llama 3's scaling."""
+    """Write the positions. Interpolation has its own key, since Megatron can add it to Llama 3's scaling."""
     rotating = [i for i in range(model.num_layers) if model.rotary_base and i not in model.no_rope_layers]
     return {
         **_ROTARY.write(replace(model, rotary_seq_len_interpolation_factor=None)),

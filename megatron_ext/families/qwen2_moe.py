@@ -11,7 +11,10 @@ from .llama import like_llama
 
 
 def _write_shared(model: Architecture) -> Entries:
-    """A model that has no shared expert gets a small one, which splits over as many devices as the others."""
+    """Write the shared expert's size.
+
+    A model without a shared expert gets a small one, which splits over as many devices as the routed experts.
+    """
     size = model.moe_shared_expert_intermediate_size or gcd(model.moe_ffn_hidden_size or 0, 128)
     return {"shared_expert_intermediate_size": size}
 

@@ -30,7 +30,10 @@ class _GateAfterQuery(Layout):
 
 
 def _write_layers(model: Architecture) -> Entries:
-    """The family's cache fails without an attention layer, so such a model must not come back."""
+    """Write the layer types, with at least one attention layer: the family's cache fails without one.
+
+    A model with only delta nets then reads back as a different model, so this family is not chosen for it.
+    """
     return DELTA_NET.write(replace(model, delta_net_layers=model.delta_net_layers[: model.num_layers - 1]))
 
 

@@ -1,4 +1,4 @@
-"""Write output so that it appears whole or not at all, and replaces only what dirgeo wrote."""
+"""Write output so that it appears complete or not at all, and replaces only what dirgeo wrote."""
 
 from .output import (
     CANNOT_WRITE,

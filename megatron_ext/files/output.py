@@ -46,11 +46,11 @@ def check_disk(out: Path, needed: int) -> None:
 
 
 class FolderKind(NamedTuple):
-    """Recognises the kind of folder that a command writes, so that it never writes over another kind."""
+    """Recognises the kind of folder that a command writes, so that no other kind is overwritten."""
 
     name: str
     matches: Callable[[list[Path]], bool]
-    """Is given a folder's entries."""
+    """Takes a folder's entries, and returns whether the folder is of this kind."""
     is_replaced: bool = False
     """Whether the command replaces the folder, and does not add to it. Then each file must be dirgeo's."""
 
@@ -75,14 +75,14 @@ def check_output_folder(
             raise DirgeoError(f"Replacing {folder} would delete the input {source}. Choose another output.")
     _refuse_current_folder(folder)
     entries = [entry for entry in folder.glob("*") if entry.name not in (".DS_Store", ownership.RECORD)]
-    # A file that was moved out, as a refusal advises, still tells the folder's kind.
+    # Files that the user moved out, as our error message advises, still count in deciding the folder's kind.
     recorded = [folder / name for name in ownership.recorded_in(folder)] if kind.is_replaced else []
     if folder.is_file() or (entries and not kind.matches(entries + recorded)):
         raise DirgeoError(
             f"{folder} already exists and holds more than {kind.name}, so dirgeo will not replace it. "
             "Choose another output."
         )
-    if kind.is_replaced:  # first, since to suggest --overwrite would be no remedy
+    if kind.is_replaced:  # check this first, since the next error suggests --overwrite, which would not help
         _refuse_foreign_in(folder)
     refuse_existing(folder, overwrite)
     check_writable(folder)
@@ -116,7 +116,7 @@ def _refuse_current_folder(path: Path) -> None:
 
 @contextmanager
 def sole_writer(path: Path) -> Iterator[None]:
-    """Refuse to go on while another process writes `path`. A killed process leaves no lock."""
+    """Lock `path`, or raise an error if another process is writing it. A killed process leaves no lock."""
     from filelock import FileLock, Timeout  # slow to import, and `dirgeo --help` imports this module
 
     check_writable(path)
@@ -139,7 +139,7 @@ def sole_writer(path: Path) -> Iterator[None]:
 
 @contextmanager
 def staged(path: Path, overwrite: bool = False) -> Iterator[Path]:
-    """Yield a free name at which to make a file or a folder, which becomes `path` if the block succeeds.
+    """Yield a temporary path for a new file or folder. It is renamed to `path` if the block succeeds.
 
     A new folder gets a record of its files. An old one is replaced only if dirgeo wrote all that it holds.
     """
@@ -160,7 +160,7 @@ def staged(path: Path, overwrite: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def staged_file(path: Path, overwrite: bool = False) -> Iterator[Path]:
-    """Like `staged`, for a file that the user named. It replaces only an unchanged one that dirgeo wrote."""
+    """Like `staged`, for a file that the user chose. It replaces only an unchanged file that dirgeo wrote."""
     with _draft_of(path) as draft:
         yield draft
         with _keeping_if_refused(draft, path):
@@ -170,7 +170,7 @@ def staged_file(path: Path, overwrite: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def staged_files(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder. Its files then join those in `folder`, each as `staged_file` would put it."""
+    """Yield an empty folder. After the block, move each of its files into `folder` with `staged_file`."""
     with _draft_of(folder / "files") as drafts:
         drafts.mkdir()
         yield drafts
@@ -187,15 +187,15 @@ def staged_files(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def written_in_place(folder: Path, marker: str) -> Iterator[None]:
-    """Empty the folder of a demo for the block to fill, so that its logs can be read while it runs."""
+    """Clear a demo's folder and let the block write directly into it, so that logs can be read meanwhile."""
     with staged(folder, overwrite=True) as draft:
         draft.mkdir()
         (draft / marker).touch()
-    (folder / ownership.RECORD).unlink()  # it would disown all that a killed demo had written
+    (folder / ownership.RECORD).unlink()  # after a kill, it would mark the demo's files as the user's
     try:
         yield
     finally:
-        # By name, since the user may have put a file there meanwhile.
+        # Recognise our files by name, since the user may have put a file there meanwhile.
         ownership.record_folder(folder, ownership.recognised(folder, ownership.contents(folder)))
 
 
@@ -212,7 +212,7 @@ def _draft_of(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def _keeping_if_refused(draft: Path, path: Path) -> Iterator[None]:
-    """Save the finished work under a free name if its own place was taken while the command ran."""
+    """Save the finished work under an unused name if `path` was taken while the command ran."""
     try:
         yield
     except DirgeoError as refusal:
@@ -230,7 +230,7 @@ def _replace_folder(draft: Path, path: Path) -> None:
         raise DirgeoError(f"{path} is not a folder, so it is never replaced. Choose another output.")
     before = ownership.contents(path)
     _refuse_foreign_in(path)
-    # A folder cannot be renamed over, so the old one steps aside until the new one is in place.
+    # A folder cannot be renamed over, so move the old one aside until the new one is in place.
     aside = Path(tempfile.mkdtemp(prefix=f".{path.name}.replaced-", dir=path.parent))
     old = path.rename(aside / path.name)
     try:

@@ -1,4 +1,4 @@
-"""Record which files dirgeo wrote, and later tell them from those that a user added or changed.
+"""Record which files dirgeo wrote, and later distinguish them from files that a user added or changed.
 
 A folder holds its record, and a single file has one beside it. The record gives each file's size and digest,
 and no time or absolute path, so it stays true when the output is moved or copied.
@@ -40,7 +40,7 @@ type Fingerprints = dict[str, str]
 
 
 def contents(folder: Path) -> list[str]:
-    """List the files, links and empty folders at any depth that someone could miss. No link is followed."""
+    """List the files, links and empty folders at any depth, except disposable ones. No link is followed."""
     return [
         name
         for name in sorted(_leaves(folder))
@@ -63,13 +63,13 @@ def record_folder(folder: Path, names: Iterable[str]) -> None:
 
 def replace_file(draft: Path, path: Path) -> None:
     """Rename `draft` to `path`, and record it."""
-    _record_beside(path).unlink(missing_ok=True)  # after a kill here, it would disown the new file
+    _record_beside(path).unlink(missing_ok=True)  # after a kill, it would mark the new file as changed
     draft.replace(path)
     _write(_record_beside(path), _fingerprints(path.parent, [path.name]))
 
 
 def recorded_in(folder: Path) -> set[str]:
-    """Name the entries that `folder` itself had when it was written."""
+    """Return the top-level entries that `folder` had when it was written."""
     return {name.partition("/")[0] for name in _read(folder / RECORD) or ()}
 
 
@@ -83,7 +83,7 @@ def foreign_in(folder: Path) -> dict[str, str]:
 
 
 def recognised(folder: Path, names: list[str]) -> unrecorded.Untouched:
-    """Judge a folder with no record. A part that has one, such as a demo's export, goes by that."""
+    """Find dirgeo's files in a folder with no record. A subfolder's own record is used if it has one."""
     untouched = unrecorded.recognise(folder, names)
     for part in {Path(name).parent for name in untouched} - {Path()}:
         if recorded := _read(folder / part / RECORD):
@@ -132,7 +132,7 @@ def _compared(folder: Path, names: list[str], recorded: Mapping[str, str]) -> di
 
 
 def _fingerprints(folder: Path, names: Iterable[str]) -> Fingerprints:
-    """Leave out what cannot be read, so that it is never taken for ours."""
+    """Return each file's fingerprint. An unreadable file is left out, so that it never counts as ours."""
     names = sorted(names)
     with ThreadPoolExecutor(_READERS) as readers:
         found = readers.map(_fingerprint, (folder / name for name in names))
@@ -162,7 +162,7 @@ def _digest(path: Path) -> str:
 
 @lru_cache(maxsize=4096)
 def _remembered_digest(path: Path, state: tuple[int, ...]) -> str:
-    """An old output is checked before and after the work. Its weights are read once, unless they change."""
+    """Cache a large file's digest until it changes. An old output is checked before and after the work."""
     return _digest(path)
 
 
@@ -171,7 +171,7 @@ def _record_beside(path: Path) -> Path:
 
 
 def _read(record: Path) -> Fingerprints | None:
-    """Return None if there is no record. One that is damaged, or of a later release, vouches for nothing."""
+    """Read a record, or return None if there is none. A damaged or too new record counts as empty."""
     if not os.path.lexists(record):
         return None
     try:

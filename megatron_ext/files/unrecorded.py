@@ -60,7 +60,7 @@ _SIBLING_IMPORT = re.compile(r"^\s*from \.(\w+) import ", re.MULTILINE)
 
 
 def recognise(folder: Path, names: list[str]) -> Untouched:
-    """Judge `names`, the contents of `folder`. The result is empty if dirgeo did not write the folder."""
+    """Find dirgeo's files among `names`, the contents of `folder`. Empty if dirgeo did not write it."""
     kinds: tuple[Callable[[Path, list[str]], Untouched], ...]
     kinds = _demo, _model_with_card, _compressed_model, _import, _report, _bundle
     for kind in kinds:
@@ -75,7 +75,7 @@ def is_output_file(path: Path) -> bool:
 
 
 def _is_report_of_an_ab(path: Path) -> bool:
-    """Its three files were written together. A file's time is compared with the newest of the other two."""
+    """Recognise one of an A/B report's three files: it must not be much newer than the other two."""
     report = {path.with_name(name) for name in ("results.json", "report.html", "loss.png")}
     others = [_time(other) for other in report - {path} if other.exists()]
     is_in_an_ab = path in report and path.with_name("ab.json").exists()
@@ -89,7 +89,7 @@ def _is_scores(path: Path) -> bool:
 
 
 def _is_plot_of_scores(path: Path) -> bool:
-    """`dirgeo eval` drew its plot just after it had saved the scores, under the same stem."""
+    """Recognise a plot of `dirgeo eval`, which was drawn just after the scores, under the same stem."""
     beside = (other for other in path.parent.iterdir() if other.stem == path.stem and _is_scores(other))
     with suppress(OSError), path.open("rb") as file:
         return b"Matplotlib" in file.read(256) and any(
@@ -110,7 +110,7 @@ def _model_with_card(folder: Path, names: list[str]) -> Untouched:
 
 
 def _compressed_model(folder: Path, names: list[str]) -> Untouched:
-    """Only its folder's name marks it. Unlike another tool's, its weights are stored unquantized."""
+    """Recognise a compressed model by its folder's name. Unlike other tools, dirgeo saved it unquantized."""
     if folder.name not in _COMPRESSED or "quantization_config" in _json(folder / "config.json"):
         return {}
     last = _time(folder / "tokenizer_config.json")
@@ -159,7 +159,7 @@ def _bundle(folder: Path, names: list[str]) -> Untouched:
 
 
 def _demo(folder: Path, names: list[str]) -> Untouched:
-    """This also serves a demo of today that was killed before it could write its record."""
+    """Recognise an old demo, or a current demo that was killed before it could write its record."""
     if ".dirgeo-demo" not in names:
         return {}
     last = min((_time(folder / name) for name in ("loss.png", "report.html") if name in names), default=None)

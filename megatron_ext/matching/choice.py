@@ -27,10 +27,10 @@ class Match:
     family: ConvertibleFamily
     trained: Architecture
     held: Architecture
-    """The same function as the family has it. See `refitted_fields`."""
+    """The family's form of `trained`, which computes the same function. See `refitted_fields`."""
     notes: list[str]
     obstacle: str = ""
-    """Why no family of transformers was taken, in terms of flags."""
+    """Why no family of transformers was chosen, in terms of flags."""
 
 
 def match_family(
@@ -45,7 +45,7 @@ def match_family(
 
     Only a stock export passes its tokenizer, since an edited one has a model type of its own. `preferred` is
     the model type that the weights were imported from. vLLM runs an `unedited` export with its own
-    code for the family, so a family is passed over if that code would be wrong.
+    code for the family, so a family is skipped if that code would be wrong.
     """
     notes = saved.check(ignored)
     trained = architecture_from(saved.merged(), vocab_size)
@@ -89,7 +89,7 @@ def _config_of(family: ConvertibleFamily, model: Architecture) -> Any:
 def _holders(model: Architecture) -> tuple[list[tuple[ConvertibleFamily, Architecture]], str]:
     """List the families that compute the model, the closest first. If no stock one does, also say why.
 
-    A family holds it if the model comes back from the family's own config.
+    A family computes the model if writing the family's config and reading it back gives the same function.
     """
     holders, misses = [], []
     for family in CONVERTIBLE.values():

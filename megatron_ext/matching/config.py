@@ -25,7 +25,7 @@ def config_entries(family: ConvertibleFamily, model: Architecture) -> dict[str, 
 
 
 def architecture_of(config: PreTrainedConfig, model_type: str = "") -> tuple[ConvertibleFamily, Architecture]:
-    """`model_type` names the family to read it as, if that is not the config's own."""
+    """Return a config's family and architecture. `model_type` overrides the config's own model type."""
     if (family := CONVERTIBLE.get(model_type or config.model_type)) is None:
         raise DirgeoError(
             f"dirgeo cannot import a model of type {config.model_type!r}, only {', '.join(CONVERTIBLE)}."

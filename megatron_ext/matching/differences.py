@@ -1,4 +1,4 @@
-"""Sort the differences between two architectures: those that new weights make up for, and the others."""
+"""Classify the differences between two architectures by whether new weights can compensate for them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ from ..families.common.family import ConvertibleFamily
 from ..settings.setting import flag_of
 from .obstacles import as_flag, listed
 
-# Field -> whether a model with the first value can be given the second. `convert/refit.py` makes the weights.
+# Field -> whether new weights can turn its old value into the new value. `convert/refit.py` makes them.
 REFITTED: dict[str, Callable[[Any, Any], bool]] = {
     **dict.fromkeys(
         (*BIASES, "moe_router_enable_expert_bias", "moe_shared_expert_gate"),
@@ -37,7 +37,7 @@ _ARGUMENTS = {
     "delta_net_layers": "linear_attention_freq",
     "rope_scaling_factor": "use_rope_scaling",
 }
-# Field -> how to name it on a command line, where its value is not what the flag was given.
+# Field -> how to describe it as flags, where its value is not simply the value of a flag.
 _FLAGS = {
     "proj_bias": "no --disable-bias-linear",
     "mlp_bias": "no --disable-bias-linear",
@@ -45,11 +45,11 @@ _FLAGS = {
     "moe_experts_in_group_score": "a --moe-router-topk that is not twice --moe-router-group-topk",
     **{name: f"this {flag_of(_ARGUMENTS[name])}" for name in _ARGUMENTS if name.endswith("layers")},
     "rope_scaling_factor": "--use-rope-scaling",
-    "softmax_scale": "a softmax scale of its own",
+    "softmax_scale": "a custom softmax scale",
     **dict.fromkeys(("mup_embedding_mult", "mup_output_mult"), "--use-mup"),
     "moe_router_quantile_scope": "quantile balancing",
 }
-# Field -> how the fields begin that are only its details.
+# Field -> the prefixes of the fields that are only details of it.
 _DETAILS = {
     "window_size": ("window_layers",),
     "num_experts": ("moe_",),

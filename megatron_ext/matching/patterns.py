@@ -1,4 +1,4 @@
-"""Read a `HybridModel` whose mixers and MLPs alternate as the GPT that has half as many layers."""
+"""Treat a `HybridModel` as a GPT with half as many layers, if its mixers and MLPs alternate."""
 
 import re
 from collections.abc import Mapping
@@ -16,13 +16,13 @@ _BUILDERS = ("HybridModelBuilder", "EditedHybridBuilder")
 
 
 def as_gpt(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return that GPT's settings. Those of a GPT come back as they are."""
+    """Return the settings of the equivalent GPT. The settings of a GPT are returned unchanged."""
     if not (symbols := decoder_symbols(settings)):
         return dict(settings)
     if not _PAIRS.fullmatch(symbols):
         obstacle = (
-            f"--hybrid-layer-pattern exports only if it alternates between {ATTENTION} or {DELTA_NET}, "
-            f"and {MLP} or {EXPERTS}"
+            f"--hybrid-layer-pattern exports only if it alternates between a mixer "
+            f"({ATTENTION} or {DELTA_NET}) and an MLP ({MLP} or {EXPERTS})"
         )
         raise NotExportableError(f"dirgeo cannot export the pattern {symbols}: {obstacle}.", obstacle)
     mixers, mlps = symbols[::2], symbols[1::2]
@@ -44,7 +44,7 @@ def as_gpt(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def edit_of_gpt(edit: Edit, arguments: Mapping[str, Any]) -> Edit:
-    """Return the edit that acts in the same places of that GPT."""
+    """Return the edit that acts in the same places of the equivalent GPT."""
     if edit.is_none or not (symbols := decoder_symbols(arguments)):
         return edit
     chosen, everywhere = edit.layer_indices(len(symbols)), set(range(len(symbols) // 2))
@@ -57,8 +57,8 @@ def edit_of_gpt(edit: Edit, arguments: Mapping[str, Any]) -> Edit:
             return replace(edit, layers=ALL if layers == everywhere else ",".join(map(str, sorted(layers))))
     obstacle = (
         f"an export treats a mixer and the MLP after it as one layer, but here {RESIDUAL_MLP} and the other "
-        f"sites act in different pairs. Drop {RESIDUAL_MLP}, or give --dirgeo-layers whole pairs that begin "
-        f"with {ATTENTION}"
+        f"sites act in different pairs. Drop {RESIDUAL_MLP}, or list in --dirgeo-layers only complete pairs "
+        f"that begin with {ATTENTION}"
     )
     raise NotExportableError(
         f"dirgeo cannot export the edit {edit}: {obstacle}. That changes the model, so first continue "

@@ -32,7 +32,7 @@ class SavedSettings:
     """The `model` section of run_config.yaml, which shows what a script changed after reading its flags."""
 
     def merged(self) -> dict[str, Any]:
-        """Return the settings by the arguments' names. The model config has the last word."""
+        """Return the settings by the arguments' names. The model config overrides the arguments."""
         settings = dict(self.arguments)
         if not settings.get("group_query_attention"):
             settings["num_query_groups"] = None
@@ -83,6 +83,6 @@ def target_of(value: Any) -> Any:
 
 
 def _saves_experts_scrambled(settings: Mapping[str, Any]) -> bool:
-    """Tell whether saving undid an interleaving that only grouped experts compute with."""
+    """Return whether saving de-interleaved experts that were not interleaved. Only grouped experts are."""
     grouped = settings.get("moe_grouped_gemm") and settings.get("transformer_impl") != "local"
     return bool(settings.get("moe_mlp_glu_interleave_size") and not grouped)

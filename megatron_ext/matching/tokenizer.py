@@ -30,7 +30,7 @@ def find_tokenizer(arguments: Mapping[str, Any], assets: Path | None, given: str
         return None if given == NO_TOKENIZER else _load(given)
     if (kind := arguments.get("tokenizer_type")) == NULL:
         return None
-    cause = f"transformers has no exact form of its {kind}"
+    cause = f"transformers has no exact equivalent of {kind}"
     try:
         if kind == "GPT2BPETokenizer":
             return _with_additions(_load_bpe(assets, arguments), arguments)
@@ -42,7 +42,7 @@ def find_tokenizer(arguments: Mapping[str, Any], assets: Path | None, given: str
         cause = str(error).partition("\n")[0].rstrip(".")
     raise DirgeoError(
         f"The checkpoint's tokenizer cannot be exported: {cause}.\n"
-        f"Name it with --tokenizer NAME_OR_DIR, or pass --tokenizer {NO_TOKENIZER} to export no tokenizer."
+        f"Pass --tokenizer NAME_OR_DIR, or pass --tokenizer {NO_TOKENIZER} to export no tokenizer."
     )
 
 
@@ -79,7 +79,7 @@ def _load_bpe(assets: Path | None, arguments: Mapping[str, Any]) -> Any:
 
 
 def _with_additions(tokenizer: Any, arguments: Mapping[str, Any]) -> Any:
-    """Add what Megatron's flags added to the tokenizer that they named."""
+    """Add the special tokens and the chat template that the run's flags added to its tokenizer."""
     if special := arguments.get("special_tokens"):
         tokenizer.add_tokens(list(special), special_tokens=True)
     if template := arguments.get("chat_template"):
@@ -88,7 +88,7 @@ def _with_additions(tokenizer: Any, arguments: Mapping[str, Any]) -> Any:
 
 
 def is_replaced(tokenizer: Any, model_type: str) -> bool:
-    """Tell whether AutoTokenizer would encode otherwise: for some families it ignores the saved class."""
+    """Return whether AutoTokenizer would encode differently. For some families it ignores the saved class."""
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         loaded = read_tokenizer(folder, config=CONFIG_MAPPING[model_type]())
@@ -96,9 +96,9 @@ def is_replaced(tokenizer: Any, model_type: str) -> bool:
 
 
 def tokens_without_rows(tokenizer: Any, rows: int, remedy: str = "") -> list[str]:
-    """Return a note on added tokens that the embedding has no rows for. Refuse if ordinary ones have none.
+    """Return a note on added tokens that the embedding has no rows for. Refuse if ordinary tokens lack rows.
 
-    Tokens are often added for a later stage, such as chat, and the model is whole without them.
+    Tokens are often added for a later stage, such as chat, and the model is complete without them.
     """
     beyond = sorted((number, token) for token, number in tokenizer.get_vocab().items() if number >= rows)
     if not beyond:
@@ -133,6 +133,6 @@ def real_vocabulary(arguments: Mapping[str, Any], tokenizer: Any, rows: int) -> 
     if stated >= needed or rows - needed < multiple:
         return min(rows, max(stated, needed)), []
     return rows, [
-        f"The tokenizer has {needed:,} tokens and the embedding {rows:,} rows, which is more than padding "
-        "would add. All rows are kept. Check that this is the tokenizer that the data was made with."
+        f"The tokenizer has {needed:,} tokens and the embedding {rows:,} rows. The difference is more than "
+        "padding would add. All rows are kept. Check that this is the tokenizer that the data was made with."
     ]

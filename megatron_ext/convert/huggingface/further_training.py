@@ -1,4 +1,4 @@
-"""Carry the settings that only further training reads, between Megatron's arguments and config.json.
+"""Translate between Megatron's arguments and config.json the settings that only further training reads.
 
 A setting goes under its usual key where the family has one, and otherwise into a record of our own.
 """
@@ -58,7 +58,7 @@ def arguments_from(config: Any, model: Architecture) -> tuple[dict[str, Any], li
         values[_COEFFICIENT] = config.aux_loss_alpha
         values[_BALANCING] = "seq_aux_loss" if getattr(config, "seq_aux", False) else "aux_loss"
     values |= {name: x for name, x in _recorded(config).items() if name in values}
-    for name, key in _CONFIG_KEYS.items():  # they have the last word, since the user may have changed one
+    for name, key in _CONFIG_KEYS.items():  # these keys win, since the user may have changed one
         stated = getattr(config, key, None)
         if name in values and stated is not None and stated != _one_number(name, values):
             values[name] = stated
@@ -80,7 +80,7 @@ def _defaults(model: Architecture) -> dict[str, Any]:
 
 
 def _one_number(name: str, values: Mapping[str, Any]) -> float:
-    """Give a setting as transformers has it. Megatron can add up several balancing losses."""
+    """Return a setting as the one number that transformers stores. Balancing losses' weights are summed."""
     if name != _COEFFICIENT:
         return float(values[name] or 0)
     kinds, weights = (x if isinstance(x, list) else [x] for x in (values[_BALANCING], values[name]))

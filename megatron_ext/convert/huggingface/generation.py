@@ -33,7 +33,7 @@ class Generation:
 
 
 def origin_of(source: str | Path, model_type: str, config: Any, tokenizer: Any) -> Origin:
-    """Collect what a model brings to an import beside its weights and its tokenizer's files."""
+    """Collect what an import must keep of a model, apart from its weights and its tokenizer's files."""
     path = find_file(source, "generation_config.json")
     roles = {} if tokenizer is None else tokenizer.special_tokens_map
     return Origin(
@@ -86,7 +86,7 @@ def _has_same_tokens(origin: Origin, tokenizer: Any) -> bool:
 
 def _as_imported(origin: Origin, tokenizer: Any) -> Generation:
     if tokenizer is not None and origin.special_tokens:
-        # Megatron's copy gives the end token the role of the separator too, and so on.
+        # Megatron's copy fills a missing role from its twin, such as the separator from the end token.
         for role, twin in (("sep_token", "eos_token"), ("cls_token", "bos_token")):
             for absent, present in ((role, twin), (twin, role)):
                 if absent not in origin.special_tokens and getattr(tokenizer, absent) == getattr(
@@ -118,7 +118,7 @@ def _trained_end(arguments: Mapping[str, Any], tokenizer: Any, in_training: Any)
     """Return the id that ended the run's documents."""
     if in_training is not None:
         return end_of_document_id(in_training)
-    # With a null tokenizer, the last id is only a default. Data that another tokenizer made ends otherwise.
+    # With a null tokenizer, the last id is only a default. Another tokenizer's data has another end id.
     if tokenizer is None or arguments.get("null_tokenizer_eod_id") is not None:
         return _null_end(arguments)
     return None

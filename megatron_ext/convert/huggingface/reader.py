@@ -26,7 +26,7 @@ _VISION, _TEXT = "model.visual.", "language_model."  # the two parts of Qwen3.5
 
 
 class FamilyReader:
-    """Making one checks that the files hold the model's weights, no more and no fewer.
+    """Reads a Hugging Face model's weights. The constructor checks that no tensor is missing or extra.
 
     Where the tensors show that the config is out of date, `model` follows the tensors, and `notes` says so.
     """
@@ -85,7 +85,7 @@ class FamilyReader:
                 self.tensors[f"{layer}{mlp.router}.weight"] = router
 
     def _follow_embedding(self, name: str) -> None:
-        """Resizing a vocabulary and untying the output layer often leave config.json as it was."""
+        """Take the vocabulary size and the tying from the tensors. config.json is often out of date there."""
         output_name = f"{self.family.output_layer}.weight"
         if self.model.tied_embeddings and (output := self.tensors.get(output_name)):
             if torch.equal(self.tensors.setdefault(name, output).read(), output.read()):
@@ -120,7 +120,7 @@ class FamilyReader:
 def _in_the_familys_names(
     source: str | Path, model_type: str, stored: dict[str, StoredTensor]
 ) -> dict[str, StoredTensor]:
-    """Rename the tensors of a model type that runs on another's code, by transformers' own rules."""
+    """Rename the tensors of a model type that runs on another family's code, by transformers' own rules."""
     for rule in get_checkpoint_conversion_mapping(model_type) or ():
         if isinstance(rule, WeightRenaming):
             stored = {rule.rename_source_key(name)[0]: tensor for name, tensor in stored.items()}

@@ -23,9 +23,8 @@ _NOTES = {
     "moe_shared_expert_gate": "gates its shared expert. The gate's weights are zeros, which halves the "
     "output, so the expert's output is doubled.",
     "softmax_type": "has learnt sinks. They are set to zero, which equals the off-by-one softmax.",
-    "q_lora_rank": "has a query norm only with a query rank. "
-    "So the export has an identity projection whose rank is "
-    "the model's width.",
+    "q_lora_rank": "has a query norm only after a down projection. So the export adds an identity "
+    "projection, whose rank is the model's width.",
     "latent_norm_epsilon": "fixes its latent norms' epsilon at 1e-6. Their inputs are scaled to match.",
 }
 
@@ -73,7 +72,7 @@ def _ramp_history(saved: Checkpoint) -> str:
     if ramp is None or step <= ramp.after:
         return ""
     steps = f"from step {ramp.after + 1:,} to step {ramp.after + ramp.steps + 1:,}"
-    if ramp.after < 0:  # the run's steps were counted anew since
+    if ramp.after < 0:  # the run's steps were renumbered after the ramp began
         steps = "before this run" if ramp.is_over_at(0) else f"until step {ramp.after + ramp.steps + 1:,}"
     if ramp.end.is_none:
         text = f"It was trained {_under(ramp.start)}, which was ramped out {steps}."

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...matching.saved_settings import ARGUMENT_OF, target_of
 
-# With these, the config's fields say all that the model computes. A family's own class can add anything.
+# With these classes, the config fully describes the model. A family's own class can add anything.
 _PLAIN_CLASSES = {
     *("GPTModelBuilder", "GPTModelProvider", "MLAModelProvider"),
     *("HybridModelBuilder", "BridgeHybridModelBuilder", "HybridModelProvider"),

@@ -81,7 +81,7 @@ class Checkpoint:
 
 
 def _without_fsdp_prefix(index: Metadata) -> tuple[Metadata, str]:
-    """Megatron-FSDP names a weight by its path through the model's wrappers. Only the weights are kept."""
+    """Return an index of only the weights, without Megatron-FSDP's wrapper prefix, and that prefix."""
     prefix = next(
         found[0] for key in index.state_dict_metadata if (found := re.match(r"model(\.module)*\.", key))
     )
@@ -95,7 +95,7 @@ def _without_fsdp_prefix(index: Metadata) -> tuple[Metadata, str]:
 def find_iteration(path: Path, iteration: int | None) -> Path:
     """Find the iteration's folder. `path` is that folder, or what --save or --ckpt-convert-save was given."""
     if not path.is_dir():
-        raise DirgeoError(f"{path} is not a folder. Give the run's --save folder.")
+        raise DirgeoError(f"{path} is not a folder. Pass the run's --save folder.")
     if (path / CONVERTED).is_dir() and not _holds_torch_dist(path, iteration):
         path /= CONVERTED
     found = ", ".join(map(str, saved_iterations(path)[-10:]))
@@ -114,11 +114,11 @@ def find_iteration(path: Path, iteration: int | None) -> Path:
         return path
     if (path / "config.json").exists():
         raise DirgeoError(f"{path} is a Hugging Face model. `dirgeo import` converts it for Megatron.")
-    raise DirgeoError(f"{path} holds no Megatron checkpoint. Give the folder that contains iter_*.")
+    raise DirgeoError(f"{path} holds no Megatron checkpoint. Pass the folder that contains iter_*.")
 
 
 def _holds_torch_dist(path: Path, iteration: int | None) -> bool:
-    """Tell whether a run's own folder has the iteration in the right format: it may be converted in place."""
+    """Return whether `path` itself has the iteration as torch_dist. A converted copy may be in there too."""
     folder = tracked_folder(path) if iteration is None else iteration_folder(path, iteration)
     return folder is not None and (folder / metadata.FORMAT_FILE).exists()
 

@@ -13,7 +13,7 @@ from ...families.common.weights import Weight
 class Place(NamedTuple):
     key: str
     position: tuple[int, ...] = ()
-    """On the leading axes, along which layers and then experts are stacked."""
+    """The index on the leading axes, along which layers and then experts are stacked."""
     stack: tuple[int, ...] = ()
     """The sizes of those axes."""
 
@@ -26,7 +26,7 @@ def possible_places(model: Architecture, weight: Weight) -> Iterator[Place]:
 
 
 def places_in_pattern(model: Architecture, weight: Weight) -> Iterator[Place]:
-    """The same for a `HybridModel`, in which a layer's mixer and its MLP are two layers."""
+    """Like `possible_places`, for a `HybridModel`, in which a layer's mixer and its MLP are two layers."""
     if weight.layer is None:
         yield Place(f"{weight.module.name}.{weight.kind}".replace("final_layernorm", "final_norm"))
         return
@@ -36,10 +36,10 @@ def places_in_pattern(model: Architecture, weight: Weight) -> Iterator[Place]:
 
 
 def place_to_write(model: Architecture, weight: Weight) -> Place:
-    """The place from which both backends load it.
+    """The place from which both backends load the weight.
 
-    Before experts, Transformer Engine has no linear layer to fuse the norm into, and looks for it under its
-    own name only. The local backend tries both names.
+    The norm in front of experts has no linear layer to be fused into, so Transformer Engine looks for it only
+    under the norm's own name. The local backend tries both names.
     """
     mixed = model.delta_net_layers or 0 < len(model.moe_layers) < model.num_layers
     return _place(model, weight, stack_layers=not mixed, stack_experts=True, fused=is_fused(model, weight))

@@ -36,7 +36,7 @@ def embedding_entry(checkpoint: Checkpoint) -> TensorStorageMetadata:
 
 
 class ShardReader:
-    """Making one checks that the checkpoint's tensors are the model's weights, no more and no fewer."""
+    """Reads a checkpoint's weights. The constructor checks that no tensor is missing or extra."""
 
     def __init__(
         self, checkpoint: Checkpoint, model: Architecture, weights: list[Weight], skip_mtp: bool
@@ -127,9 +127,9 @@ class ShardReader:
 
 
 def _check_sums(stream: IO[bytes]) -> None:
-    """torch.load does not, and Megatron's model would be loaded with the same damage as the export."""
+    """Check the CRCs. torch.load does not, and verification would load the same damage on both sides."""
     with zipfile.ZipFile(stream) as archive:
-        # torch can be told to write zeros for them.
+        # torch can be configured to write zeros in place of the CRCs.
         if any(member.CRC for member in archive.infolist()) and archive.testzip():
             raise zipfile.BadZipFile
 

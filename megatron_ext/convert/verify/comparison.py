@@ -28,10 +28,10 @@ CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/
 @dataclass(frozen=True)
 class Agreement:
     difference: float
-    """The largest between the two models' float32 logits."""
+    """The largest difference between the two models' float32 logits."""
     limit: float
     near_ties: int = 0
-    """How often rounding tipped a router's choice. Those tokens were given Megatron's experts."""
+    """How often rounding changed a router's choice. Those tokens were given Megatron's experts."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -122,7 +122,7 @@ def _import_path() -> str:
 
 @contextmanager
 def verifying(verify: bool | Verifier, parameters: int) -> Iterator[Verifier | None]:
-    """Yield the caller's verifier, a new one or None. Refuse if a stage of `parameters` would not fit."""
+    """Yield the caller's verifier, a new one or None. Refuse if `parameters` would not fit in memory."""
     needed = parameters * BYTES_PER_PARAMETER + LIBRARY_BYTES
     if verify and needed > (available := available_memory()):
         raise DirgeoError(

@@ -1,4 +1,4 @@
-"""Compare a layer's router and each of its experts with Megatron's, and tell a near tie from a fault."""
+"""Compare a layer's router and each of its experts with Megatron's. A near tie does not count as a fault."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -48,7 +48,7 @@ def check_experts(mlp: Any, expected: Mapping[str, Tensor], place: str) -> None:
 
 @contextmanager
 def following_megatron(mlp: Any, expected: Mapping[str, Tensor]) -> Iterator[list[int]]:
-    """Give a token Megatron's experts where a near tie would give it others. Yield the count, in a list.
+    """Route a token to Megatron's experts if a near tie would route it elsewhere. Yield the count, in a list.
 
     The router has been checked by then. A token whose input is wrong stays wrong, and is caught.
     """

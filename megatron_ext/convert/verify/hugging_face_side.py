@@ -1,7 +1,7 @@
 """Run a Hugging Face model one layer at a time, and compare each stage with the file that Megatron left.
 
-Every layer runs on two streams. Megatron's shows the layer's own error. The model's own leads to the logits
-that a user would get.
+Every layer runs on two inputs. Megatron's hidden states show the error of that layer alone. The Hugging Face
+model's own hidden states lead to the logits that a user would get.
 """
 
 import gc

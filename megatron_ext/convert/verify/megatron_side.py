@@ -61,7 +61,7 @@ def _run_layer(
 def _probe_router(router: Any, real_inputs: Tensor) -> dict[str, Tensor]:
     """Route real and random inputs, and find for each the experts that rounding alone could add or remove.
 
-    The random ones lean toward each expert in turn, so that all are chosen and all have close rivals.
+    The random inputs lean toward each expert in turn, so that every expert is chosen and has close rivals.
     """
     generator, rows = torch.Generator().manual_seed(0), router.weight
     sizes = rows.norm(dim=-1, keepdim=True).clamp_min(1e-12)
@@ -75,7 +75,7 @@ def _probe_router(router: Any, real_inputs: Tensor) -> dict[str, Tensor]:
     weights, chosen = router.routing(logits)
     possible, certain = chosen.clone(), chosen.clone()
     step = TOLERANCE * logits.abs().amax(-1, keepdim=True).clamp_min(1)
-    for _ in range(NUDGES):  # each tips a given near tie one time in four
+    for _ in range(NUDGES):  # each nudge flips a given near tie one time in four
         nudged = router.routing(logits + step * torch.randn(logits.shape, generator=generator).sign())[1]
         possible, certain = possible | nudged, certain & nudged
     return {

@@ -55,7 +55,8 @@ _ON_ONE_CPU = {
     **dict.fromkeys(("masked_softmax_fusion", "apply_rope_fusion", "bias_swiglu_fusion"), False),
     **dict.fromkeys(("use_te_activation_func", "use_transformer_engine_op_fuser"), False),
 }
-# Megatron would import what these name. The export refuses them too, but a checkpoint's files can disagree.
+# Megatron would import the code that these settings point to. The export refuses them too, but a checkpoint's
+# files can disagree with each other.
 _NAMING_CODE = ("spec", "fp8_quantizer_factory", "fp4_quantizer_factory")
 _ACTIVATIONS = {f.__name__: f for f in (functional.gelu, functional.silu, squared_relu, quick_gelu)}
 
@@ -88,7 +89,7 @@ class Reference:
 
     def _hybrid_builder(self, layer: int | None) -> HybridModelBuilder:
         class OnlyThePair:
-            """A stack has one spec for each kind of layer, so the choice falls when a layer is built."""
+            """Builds only the chosen pair of layers. A stack has one spec per kind, and not per layer."""
 
             def __new__(cls, spec: ModuleSpec, layer_number: int, **rest: Any) -> Any:
                 spec = spec if (layer_number - 1) // 2 == layer else ModuleSpec(_Absent)
@@ -126,7 +127,7 @@ def _start_one_rank() -> None:
 
 def _model_config(checkpoint: Checkpoint, saved: dict[str, Any], ignored: Collection[str]) -> GPTModelConfig:
     def passes(name: str, value: Any) -> bool:
-        """Reset only how the run was computed and logged. Even an unknown setting reaches the model."""
+        """Return whether to keep a setting. Execution and logging settings are reset, unknown ones kept."""
         setting = SETTINGS.get(name) or RETIRED.get(name)
         is_reset = setting and setting.effect in (Effect.EXECUTION, Effect.BOOKKEEPING)
         if name in _NAMING_CODE:
@@ -161,7 +162,7 @@ def _model_config(checkpoint: Checkpoint, saved: dict[str, Any], ignored: Collec
 def _set_activation(config: GPTModelConfig, saved: dict[str, Any]) -> None:
     if isinstance(function := saved.get("activation_func"), dict):
         config.activation_func = _ACTIVATIONS[function["_target_"].rpartition(".")[2]]
-    # Megatron's fused GELU is the tanh form, and stands in for Transformer Engine's, which is too.
+    # Megatron's fused GELU is the tanh form, like Transformer Engine's GELU, so it can replace that one.
     fused = saved.get("bias_activation_fusion", saved.get("bias_gelu_fusion"))
     engine = saved.get("use_te_activation_func") or saved.get("use_transformer_engine_op_fuser")
     config.bias_activation_fusion = False
@@ -173,7 +174,7 @@ def _set_activation(config: GPTModelConfig, saved: dict[str, Any]) -> None:
 
 
 def _load_weights(model: Any, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
-    """Take the steps of `dist_checkpointing.load`, for tensors alone: it would unpickle the other entries.
+    """Load only the tensors. `dist_checkpointing.load` takes the same steps, but unpickles other entries too.
 
     Megatron reads the index through an allow-list of its own.
     """

@@ -23,7 +23,7 @@ class DivergenceError(Exception):
 
 
 def stage_file(folder: Path, stage: int | str) -> Path:
-    """Name the file of a layer, of `EMBEDDING` or of `HEAD`."""
+    """Return the file of a layer, of `EMBEDDING` or of `HEAD`."""
     return folder / f"{stage}.safetensors"
 
 
@@ -32,7 +32,7 @@ def reaches_past_window(model: Architecture) -> bool:
 
 
 def random_tokens(model: Architecture) -> Tensor:
-    """Draw the sequences. With a window, the last `LENGTH` tokens of each all have it full."""
+    """Draw the sequences. With a window, each of the last `LENGTH` tokens sees a full window."""
     length = LENGTH + (model.window_size or 0) * reaches_past_window(model)
     if model.position_embedding_type == "learned_absolute":
         length = min(length, model.max_position_embeddings)

@@ -22,9 +22,9 @@ class Yarn:
 
 @dataclass(frozen=True)
 class Architecture:
-    """Both directions pass through this. Where Megatron has an argument for a field, it has that name.
+    """A model's architecture, as both export and import describe it.
 
-    A default means that the feature is absent.
+    A field has the name of Megatron's argument, if there is one. A default means that the feature is absent.
     """
 
     num_layers: int
@@ -32,7 +32,7 @@ class Architecture:
     num_attention_heads: int
     num_query_groups: int
     kv_channels: int
-    """The size of a head. In latent attention, that of its values."""
+    """The size of a head. In latent attention, the size of a head's values."""
     ffn_hidden_size: int
     max_position_embeddings: int
     vocab_size: int
@@ -57,7 +57,7 @@ class Architecture:
 
     qk_l2_norm: bool = False
     softmax_scale: float | None = None
-    """In place of one over the root of a key's size. In latent attention, YaRN's factor comes on top."""
+    """Replaces 1 / sqrt(key size). In latent attention, it is also multiplied by YaRN's factor."""
     softmax_type: str = "vanilla"
     attn_logit_softcapping: float | None = None
     attention_output_gate: bool = False
@@ -114,7 +114,7 @@ class Architecture:
     moe_experts_in_group_score: int | None = None
     """A group's score is the sum over this many of its best experts."""
     moe_router_quantile_scope: str | None = None
-    """Over what quantile balancing estimates the bias by which it chooses experts."""
+    """The batch (micro or global) over which quantile balancing estimates its routing bias."""
     moe_apply_probs_on_input: bool = False
 
     @property

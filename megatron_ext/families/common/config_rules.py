@@ -1,6 +1,6 @@
 """Translate, in both directions, the settings that transformers and Megatron spell differently.
 
-Writing never refuses: what a family cannot hold fails to come back when its config is read again.
+Writing never raises an error. If a family cannot express a setting, reading the config back shows the loss.
 """
 
 from collections.abc import Callable
@@ -31,8 +31,8 @@ class ConfigRule(NamedTuple):
 
 def refuse(key: str, value: object, supported: object) -> NoReturn:
     raise DirgeoError(
-        f"The model has {key}={value!r}, and Megatron's GPT model has only {supported}. "
-        "It cannot be imported without changing what it computes."
+        f"The model has {key}={value!r}, but Megatron's GPT model supports only {supported}. "
+        "This model cannot be imported without changing what it computes."
     )
 
 
@@ -43,7 +43,7 @@ ATTENTION_BIAS = ConfigRule(
 
 
 def _write_window(model: Architecture) -> Entries:
-    """transformers counts the token itself, and Megatron does not."""
+    """Write the window's size plus 1: transformers counts the token itself, and Megatron does not."""
     return {"sliding_window": None if model.window_size is None else model.window_size + 1}
 
 

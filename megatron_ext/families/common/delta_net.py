@@ -29,7 +29,7 @@ def _sections(model: Architecture) -> dict[str, int]:
 
 
 class _Apart(Layout):
-    """What goes through the convolution in one tensor, and each of the three gates in its own."""
+    """One tensor for the inputs of the convolution, and one for each of the three gates."""
 
     def split(self, model: Architecture, tensor: Tensor, count: int) -> Sequence[Tensor]:
         rows = list(_sections(model).values())
@@ -53,7 +53,7 @@ class ByKeyHead(Layout):
 
 @dataclass(frozen=True)
 class DeltaNet:
-    """By the family's names. The defaults are Qwen3.5's."""
+    """A gated delta net, by the family's names. The defaults are Qwen3.5's."""
 
     inputs: tuple[str, ...] = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
     layout: Layout = _Apart()  # noqa: RUF009
@@ -73,7 +73,7 @@ class DeltaNet:
 
 
 def write_delta_net(model: Architecture, other_layers: Sequence[str] = ()) -> Entries:
-    """`other_layers` gives the `layer_types` that the model would have without its delta nets."""
+    """Write the layer types and the delta net's sizes. `other_layers` is `layer_types` without delta nets."""
     kinds = other_layers or ["full_attention"] * model.num_layers
     return {
         "layer_types": [DELTA_NET_LAYER if i in model.delta_net_layers else x for i, x in enumerate(kinds)],

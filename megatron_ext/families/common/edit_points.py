@@ -1,4 +1,4 @@
-"""Name the modules of a transformers model at which an edit is applied."""
+"""Describe the modules of a transformers model at which an edit is applied."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -16,8 +16,8 @@ DELTA_NET_LAYER = "linear_attention"
 class Branch:
     """A sub-layer, as two modules of its layer: the stream enters `start`, and the update leaves `end`.
 
-    Where `end` is a dropout, the update enters it. It is never a linear layer: adapters wrap those and
-    quantizers replace them, and the edit would miss the adapter's part or be lost.
+    If `end` is a dropout, the update is its input. `end` is never a linear layer. Adapters wrap those and
+    quantizers replace them, so the edit would miss the adapter's part or be lost.
     """
 
     start: str
@@ -26,7 +26,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class EditPoints:
-    """The defaults are Llama's."""
+    """The modules of a family at which an edit is applied. The defaults are Llama's."""
 
     layers: str = "layers"
     attention: str = "self_attn"
@@ -44,7 +44,10 @@ class EditPoints:
     residual_obstacle: str = ""
 
     def acts_in(self, site: str, layer: int) -> bool:
-        """As in Megatron's GPT, residual-attn also edits a delta net's update, but no other recurrent one."""
+        """Return whether `site` is edited in this layer.
+
+        As in Megatron's GPT, residual-attn also edits a delta net, but no other recurrent layer.
+        """
         without_attention = (RESIDUAL_MLP, RESIDUAL_ATTN) if self.delta_net else (RESIDUAL_MLP,)
         return layer not in self.recurrent or site in without_attention
 

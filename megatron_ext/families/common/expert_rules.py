@@ -72,7 +72,7 @@ def _write_sigmoid(model: Architecture) -> Entries:
         **write_deepseek_experts(model),
         "norm_topk_prob": model.moe_router_topk != 1,  # as Megatron does
         "num_nextn_predict_layers": 0,
-        # transformers does not read these two, and vLLM does.
+        # transformers does not read these two, but vLLM does.
         "scoring_func": "sigmoid",
         "topk_method": "noaux_tc",
     }
@@ -82,13 +82,15 @@ def _read_sigmoid(config: Any) -> Entries:
     if not (fields := read_deepseek_experts(config)):
         return {}
     if bool(config.norm_topk_prob) != (config.num_experts_per_tok > 1):
-        refuse("norm_topk_prob", config.norm_topk_prob, "sigmoid scores that it normalises above top-1")
+        refuse(
+            "norm_topk_prob", config.norm_topk_prob, "True above top-1 and False at top-1 with sigmoid scores"
+        )
     fields |= {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
     if config.topk_group < config.n_group:
         fields |= {"moe_router_num_groups": config.n_group, "moe_router_group_topk": config.topk_group}
         fields["moe_experts_in_group_score"] = 2
     if config.n_routed_experts < 2 * config.n_group:
-        refuse("n_group", config.n_group, "groups of two experts or more in common with transformers")
+        refuse("n_group", config.n_group, "groups of two or more experts, if it is to match transformers")
     return fields
 
 

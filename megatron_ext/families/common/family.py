@@ -36,14 +36,14 @@ class ConvertibleFamily(Family):
     always: Mapping[str, Any]
     """Fields of `Architecture` that the family has no key for."""
     rules: tuple[ConfigRule, ...]
-    """For the fields and keys that do not pair off."""
+    """Rules for the fields and keys that do not map one to one."""
     required: Mapping[str, Any] = field(default_factory=dict)
-    """Config keys of which Megatron has only this value."""
+    """Config key -> the only value that Megatron supports."""
     attention: AttentionPart
     mlp: DenseMLP | ExpertMLP
     delta_net: DeltaNet = field(default_factory=DeltaNet)
     base: str = "model."
-    """How the names of all tensors but the output layer's begin."""
+    """The prefix of every tensor's name, except for the output layer."""
     embedding: str = "embed_tokens"
     positions: str = ""
     layer: str = "layers.{layer}."
@@ -54,7 +54,7 @@ class ConvertibleFamily(Family):
     is_last_resort: bool = False
     """Whether it is not in transformers, so that an export must carry its code."""
     priority: int = 0
-    """Of the families that hold a model equally well, the highest is taken."""
+    """If several families fit a model equally well, the one with the highest priority is chosen."""
 
     def weights(self, model: Architecture) -> list[Weight]:
         """List the model's weights as Megatron holds them, each with its names in this family."""
@@ -90,7 +90,7 @@ class ConvertibleFamily(Family):
         return weight.module.layout.join(model, [self._oriented(weight, part) for part in parts])
 
     def shapes(self, model: Architecture, weight: Weight) -> dict[str, tuple[int, ...]]:
-        """Return the shapes of the stored tensors, of which a stacked expert's weight is only a slice."""
+        """Return the stored tensors' shapes. A stacked expert's weight is only a slice of its tensor."""
         parts = self.from_megatron(model, weight, torch.empty(weight.shape, device="meta"))
         stack = (model.num_experts or 0,) if weight.module.is_stacked else ()
         return {name: (*stack, *part.shape) for name, part in parts.items()}

@@ -37,7 +37,7 @@ class ExpertMLP:
     shared: str = "mlp.shared_experts"
     dense: DenseMLP = DenseMLP()
     stacked: tuple[Layout, Layout] | None = None
-    """In place of `up` and `down`, an expert's layouts in the two tensors that hold all experts."""
+    """If two tensors hold all experts: one expert's layout in each. This replaces `up` and `down`."""
 
     def modules(self, model: Architecture, layer: int) -> Iterator[Module]:
         if layer not in model.moe_layers:

@@ -71,7 +71,7 @@ def _read_rotary(config: Any, may_be_partial: bool = False) -> Entries:
             return {**fields, "rope_scaling_factor": rope["factor"]}
         case "yarn":
             return {**fields, "yarn": _read_yarn(rope, config.max_position_embeddings)}
-    supported = "flags for default, linear, llama3 and yarn that match transformers"
+    supported = "default, linear, llama3 and yarn in a form that matches transformers"
     return refuse("rope_type", rope["rope_type"], supported)
 
 

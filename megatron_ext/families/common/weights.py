@@ -13,7 +13,7 @@ OUTPUT_LAYER = "output_layer"
 
 
 class Layout:
-    """How one tensor of Megatron's splits into a family's. By default, into equal runs of rows."""
+    """How a Megatron tensor splits into a family's tensors. The default is equal blocks of rows."""
 
     def split(self, model: Architecture, tensor: Tensor, count: int) -> Sequence[Tensor]:
         return tensor.chunk(count)
@@ -24,17 +24,17 @@ class Layout:
 
 @dataclass(frozen=True)
 class Module:
-    """One of Megatron's modules. Two are equal if they stand in the same place."""
+    """One of Megatron's modules. Two are equal if they are at the same place in the model."""
 
     name: str
     stored_as: str = field(compare=False)
-    """The family's module. One that Megatron fuses has the names of its parts, between spaces."""
+    """The module's name in the family. If Megatron fuses several modules, their names, split by spaces."""
     shape: tuple[int, ...] = field(compare=False)
     has_bias: bool = field(default=False, compare=False)
     expert: int | None = None
     layout: Layout = field(default=Layout(), compare=False)
     fused_as: str | None = field(default=None, compare=False)
-    """How a norm's keys begin where Transformer Engine fuses it into the next linear layer."""
+    """The prefix of a norm's keys when Transformer Engine fuses it into the next linear layer."""
     parameter: tuple[str, str] = field(default=("weight", "weight"), compare=False)
     """The name of its main tensor in Megatron, and in the family."""
     stored_bias: str = field(default="bias", compare=False)
@@ -68,7 +68,7 @@ class Weight:
     layer: int | None
     shape: tuple[int, ...] = field(compare=False)
     names: list[str] = field(compare=False)
-    """Of the family's tensors."""
+    """The names of the family's tensors."""
 
     @property
     def is_norm(self) -> bool:

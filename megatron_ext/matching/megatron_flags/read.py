@@ -48,7 +48,8 @@ def architecture_from(settings: Settings, vocab_size: int) -> Architecture:
         }
     except KeyError as error:
         raise DirgeoError(
-            f"The saved arguments lack {error.args[0]}. Load it in Megatron 0.21 and save it again."
+            f"The saved arguments lack {error.args[0]}. "
+            "Load the checkpoint in Megatron 0.21 and save it again."
         ) from None
     return Architecture(**fields)
 
@@ -163,7 +164,7 @@ def _yarn(settings: Settings, stated: Mapping[str, Any]) -> Yarn | None:
 
 
 def _latent(settings: Settings) -> dict[str, Any]:
-    """Read latent attention, which has rotary positions of its own and ignores most flags for the others."""
+    """Read latent attention. It has its own rotary positions, and ignores most of the usual rotary flags."""
     fields = {
         **{name: settings[name] for name in ("kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim")},
         "multi_latent_attention": True,
@@ -245,7 +246,7 @@ def _router(settings: Settings) -> dict[str, Any]:
     score, topk = settings.get("moe_router_score_function", "softmax"), settings["moe_router_topk"]
     scale = settings.get("moe_router_topk_scaling_factor")
     balancing = settings.get("moe_router_load_balancing_type")
-    # Megatron's parser gives a list, and its model config has the one entry of a list by itself.
+    # Megatron's parser gives a list, but its model config stores a list of one entry as that entry.
     balancing = balancing[0] if isinstance(balancing, list) and len(balancing) == 1 else balancing
     if balancing == "sinkhorn":
         return _sinkhorn_at_inference(settings)
@@ -267,7 +268,7 @@ def _router(settings: Settings) -> dict[str, Any]:
 
 
 def _sinkhorn_at_inference(settings: Settings) -> dict[str, Any]:
-    """Sinkhorn balances only in training. Outside it, it is a plain router that ignores the others' flags."""
+    """Return Sinkhorn's router at inference. It then does not balance, and ignores other routers' flags."""
     if settings.get("moe_router_enable_expert_bias"):
         obstacle = "Sinkhorn routing ignores the bias of --moe-router-enable-expert-bias. Drop that flag"
         raise NotExportableError(f"The model has a tensor that no export can hold: {obstacle}.", obstacle)

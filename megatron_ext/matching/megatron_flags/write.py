@@ -44,7 +44,7 @@ _OFF_FLAGS = {
 
 
 def as_megatron_has_it(model: Architecture) -> Architecture:
-    """Return the nearest model that Megatron can build. Its one flag gives a bias to every linear layer."""
+    """Return the nearest model that Megatron can build. It has one flag for all linear layers' biases."""
     if model.delta_net_layers:
         model = replace(model, delta_net_zero_centered_gamma=model.layernorm_zero_centered_gamma)
     if model.multi_latent_attention:
@@ -53,14 +53,14 @@ def as_megatron_has_it(model: Architecture) -> Architecture:
     if not (model.proj_bias or model.mlp_bias):
         return model
     if model.num_experts and not model.mlp_bias:
-        refuse("attention_bias", True, "biases that the router and the experts would get too")
+        refuse("attention_bias", True, "this bias together with biases on the router and the experts")
     return replace(model, qkv_bias=True, proj_bias=True, mlp_bias=True)
 
 
 def arguments_for(model: Architecture) -> dict[str, Any]:
     if (activation := _ACTIVATIONS.get((model.activation, model.gated_linear_unit))) is None:
         choices = [name for name, gated in _ACTIVATIONS if gated == model.gated_linear_unit]
-        refuse("activation", model.activation, f"flags for {', '.join(choices)} in such an MLP")
+        refuse("activation", model.activation, f"{', '.join(choices)} in this kind of MLP")
     arguments: dict[str, Any] = {
         **{name: getattr(model, name) for name in _SAME_NAME},
         "group_query_attention": model.num_query_groups != model.num_attention_heads,
@@ -76,7 +76,9 @@ def arguments_for(model: Architecture) -> dict[str, Any]:
         arguments["bias_swiglu_fusion"] = False  # the fused kernel has neither
     if model.rotary_base is not None:
         if model.position_embedding_type == "learned_absolute" and not model.multi_latent_attention:
-            refuse("learned_positions", True, "those beside rotary ones only in latent attention")
+            refuse(
+                "learned_positions", True, "learned or rotary positions, not both, except in latent attention"
+            )
         arguments["rotary_base"] = _whole("rope_theta", model.rotary_base)
         arguments |= _latent(model) if model.multi_latent_attention else _rotary(model)
     if model.window_size is not None:
@@ -90,7 +92,10 @@ def arguments_for(model: Architecture) -> dict[str, Any]:
 
 
 def _mup(model: Architecture) -> dict[str, Any]:
-    """muP's flags are also the only ones for a softmax scale. At its base width, muP changes nothing else."""
+    """Return muP's arguments, which are also the only way to set a softmax scale.
+
+    At its base width, muP changes nothing else.
+    """
     if model.softmax_scale is None and model.mup_embedding_mult == model.mup_output_mult == 1:
         return {}
     key_size = model.qk_head_dim + model.qk_pos_emb_head_dim or model.kv_channels
@@ -117,7 +122,7 @@ def _rotary(model: Architecture) -> dict[str, Any]:
             "rope_scaling_factor": model.rope_scaling_factor,
         }
     if model.rotary_percent != 1:
-        refuse("partial_rotary_factor", model.rotary_percent, "YaRN on whole heads")
+        refuse("partial_rotary_factor", model.rotary_percent, "YaRN on all channels of a head")
     return {
         **arguments,
         **_yarn_scales(yarn),
@@ -138,7 +143,10 @@ def _yarn_scales(yarn: Yarn) -> dict[str, Any]:
 
 
 def _latent(model: Architecture) -> dict[str, Any]:
-    """Give plain rotary positions as YaRN with a factor of 1, since only YaRN has a fused kernel here."""
+    """Return latent attention's arguments.
+
+    Plain rotary positions become YaRN with a factor of 1, since only YaRN has a fused kernel here.
+    """
     if model.rope_scaling_factor or model.rotary_seq_len_interpolation_factor:
         refuse("rope_type", "llama3" if model.rope_scaling_factor else "linear", "YaRN in latent attention")
     plain = Yarn(1.0, 4096)
@@ -149,7 +157,7 @@ def _latent(model: Architecture) -> dict[str, Any]:
         name: getattr(yarn, name) for name in LATENT_BETAS if getattr(yarn, name) != getattr(plain, name)
     }
     if model.yarn and model.rotary_percent != 1:
-        refuse("partial_rotary_factor", model.rotary_percent, "YaRN on whole heads")
+        refuse("partial_rotary_factor", model.rotary_percent, "YaRN on all channels of a head")
     partial = {"rope_type": "rope", "rotary_percent": model.rotary_percent, "apply_rope_fusion": False}
     return {
         **{name: getattr(model, name) for name in _OF_LATENTS},
@@ -176,8 +184,8 @@ def _delta_net(model: Architecture) -> dict[str, Any]:
 def _experts(model: Architecture) -> dict[str, Any]:
     topk, groups = model.moe_router_topk or 0, model.moe_router_group_topk
     if groups and topk // groups != model.moe_experts_in_group_score:
-        share = f"num_experts_per_tok divided by it rounds down to {model.moe_experts_in_group_score}"
-        refuse("topk_group", groups, f"the same choice of groups when {share}")
+        share = f"num_experts_per_tok / topk_group rounds down to {model.moe_experts_in_group_score}"
+        refuse("topk_group", groups, f"values for which {share}. Otherwise it chooses different groups")
     if topk == 1 and model.moe_router_score_function == "softmax" and not model.moe_router_pre_softmax:
         refuse("num_experts_per_tok", 1, "top-1 routing that keeps the expert's probability")
     return {
@@ -192,7 +200,7 @@ def _experts(model: Architecture) -> dict[str, Any]:
 
 def _whole(key: str, value: float | None) -> int | None:
     if value is not None and value != int(value):
-        refuse(key, value, "a flag for whole numbers")
+        refuse(key, value, "integers for this setting")
     return None if value is None else int(value)
 
 
