@@ -1,6 +1,6 @@
-"""Refuse to resume a user's own script under another edit than its checkpoint's, unless that is declared.
+"""Refuse to resume a user's own script with an edit that differs from the saved edit, unless declared.
 
-Such a script has only Megatron's flags, so the declaration is an environment variable. Its value names the
+Such a script has only Megatron's flags, so the declaration is an environment variable. Its value is the
 new edit. So a declaration that stays in a job's script does not hide a later change.
 """
 
@@ -47,8 +47,8 @@ def refuse_changed_edit(
         return
     raise DirgeoError(
         f"{folder or 'The checkpoint'} was trained with the edit {old}, and this script has {new}. A resume "
-        "would continue with a different model. Give add_edit the checkpoint's edit, or use --finetune to "
-        "start a new run from these weights. If you want the change, set this on every node:\n"
+        "would continue with a different model. Pass the checkpoint's edit to add_edit, or use --finetune "
+        "to start a new run from these weights. If you want the change, set this on every node:\n"
         f"export {DECLARATION}={shlex.quote(new)}"
     )
 
@@ -61,7 +61,10 @@ def _edits_in(stored: Mapping[str, Any]) -> list[Edit]:
 
 
 def _by_layer(edits: list[Edit], num_layers: int) -> dict[int, Edit]:
-    """Two ways to write the same layers are no change. Nor is the scope of an edit that has no value site."""
+    """Return each layer's edit, in a form that can be compared.
+
+    It ignores how the layers are written, and the scope of an edit that has no value site.
+    """
     return {
         layer: replace(edit, layers="0", scope=edit.scope if edit.value_site else "head")
         for edit in edits

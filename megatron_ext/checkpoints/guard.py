@@ -4,7 +4,7 @@ An edit changes no tensor key, so plain Megatron would notice nothing. The saved
 object that can be unpickled only where dirgeo is installed and an edit is in use. Megatron reads the
 arguments at every load, in every format, before it copies a weight.
 
-Checkpoints name this module and `this_checkpoint_needs_its_dirgeo_edit`, so neither may move.
+Checkpoints refer to this module and `this_checkpoint_needs_its_dirgeo_edit`, so neither may move.
 """
 
 import os
@@ -59,7 +59,7 @@ def megatron_arguments() -> Namespace | None:
 
 
 def admit_edited_checkpoints() -> None:
-    """Declare that this process applies an edit. `edit_change` checks that it is the checkpoint's."""
+    """Declare that this process applies an edit. `edit_change` checks that it is the saved edit."""
     global _is_admitted
     _is_admitted = True
 

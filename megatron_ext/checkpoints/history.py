@@ -1,6 +1,6 @@
 """Record where a run comes from and how far it has come. Every checkpoint holds this in its arguments.
 
-Runs and launches are named by ids, which stay the same when a folder moves or is copied.
+Runs and launches are identified by ids, which stay the same when a folder moves or is copied.
 """
 
 from argparse import Namespace
@@ -14,7 +14,7 @@ from ..formats import HISTORY
 
 HISTORY_KEY = "dirgeo_history"
 START_FLAGS = ("finetune", "ckpt_step", "override_ckpt_iteration", "no_load_optim", "no_load_rng")
-"""They say how to read one checkpoint, so a launch that repeats them must not carry them out again."""
+"""These flags say how to read one checkpoint, so a launch that repeats them must not apply them again."""
 _FILES_SAMPLED = 4
 
 
@@ -38,11 +38,11 @@ class Change(NamedTuple):
 @dataclass(frozen=True)
 class History:
     run: str
-    """All checkpoints in one --save folder have the same. A branch or a fine-tune gets a new one."""
+    """The run's id, which all checkpoints in one --save folder share. A branch or fine-tune gets a new id."""
     launch: str | None = None
-    """The launch that saved the checkpoint. None if that was no launch of this release or a later one."""
+    """The launch that saved the checkpoint. None for an earlier release, an import or stock Megatron."""
     resumed: str | None = None
-    """The launch that saved the checkpoint from which `launch` went on."""
+    """The launch that saved the checkpoint from which `launch` resumed."""
     ancestors: tuple[Ancestor, ...] = ()
     """The parent comes last."""
     changes: tuple[Change, ...] = ()
@@ -50,7 +50,7 @@ class History:
     samples_before: int = 0
     """The counts at which `launch` began. Earlier samples may have had another length."""
     start_flags: Mapping[str, Any] = field(default_factory=dict)
-    """Those of `START_FLAGS` that `launch` was given."""
+    """The `START_FLAGS` that were passed to `launch`."""
     wandb: tuple[str | None, str | None] | None = None
     """The id in Weights & Biases that the flags asked for, and the one that the run has."""
 

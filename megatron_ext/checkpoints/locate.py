@@ -16,7 +16,7 @@ TRAIN_STATE = "train_state.pt"
 RELEASE = "release"
 NON_PERSISTENT = "non_persistent"
 SAVED_AGAIN = ".saved-again"
-"""Where a step that has a checkpoint is saved a second time, before it takes the place of the first."""
+"""The folder for a second save of the same step. The new checkpoint then replaces the first one."""
 
 
 def iteration_folder(root: Path, iteration: int) -> Path:
@@ -42,7 +42,7 @@ def step_of(folder: Path) -> int:
 
 
 def train_state_of(folder: Path) -> dict[str, Any]:
-    """Read Megatron's counts of steps and samples. Empty for an older one, which kept them in `args`."""
+    """Read Megatron's counts of steps and samples. Empty for older checkpoints, which use `args`."""
     if not (folder / TRAIN_STATE).exists():
         return {}
     import torch
@@ -76,7 +76,7 @@ def tracked_folder(root: Path) -> Path | None:
         root: a run's `--save` folder.
 
     Raises:
-        DirgeoError: if the tracker is damaged, or names a folder that is missing.
+        DirgeoError: if the tracker is damaged, or points at a folder that is missing.
     """
     # Megatron prefers the state file, and reads the text file only without it.
     tracker = next((root / name for name in (STATE_TRACKER, TEXT_TRACKER) if (root / name).exists()), None)
@@ -103,7 +103,7 @@ def tracked_folder(root: Path) -> Path | None:
 
 
 def _trackers_agree(root: Path) -> bool:
-    """Megatron makes the state tracker by copying the checkpoint's own file."""
+    """Return whether both trackers point at one step. The state tracker is a copy of its train_state.pt."""
     try:
         step = int((root / TEXT_TRACKER).read_text())
         copied = (iteration_folder(root, step) / TRAIN_STATE).read_bytes() == (

@@ -1,7 +1,7 @@
 """Read a checkpoint's index and saved arguments, without running the pickles that hold them.
 
-A name outside the allow-list is never imported: it becomes a `Placeholder`. Refusing it instead would turn
-away sound checkpoints, whose arguments hold Megatron's enums and whatever a user's script put there.
+A name outside the allow-list is never imported: it becomes a `Placeholder`. Refusing it instead would reject
+valid checkpoints, whose arguments hold Megatron's enums and whatever a user's script put there.
 """
 
 import io
@@ -44,7 +44,7 @@ _ALLOWED: dict[tuple[str, str], Any] = {
 
 
 class Placeholder:
-    """Stands for an object outside the allow-list, and takes whatever a pickle does to it."""
+    """Replaces an object outside the allow-list, and ignores whatever a pickle does to it."""
 
     origin = "tensor data"
 
@@ -64,7 +64,7 @@ class Placeholder:
 
 
 def is_placeholder(value: object) -> bool:
-    """A pickled function or class is never called, and so stays a class."""
+    """Return whether `value` is a placeholder. A pickled function or class becomes a placeholder class."""
     return issubclass(value if isinstance(value, type) else type(value), Placeholder)
 
 
@@ -154,7 +154,7 @@ def _read_torch_archive(stream: IO[bytes]) -> Any:
 
 
 def check_shards(folder: Path) -> None:
-    """Raise an error that names a missing or truncated file of an iteration folder. It reads no tensor."""
+    """Raise an error if a file of an iteration folder is missing or truncated. It reads no tensor."""
     if not (folder / INDEX).exists() and (rank_folders := sorted(folder.glob("mp_rank_*"))):
         # --ckpt-format torch has no index. Each file is a zip archive, whose directory comes last.
         for rank_folder in rank_folders:
@@ -174,7 +174,7 @@ def check_indexed_files(folder: Path, index: metadata.Metadata) -> None:
             raise damaged(path, "is missing")
         if (size := path.stat().st_size) < end:
             raise damaged(path, f"is truncated: it has {size:,} of {end:,} bytes")
-    # Of the formats that have an index, only torch_dist has common state and names itself in a file.
+    # Of the formats that have an index, only torch_dist has common state and a file that states the format.
     if (folder / FORMAT_FILE).exists() or (folder / COMMON_FILE).exists() or _has_common_entry(index):
         with reading(folder / FORMAT_FILE) as stream:
             json.load(stream)

@@ -1,4 +1,4 @@
-"""Record what an imported model brought, so that its export can give it back after any amount of training.
+"""Record an imported model's metadata, so that an export can restore it after any amount of training.
 
 An import keeps it in the saved arguments, and every later run copies it to its own run_config.yaml.
 """

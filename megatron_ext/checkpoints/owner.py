@@ -11,7 +11,7 @@ from ..formats import SAVE_FOLDER
 
 @dataclass(frozen=True)
 class Owner:
-    """Ties --save to checkpoints that lie elsewhere, also while it has none of its own."""
+    """Links --save to the run's checkpoints in other folders, even while --save itself has no checkpoint."""
 
     run: str
     non_persistent: str | None

@@ -35,7 +35,7 @@ def recorded_ramp(run_config: dict[str, Any] | None, saved_arguments: Callable[[
 
 
 def record_in_arguments(args: Namespace, edit: Edit) -> None:
-    """Give `edit`, and its guard, to the checkpoints that are saved with `args` from now on."""
+    """Record `edit` and its guard in the checkpoints that are saved with `args` from now on."""
     setattr(args, ARGUMENT, edit.to_dict())
     guard_checkpoints(args, None if edit.is_none else edit)
 
@@ -55,7 +55,7 @@ def recorded_edit(
 
 
 def edit_of_argument(stored: dict[str, Any] | str, folder: Path) -> Edit:
-    """Return the one edit that the argument `dirgeo_edit` describes. `folder` names its run in an error."""
+    """Return the one edit that the argument `dirgeo_edit` describes. `folder` is only for error messages."""
     try:
         # Release 0.1 stored a sentence for such a model.
         if isinstance(stored, str) or stored.get("format") == LAYER_EDITS.name:
@@ -78,8 +78,8 @@ def _edit_on_ramp(ramp: Ramp, folder: Path, arguments: object) -> Edit:
     if held != ramp.carrier:
         # On a NaN, Megatron saves the weights from before the step whose edit the arguments have.
         return expected if held == ramp.edit_at(step + 1) != ramp.end else held
-    # Release 0.1 stored the carrier at every step. It also kept a finished ramp in place when a run's steps
-    # were counted anew, so a step inside the ramp may have computed its end. The guard says which it was.
+    # Release 0.1 stored the carrier at every step. It also kept a finished ramp in place when a run's step
+    # count was reset. So a step inside the ramp may have used the final edit. The guard says which was used.
     if held != ramp.end or expected == ramp.end:
         return expected
     if guard := getattr(arguments, GUARD, None):

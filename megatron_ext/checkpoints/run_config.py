@@ -11,7 +11,7 @@ RUN_CONFIG = "run_config.yaml"
 
 
 def read_run_config(folder: Path) -> dict[str, Any] | None:
-    """The settings of the run that saved an iteration folder; None for one from before Megatron kept them."""
+    """The settings of the run that saved an iteration folder; None if the folder has no run_config.yaml."""
     path = folder / RUN_CONFIG
     if not path.exists():
         return None

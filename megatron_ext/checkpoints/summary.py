@@ -38,7 +38,7 @@ class Summary:
     ramp: Ramp | None = None
     parent: Parent | None = None
     family: str | None = None
-    """The one that it exports as."""
+    """The Hugging Face family that the checkpoint is exported as."""
 
     def facts(self) -> dict[str, Any]:
         return {
@@ -63,7 +63,7 @@ class Summary:
         )
 
     def write(self, export: Path) -> None:
-        """An export is often published, so it names no folder of the machine that made it."""
+        """Write the summary into an export. Omit local paths, because an export is often published."""
         parent = (
             self.parent and self.parent._replace(source=None)
             if self.parent and self.parent.step
@@ -82,7 +82,7 @@ class Summary:
 
 
 def summary_of(folder: Path) -> Summary:
-    """Return the summary of an iteration folder. If that has none, its family is not known."""
+    """Return the summary of an iteration folder. Without a stored summary, the family is unknown."""
     run_config = read_run_config(folder)
     if stored := stored_metadata(run_config, SUMMARY_KEY):
         return Summary.from_dict(stored, folder)
@@ -106,7 +106,7 @@ def summary_of(folder: Path) -> Summary:
 
 
 def parent_in(arguments: Mapping[str, Any]) -> Parent | None:
-    """Read a launch's arguments. Those of an earlier release have only the flags that named the parent."""
+    """Return the parent from a launch's arguments. Earlier releases saved only the flags that chose it."""
     if PARENT_KEY in arguments:
         return Parent(*arguments[PARENT_KEY]) if arguments[PARENT_KEY] else None
     load = arguments.get("load") if arguments.get("load") != arguments.get("save") else None

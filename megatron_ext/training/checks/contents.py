@@ -1,4 +1,4 @@
-"""Know the launch's tokenizer and data by their content, and compare them with the checkpoint's."""
+"""Identify the launch's tokenizer and data by their content, and compare them with the saved ones."""
 
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
@@ -83,7 +83,7 @@ def _judged(
 
 
 def _with_synonyms(declared: frozenset[str]) -> set[str]:
-    """Several flags name the tokenizer or the data, and any of them declares a change of its content."""
+    """Add the implied names: declaring any tokenizer flag or data flag declares a change of that content."""
     names = set(declared)
     if any(part_of(name) is Part.TOKENIZER for name in declared):
         names.add(TOKENIZER)
@@ -130,7 +130,7 @@ def _other_tokenizer(
     start: Start, old: TokenizerDigest, new: TokenizerDigest, contents: Contents
 ) -> Iterator[Undeclared]:
     if old.tokens is None and new.size <= old.size and (start.weights_only or old.end == new.end):
-        return  # the ids stood for nothing, and each still has its row
+        return  # the old ids had no text, and each new id has a row in the embedding
     if start.weights_only and new.tokens == old.tokens and new.size == old.size:
         return  # a new run may end its documents in another way
     if difference := old.difference_to(new):
@@ -145,7 +145,7 @@ def _other_tokenizer(
 def _foreign_ends(
     read: list[ReadShard], tokenizer: TokenizerDigest, order: DataOrder | None, saved: RunDefinition | None
 ) -> Iterator[Undeclared]:
-    """Files of another tool name no tokenizer, but their end token can tell that it was another one."""
+    """Find a shard whose end token shows that another tokenizer made it. Other tools record no tokenizer."""
     args = get_args()
     if tokenizer.tokens is None and not any(getattr(args, name) for name in _READS_THE_END):
         return
@@ -154,7 +154,7 @@ def _foreign_ends(
     for shard, _, end in read:
         if end is not None and shard.digest not in accepted:
             remedy = (
-                "Name the tokenizer that made these shards"
+                "Pass the tokenizer that made these shards"
                 if tokenizer.tokens
                 else f"Pass --null-tokenizer-eod-id {end}"
             )
@@ -166,7 +166,7 @@ def _foreign_ends(
 def _leaks(
     old: DataOrder | None, new: DataOrder | None, saved: RunDefinition, shards: Mapping[str, Shard]
 ) -> Iterator[Undeclared]:
-    """Find a whole shard that is validated on from now on and is trained on too, or the reverse."""
+    """Find a new overlap between the validation shards and the run's past or present training shards."""
     if not (old and new) or new.split:
         return
     before = {*old.read_before, *(shard.identity for shard in old.shards)}
@@ -187,7 +187,7 @@ def _paths_of(split: int) -> tuple[list[str], list[float] | None]:
 
 
 def _blend_of(split: int, shards: Mapping[str, Shard]) -> Blend:
-    """Only the shares of the weights count. Of a file in object storage, only the name is known."""
+    """Describe a split's blend by each file's share and identity. In object storage, that is its name."""
     paths, weights = _paths_of(split)
     shares = (
         [round(x / sum(weights), 12) for x in weights] if weights and len(paths) > 1 else [None] * len(paths)

@@ -15,7 +15,7 @@ from ..resume.data_position import position_and_end, recorded_order
 
 SPLITS = ("training", "validation", "test")
 OTHER_OPEN_FILES = 128
-"""The least that a rank needs beside its data: sockets, devices, logs and the data loader's pipes."""
+"""The fewest open files that a rank needs besides its data: sockets, devices, logs and the loader's pipes."""
 
 
 def check_data(run: PretrainConfigContainer) -> None:
@@ -38,7 +38,7 @@ def _validation_rules(run: PretrainConfigContainer) -> Iterator[Refusal]:
     )
     training, valid, _ = data.blend_per_split or data.split_matrix or [True] * len(SPLITS)
     flags = "--train-data-path", "--valid-data-path"
-    remedies = [f"Pass {flag}" if data.blend_per_split else "Give it a share in --split" for flag in flags]
+    remedies = [f"Pass {flag}" if data.blend_per_split else "Set a share for it in --split" for flag in flags]
     yield Refusal(not (training or validation.skip_train), "The run has no training data", remedies[0])
     yield Refusal(
         not valid and (validation.eval_iters or validation.full_validation),
@@ -50,7 +50,7 @@ def _validation_rules(run: PretrainConfigContainer) -> Iterator[Refusal]:
 def samples_to_build(
     run: PretrainConfigContainer, counts: Sequence[int], repeats_validation: bool
 ) -> list[int]:
-    """Build the training data for the order that was settled.
+    """Return how many samples to build for each split. The training count comes from the recorded order.
 
     Megatron counts validation samples too low after a change of flags, or a late first validation.
     """
@@ -70,9 +70,10 @@ def samples_to_build(
 def check_enough_samples(
     run: PretrainConfigContainer, datasets: Sequence[Any], counts: Sequence[int]
 ) -> None:
-    """A blend without weights holds one epoch, and Megatron crashes where it ends.
+    """Refuse a dataset that has fewer samples than the run needs.
 
-    Only some ranks have the datasets, and all must stop together.
+    A blend without weights holds one epoch, and Megatron crashes where it ends. Only some ranks have the
+    datasets, and all ranks must stop together.
     """
     faults: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(faults, _shortage(run, datasets, counts))
@@ -87,7 +88,7 @@ def _shortage(run: PretrainConfigContainer, datasets: Sequence[Any], counts: Seq
     for name, dataset, count in zip(SPLITS, datasets, wanted, strict=True):
         if count and isinstance(dataset, Sized) and not isinstance(dataset, list) and len(dataset) < count:
             remedy = "Put a weight before each --data-path, which lets Megatron repeat them, or " + (
-                "train for less" if name == SPLITS[0] else "lower --eval-iters"
+                "shorten the run" if name == SPLITS[0] else "lower --eval-iters"
             )
             if name == SPLITS[0] and len(dataset) >= counts[0]:
                 remedy = "The batch size has changed. Restore it, or use --step-batch-size-schedule"
@@ -144,7 +145,8 @@ def _reads_json(data: DataConfig) -> bool:
 
 def _check_paths(data: DataConfig) -> None:
     prefixes = local_prefixes(data)
-    # The first and last catch a mistyped folder, without thousands of ranks each looking up a whole blend.
+    # The first and last paths are enough to catch a mistyped folder. Otherwise thousands of ranks would each
+    # look up every path of the blend.
     for prefix in prefixes[:1] + prefixes[-1:]:
         check_prefix(prefix)
 

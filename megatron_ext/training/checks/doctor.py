@@ -24,7 +24,7 @@ def examine() -> dict[str, Any]:
     require_importable_transformer_engine()
     machine = [asdict(finding) for finding in examine_machine()]
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    # Megatron warns at length of each missing library, which the report says in a line.
+    # Megatron prints a long warning for each missing library. The report says the same in one line.
     with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
         checks = [_check(problem, site) for problem in _problems() for site in TRAINING_SITES if site != NONE]
     return {

@@ -1,4 +1,4 @@
-"""Say before step 1 what `dirgeo export` will make of the run, by asking the code that decides there."""
+"""Predict before step 1 how `dirgeo export` will export the run, with the same code that the export uses."""
 
 from argparse import Namespace
 
@@ -19,8 +19,8 @@ from ...matching.tokenizer import as_trained, find_tokenizer, tokens_without_row
 def export_forecast(
     args: Namespace, run: PretrainConfigContainer, edit: Edit, origin: Origin | None
 ) -> tuple[str | None, str]:
-    """Return the family's name, and one line that gives it or the flags that prevent any export."""
-    with safe_yaml_representers():  # through the very text that a checkpoint will hold
+    """Return the family's name, and one line that reports the family or the flags that prevent an export."""
+    with safe_yaml_representers():  # through the same text that a checkpoint will hold
         model_config = yaml.safe_load(yaml.safe_dump(run.to_dict()["model"]))
     if obstacle := fsdp_obstacle(vars(args)):
         remedy = "Use --use-distributed-optimizer or --deepspeed in its place."
@@ -31,13 +31,13 @@ def export_forecast(
         tokenizer = as_trained(find_tokenizer(vars(args), None), vars(args))[0]
     except DirgeoError:
         tokenizer = None
-        conditions.append("if the export is given the tokenizer in Hugging Face's form (--tokenizer)")
+        conditions.append("if you pass the tokenizer to the export in Hugging Face's form (--tokenizer)")
     try:
         if tokenizer and args.padded_vocab_size and tokens_without_rows(tokenizer, args.padded_vocab_size):
             conditions.append("but the tokenizer's last added tokens have no rows in the embedding")
         match = match_family(
             SavedSettings(vars(args), model_config),
-            vocab_size=1,  # Megatron has not counted it yet, and no family minds it
+            vocab_size=1,  # Megatron has not counted it yet, and the choice of family does not depend on it
             stock_tokenizer=tokenizer if edit.is_none else None,
             preferred=origin.model_type if origin else None,
             unedited=edit.is_none,

@@ -51,7 +51,10 @@ def examine_machine() -> list[Finding]:
 
 
 def infiniband() -> list[Finding]:
-    """Without the devices NCCL falls back to TCP, and says nothing. Without locked memory it fails."""
+    """Check the InfiniBand devices and the limit on locked memory.
+
+    Without the devices, NCCL silently falls back to TCP. Without locked memory, it fails.
+    """
     adapters = sorted(path.name for path in ADAPTERS.glob("*"))
     if not adapters:
         return [Finding("InfiniBand", "no adapter")]
@@ -67,7 +70,10 @@ def infiniband() -> list[Finding]:
 
 
 def require_importable_transformer_engine() -> None:
-    """Megatron imports it whenever there is a GPU, and would end in a traceback from its source."""
+    """Refuse a Transformer Engine that cannot be imported.
+
+    Megatron imports it whenever there is a GPU, and would end in a traceback from inside that library.
+    """
     if torch.cuda.is_available() and (finding := _transformer_engine()).remedy:
         raise DirgeoError(f"Transformer Engine {finding.found}. {finding.remedy}")
 
@@ -122,7 +128,10 @@ def _locked_memory() -> Finding:
 
 
 def _may_lock_any_amount() -> bool:
-    """Root in a user namespace, as under enroot, shows the capability too, but the kernel ignores it."""
+    """Return whether the process has a working CAP_IPC_LOCK.
+
+    Root in a user namespace, as under enroot, shows the capability too, but the kernel ignores it there.
+    """
     capabilities = int((PROCESS / "status").read_text().partition("CapEff:")[2].split()[0], 16)
     outside_a_namespace = (PROCESS / "uid_map").read_text().split() == ["0", "0", str(2**32 - 1)]
     return outside_a_namespace and bool(capabilities >> CAP_IPC_LOCK & 1)
@@ -134,7 +143,11 @@ def _gloo_interface() -> Finding:
         return Finding(name, "not set: training picks the interface that leads to MASTER_ADDR")
     if set(chosen.split(",")) <= set(interfaces):
         return Finding(name, chosen)
-    return Finding(name, f"{chosen}, which is not here", f"Unset it, or pick from {', '.join(interfaces)}.")
+    return Finding(
+        name,
+        f"{chosen}, which is not an interface of this machine",
+        f"Unset it, or pick from {', '.join(interfaces)}.",
+    )
 
 
 def _cuda_connections() -> Finding:

@@ -33,7 +33,7 @@ from .selfcheck import compare_with_reference
 
 
 class Preflight(Callback):
-    """A context manager around `pretrain`, which must also get it as a callback."""
+    """Runs the checks. Use it as a context manager around `pretrain`, and also pass it as a callback."""
 
     def __init__(self, run: RunPlan) -> None:
         self.run = run
@@ -122,7 +122,7 @@ class Preflight(Callback):
             self.say(note)
 
     def check_ranks_agree(self) -> None:
-        """Nodes can be given different flags, or see different folders, and would train on regardless."""
+        """Refuse ranks that disagree. Nodes with different flags or folders would otherwise train anyway."""
         run = self.run
         source = run.start.folder.name if run.start else "random weights"
         description = f"{run.edit}, --dirgeo-log-interval {run.args.dirgeo_log_interval}, from {source}"
@@ -134,12 +134,12 @@ class Preflight(Callback):
             if plan != plans[0]:
                 raise DirgeoError(
                     f"The ranks disagree. Rank 0 has {plans[0][1]}; rank {rank} has {plan[1]}.\n"
-                    "Give every node the same flags and the same --load folder."
+                    "Use the same flags and the same --load folder on every node."
                 )
 
 
 def _sudden_edit(run: RunPlan) -> list[Difference]:
-    """A ramp has a record of its own."""
+    """Return the change of the edit, if it happens without a ramp. A ramp is recorded separately."""
     old = (run.start.edit or Edit(NONE)) if run.start else None
     if old is None or run.ramp or old == run.edit:
         return []

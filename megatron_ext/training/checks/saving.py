@@ -30,13 +30,13 @@ def check_saving(args: Namespace) -> None:
     if args.save and "://" in args.save and checkpoint_exists(args.save):
         raise DirgeoError(
             f"--save {args.save} already holds a run. dirgeo cannot resume from object storage, so this "
-            "launch would overwrite it. Copy the run to a folder and give that as --save, or choose another "
+            "launch would overwrite it. Copy the run to a folder and pass that as --save, or choose another "
             "--save."
         )
 
 
 def check_outputs(args: Namespace) -> None:
-    """Megatron would find a folder that it cannot write only at the first save."""
+    """Refuse an output folder that cannot be written. Megatron would notice only at the first save."""
     logs = ("tensorboard_dir", "wandb_save_dir") if args.rank == args.world_size - 1 else ()
     for name in logs if args.skip_train else ("save", *logs):
         if (folder := getattr(args, name)) and "://" not in folder:
@@ -44,7 +44,10 @@ def check_outputs(args: Namespace) -> None:
 
 
 def check_model_can_be_saved(model: GPTModelConfig) -> None:
-    """Megatron gives such a last stage a second output weight, and asserts on it at the first save."""
+    """Refuse tied embeddings if the last of several pipeline stages has multi-token prediction layers.
+
+    Megatron adds a second output weight to that stage, and then fails an assertion at the first save.
+    """
     last = model.transformer.pipeline_model_parallel_size - 1
     predicting = get_mtp_ranks(list(range(last + 1)), model.transformer)
     if last and last in predicting and model.share_embeddings_and_output_weights:

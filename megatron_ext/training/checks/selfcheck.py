@@ -28,7 +28,10 @@ from ..step.batch import is_packed
 
 
 def compare_with_reference(run: PretrainConfigContainer, edit: Edit) -> None:
-    """Attention is checked under every edit, since a baseline on a broken kernel is as costly."""
+    """Check attention, the edit and the QKV path against their references.
+
+    Attention is checked even without an edit, since a baseline on a broken kernel is just as costly.
+    """
     config = run.model.transformer
     set_attention_backend(config)
     mend_sink_gradients(config)
@@ -47,7 +50,7 @@ def compare_with_reference(run: PretrainConfigContainer, edit: Edit) -> None:
 
 
 def _attention_problems(config: TransformerConfig, packed: bool) -> Iterator[Problem]:
-    """One for each layer. Layers can differ in their window and in how they exchange context."""
+    """Yield each layer's test problems. Layers can differ in their window and their context exchange."""
     on_gpu = torch.cuda.is_available()
     problem = Problem(
         selfcheck.TRANSFORMER_ENGINE if uses_te_attention(config) else selfcheck.TORCH,
@@ -77,7 +80,7 @@ def _attention_problems(config: TransformerConfig, packed: bool) -> Iterator[Pro
 
 
 def _context_group(config: TransformerConfig) -> dist.ProcessGroup | None:
-    """The ranks that share a sequence. Where that changes with each batch, the fewest that can."""
+    """The ranks that share a sequence. If they change with each batch, the smallest possible group."""
     if not config.dynamic_context_parallel:
         return parallel_state.get_context_parallel_group() if config.context_parallel_size > 1 else None
     ranks = parallel_state.get_data_parallel_world_size(with_context_parallel=True)

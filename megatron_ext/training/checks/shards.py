@@ -1,6 +1,7 @@
 """Look inside the token files before the model is built: for empty splits, and for another tokenizer's ids.
 
-The ranks share the files out. Each reads a sample of bounded size, so the time does not grow with the corpus.
+The files are divided among the ranks. Each rank reads a sample of bounded size, so the time does not grow
+with the corpus.
 """
 
 import json
@@ -32,14 +33,14 @@ PLACES = 64
 DOCUMENTS = 16
 """How many documents must end alike before their last id counts as an end token."""
 _LAST_TOKENS = 256
-"""Of each of those documents, so many are searched for that id. An end token stands nowhere else."""
+"""How many final tokens of each document are searched for that id. An end token occurs only at the end."""
 
 
 class ReadShard(NamedTuple):
     shard: Shard
     record: ShardRecord | None
     foreign_end: int | None
-    """For files with no record: the id that ends their documents, if it is not the tokenizer's."""
+    """For files with no record: the id that ends their documents, if it is not the tokenizer's end token."""
 
 
 def read_shards(run: PretrainConfigContainer, vocabulary: Vocabulary | None, alone: bool) -> list[ReadShard]:
@@ -77,7 +78,7 @@ def _read(
     digest_for: Callable[[int], Any] | None,
 ) -> ReadShard:
     check_prefix(prefix)
-    with explaining(f"{prefix} is not a whole pair of .idx and .bin", "Copy it again, or preprocess again."):
+    with explaining(f"{prefix} is not a complete .idx and .bin pair", "Copy it again, or preprocess again."):
         index = IndexedDataset(prefix, mmap=False).index
     lengths, width, path = index.sequence_lengths, index.dtype_size, Path(f"{prefix}.bin")
     _check_splits(run, prefix, lengths)
@@ -103,7 +104,7 @@ def _read(
 
 
 def _check_record(prefix: str, record: ShardRecord, digest_for: Callable[[int], Any] | None) -> None:
-    """Tokens that were added to the tokenizer since do no harm."""
+    """Refuse a shard that another tokenizer made. Tokens that were added to the tokenizer later are fine."""
     if digest_for and (difference := record.tokenizer.difference_to(digest_for(record.tokenizer.size))):
         raise DirgeoError(
             f"This launch's tokenizer is not the one that made {prefix}: {difference}. Preprocess the text "
@@ -113,7 +114,7 @@ def _check_record(prefix: str, record: ShardRecord, digest_for: Callable[[int], 
 
 
 def _end_token(index: Any, read: Callable[[int, int], Any]) -> int | None:
-    """Return the id that ends every sampled document, and stands nowhere else in them."""
+    """Return the id that ends every sampled document, and occurs nowhere else in them."""
     lengths = index.sequence_lengths
     chosen = {int(i) for i in numpy.linspace(0, len(lengths) - 1, DOCUMENTS) if lengths[int(i)] > 1}
     if len(chosen) < DOCUMENTS:
@@ -126,13 +127,16 @@ def _end_token(index: Any, read: Callable[[int, int], Any]) -> int | None:
 
 
 def _ends_a_sentence(vocabulary: Vocabulary, number: int | None) -> bool:
-    """Documents of one line each, and with no end token, all end with a full stop or a newline."""
+    """Return whether the token is punctuation or white space.
+
+    One-line documents that have no end token all end with a full stop or a newline.
+    """
     token = vocabulary.tokens.get(number, "x") if number is not None else "x"
     return all(unicodedata.category(x)[0] in "PZC" for x in str(token).replace("Ċ", "").replace("<0x0A>", ""))
 
 
 def _check_counts(prefix: str, index: Any) -> None:
-    """With --per-dataset-sequences-path, Megatron takes the sizes of the index from that file unchecked."""
+    """Refuse an outdated --per-dataset-sequences-path. Megatron takes the index sizes from it unchecked."""
     if path := get_args().per_dataset_sequences_path:
         listed = _listed_counts(path).get(prefix)
         if listed and list(listed) != [index.sequence_count, index.document_count]:
@@ -148,9 +152,9 @@ def _listed_counts(path: str) -> dict[str, Any]:
 
 
 def _check_splits(run: PretrainConfigContainer, prefix: str, lengths: Any) -> None:
-    """Megatron repeats a split until it has enough tokens, which for an empty one never ends."""
+    """Refuse an empty split. Megatron repeats a split until it has enough tokens, so it would never stop."""
     if not _has_tokens(lengths):
-        raise DirgeoError(f"{prefix} holds no tokens. Take it off the data paths.")
+        raise DirgeoError(f"{prefix} holds no tokens. Remove it from the data paths.")
     data = run.data.dataset
     for name, share in zip(SPLITS, data.split_matrix if data.blend else (), strict=False):
         if share and not _has_tokens(
@@ -158,7 +162,7 @@ def _check_splits(run: PretrainConfigContainer, prefix: str, lengths: Any) -> No
         ):
             raise DirgeoError(
                 f"--split {data.split} gives the {name} split none of the {len(lengths):,} documents of "
-                f"{prefix}. Give that split a larger share, or 0."
+                f"{prefix}. Raise that split's share, or set it to 0."
             )
 
 

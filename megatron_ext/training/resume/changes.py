@@ -1,4 +1,4 @@
-"""Name the settings in which a launch differs from its checkpoint, and those that the user has declared."""
+"""Find the settings in which a launch differs from its checkpoint, and the changes that the user declared."""
 
 import difflib
 import shlex
@@ -16,7 +16,7 @@ from .start import Start
 
 CHANGE = "--dirgeo-change"
 TENSORS, EDIT = "tensors", "edit"
-"""Names that --dirgeo-change takes beside those of flags."""
+"""Words that --dirgeo-change accepts in addition to the names of flags."""
 TOKENIZER_FILES = {
     "tokenizer_model": "tokenizer.model",
     "vocab_file": "vocab.json",
@@ -57,19 +57,19 @@ _LONGEST_LIST = 6
 
 @dataclass(frozen=True)
 class GivenFlags:
-    """What the user has said of each setting."""
+    """Which settings the user has typed, and which the user has declared as changed."""
 
     actions: Mapping[str, Action] = field(default_factory=dict)
     typed: frozenset[str] = frozenset()
     declared: frozenset[str] = frozenset()
-    """The settings that --dirgeo-change names."""
+    """The settings that are listed in --dirgeo-change."""
 
     def name_of(self, setting: str) -> str:
-        """Return the word by which --dirgeo-change knows a setting."""
+        """Return the word that --dirgeo-change accepts for a setting."""
         return self._flag(setting).removeprefix("--")
 
     def shown(self, setting: str, value: Any) -> str:
-        """Return the words of a command line that give a setting this value."""
+        """Return the command-line words that set a setting to this value."""
         action, flag = self.actions.get(setting), self._flag(setting)
         if action and action.nargs == 0:
             return flag if bool(value) == bool(action.const or action.const is None) else f"no {flag}"
@@ -92,7 +92,7 @@ class GivenFlags:
 def declared_settings(
     words: Sequence[str], options: Mapping[str, Action]
 ) -> tuple[frozenset[str], list[Refusal]]:
-    """Return the settings that the words of --dirgeo-change name. `options` has each flag's action."""
+    """Return the settings that are listed in --dirgeo-change. `options` has each flag's action."""
     known = {action.dest: action.dest for action in options.values()} | _OTHER_NAMES
     known |= {_key(flag): action.dest for flag, action in options.items()}
     known |= {name: EDIT for flag in _EDIT_FLAGS for name in (flag, f"dirgeo_{flag}")}
@@ -108,15 +108,17 @@ def _unknown(names: Sequence[str], known: Mapping[str, str]) -> Iterator[Refusal
     for name in names:
         if name not in known:
             similar = [x.replace("_", "-") for x in difflib.get_close_matches(name, known, n=1, cutoff=0.7)]
-            remedy = f"Use {similar[0]} if you meant that" if similar else "Name a flag, such as seq-length"
-            yield Refusal(True, f"{CHANGE} {name.replace('_', '-')} names no flag", remedy)
+            remedy = (
+                f"Use {similar[0]} if you meant that" if similar else "Use a flag's name, such as seq-length"
+            )
+            yield Refusal(True, f"{CHANGE} {name.replace('_', '-')} does not match any flag", remedy)
 
 
 @dataclass(frozen=True)
 class Changes:
     flags: GivenFlags = field(default_factory=GivenFlags)
     differences: Mapping[str, Difference] = field(default_factory=dict)
-    """By the settings' values. The tokenizer and the token files are compared by content, later."""
+    """The settings whose values differ. The tokenizer and the token files are compared by content, later."""
 
     @classmethod
     def between(cls, start: Start | None, args: Namespace, flags: GivenFlags) -> "Changes":
@@ -129,19 +131,19 @@ class Changes:
         return cls(flags, {x.name: x for x in found if _counts(x, start, saved, vars(args))})
 
     def of_typed_flags(self) -> "Changes":
-        """Where Megatron has refused the flags, it has not derived the other settings."""
+        """Keep only the typed flags' changes. If Megatron refused the flags, it derived no other settings."""
         return Changes(
             self.flags, {name: x for name, x in self.differences.items() if name in self.flags.typed}
         )
 
     def by_value(self) -> list[Difference]:
-        """Leave out the flags that only say where the tokenizer and the data are."""
+        """Return the differences, except for the flags that only locate the tokenizer and the data."""
         return [
             x for x in self.differences.values() if x.part is not Part.TOKENIZER and x.name not in DATA_PATHS
         ]
 
     def in_words(self, *parts: Part) -> str:
-        """Of how the run is computed, name only what the user has typed, and not all that follows from it."""
+        """Describe the changes in `parts`. For `Part.EXECUTION`, list only the flags that the user typed."""
         typed = self.flags.typed
         changed = (
             x

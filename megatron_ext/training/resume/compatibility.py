@@ -22,7 +22,7 @@ def check_checkpoint_fits(start: Start, args: Namespace, zero: bool) -> None:
         fault = (
             "--moe-use-upcycling fails in this release of Megatron, which cannot build the dense model for it"
         )
-        refuse_all([Refusal(True, fault, "Drop it, and start from a checkpoint that has its experts")])
+        refuse_all([Refusal(True, fault, "Drop the flag, and start from a checkpoint that has experts")])
     if zero and not check_is_distributed_checkpoint(str(start.folder)):
         fault = f"--deepspeed reads torch_dist checkpoints, and {start.folder} is not one"
         refuse_all([Refusal(True, fault, f"Convert it first, without --deepspeed: {CONVERT}")])
@@ -32,7 +32,7 @@ def check_checkpoint_fits(start: Start, args: Namespace, zero: bool) -> None:
 
 
 def optimizer_state_fits(start: Start, args: Namespace) -> bool:
-    """Tell whether the run could do without --no-load-optim, as far as its layout and its engine go."""
+    """Return whether the run's layout and engine allow it to load the saved optimizer state."""
     if not (start.run_config and is_megatrons_own(start.run_config)):
         return False
     loading = Namespace(**vars(args) | {"no_load_optim": None})
@@ -40,12 +40,12 @@ def optimizer_state_fits(start: Start, args: Namespace) -> bool:
 
 
 def layout_note(args: Namespace, start: Start | None) -> list[str]:
-    """Tell a run's first launch if its checkpoints will be tied to its layout."""
+    """Return a note for a run's first launch if its checkpoints will be tied to its layout."""
     if not args.save or (start and not start.finetune):
         return []
     tied = "resume only with the same tensor, pipeline and expert parallelism"
     if args.ckpt_format == "torch":
-        return [f"checkpoints in --ckpt-format torch {tied}. Those in torch_dist resume with any"]
+        return [f"checkpoints in --ckpt-format torch {tied}. torch_dist has no such limit"]
     is_flat = args.use_distributed_optimizer and not args.dist_ckpt_optim_fully_reshardable
     if is_flat and args.ckpt_format == "torch_dist" and not args.no_save_optim:
         return [f"this optimizer's state will {tied}. --dist-ckpt-optim-fully-reshardable removes that limit"]
@@ -62,7 +62,7 @@ def _layout(settings: dict[str, Any], experts: int | None) -> str:
 def _refusals(start: Start, saved: dict[str, Any], args: Namespace) -> Iterator[Refusal]:
     model, optimizer, checkpoint = saved["model"]["transformer"], saved["optimizer"], saved["checkpoint"]
     folder, backend, form = start.folder, model["transformer_impl"], checkpoint["ckpt_format"]
-    # Megatron would spread a GPT's layers over the pattern, and the edit's `layers` would then mean others.
+    # Megatron would spread a GPT's layers over the pattern, so the edit's `layers` would select other layers.
     pattern = saved["model"].get("hybrid_layer_pattern")
     yield Refusal(
         bool(pattern) != bool(args.hybrid_layer_pattern),
@@ -103,18 +103,18 @@ def _refusals(start: Start, saved: dict[str, Any], args: Namespace) -> Iterator[
     yield Refusal(
         moves and optimizer["optimizer"] != "adam",
         f"{both}. Only Adam's state can move to another backend",
-        "Pass --no-load-optim to go on from its weights",
+        "Pass --no-load-optim to continue from the weights only",
     )
     if optimizer["use_distributed_optimizer"]:
-        # In flat buffers, whose order depends on the backend. Megatron would load the other backend's without
-        # an error. It does notice another layout, but names the wrong flag.
+        # The state is in flat buffers, whose order depends on the backend. Megatron would load the other
+        # backend's buffers without an error. It does notice another layout, but blames the wrong flag.
         is_flat = form == "torch" or not checkpoint["dist_ckpt_optim_fully_reshardable"]
         is_resharded = before != now and args.use_distributed_optimizer and form == "torch_dist"
         is_dropped = not args.use_distributed_optimizer
         faults = {
             f"{both}. The distributed optimizer saved its state in that backend's order": moves,
             f"{folder} has optimizer state for {before}, and this run is {now}": is_resharded,
-            f"{folder} has the distributed optimizer's state in a form that only it can read": is_dropped,
+            f"{folder} has optimizer state that only the distributed optimizer can read": is_dropped,
         }
         remedy = (
             SAVE_AGAIN

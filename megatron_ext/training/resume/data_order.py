@@ -1,8 +1,8 @@
-"""Record what fixes the order of the training samples, and work out what a change of it repeats.
+"""Record what determines the order of the training samples, and estimate what a new order would repeat.
 
 Megatron keeps only a count of the samples that a run has read. It shuffles each shard by the seed, the
-sequence length and the number of epochs that the whole run will need. A resume that changes one of them goes
-on at the same count in another order.
+sequence length and the number of epochs that the whole run will need. A resume that changes one of them
+continues at the same count, but in another order.
 """
 
 import math
@@ -22,7 +22,7 @@ _PATHS_SHOWN = 3
 
 
 class Shard(NamedTuple):
-    """The training split of one indexed dataset. Of one in object storage, only the path is known."""
+    """The training split of one indexed dataset. For a dataset in object storage, only the path is known."""
 
     path: str
     digest: str | None = None
@@ -60,7 +60,7 @@ class DataOrder:
     phase_start: int = 0
     """How many samples the run had read when this phase began. Each phase counts from 0."""
     since: int = 0
-    """The position at which the run took up this order."""
+    """The position at which the run switched to this order."""
     read_before: Mapping[str, float] = field(default_factory=dict)
     """The identity of a shard -> the share of it that the run had read by then."""
     outgrows_blend: bool = False
@@ -82,7 +82,7 @@ class DataOrder:
 
     @property
     def samples_by_shard(self) -> list[int]:
-        """How many samples an epoch of each shard has. They are the weights of a blend that is given none."""
+        """How many samples an epoch of each shard has. A blend without weights uses these as weights."""
         return [max(((shard.tokens or 0) - 1) // self.sequence_length, 1) for shard in self.shards]
 
     def is_same(self, other: "DataOrder") -> bool:
@@ -91,7 +91,7 @@ class DataOrder:
         return ours == theirs
 
     def _streams(self) -> dict[tuple[str, int], _Stream]:
-        """A blend may name a shard twice, so each key also counts the shard's earlier places."""
+        """Return each shard's stream. A blend may list a shard twice, so the key includes its occurrence."""
         length = self.sequence_length
         weights = self.weights or self.samples_by_shard
         total, places, streams = sum(weights), Counter[str](), {}
@@ -135,11 +135,11 @@ class DataOrder:
 class Cursor(NamedTuple):
     order: DataOrder
     position: int
-    """How many of the order's samples lie behind the run."""
+    """How many of the order's samples the run has already read."""
 
 
 class Break(NamedTuple):
-    """Says that a resume would not read on where its run stopped."""
+    """Says that a resume would not continue the data where its run stopped."""
 
     cost: str
     causes: Mapping[str, str]
@@ -147,7 +147,9 @@ class Break(NamedTuple):
 
     def __str__(self) -> str:
         remedies = " and ".join(dict.fromkeys(self.causes.values()))
-        return f"The data does not go on where it stopped. {self.cost} To go on where it stopped, {remedies}."
+        return (
+            f"The data does not continue where it stopped. {self.cost} To keep the saved order, {remedies}."
+        )
 
 
 def go_on(saved: Cursor, asked: Cursor, samples_left: int) -> tuple[DataOrder, Break | None]:
@@ -172,7 +174,7 @@ def go_on(saved: Cursor, asked: Cursor, samples_left: int) -> tuple[DataOrder, B
 
 
 def repeated_tokens(saved: Cursor, asked: Cursor, samples_left: int) -> float:
-    """Estimate how many of the tokens that are left to train on have been trained on."""
+    """Estimate how many of the remaining tokens the run has already trained on."""
     old, new = saved.order, asked.order
     before, read = old._streams(), old._read_by(saved.position)
     # A file that was written again under its name most likely has the same text, and more.
@@ -208,7 +210,7 @@ def _cost(saved: Cursor, asked: Cursor, samples_left: int) -> str | None:
     repeated = min(float(f"{repeated_tokens(saved, asked, samples_left):.2g}"), ahead)
     cost = f"About {repeated:,.0f} of the {ahead:,} tokens ahead would be repeats"
     if fresh:
-        cost += ", or more if the new files hold text that the old ones did"
+        cost += ", or more if the new files share text with the old files"
     elif not all(shard.tokens for shard in new.shards):
         cost = f"Up to {saved.position * old.sequence_length:,} tokens would be repeats"
     trained = {shard.identity: shard.tokens or 0 for shard in old.shards}
@@ -258,7 +260,7 @@ def _causes(saved: Cursor, asked: Cursor) -> Iterator[tuple[str, str]]:
 
 
 def _as_saved(order: DataOrder) -> str:
-    return f"give the training data as it was saved ({_blend(order)})"
+    return f"pass the training data as it was saved ({_blend(order)})"
 
 
 def _blend(order: DataOrder) -> str:

@@ -1,4 +1,4 @@
-"""Have a resumed run read on where it stopped, also when it has been made longer."""
+"""Make a resumed run continue the data where it stopped, even if the run has been made longer."""
 
 import hashlib
 import math
@@ -99,7 +99,7 @@ def position_and_end(state: TrainState | None = None) -> tuple[int, int]:
     position = state.consumed_train_samples
     if train.step_batch_size_schedule:
         return position, size
-    # From where the run stands, since its earlier steps may have had another batch size.
+    # Count from the current position, since the earlier steps may have had another batch size.
     end = position + max(train.train_iters - state.iteration, 0) * train.global_batch_size
     return position, min(end, train.train_samples + train.global_batch_size) if train.train_samples else end
 
@@ -122,7 +122,10 @@ def _training_blend(settings: Mapping[str, Any]) -> tuple[Sequence[str], Sequenc
 def _order(
     settings: Mapping[str, Any], shards: Mapping[str, Shard], size: int, phase_start: int
 ) -> DataOrder | None:
-    """`settings` has those of the dataset and of the loader, and the `args`. Mock data has no order."""
+    """Return the order of the samples, or None for mock data.
+
+    `settings` has the settings of the dataset and of the loader, and the `args`.
+    """
     (paths, weights), args = _training_blend(settings), settings["args"]
     if not paths:
         return None
@@ -193,7 +196,7 @@ def with_more_epochs(dataset: Any, order: DataOrder, size: int) -> Any:
 
 
 class Epochs(torch.utils.data.Dataset):
-    """Gives all of a dataset's samples in its own order, and then all again in another, and so on."""
+    """Repeats a dataset. The first epoch has the dataset's order, and each later epoch has a new order."""
 
     def __init__(self, dataset: Any, size: int) -> None:
         self.dataset, self.size, self.period = dataset, size, len(dataset)
@@ -205,8 +208,8 @@ class Epochs(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> Any:
         epoch, place = divmod(int(index), self.period)
         if epoch:
-            # The dataset is shuffled already. A stride that is prime to its length gives each batch other
-            # samples, with no index to build or store.
+            # The dataset is shuffled already. A stride that is coprime to its length puts different
+            # samples in each batch, with no index to build or store.
             guess = int(self.period * (epoch * (math.sqrt(5) - 1) / 2 % 1))
             place = (place + 1) * next(x for x in count(guess) if math.gcd(x, self.period) == 1) % self.period
         return self.dataset[place]

@@ -1,4 +1,4 @@
-"""Give each setting that is not typed the value that the checkpoint has."""
+"""Use the checkpoint's value for each setting that the user has not typed."""
 
 from argparse import Namespace
 from collections.abc import Collection, Iterator, Mapping
@@ -26,7 +26,7 @@ _NEVER_UNSET = (
     *(*DATA_PATHS, *TOKENIZER_FILES, "tokenizer_type", "vocab_size", "lr", "train_iters", "train_samples"),
     *("seq_length", "max_position_embeddings", "micro_batch_size"),
 )
-"""A run needs these, so naming one in --dirgeo-change does not ask for Megatron's default."""
+"""A run needs these, so listing one in --dirgeo-change does not reset it to Megatron's default."""
 _USUALLY_DERIVED = (
     "kv_channels",
     "ffn_hidden_size",
@@ -36,7 +36,7 @@ _USUALLY_DERIVED = (
 )
 """Nearly every resume takes these, so its note leaves them out."""
 _NAMES_CODE = {"spec": "--spec", "metadata_path": "--tokenizer-metadata"}
-"""Megatron imports the module that these name."""
+"""Megatron imports the module that each of these refers to."""
 _ALTERNATIVES = (
     """data_path split | data_args_path split | mock_data split | per_split_data_args_path
         | train_data_path valid_data_path test_data_path""",
@@ -52,7 +52,7 @@ _ALTERNATIVES = (
     "seq_length | encoder_seq_length",
     "hybrid_layer_pattern | hybrid_override_pattern",
 )
-"""Ways to say one thing, which Megatron refuses together. A typed way replaces the saved one."""
+"""Alternative ways to set one thing. Megatron refuses a mix, so a typed way replaces the saved way."""
 
 
 def take_saved_settings(args: Namespace, flags: GivenFlags, start: Start) -> dict[str, Any]:
@@ -88,14 +88,14 @@ def note_on_taken(taken: Mapping[str, Any], flags: GivenFlags) -> list[str]:
 
 
 def code_rules(args: Namespace, flags: GivenFlags, start: Start) -> Iterator[Refusal]:
-    """Refuse to go on without code that the checkpoint names, and that the user has not chosen to run."""
+    """Refuse a checkpoint that refers to code, unless the user has decided whether to run that code."""
     for name, flag in _NAMES_CODE.items():
         saved = getattr(start.arguments, name, None)
         is_chosen = name in flags.typed or name in flags.declared or args.dirgeo_trust_checkpoint
         yield Refusal(
             saved and not is_chosen,
-            f"{start.folder} was trained with {flags.shown(name, saved)}, which names code to import",
-            f"If you trust that code, type {flag} with that value, or pass {TRUST}",
+            f"{start.folder} was trained with {flags.shown(name, saved)}, which makes Megatron import code",
+            f"If you trust that code, pass {flag} with that value, or pass {TRUST}",
         )
 
 
@@ -103,11 +103,11 @@ def _is_inherited(name: str, saved: Mapping[str, Any], args: Namespace, start: S
     part = part_of(name)
     if name in _ALSO_OF_THE_RUN:
         return not start.weights_only
-    if name in ("make_vocab_size_divisible_by", "bias_gelu_fusion"):  # other activations need that one off
+    if name in ("make_vocab_size_divisible_by", "bias_gelu_fusion"):  # other activations need the fusion off
         return True
     if name in _KEEP_WORK:
         return not start.weights_only
-    if name in _LOG_FOLDERS:  # a run that was copied must not write into the original's
+    if name in _LOG_FOLDERS:  # a run that was copied must not write into the original's log folders
         return start.is_own and is_same_path(saved.get("save"), args.save)
     if name == "padded_vocab_size" or part not in (_OF_THE_WEIGHTS if start.weights_only else _OF_THE_RUN):
         return False
@@ -117,7 +117,7 @@ def _is_inherited(name: str, saved: Mapping[str, Any], args: Namespace, start: S
         and row.effect is Effect.FUNCTION
         and not (row.is_on(saved) or row.is_on(vars(args)))
     ):
-        return False  # such as a balancing loss, which is the new run's to choose
+        return False  # such as a balancing loss, which the new run chooses for itself
     return name == "max_position_embeddings" or is_read(name, saved)
 
 
@@ -130,7 +130,7 @@ def _replaced_by(typed: Collection[str]) -> Iterator[str]:
 
 
 def _derived(saved: Mapping[str, Any]) -> Iterator[str]:
-    """Megatron worked these out from other settings, and must do so again when those change."""
+    """Yield the settings that Megatron derived. It must derive them again when their inputs change."""
     for name in ("global_batch_size", "micro_batch_size"):
         if saved.get(f"eval_{name}") == saved.get(name):
             yield f"eval_{name}"
@@ -141,7 +141,10 @@ def _derived(saved: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _keep_embedding_size(args: Namespace, flags: GivenFlags, saved: Mapping[str, Any]) -> None:
-    """Megatron pads the vocabulary by the tensor-parallel size, and the padding takes part in the softmax."""
+    """Keep the saved size of the padded vocabulary.
+
+    Megatron pads the vocabulary by the tensor-parallel size, and the padding takes part in the softmax.
+    """
     rows = saved.get("padded_vocab_size")
     is_changed = any(
         name == "padded_vocab_size" or part_of(name) is Part.TOKENIZER for name in flags.declared
@@ -153,7 +156,7 @@ def _keep_embedding_size(args: Namespace, flags: GivenFlags, saved: Mapping[str,
 
 
 def _tokenizer_copy(taken: Mapping[str, Any], start: Start) -> dict[str, str]:
-    """Return the checkpoint's own copy of each tokenizer file that is not typed, and is gone."""
+    """Return the checkpoint's copy of each tokenizer file whose saved path is used but no longer exists."""
     copies = {}
     for name, file in TOKENIZER_FILES.items():
         copy = start.folder / ASSETS / file

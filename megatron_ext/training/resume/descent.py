@@ -26,7 +26,7 @@ def history_of_launch(
     start_flags: Mapping[str, Any],
     wandb: tuple[str | None, str | None] | None,
 ) -> History:
-    """`samples` is Megatron's count of them when this launch begins."""
+    """Return the history with this launch added. `samples` is Megatron's sample count at the start."""
     if start is None:
         return History(run, launch, start_flags=start_flags, wandb=wandb)
     before = start.history
@@ -52,8 +52,8 @@ def history_of_launch(
 def choose_wandb_run(args: Namespace, start: Start | None) -> tuple[str | None, str | None] | None:
     """Set --wandb-run-id. Return the id that the flags ask for, and the one that was chosen.
 
-    Megatron makes the id of --wandb-exp-name alone, so a branch or a second seed would log into the first
-    run, where Weights & Biases drops every step that it has seen.
+    Megatron derives the id from --wandb-exp-name alone. So a branch or a second seed would log into the
+    first run, and Weights & Biases would drop every step that it has already seen.
     """
     before = start.history.wandb if start else None
     if not args.wandb_project:
@@ -64,7 +64,7 @@ def choose_wandb_run(args: Namespace, start: Start | None) -> tuple[str | None, 
     elif args.wandb_run_id and asked not in _ids_of(start):
         chosen = asked
     else:
-        # The same after a stop before the first save, when no checkpoint holds the id yet.
+        # This id stays the same if the run stops before its first save, when no checkpoint holds it yet.
         own = digest_of(str(Path(args.save).resolve())) if args.save else secrets.token_hex(8)
         chosen = "-".join(filter(None, [asked, own[:8]]))
     args.wandb_run_id = chosen
@@ -78,5 +78,5 @@ def _ids_of(start: Start | None) -> tuple[str | None, ...]:
 
 
 def _id_of_name(name: str | None) -> str | None:
-    """The id is part of an address, so it cannot hold these characters."""
+    """Turn a name into an id. The id is part of a URL, so some characters must be replaced."""
     return re.sub(r"[/\\#?%:]", "-", name) if name else None

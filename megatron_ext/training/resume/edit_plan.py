@@ -1,4 +1,4 @@
-"""Decide a run's edit: a new one, the checkpoint's, or a change between the two, at once or on a ramp."""
+"""Decide a run's edit: a new edit, the saved edit, or a change between the two, at once or on a ramp."""
 
 from argparse import Namespace
 from dataclasses import dataclass, field, replace
@@ -19,15 +19,18 @@ CHANGE, RAMP, RAMP_OUT = (f"--{PREFIX}{name}" for name in ("change-edit", "ramp-
 @dataclass(frozen=True)
 class EditPlan:
     edit: Edit
-    """The one that the layers are built with."""
+    """The edit that the layers are built with."""
     ramp: Ramp | None = None
-    """It is kept after its end, as the record of how the edit came in."""
+    """The ramp is kept after its end, as a record of how the edit was introduced."""
     is_ramping: bool = False
     notes: list[str] = field(default_factory=list)
 
 
 def check_branch_flags(args: Namespace) -> None:
-    """Call it before `find_start`, which clears the flags that an earlier launch has carried out."""
+    """Refuse --dirgeo-change-edit with --finetune, or without --save.
+
+    Call it before `find_start`, which clears the flags that an earlier launch has carried out.
+    """
     if not args.dirgeo_change_edit:
         return
     if args.finetune:
@@ -54,8 +57,8 @@ def plan_edit(args: Namespace, start: Start | None) -> EditPlan:
     if args.dirgeo_ramp_out and not (plan.ramp.end if plan.ramp else plan.edit).is_none:
         if plan.ramp and plan.is_ramping:
             raise DirgeoError(
-                f"A launch can have only one ramp, and this one already goes {plan.ramp}. Add {RAMP_OUT} "
-                f"when you resume after that ramp, or drop {RAMP}."
+                f"A launch can have only one ramp, and there is already a ramp {plan.ramp}. Add "
+                f"{RAMP_OUT} when you resume after that ramp, or drop {RAMP}."
             )
         plan = _ramped_out(args, plan.edit, start.resumes_after if start else 0, plan.notes)
     return _checked(plan, args)
@@ -88,7 +91,10 @@ def _ramped_out(args: Namespace, edit: Edit, step: int, notes: list[str]) -> Edi
 
 
 def _resumed_ramp_out(args: Namespace, start: Start, saved: Ramp) -> EditPlan:
-    """The flags still name the edit that is taken out. Until the ramp begins, they may move it."""
+    """Plan the resume of a run that has a ramp-out.
+
+    The flags still describe the edit that is being removed. They may move the ramp until it begins.
+    """
     _refuse_other_edit(given_edit_flags(args, PREFIX), saved.start, start, args.num_layers)
     step, first = start.resumes_after, saved.after + 1
     if not args.dirgeo_ramp_out or _ramp_out(args, saved.start) == saved:
@@ -106,8 +112,8 @@ def _edit_and_ramp_in(args: Namespace, start: Start | None) -> EditPlan:
         if args.dirgeo_change_edit or steps:
             flag = CHANGE if args.dirgeo_change_edit else RAMP
             raise DirgeoError(
-                f"{flag} starts from a checkpoint's edit, and this run has no checkpoint. Drop it, or "
-                "name the run to branch from with --load."
+                f"{flag} starts from a checkpoint's edit, and this run has no checkpoint. Drop the flag, or "
+                "pass the run to branch from with --load."
             )
         return EditPlan(_new_edit(given))
     saved = start.edit or Edit(NONE)
@@ -140,7 +146,7 @@ def _edit_and_ramp_in(args: Namespace, start: Start | None) -> EditPlan:
 def _new_edit(given: dict[str, Any]) -> Edit:
     if "sites" not in given:
         raise DirgeoError(
-            f"A new run must name its site: --dirgeo-site {' | '.join(TRAINING_SITES)}. "
+            f"A new run needs a site. Pass --dirgeo-site {' | '.join(TRAINING_SITES)}. "
             "The paper's pretraining gains are for value-full."
         )
     return Edit(**given)
@@ -150,7 +156,7 @@ def _rescaled(saved: Edit, given: dict[str, Any]) -> Edit:
     if given and saved.is_none:
         flags = " and ".join(f"--{PREFIX}{FLAGS[name]}" for name in given)
         raise DirgeoError(
-            f"The checkpoint has no edit, so {flags} cannot change one. Pass --{PREFIX}site too."
+            f"The checkpoint has no edit, so there is nothing for {flags} to change. Pass --{PREFIX}site too."
         )
     return replace(saved, **given)
 
@@ -167,7 +173,7 @@ def _refuse_other_edit(given: dict[str, Any], saved: Edit, start: Start, num_lay
         anew = (
             "For a new run, choose another --save"
             if start.is_own
-            else "To start anew from its weights, pass --finetune"
+            else "To start a new run from its weights, pass --finetune"
         )
         raise DirgeoError(
             f"{start.folder} was trained with {saved}, but the flags ask for {asked}.\n"
@@ -199,7 +205,7 @@ def _as_saved(start: Start, target: Edit, step: int, steps: int) -> EditPlan:
         raise DirgeoError(
             f"{start.folder} is on a ramp of {ramp.steps} steps. Drop {RAMP} {steps} to resume it."
         )
-    # A run whose steps are counted anew has no number for the step at which its ramp began.
+    # If a run's step count was reset, the step at which its ramp began has no number.
     rest = Ramp(ramp.edit_at(step + 1), ramp.end, step, ramp.after + ramp.steps - step)
     return EditPlan(ramp.carrier, ramp, True, [f"ramp: {ramp if ramp.after >= 0 else rest}"])
 

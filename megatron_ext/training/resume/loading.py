@@ -108,7 +108,7 @@ class CheckedLoad:
     def _selectors(self) -> dict[str, Any]:
         """Return the options with which Megatron reads the planned folder and no other.
 
-        Left to itself, it prefers a later non-persistent checkpoint even to --ckpt-step.
+        Without them, Megatron prefers a later non-persistent checkpoint even to --ckpt-step.
         """
         if (start := self.start) is None:
             return {}
@@ -123,13 +123,16 @@ class CheckedLoad:
         }
 
     def _place_schedule(self, start: Start, scheduler: Any) -> None:
-        """Megatron loses the place without the optimizer's state, and miscounts it at a new batch size."""
+        """Restore the run's position in the learning rate's schedule.
+
+        Megatron loses the position without the optimizer's state, and miscounts it at a new batch size.
+        """
         scheduler.num_steps = place_in_schedule(start, self.args, get_train_state())
         before = get_canonical_lr_for_logging(scheduler.optimizer.param_groups)
         scheduler.step(increment=0)
         after = get_canonical_lr_for_logging(scheduler.optimizer.param_groups)
         if self.settings and LENGTH & self.changes.differences.keys() and before != after:
-            self.say(f"the schedule now ends with the run, so the learning rate goes on from {after:.3g}")
+            self.say(f"the schedule now ends with the run, so the learning rate continues from {after:.3g}")
 
     def _check_request(self, request: dict[str, Any]) -> None:
         if self.start:
@@ -154,7 +157,10 @@ class CheckedLoad:
             raise optimizer_misfit(folder or Path(self.args.load), self.changes)
 
     def _keep_own_generators(self, state: dict[str, Any]) -> None:
-        """A CPU and a GPU have different random generators, and Megatron would fail on the other's state."""
+        """Keep this device's random state if the saved state is from another kind of device.
+
+        A CPU and a GPU have different random generators, and Megatron would fail on the other kind's state.
+        """
         saved, own = state.get("rng_state"), torch.cuda.get_rng_state()
         if not isinstance(saved, list):  # it is missing, or from FSDP, which runs only on GPUs
             return
@@ -181,20 +187,20 @@ def _step(start: Start) -> int | None:
 
 
 def check_node_local(saved: Namespace | None, args: Namespace, start: Start | None) -> None:
-    """Refuse a node-local checkpoint that is not of the planned run. It cannot be read before the load."""
+    """Refuse a node-local checkpoint that is not from the planned run. It cannot be read before the load."""
     if start and start.finetune:
         raise DirgeoError(
             "Megatron has found a node-local checkpoint, and would count its steps from 0 again. To resume "
-            "it, drop --pretrained-checkpoint and --finetune. To start a new run, empty the node-local "
-            "checkpoint's folder."
+            "it, drop --pretrained-checkpoint and --finetune. To start a new run, delete the contents of "
+            "the node-local checkpoint's folder."
         )
     ramp = getattr(saved, RAMP_KEY, None)
     edit, planned = (getattr(each, ARGUMENT, None) or Edit(NONE).to_dict() for each in (saved, args))
     if ramp != getattr(args, RAMP_KEY) or (not ramp and edit != planned):
         raise DirgeoError(
             f"The node-local checkpoint has {Edit.from_dict(edit)}{' on a ramp' if ramp else ''}, but this "
-            f"launch has {Edit.from_dict(planned)}. Give the --dirgeo-* flags that it was saved with, or "
-            "empty --non-persistent-local-ckpt-dir."
+            f"launch has {Edit.from_dict(planned)}. Pass the --dirgeo-* flags that the checkpoint was saved "
+            "with, or delete the contents of --non-persistent-local-ckpt-dir."
         )
 
 

@@ -1,8 +1,8 @@
 """Let one launch at a time hold a folder of checkpoints.
 
-The locks are POSIX ones, on bytes of one file. The kernel frees them when a process ends, however it ends,
-and a data loader's workers do not inherit them. Byte 0 is the launch's. Byte 1 + N is held by rank N while
-it saves, so that a restart waits for a rank that has outlived its launcher.
+The locks are POSIX locks on bytes of one file. The kernel frees them when a process ends for any reason,
+and a data loader's workers do not inherit them. The launch locks byte 0. Rank N locks byte 1 + N while it
+saves, so that a restart waits for a rank that has outlived its launcher.
 """
 
 import errno
@@ -17,7 +17,7 @@ from ...errors import DirgeoError
 
 LOCK_FILE = ".dirgeo-lock"
 SECONDS_TO_EXIT = 5.0
-"""How long a launch that has saved may take to let go of its folder."""
+"""How long a launch that has saved may take to release its folder."""
 _LAUNCH, _FIRST_RANK, _TO_THE_END = 0, 1, 0
 _TAKEN = (errno.EACCES, errno.EAGAIN)
 
@@ -40,7 +40,7 @@ class FolderLock:
 
 
 def wait_for_folder(folder: Path, seconds: float) -> None:
-    """Wait for a launch that is saving or stopping, and refuse a folder in which one goes on training."""
+    """Wait for a launch that is saving or stopping, and refuse the folder if that launch keeps training."""
     with (
         suppress(FileNotFoundError, NotADirectoryError, PermissionError),
         (folder / LOCK_FILE).open("rb") as file,
@@ -79,6 +79,6 @@ def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
 
 def _in_use(folder: Path) -> DirgeoError:
     return DirgeoError(
-        f"Another launch is running in {folder}, and one of the two would overwrite the other. Stop that "
-        "launch or wait for it, or give this one another --save."
+        f"Another launch is running in {folder}, and the two would overwrite each other's checkpoints. Stop "
+        "that launch, wait for it, or choose another --save."
     )

@@ -1,7 +1,7 @@
 """Make a changed setting of the optimizer take effect on a resume, and keep the run's place in its schedule.
 
-Megatron's load overwrites each parameter group with the saved one. It finds that by the group's settings, its
-learning rates among them, so it fails on a new --lr before it decides which rate holds.
+Megatron's load overwrites each parameter group with the saved group. It matches the groups by their settings,
+which include the learning rates. So it fails on a new --lr before it decides which rate to use.
 """
 
 from argparse import Namespace
@@ -30,7 +30,8 @@ class OptimizerSettings:
     def __init__(self, optimizer: Any, scheduler: Any, args: Namespace, changes: Changes) -> None:
         self.optimizer, self.flags = optimizer, changes.flags
         self.asked = [dict(group) for group in optimizer.param_groups]
-        # A checkpoint of an earlier release may hold other values than its flags. Those hold until declared.
+        # A checkpoint of an earlier release may hold other values than its flags. The saved values apply
+        # until the user declares a change.
         changed = changes.differences.keys() | changes.flags.declared
         rescheduled = BATCH if args.use_checkpoint_opt_param_scheduler else BATCH | LENGTH | SCHEDULE
         self.follows_flags = bool(args.override_opt_param_scheduler or changed & rescheduled)
@@ -40,7 +41,7 @@ class OptimizerSettings:
         scheduler.use_checkpoint_opt_param_scheduler = not self.follows_flags
 
     def match_groups(self, state: dict[str, Any]) -> bool:
-        """Give the groups their saved rates, by which Megatron finds them. Tell whether it will find all."""
+        """Set each group's rates to the saved ones, and return whether Megatron will then find all groups."""
         groups, saved = self.optimizer.param_groups, list(_groups_in(state.get("optimizer")))
         if not self.has_new_settings:
             self._refuse_other_constants(saved)
@@ -48,7 +49,10 @@ class OptimizerSettings:
         return not saved or set(map(_identity, groups)) <= set(map(_identity, saved))
 
     def _refuse_other_constants(self, saved: list[Group]) -> None:
-        """Stock Megatron and earlier releases saved a changed flag with the run, and went on without it."""
+        """Refuse typed betas or an epsilon that differ from the values in the saved optimizer state.
+
+        Stock Megatron and earlier releases saved a changed flag with the run, but kept using the old value.
+        """
         for key, names in _CONSTANTS.items():
             typed = [self.flags.name_of(name) for name in names if name in self.flags.typed]
             held, asked = ({_listed(x[key]) for x in groups if key in x} for groups in (saved, self.asked))
@@ -90,7 +94,7 @@ def _listed(value: Any) -> str:
 
 
 def _groups_in(state: Any) -> Iterator[Group]:
-    """Each kind of optimizer nests its groups in another way."""
+    """Find the parameter groups in a saved state. Each kind of optimizer nests them differently."""
     if isinstance(state, dict) and "max_lr" in state:
         yield state
     elif isinstance(state, dict | list):
@@ -99,7 +103,10 @@ def _groups_in(state: Any) -> Iterator[Group]:
 
 
 def _take_rates(groups: list[Group], saved: Iterable[Group]) -> None:
-    """Among groups that differ only in their rates, those that changed are paired in order of size."""
+    """Copy the saved rates into `groups`.
+
+    Among groups that differ only in their rates, the old and the new rates are paired in order of size.
+    """
     ours, theirs = _rates_by_kind(groups), _rates_by_kind(saved)
     for group in groups:
         now, before = ours[_kind(group)], theirs[_kind(group)]
@@ -116,7 +123,7 @@ def _rates_by_kind(groups: Iterable[Group]) -> dict[tuple, set[tuple]]:
 
 
 def _identity(group: Group) -> tuple:
-    """Which groups are the experts' follows from the layout, which may change."""
+    """Return Megatron's key for a group, but ignore `is_expert_parallel`, which changes with the layout."""
     return get_param_group_identifier_tuple(group | {"is_expert_parallel": False})
 
 

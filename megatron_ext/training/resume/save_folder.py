@@ -11,11 +11,11 @@ from ...checkpoints.owner import Owner
 from ...errors import DirgeoError, Refusal
 
 UNSAVED_MARKER = ".dirgeo-no-checkpoint-yet"
-"""It tells a folder whose first save was cut short from one that has lost its tracker."""
+"""Marks a folder whose first save has not finished. Otherwise it would seem to have lost its tracker."""
 
 
 def local_path(path: str | None) -> Path | None:
-    """Return None for object storage."""
+    """Return the path, or None if it is unset or in object storage."""
     return Path(path) if path and "://" not in path else None
 
 
@@ -36,7 +36,7 @@ def separate_recent_folder(args: Namespace | None) -> Path | None:
 
 
 def folders_written(args: Namespace) -> list[Path]:
-    """Return the folders that this launch must have to itself."""
+    """Return the folders that no other launch may use at the same time."""
     if not writes_checkpoints(args):
         return []
     return list(
@@ -83,7 +83,10 @@ def folder_rules(args: Namespace) -> list[Refusal]:
 
 
 def _recent_checkpoint(folder: Path, args: Namespace | None) -> Path | None:
-    """Such a folder is often on a disk that is purged, which must not stop a launch that does not use it."""
+    """Return the latest checkpoint in a non-persistent folder.
+
+    Such a folder is often on a disk that is purged. That must not stop a launch that does not use the folder.
+    """
     is_used = args is not None and args.non_persistent_ckpt_type == "global"
     return tracked_folder(folder) if is_used else _tracked_if_sound(folder)
 

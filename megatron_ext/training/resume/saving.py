@@ -1,4 +1,4 @@
-"""Hold the run's folders during a launch, and save so that a kill at any moment leaves a whole checkpoint."""
+"""Lock the run's folders during a launch, and save so that a kill always leaves a complete checkpoint."""
 
 import secrets
 import shutil
@@ -37,11 +37,11 @@ from .save_folder import (
 from .start import Start
 
 SUPERSEDED = "superseded"
-"""Where a whole checkpoint goes whose steps the run trains again."""
+"""The folder to which a complete checkpoint is moved when the run repeats its steps."""
 
 
 class SafeSaving:
-    """For a launch that writes checkpoints."""
+    """Locks the folders and protects each save, for a launch that writes checkpoints."""
 
     def __init__(self, args: Namespace) -> None:
         self.args, self.root = args, Path(args.save)
@@ -55,7 +55,7 @@ class SafeSaving:
         around_saving(self._save)
 
     def claim(self, start: Start | None) -> str:
-        """Take the folders, and return the id of their run. Every rank must call it."""
+        """Lock the folders, and return the id of their run. Every rank must call it."""
         own = start.folder if start and (start.is_own or self._holds(start.folder)) else None
         self.saved = {own.resolve()} if own else set()
         self.last_step_before, self.has_cleared = iteration_of(own) if own else -1, False
@@ -70,7 +70,7 @@ class SafeSaving:
             self.locks.pop().release()
 
     def watch_exit_signal(self) -> None:
-        """From the signal on, a restart waits for this launch, which will finish its step and save."""
+        """After the exit signal, make a restart wait until this launch has finished its step and saved."""
         if not (
             self.args.exit_signal_handler and callable(handler := signal.getsignal(self.args.exit_signal))
         ):
@@ -91,8 +91,8 @@ class SafeSaving:
             lock.claim()
         if (latest := latest_checkpoint(self.root, self.args)) and latest.resolve() not in self.saved:
             raise DirgeoError(
-                f"This launch expected to start from {planned or 'an empty --save'}, and another launch has "
-                f"saved {latest} since. Give each run its own --save, or launch again to continue from that "
+                f"This launch expected to start from {planned or 'an empty --save'}, but another launch has "
+                f"since saved {latest}. Give each run its own --save, or launch again to continue from that "
                 "checkpoint."
             )
         # A run that was stopped before its first save keeps its id, which its node-local checkpoints have.
@@ -104,7 +104,10 @@ class SafeSaving:
         return run
 
     def _mend_text_tracker(self) -> None:
-        """A kill between Megatron's two trackers leaves the second behind, and job scripts read that one."""
+        """Update the text tracker, which job scripts read.
+
+        Megatron writes two trackers, and a kill between the two writes leaves the text tracker out of date.
+        """
         tracker, kept = self.root / TEXT_TRACKER, tracked_folder(self.root)
         if (
             kept
@@ -146,7 +149,7 @@ class SafeSaving:
     def _make_room(self, target: Path, is_again: bool) -> None:
         self._refuse_other_launch()
         if not self.has_cleared:
-            # What lies beyond the start is from a launch that was killed, or that the user has gone back on.
+            # Checkpoints after the start are from a launch that was killed, or that the user has rolled back.
             for home in {self.root, self.recent}:
                 for step in saved_iterations(home):
                     if step > self.last_step_before:
@@ -162,14 +165,14 @@ class SafeSaving:
             (self.root / UNSAVED_MARKER).touch()
 
     def _refuse_other_launch(self) -> None:
-        """Some file systems have no locks, or none between nodes. Of two launches, the first to save wins."""
+        """Stop if another launch has saved first. Some file systems have no locks, or none between nodes."""
         latest = None
         with suppress(DirgeoError):
             latest = latest_checkpoint(self.root, self.args)
         if latest and latest.resolve() not in self.saved and iteration_of(latest) > self.last_step_before:
             raise DirgeoError(
-                f"Another launch has saved {latest} while this one was training. This one stops, so as not "
-                "to overwrite it. Give each run its own --save."
+                f"Another launch has saved {latest} while this launch was training. This launch stops to "
+                "avoid overwriting that checkpoint. Give each run its own --save."
             )
 
     def _finish(self, target: Path, is_again: bool) -> None:
@@ -183,7 +186,7 @@ class SafeSaving:
 
 
 def _set_aside(folder: Path) -> None:
-    """Delete what a killed save has left, and keep anything that was ever a whole checkpoint."""
+    """Delete what a killed save has left, and keep anything that was ever a complete checkpoint."""
     if not (folder.is_symlink() or (folder / TRAIN_STATE).exists()):
         try:
             check_shards(folder)

@@ -1,4 +1,4 @@
-"""Find the checkpoint that a launch starts from, and read what it says of itself.
+"""Find the checkpoint that a launch starts from, and read its recorded settings.
 
 A --save folder belongs to one run. If it holds a checkpoint, the launch continues that run or is refused.
 --load and --pretrained-checkpoint then only say where the run once began.
@@ -44,13 +44,13 @@ class Start:
     ramp: Ramp | None = None
     """In this run's numbering of the steps."""
     arguments: Namespace | None = None
-    """Those of the launch that saved it."""
+    """The arguments of the launch that saved it."""
     step: int = 0
     """The step at which it was saved."""
     samples: int = 0
     """How many samples its run had read."""
     resumes_after: int = 0
-    """What Megatron will count that step as. A fine-tune and a `release` count from 0."""
+    """The number that Megatron will use for that step. A fine-tune and a `release` count from 0."""
     schedule: dict[str, Any] = field(default_factory=dict)
     """The saved state of the learning rate's schedule."""
     repeats_flags: frozenset[str] = frozenset()
@@ -62,7 +62,7 @@ class Start:
 
     @property
     def weights_only(self) -> bool:
-        """Whether the optimizer and the schedule start anew."""
+        """Whether the optimizer and the schedule start from the beginning."""
         return self.finetune or self.is_release
 
     @property
@@ -99,7 +99,7 @@ def restart_point(args: Namespace) -> Start | None:
 
 
 def _begun(args: Namespace) -> Start | None:
-    """Where Megatron would fall back on random weights unasked, refuse."""
+    """Return the checkpoint that a new run begins from. Refuse a silent fallback to random weights."""
     finetune = bool(args.finetune or args.freeze_all_layers)
     if args.load and (folder := _named(Path(args.load), args, finetune)):
         return _read(folder, args, finetune)
@@ -108,7 +108,7 @@ def _begun(args: Namespace) -> Start | None:
         if (folder := _named(root, args, finetune=True)) is None:
             raise _holds_no_checkpoint("--pretrained-checkpoint", root, "")
         return _read(folder, args, finetune=True)
-    # Loading from the folder that the job saves to is how it resumes itself, and is empty the first time.
+    # A job resumes itself by loading from its --save folder, and that folder is empty the first time.
     if args.load and (finetune or args.ckpt_step or not is_same_path(args.save, args.load)):
         raise _holds_no_checkpoint("--load", Path(args.load), ", or drop --load to start from random weights")
     return None
@@ -120,13 +120,13 @@ def _holds_no_checkpoint(flag: str, root: Path, other_way: str) -> DirgeoError:
             f"{flag} {root} is a single checkpoint, and the flag needs the folder above it. Pass {flag} "
             f"{shlex.quote(str(root.parent))} --ckpt-step {int(number)}."
         )
-    return DirgeoError(f"{flag} {root} holds no checkpoint. Give the folder that contains iter_*{other_way}.")
+    return DirgeoError(f"{flag} {root} holds no checkpoint. Pass the folder that contains iter_*{other_way}.")
 
 
 def _named(root: Path, args: Namespace, finetune: bool) -> Path | None:
     """Return the checkpoint that --ckpt-step picks in `root`, or else the latest."""
     if not args.ckpt_step or not (saved_iterations(root) or latest_checkpoint(root, args)):
-        # A fine-tune takes a model that was meant to be kept, unless the flags allow the other kind.
+        # A fine-tune takes a persistent checkpoint, unless the flags allow non-persistent ones.
         if finetune and args.non_persistent_ckpt_type is None and (kept := tracked_folder(root)):
             return kept
         return latest_checkpoint(root, args)
@@ -135,7 +135,7 @@ def _named(root: Path, args: Namespace, finetune: bool) -> Path | None:
         raise DirgeoError(f"--ckpt-step {args.ckpt_step}: {folders[0]} does not exist.")
     if (root / RELEASE).is_dir() and tracked_folder(root) == root / RELEASE:
         raise DirgeoError(
-            f"Megatron would load {root / RELEASE}, which the tracker names, and not --ckpt-step "
+            f"Megatron would load {root / RELEASE}, which the tracker points at, and not --ckpt-step "
             f"{args.ckpt_step}. {how_to_track(root)}"
         )
     return folder
@@ -147,7 +147,7 @@ def _continued(latest: Path, args: Namespace) -> Start:
     if latest.name == RELEASE and is_same_path(
         args.load or args.pretrained_checkpoint or args.save, args.save
     ):
-        # An imported model, which is trained where it lies.
+        # An imported model, which is trained in its own folder.
         return _read(
             latest, args, finetune=bool(args.finetune or (args.pretrained_checkpoint and not args.load))
         )
@@ -170,7 +170,7 @@ def _continued(latest: Path, args: Namespace) -> Start:
 def _other_origin(
     history: History, saved: Namespace | None, args: Namespace, names_other: bool
 ) -> str | None:
-    """Return the flags that name a checkpoint from which the run did not begin."""
+    """Return the flags, if any, that point at a checkpoint from which the run did not begin."""
     flag, root = ("--load", args.load) if names_other else ("--pretrained-checkpoint", None)
     if not (names_other and _run_in(Path(args.load))) and args.pretrained_checkpoint:
         flag, root = "--pretrained-checkpoint", args.pretrained_checkpoint
@@ -197,7 +197,7 @@ def _other_origin(
 
 
 def _had_path(history: History, saved: Namespace | None, root: str, args: Namespace) -> bool:
-    """A run that began under an earlier release names its origin only by a path, if at all."""
+    """Return whether the run began from `root`. Earlier releases recorded only a path, or nothing."""
     trunk = getattr(saved, "dirgeo_trunk", None)
     paths = trunk, getattr(saved, "load", None), getattr(saved, "pretrained_checkpoint", None)
     if any(is_same_path(path, root) for path in paths):
@@ -216,7 +216,7 @@ def _run_in(root: Path) -> str | None:
 
 
 def _refuse_going_back(latest: Path, args: Namespace) -> None:
-    """Each of these would count the steps from an earlier one, and so save over the later checkpoints."""
+    """Refuse the flags that would move the step count back, and so overwrite the later checkpoints."""
     step, rewound = iteration_of(latest), args.override_ckpt_iteration
     given = {
         "--finetune": args.finetune,
@@ -226,7 +226,7 @@ def _refuse_going_back(latest: Path, args: Namespace) -> None:
     if flags := " and ".join(flag for flag, goes_back in given.items() if goes_back):
         raise DirgeoError(
             f"With {flags}, this launch would overwrite later steps of the run in --save {args.save}, which "
-            f"has reached step {step}. Drop {flags} to go on with that run. To start a new run from it, "
+            f"has reached step {step}. Drop {flags} to continue that run. To start a new run from it, "
             f"pass --load {shlex.quote(args.save)} and choose another --save."
         )
 

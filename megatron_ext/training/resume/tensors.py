@@ -1,7 +1,7 @@
 """Compare the tensors that a run asks for with those that its checkpoint has, before any is read.
 
-Megatron would stop at the first missing tensor with a list of every key, and would drop extra ones in
-silence.
+Megatron would stop at the first missing tensor with a list of every key, and would silently drop extra
+tensors.
 """
 
 import re
@@ -48,7 +48,7 @@ class Comparison:
     """Missing or of another shape."""
 
     def add(self, key: str, shape: Shape | None, stored: Mapping[str, Shape]) -> None:
-        """`shape` is None where Megatron pads or cuts the tensor, as it does the vocabulary."""
+        """Compare one tensor. `shape` is None if Megatron pads or cuts it, as it does the embedding."""
         self.used.add(key)
         if key not in stored:
             (self.fresh if key.startswith(_PREDICTION_LAYERS) else self.missing).add(key)
@@ -56,14 +56,14 @@ class Comparison:
             self.reshaped.add(f"{key} ({_size(stored[key])} saved, {_size(shape or ())} here)")
 
     def on_all_ranks(self) -> "Comparison":
-        """Each pipeline stage sees only its own layers, and all ranks must stop together."""
+        """Merge the findings of all ranks. Each stage sees only its layers, but all must stop together."""
         ranks: list[Any] = [None] * torch.distributed.get_world_size()
         torch.distributed.all_gather_object(ranks, self)
         return Comparison(**{name: set().union(*(vars(x)[name] for x in ranks)) for name in vars(self)})
 
 
 def compare_request(request: State, folder: Path) -> Comparison:
-    """Compare a request for a torch_dist checkpoint, and leave out of it the tensors that are missing."""
+    """Compare a request for a torch_dist checkpoint, and remove the missing tensors from the request."""
     entries = read_index(folder).state_dict_metadata
     stored = {key: tuple(x.size) for key, x in entries.items() if isinstance(x, TensorStorageMetadata)}
     found = Comparison()
@@ -90,7 +90,7 @@ def compare_request(request: State, folder: Path) -> Comparison:
 
 
 def compare_state(state: State, model: list[torch.nn.Module]) -> Comparison:
-    """Compare what a rank has read in --ckpt-format torch, which has no index to look at before."""
+    """Compare what a rank has read in --ckpt-format torch, which has no index to check in advance."""
     found = Comparison()
     for number, chunk in enumerate(model):
         section = state.get("model" if len(model) == 1 else f"model{number}", {})
@@ -98,7 +98,7 @@ def compare_state(state: State, model: list[torch.nn.Module]) -> Comparison:
         found.stored |= stored.keys()
         for key, shape in own.items():
             found.add(key, shape, stored)
-    if "optimizer" in state:  # it finds its state by position
+    if "optimizer" in state:  # the optimizer finds its state by position
         found.of_optimizer = found.fresh | (found.stored - found.used)
     return found.on_all_ranks()
 
@@ -111,7 +111,7 @@ class Allowed(NamedTuple):
 
 
 def judge(found: Comparison, folder: Path, changes: Changes, allowed: Allowed) -> list[str]:
-    """Refuse a checkpoint that does not fit, and otherwise return what to say of it."""
+    """Refuse a checkpoint that does not fit, and otherwise return the notes to print."""
     extra = found.stored - found.used
     faults = "; ".join(
         f"{_listed(keys)} {verb}"
@@ -125,7 +125,7 @@ def judge(found: Comparison, folder: Path, changes: Changes, allowed: Allowed) -
     if found.reshaped or (found.missing and not allowed.missing) or (extra and not allowed.extra):
         changed = changes.in_words(Part.MODEL)
         cause = f"This launch has {changed}." if changed else "No flag explains it."
-        remedy = "Give the model flags that it was saved with."
+        remedy = "Pass the model flags that the checkpoint was saved with."
         if not found.reshaped:
             remedy += f" To drop the extra tensors and initialize the missing ones, add: {CHANGE} {TENSORS}"
         raise DirgeoError(f"The model is not the one in {folder}: {faults}.\n{cause} {remedy}")
@@ -142,13 +142,13 @@ def optimizer_misfit(folder: Path, changes: Changes) -> DirgeoError:
     cause = f", which has {changed}" if changed else ""
     return DirgeoError(
         f"The optimizer's state in {folder} does not fit this run{cause}.\n"
-        "Give the flags that it was saved with. To go on from its weights, add: "
+        "Pass the flags that the checkpoint was saved with. To go on from its weights, add: "
         f"--no-load-optim {CHANGE} optimizer"
     )
 
 
 def _tensors_of(entry: Any) -> Iterator[ShardedTensor]:
-    """A factory stands for several stored tensors, such as the two halves of a gated MLP."""
+    """Return an entry's tensors. A factory has several, such as the two halves of a gated MLP."""
     if isinstance(entry, ShardedTensorFactory):
         empty = torch.empty(entry.data.shape, dtype=entry.data.dtype, device="meta")
         entry = replace(entry, data=empty).build()

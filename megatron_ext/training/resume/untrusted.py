@@ -1,4 +1,4 @@
-"""Load a checkpoint without running what its pickles name.
+"""Load a checkpoint without running any code that its pickles refer to.
 
 torch's distributed checkpoints unpickle every entry that is not a tensor, and Transformer Engine unpickles
 its FP8 state. Either would call any function that the file asks for.
@@ -29,7 +29,7 @@ SAVED_ON_A_NAN = (Call, Caller)
 
 
 class _Refused(BaseException):
-    """Not an `Exception`, which Megatron would print and follow with an exit status of 0."""
+    """Stops an unsafe load. It is not an `Exception`, because Megatron would print that and exit with 0."""
 
 
 class _RecipeUnpickler(SafeUnpickler):
@@ -80,7 +80,7 @@ def reading_fp8_state() -> Iterator[None]:
 
 @contextmanager
 def data_only(folder: Path) -> Iterator[None]:
-    """While this lasts, a pickle may hold only tensors, plain data and Megatron's own settings."""
+    """Inside this context, a pickle may hold only tensors, plain data and Megatron's own settings."""
     torch.serialization.add_safe_globals(list(SAVED_ON_A_NAN))
     try:
         with unpickling_with(_load_weights, _load_fp8_state):

@@ -19,14 +19,14 @@ from .zero import zero_rules
 
 
 def before_validation(args: Namespace) -> list[Refusal]:
-    """Return the refusals that need the flags as they were typed, before the backend's picks change them."""
+    """Return the refusals that need the flags as they were typed, before the backend's setup changes them."""
     return [refusal for refusal in backend_rules(args) if refusal.applies]
 
 
 def after_validation(args: Namespace, edit: Edit, run: PretrainConfigContainer | None) -> list[Refusal]:
     """Return the refusals that read what Megatron derives from the flags.
 
-    `run` is None if Megatron has refused the flags. The rules then say as much as the flags alone tell.
+    `run` is None if Megatron has refused the flags. The rules then use the flags alone.
     """
     rules = chain(feature_rules(args), graph_rules(args), zero_rules(args, run), edit_rules(args, edit, run))
     return [refusal for refusal in rules if refusal.applies]

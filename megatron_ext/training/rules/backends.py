@@ -1,6 +1,6 @@
 """Refuse the flags that a backend would ignore, or would fail on once the job has started.
 
-These hold under every edit, `none` included. The rules of the edits are in `settings/table.py`.
+These rules apply under every edit, `none` included. The rules of the edits are in `settings/table.py`.
 """
 
 from argparse import Namespace
@@ -34,7 +34,10 @@ def backend_rules(args: Namespace) -> Iterator[Refusal]:
 
 
 def _te_only_features(args: Namespace, backend: Backend) -> Iterator[Refusal]:
-    """These change the numbers, the weights or the memory, so they are not ours to switch off."""
+    """Refuse the features that need Transformer Engine, where it is not in use.
+
+    They change the numbers, the weights or the memory, so dirgeo must not switch them off silently.
+    """
     # TE's GELU is the tanh approximation, and torch's is exact.
     gelu = not (args.swiglu or args.squared_relu or args.quick_geglu)
     of_the_library = {
@@ -73,7 +76,7 @@ def _te_only_features(args: Namespace, backend: Backend) -> Iterator[Refusal]:
         (of_the_layers, backend.te_layers, "'s layers", "--transformer-impl"),
         (of_the_attention, backend.te_attention, "'s attention", "--transformer-impl or --attention-backend"),
     ):
-        remedy = f"choose no local {local}" if backend.te_installed else "run in NVIDIA's container"
+        remedy = f"do not set {local} to local" if backend.te_installed else "run in NVIDIA's container"
         for flag, used in features.items():
             yield Refusal(
                 used and not present, f"{flag} needs Transformer Engine{part}", f"Drop the flag, or {remedy}"
@@ -111,7 +114,7 @@ def _mlp_rules(args: Namespace, backend: Backend) -> Iterator[Refusal]:
     yield Refusal(
         recomputed and has_dense_layers and args.add_bias_linear,
         "--recompute-modules mlp hangs in its first backward pass if the MLP has biases",
-        "Take mlp off the list, or use --recompute-granularity full",
+        "Remove mlp from --recompute-modules, or use --recompute-granularity full",
     )
     biased = args.num_experts and args.add_bias_linear
     tensor_ranks = args.expert_tensor_parallel_size or args.tensor_model_parallel_size
@@ -173,7 +176,7 @@ def _mask_rules(args: Namespace, backend: Backend) -> Iterator[Refusal]:
 
 
 def _torch_attention_rules(args: Namespace) -> Iterator[Refusal]:
-    """Softcapping, and sinks under dropout, run on Megatron's dense attention, which lacks these masks."""
+    """Refuse the masks that Megatron's dense attention lacks. It runs softcapping, and sinks with dropout."""
     dense = {
         "--attn-logit-softcapping": args.attn_logit_softcapping is not None,
         "--softmax-type and --attention-dropout": args.softmax_type != "vanilla" and args.attention_dropout,
@@ -186,7 +189,7 @@ def _torch_attention_rules(args: Namespace) -> Iterator[Refusal]:
         )
         yield Refusal(
             args.window_size and args.window_size[0] < 0,
-            f"{flag} with a --window-size of no limit would hide every token",
+            f"{flag} with an unlimited --window-size would hide every token",
             "Drop --window-size",
         )
 
@@ -207,7 +210,7 @@ def _te_attention_rules(args: Namespace) -> Iterator[Refusal]:
 
 
 def _kernel_rules(args: Namespace) -> Iterator[Refusal]:
-    """TE has three attention kernels, and looks for one that takes all the settings only at step 1."""
+    """Refuse a mix of settings that none of TE's three attention kernels supports. TE fails at step 1."""
     settings = [
         (
             args.attention_backend != AttnBackend.auto,
@@ -240,7 +243,7 @@ def _kernel_rules(args: Namespace) -> Iterator[Refusal]:
 
 
 def _exchange_rules(args: Namespace, kind: str, layer_number: int) -> Iterator[Refusal]:
-    """What one layer's way of exchanging tokens between context-parallel ranks can do."""
+    """Refuse the settings that one layer's --cp-comm-type does not support."""
     flag = f"--cp-comm-type {kind}"
     yield Refusal(
         kind not in ("p2p", "a2a", "all_gather", "a2a+p2p"),
@@ -257,7 +260,7 @@ def _exchange_rules(args: Namespace, kind: str, layer_number: int) -> Iterator[R
         and _has_window(args)
         and is_layer_window_attention(args.window_size, args.window_attn_skip_freq, layer_number),
         f"{flag} cannot run with --window-size",
-        "Give the layers that have a window a2a or all_gather",
+        "Use a2a or all_gather for the sliding-window layers",
     )
     yield Refusal(
         kind != "a2a" and args.softmax_type != "vanilla",
@@ -284,7 +287,7 @@ def _exchange_rules(args: Namespace, kind: str, layer_number: int) -> Iterator[R
 
 
 def _padded_document_rules(args: Namespace) -> Iterator[Refusal]:
-    """Padded documents give each rank and each micro-batch another number of tokens."""
+    """Refuse what needs a fixed token count. With padded documents, it varies by rank and by micro-batch."""
     both = f"{DOCUMENTS} with {CONTEXT} pads each document"
     fixed_shapes = {
         "--tp-comm-overlap": args.tp_comm_overlap,

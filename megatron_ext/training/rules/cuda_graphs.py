@@ -1,7 +1,7 @@
 """Refuse the flags that Megatron accepts beside a CUDA graph, although the graph cannot follow them.
 
-A capture fails if the host waits for the GPU, and that is some steps into the run. A replay runs no Python,
-so a number that Python changes from step to step keeps its captured value, and nothing fails at all.
+A capture fails if the host waits for the GPU, and the capture happens only some steps into the run. A replay
+runs no Python. So if Python changes a number between steps, the graph silently keeps the captured value.
 """
 
 from argparse import Namespace
@@ -16,7 +16,7 @@ EITHER = "Drop one of the two"
 
 
 def graph_rules(args: Namespace) -> Iterator[Refusal]:
-    """Megatron's validation translates the older flags for graphs, so these rules come after it."""
+    """Yield the refusals for CUDA graphs. Call it after Megatron's validation translates the older flags."""
     yield Refusal(
         args.exit_signal_handler_for_training and (uses_cuda_graphs(args) or args.optimizer_cuda_graph),
         "--exit-signal-handler-for-training hangs under CUDA graphs: it destroys the process group while "
@@ -32,7 +32,7 @@ def graph_rules(args: Namespace) -> Iterator[Refusal]:
 
 
 def _shape_rules(args: Namespace) -> Iterator[Refusal]:
-    """Documents and the experts' shares of tokens have other sizes in each batch."""
+    """Refuse shapes that change with each batch: document lengths, and each expert's number of tokens."""
     kind, parts = args.cuda_graph_impl, set(map(value_name, args.cuda_graph_modules or ()))
     # Megatron's own graphs hold a whole layer, whichever of its two halves is asked for.
     holds_layers = not parts or (kind == "local" and parts <= {"attn", "mlp"})

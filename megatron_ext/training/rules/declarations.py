@@ -21,7 +21,7 @@ ORDER_SETTINGS = [
     "mid_level_dataset_surplus",
     "phase_transition_iterations",
 ]
-"""They decide which sample comes next, so the data's order tells whether a change of them repeats text."""
+"""These decide which sample comes next. So a change of them is judged by comparing the data's order."""
 _HARMLESS = """
     micro_batch_size decrease_batch_size_if_needed calculate_per_token_loss pad_vocab_size
     mtp_normalize_loss_by_main_tokens loss_scale initial_loss_scale min_loss_scale loss_scale_window
@@ -29,7 +29,7 @@ _HARMLESS = """
 _SHAPES = """
     num_attention_heads kv_channels swiglu quick_geglu add_position_embedding experimental_attention_variant
     *_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim linear_* mamba_* gdp_num_householder"""
-"""Beside those that the table calls a shape. With another value, the saved tensors do not fit at all."""
+"""Settings that determine tensor shapes, in addition to those that the table marks as a shape."""
 _OTHER_TENSORS = """
     qk_layernorm add_bias_linear add_qkv_bias normalization untie_embeddings_and_output_weights softmax_type
     mtp_num_layers mtp_use_repeated_layer moe_shared_expert_gate moe_router_enable_expert_bias

@@ -42,7 +42,10 @@ def _installed_release() -> str | None:
 
 
 def _triton_is_wrong_here() -> bool:
-    """Release 0.6.0 then raises in the first backward pass, unless it can use tilelang for that kernel."""
+    """Return whether this Triton computes a wrong gradient on this GPU.
+
+    Release 0.6.0 then raises in the first backward pass, unless it can use tilelang for that kernel.
+    """
     if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != HOPPER:
         return False
     return (3, 4) <= Version(version_of("triton") or "0").release < (3, 7, 1)

@@ -24,7 +24,7 @@ def edit_rules(args: Namespace, edit: Edit, run: PretrainConfigContainer | None)
 
 
 def _reach_rules(args: Namespace, edit: Edit) -> Iterator[Refusal]:
-    """A pipeline stage alone could not tell whether a site acts anywhere."""
+    """Refuse a site that acts in no layer. A pipeline stage sees too few layers to check that itself."""
     try:
         edit.layer_indices(args.num_layers)
     except DirgeoError as error:

@@ -1,4 +1,4 @@
-"""Refuse the flags that need what this run lacks, where Megatron would fail with no word on the cause."""
+"""Refuse the flags that need what this run lacks, where Megatron would fail without giving the cause."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def _flag_rules(args: Namespace) -> Iterator[Refusal]:
     yield Refusal(
         "Multimodal" in str(args.tokenizer_type),
         f"--tokenizer-type {args.tokenizer_type} is for images and text",
-        "Choose a tokenizer of text",
+        "Choose a text tokenizer",
     )
     yield Refusal(
         not args.perform_initialization and not (args.load or args.pretrained_checkpoint),

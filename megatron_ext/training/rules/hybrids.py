@@ -84,7 +84,7 @@ def _symbol_rules(args: Namespace, pattern: str, te_layers: bool, packing: str |
     yield Refusal(
         (EXPERTS in pattern) != bool(args.num_experts),
         f"{EXPERTS} in {PATTERN} and --num-experts need each other",
-        "Give both or neither",
+        "Use both or neither",
     )
     yield Refusal(
         ATTENTION in pattern and args.multi_latent_attention,

@@ -10,7 +10,7 @@ from ...errors import Refusal
 from ...settings.definition import Part, part_of
 from ...settings.unused import why_unused
 
-# No run reads these, so they are no part of any. But they ask for another model.
+# No run reads these, so they belong to no `Part`. But they ask for another model.
 _OF_OTHER_MODELS = re.compile(
     "apply_residual_connection_post_layernorm|openai_gelu|vocab_extra_ids|head_lr_mult|num_classes"
     "|(bert|dino|swin|vision|img|patch|mask)_.*"
@@ -31,7 +31,7 @@ def is_about_speed_or_logs(name: str) -> bool:
 
 
 def _holds_anyway(name: str, args: Namespace) -> bool:
-    """Tell whether the run has what the flag asks for, without reading it."""
+    """Return whether the run already has what the flag asks for, although nothing reads the flag."""
     if name == "vocab_size":
         try:
             tokens = build_tokenizer(args).vocab_size

@@ -23,7 +23,7 @@ class Refusals:
 
     @contextmanager
     def going_on(self) -> Iterator[None]:
-        """Run a check that raises its refusal, and that the later stages can do without."""
+        """Record the refusal that a check raises, and continue. Later stages must not depend on the check."""
         try:
             yield
         except DirgeoError as error:

@@ -13,7 +13,7 @@ from ..resume.start import Start
 def schedule_rules(
     args: Namespace, start: Start | None, changes: Changes, ramp: Ramp | None, last_step: int | None
 ) -> Iterator[Refusal]:
-    """`ramp` is the one under way. `last_step` is None while Megatron has not worked it out."""
+    """`ramp` is the ramp in progress. `last_step` is None until Megatron has computed it."""
     yield Refusal(
         args.train_iters and args.step_lr_rescale_schedule and BATCH & changes.differences.keys(),
         "--step-lr-rescale-schedule counts samples and --train-iters counts steps, so another batch size "
@@ -37,7 +37,7 @@ def schedule_rules(
 
 
 def _second_warmup(args: Namespace, start: Start | None, changes: Changes) -> Iterator[Refusal]:
-    """A warm-up that is a share of the run grows with the run, and the rate would fall back toward zero."""
+    """Refuse a longer run that would be back in its warm-up, because the warm-up is a share of the run."""
     unit, share = "iters" if args.train_iters else "samples", args.lr_warmup_fraction
     length = changes.differences.get(f"train_{unit}")
     if not (start and length and length.old and length.new and share) or getattr(args, f"lr_decay_{unit}"):

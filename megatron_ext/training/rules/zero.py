@@ -19,11 +19,11 @@ def zero_rules(args: Namespace, run: PretrainConfigContainer | None) -> Iterator
     yield Refusal(
         args.deepspeed and not args.deepspeed_config,
         "--deepspeed needs --deepspeed_config FILE",
-        "There are some in examples/deepspeed",
+        "See examples/deepspeed for such files",
     )
     for flag, used in {"--deepspeed_config": args.deepspeed_config, "--zero-stage": args.zero_stage}.items():
         fault = f"{flag} does nothing without --deepspeed"
-        yield Refusal(used and not args.deepspeed, fault, "Add that, or drop this")
+        yield Refusal(used and not args.deepspeed, fault, f"Add --deepspeed, or drop {flag}")
     engine = read_engine(args, is_validated=run is not None)
     yield from engine.refusals
     if engine.stage:
@@ -56,7 +56,7 @@ def _unsupported(args: Namespace, stage: int, offload: bool) -> Iterator[tuple[o
     yield args.loss_scale and not args.fp16, "--loss-scale but no --fp16", "Drop --loss-scale"
     yield args.ckpt_format != "torch_dist", f"--ckpt-format {args.ckpt_format}", "Use torch_dist"
     yield args.non_persistent_ckpt_type == "local", "--non-persistent-ckpt-type local", "Use global"
-    # Not every mode of an asynchronous save copies what is on the host before training goes on.
+    # Not every mode of an asynchronous save copies what is on the host before training continues.
     yield args.async_save and offload, "--async-save and offload", EITHER
     for setting in (row for row in ROWS if stage not in row.zero_stages and vars(args).get(row.name)):
         if setting.zero_stages:
