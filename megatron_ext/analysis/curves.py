@@ -1,4 +1,4 @@
-"""Read the launches of a run that kept no record from its TensorBoard log."""
+"""Read a run's launches from its TensorBoard log. This is for runs that kept no record."""
 
 import ast
 import json
@@ -32,7 +32,7 @@ def logged_launches(folder: Path, skipped: Collection[str | None] = ()) -> list[
 
 
 def _take_edit(launch: LaunchRecord, folder: Path) -> None:
-    """Megatron's own script logs no edit."""
+    """Set the launch's edit and ramp from its logged settings. Megatron's own script logs no edit."""
     if stored := launch.settings.get(RAMP_KEY):
         launch.ramp = Ramp.from_dict(stored)
         launch.edit = launch.ramp.end
@@ -41,7 +41,7 @@ def _take_edit(launch: LaunchRecord, folder: Path) -> None:
 
 
 def _typed(text: str) -> Any:
-    """Undo Megatron's `str` of an argument, and give it the types that a run's record has."""
+    """Parse an argument that Megatron logged with `str`, into the types that a run's record uses."""
     with suppress(ValueError, SyntaxError, TypeError), warnings.catch_warnings(action="ignore"):
         value = ast.literal_eval(text)
         # A split such as 90,10,0 is text, though Python would read it as a tuple.
@@ -64,7 +64,7 @@ def _read_file(path: Path) -> LaunchRecord:
                 launch.start = launch.start if launch.settings else event.step
                 launch.settings[tag.removesuffix(_TEXT)] = _typed(value.tensor.string_val[0].decode())
             elif value.HasField("simple_value"):
-                # The first value stands: Megatron logs the test loss last, under validation's tag.
+                # Keep the first value, because Megatron logs the test loss last, under the validation tag.
                 launch.curves.setdefault(tag, {}).setdefault(event.step, value.simple_value)
     launch.last_step = launch.settings.get("train_iters")
     if "batch-size" in launch.curves and (length := launch.settings.get("seq_length")):
@@ -73,7 +73,7 @@ def _read_file(path: Path) -> LaunchRecord:
 
 
 def _count_tokens(launch: LaunchRecord, batch_sizes: Curve, length: int) -> None:
-    """The batch size can change, and is logged for only some steps."""
+    """Add the curve of tokens to `launch`. The batch size can change, and is logged for only some steps."""
     launch.start_tokens = tokens = launch.start * next(iter(batch_sizes.values())) * length
     counts, last = {}, launch.start
     for step, size in batch_sizes.items():

@@ -18,7 +18,7 @@ type Progress = Callable[[str, float], None]
 
 @dataclass(frozen=True)
 class Perplexity:
-    """A value is None where it is not a finite number, which JSON cannot hold."""
+    """A loss and its perplexities. A value that is not finite is None, because JSON cannot hold it."""
 
     loss: float | None
     perplexity: float | None
@@ -78,7 +78,7 @@ class Running:
 
 def _summed_loss(model: PreTrainedModel, batch: Batch) -> float:
     logits = model(input_ids=batch.inputs, use_cache=False).logits
-    # A window at a time, because a whole batch's logits in fp32 can outweigh the model.
+    # A window at a time, because a whole batch's logits in fp32 can be larger than the model.
     return math.fsum(
         torch.nn.functional.cross_entropy(row.float(), targets, ignore_index=UNSCORED, reduction="sum").item()
         for row, targets in zip(logits, batch.targets, strict=True)

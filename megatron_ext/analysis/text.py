@@ -27,7 +27,7 @@ class Corpus:
     name: str
     documents: Iterable[str]
     clean: Callable[[str], str] = str
-    """What the model reads of a document. Words are counted before it."""
+    """Turns a document into the text that the model reads. Words are counted before cleaning."""
 
     @classmethod
     def of(cls, documents: Documents) -> "Corpus":
@@ -53,14 +53,12 @@ def _default_documents(source: HubDataset, options: ReadOptions, flag: str) -> I
         yield from Documents(source, options)
     except DirgeoError as error:
         cause = str(error).splitlines()[0]
-        raise DirgeoError(
-            f"{cause}\nThat is the default text. Name files of your own with {flag}."
-        ) from error
+        raise DirgeoError(f"{cause}\nThat is the default text. Pass your own files with {flag}.") from error
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Windows padded on the right, where a causal model needs no mask. Both are `[windows, tokens]`."""
+    """Windows padded on the right, where a causal model needs no mask. Each is `[windows, tokens]`."""
 
     inputs: Tensor
     targets: Tensor
@@ -85,10 +83,10 @@ class Text:
     tokens: int
     words: int
     whole: bool
-    """False if the limit on tokens ended it."""
+    """False if the limit on tokens truncated the text."""
 
     def batches(self, size: int, device: torch.device) -> Iterator[Batch]:
-        # The longest first: like lengths need little padding, and a lack of memory shows at once.
+        # The longest first: similar lengths need little padding, and a lack of memory shows at once.
         ordered = sorted(self.windows, key=lambda window: -len(window[0]))
         for start in range(0, len(ordered), size):
             inputs, targets = zip(*ordered[start : start + size], strict=True)
@@ -110,13 +108,13 @@ class Reader:
             raise DirgeoError(f"--context must be from 2 to this model's {longest:,}, not {self.context:,}.")
         self.tokenizer, self._vocabulary = tokenizer, config.get_text_config().vocab_size
         if not (encoder := TextEncoder(tokenizer)).start:
-            raise DirgeoError("The tokenizer has no BOS or EOS token to begin a document with. Give it one.")
+            raise DirgeoError("The tokenizer has no BOS or EOS token to begin a document with. Add one.")
         self._start = encoder.start[0]
-        # A model whose tokenizer adds BOS has never seen a sequence without it, and Gemma falls apart on one.
+        # A model whose tokenizer adds BOS has never seen a sequence without it. Gemma fails without BOS.
         self._always_starts = bool(encoder.added)
 
     def text(self, corpus: Corpus, max_tokens: int) -> Text:
-        """Every token is predicted once, in the rolling windows of lm-evaluation-harness."""
+        """Cut `corpus` into the rolling windows of lm-evaluation-harness. Every token is predicted once."""
         windows: list[tuple[Tensor, Tensor]] = []
         tokens, words, whole = 0, 0, True
         for document in corpus.documents:
@@ -130,7 +128,7 @@ class Reader:
             tokens += len(ids)
             windows += self._rolling_windows(ids)
         if all(len(inputs) < 2 for inputs, _ in windows):
-            raise DirgeoError(f"{corpus.name} has no document of two tokens or more. Give a longer text.")
+            raise DirgeoError(f"{corpus.name} has no document of two tokens or more. Pass a longer text.")
         return Text(corpus.name, self.context, windows, tokens, words, whole)
 
     def packed(self, corpus: Corpus, count: int) -> Tensor:
@@ -143,7 +141,7 @@ class Reader:
         if len(ids) < self.context:
             raise DirgeoError(
                 f"{corpus.name} has {len(ids):,} tokens, too few for a window of {self.context:,}. "
-                "Give more text, or lower --context."
+                "Pass more text, or lower --context."
             )
         windows = torch.tensor(ids[: len(ids) - len(ids) % self.context]).view(-1, self.context)
         if self._always_starts:
@@ -151,11 +149,11 @@ class Reader:
         return windows
 
     def prompt(self, text: str) -> list[int]:
-        """The tokens of `text` as it would be prompted."""
+        """Encode `text` as a prompt, with a BOS if the tokenizer adds one."""
         return [self._start] * self._always_starts + self._encode(text, sys.maxsize)[0]
 
     def _encode(self, text: str, limit: int) -> tuple[list[int], bool]:
-        """At most `limit` tokens, and whether they are all. A long text is read only as far as needed."""
+        """Return up to `limit` tokens, and whether they cover all of `text`. Read only as far as needed."""
         length = _CHARACTERS_PER_TOKEN * (limit + 64)
         while True:
             ids = self.tokenizer(text[:length], add_special_tokens=False, verbose=False)["input_ids"]
@@ -170,7 +168,7 @@ class Reader:
         return ids[:limit], len(ids) <= limit
 
     def _rolling_windows(self, ids: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Disjoint, but for the last, which reaches back so as to be full."""
+        """Yield each window's inputs and targets. Only the last window overlaps, so that it is full."""
         sequence = torch.tensor([self._start, *ids])
         for predicted in range(0, len(ids), self.context):
             stop = min(predicted + self.context, len(ids))

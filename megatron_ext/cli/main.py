@@ -17,7 +17,7 @@ from ..errors import DirgeoError, debug_traceback
 from ..files import CANNOT_WRITE
 from ..redaction import redacted
 
-# Each is a module of `commands`. One that is named after a Python keyword ends in an underscore.
+# Each command is a module in `commands`. If its name is a Python keyword, the module's name ends in "_".
 COMMANDS = (
     *("preprocess", "ab", "info", "export", "import", "eval", "edit", "refresh", "card"),
     *("sweep", "profile", "compression", "compare", "demo", "doctor", "qualify"),
@@ -33,7 +33,7 @@ def build_parser() -> argparse.ArgumentParser:
     for name in COMMANDS:
         module = importlib.import_module(f".commands.{name}{'_' * keyword.iskeyword(name)}", __package__)
         about = module.__doc__ or ""
-        # Megatron's --seed must not pass for the --seeds of an A/B.
+        # `ab` allows no abbreviations, so that Megatron's --seed is not read as --seeds.
         command = subparsers.add_parser(
             name, help=about.partition("\n")[0], description=about, allow_abbrev=name != "ab"
         )
@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 1
     args, unknown = parser.parse_known_args(words)
     if unknown:
-        hint = "Megatron's flags go last, after a -- of its own" if args.command == "ab" else "See --help"
+        hint = "Megatron's flags go last, after a -- separator" if args.command == "ab" else "See --help"
         flags = [word for word in unknown if word.startswith("-")] or unknown
         parser.exit(2, f"dirgeo {args.command}: unrecognized arguments: {' '.join(flags)}. {hint}.\n")
     # Unwinding removes half-written output and stops child processes. Under nohup, SIGHUP stays ignored.

@@ -49,7 +49,7 @@ class Documents:
 
     @property
     def fraction_read(self) -> float | None:
-        """By bytes on disk, or None when a source has no known size."""
+        """The fraction of the bytes on disk that has been read, or None when a source has no known size."""
         if not self._total_bytes:
             return None
         position = self._file.tell() if self._file and not self._file.closed else 0

@@ -14,7 +14,7 @@ from .fast_encoding import FastEncoding, Flat, encode_with, flattened
 
 
 class Encoded(NamedTuple):
-    """Documents end to end, their lengths, and how many were dropped for having no tokens of their own."""
+    """The documents' concatenated ids, their lengths, and how many were dropped for having no tokens."""
 
     ids: numpy.ndarray
     lengths: numpy.ndarray
@@ -48,7 +48,7 @@ class Encoder:
         if not isinstance(self._tokenizer, tokenizers.Tokenizer):
             encodings = self._tokenizer(texts, add_special_tokens=self.special_tokens, verbose=False)
             return flattened(encodings.input_ids)
-        # To load fastokens takes longer than to encode one batch without it.
+        # Loading fastokens takes longer than encoding one batch without it.
         is_worth_it, self._has_encoded = self._has_encoded, True
         if is_worth_it and self.uses_fastokens and self._fast:
             return self._fast.encode(texts)

@@ -1,7 +1,7 @@
 """Encode with `fastokens`, which is many times as fast as `tokenizers`, and check that the ids are the same.
 
-`tokenizers` defines the ids. `fastokens` is used only for the kind of tokenizer on which the tests compare
-the two over all of Unicode: byte-level BPE. They are also compared on hard text before the first use, and on
+`tokenizers` defines the ids. `fastokens` is used only for byte-level BPE, for which the tests compare the two
+libraries over all of Unicode. The libraries are also compared on difficult text before the first use, and on
 a sample of every batch.
 """
 
@@ -27,9 +27,9 @@ PATTERNS = {
     "gpt-oss": rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTIONS}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTIONS}?"
     rf"|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}",
 }
-"""The ways to split text into words on which the tests compare the two libraries."""
+"""The patterns that split text into words. The tests compare the two libraries on each pattern."""
 
-_LONG_S = "'\u017f"  # `tokenizers` takes it for the contraction 's, and fastokens does not
+_LONG_S = "'\u017f"  # `tokenizers` reads this as the contraction 's, and fastokens does not
 _SAMPLED_DOCUMENTS, _SAMPLED_CHARS = 4, 1024
 _HARD_TEXT = (
     *(PROBE, " a", "a ", "\r\n \n\t x \x85\xa0\u2028\u3000y", " " * 300 + "a" * 300 + "\n" * 300 + "1" * 301),
@@ -56,7 +56,7 @@ class FastEncoding:
             return None
         try:
             encoding = cls(Tokenizer.from_json_str(stored), reference, special_tokens)
-        except ValueError:  # it lacks a part of this tokenizer
+        except ValueError:  # fastokens does not support a part of this tokenizer
             return None
         added = (token.content for token in reference.get_added_tokens_decoder().values())
         hard = [*_HARD_TEXT, *(form.format(token) for token in added for form in _AROUND_ADDED_TOKENS)]
@@ -76,7 +76,7 @@ class FastEncoding:
         return numpy.concatenate(ids), numpy.concatenate(lengths)
 
     def _pieces(self, texts: list[str]) -> Iterator[Flat]:
-        """Halve a batch until the documents that fastokens cannot do stand alone."""
+        """Encode a batch in pieces. Halve it until each document that fastokens cannot encode is alone."""
         if flat := self._by_fastokens(texts):
             yield flat
         elif len(texts) == 1:

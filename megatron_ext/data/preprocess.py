@@ -29,7 +29,7 @@ __all__ = ["Output", "Preprocessed", "preprocess"]
 
 _BATCH_CHARS = 1 << 18
 _BATCH_DOCUMENTS = 4096
-# The one process that reads and writes cannot feed many more.
+# A single process reads and writes, and it cannot keep many more workers busy.
 _MOST_DEFAULT_WORKERS = 16
 
 
@@ -86,7 +86,8 @@ def preprocess(
         append_eod: end each document with the end-of-text token.
         special_tokens: keep the tokens that the tokenizer itself adds, such as a BOS.
         trust_remote_code: let the tokenizer run its own code.
-        workers: processes that encode. By default there is one per core, up to 16. The files are the same.
+        workers: processes that encode. By default there is one per core, up to 16. The number does not
+            affect the files.
         fastokens: encode with fastokens where it is known to give the same ids.
         overwrite: replace earlier token files.
         on_progress: is called after each batch, with the counts so far and the fraction of the input that has
@@ -127,11 +128,11 @@ def _tokenize(
         for reader in readers
     ]
     with ExitStack() as stack:
-        for output in outputs:  # or the tokens of one run could end up under the index of another
+        for output in outputs:  # without a lock, one run's tokens could get another run's index
             stack.enter_context(sole_writer(output.prefix))
             _refuse_other_files(output)
         # The stack unwinds backwards, so each index appears after its tokens and their record.
-        # A record that has lost its tokens describes nothing, and is replaced unasked.
+        # A record without its tokens is useless, so it is replaced even without --overwrite.
         files = {".idx": overwrite, ".bin": overwrite, SUFFIX: True}
         drafts = [
             [
@@ -168,7 +169,7 @@ def _readers(documents: Documents, keys: Sequence[str]) -> list[Documents]:
     keys = list(dict.fromkeys(keys or [documents.options.key]))
     if len(keys) > 1 and (pipe := _pipe_among(documents)):
         raise DirgeoError(
-            f"Each key needs its own pass over the input, and {pipe} can be read only once. Give one key."
+            f"Each key needs its own pass over the input, and {pipe} can be read only once. Pass one key."
         )
     sources = [source.path if isinstance(source, LocalInput) else source for source in documents.inputs]
     return [Documents(sources, replace(documents.options, key=key)) for key in keys]
@@ -230,7 +231,7 @@ def _write(batches: Iterable[Encoded], output: Output, bin_path: Path, idx_path:
 
 
 def _refuse_other_files(output: Output) -> None:
-    """Refuse files under our names that are no token files, or that have changed since their record.
+    """Refuse existing output files that are not token files, or that changed after their record was written.
 
     Token files of earlier releases have no record, and the same bytes as those of Megatron's own tool.
     """

@@ -24,12 +24,12 @@ class ReadOptions:
 
     Args:
         key: the JSON key or the column that holds the text.
-        format: `"jsonl"`, `"parquet"` or `"text"`. By default, each file's name tells it.
+        format: `"jsonl"`, `"parquet"` or `"text"`. By default, it is inferred from each file's name.
         text_unit: one document of a text file: a `"paragraph"`, a `"line"` or the `"file"`.
         encoding: the Python codec of files that have no byte-order mark.
         split: the split of a dataset, such as `"train"`.
         max_document_chars: a longer document is a bad record.
-        skip_bad: count bad records and go on, where the default is to stop at the first.
+        skip_bad: count bad records and continue. By default, the first bad record raises an error.
 
     Raises:
         DirgeoError: if a value is not one of those allowed.
@@ -54,7 +54,7 @@ class ReadOptions:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
         except LookupError:
             raise DirgeoError(
-                f"Unknown encoding {self.encoding!r}. Give a Python codec, such as cp1252 or utf-16-le."
+                f"Unknown encoding {self.encoding!r}. Pass a Python codec, such as cp1252 or utf-16-le."
             ) from None
 
 
@@ -89,7 +89,7 @@ class BadRecord:
 
 
 type Source = str | os.PathLike[str] | HubDataset
-# The number of a line or row, from 1, and what stands there.
+# The number of a line or row, from 1, and its content.
 type Record = tuple[int, object]
 
 
@@ -104,7 +104,7 @@ def missing_key(key: str, present: Iterable[str]) -> str:
 
 
 def find_inputs(sources: Iterable[Source], options: ReadOptions) -> list[LocalInput | HubDataset]:
-    """Expand patterns and check every path, so that a slip in the last one stops the work at its start."""
+    """Expand patterns and check every path, so that a mistake in any path is found before work starts."""
     inputs: list[LocalInput | HubDataset] = []
     for source in sources:
         if isinstance(source, HubDataset):
@@ -114,9 +114,11 @@ def find_inputs(sources: Iterable[Source], options: ReadOptions) -> list[LocalIn
         else:
             inputs.extend(_describe(path, options) for path in _expand(Path(source).expanduser()))
     if not inputs:
-        raise DirgeoError("There is nothing to read. Name at least one file or dataset.")
+        raise DirgeoError("There is nothing to read. Pass at least one file or dataset.")
     if options.split and all(isinstance(found, LocalInput) and found.format in FORMATS for found in inputs):
-        raise DirgeoError("Files have no splits. Leave out --dataset-split, and name the files you want.")
+        raise DirgeoError(
+            "Files have no splits. Leave out --dataset-split, and pass only the files you want."
+        )
     return inputs
 
 
@@ -135,8 +137,7 @@ def _describe(path: Path, options: ReadOptions) -> LocalInput:
         if _is_saved_dataset(path):
             return LocalInput(path, "saved", None)
         raise DirgeoError(
-            f"{path} is a folder that save_to_disk did not write. Name the files in it, as in "
-            f"'{path}/**/*.jsonl'."
+            f"{path} is a folder that save_to_disk did not write. Pass a pattern such as '{path}/**/*.jsonl'."
         )
     size = path.stat().st_size if path.is_file() else None
     if size in (0, 1) and path.suffix.lower() in COMPRESSIONS:
@@ -157,8 +158,8 @@ def _format_from_name(path: Path) -> str:
     for format_name, suffixes in FORMATS.items():
         if name.suffix in suffixes:
             return format_name
-    # Taking it for text would train on the syntax of a CSV or an HTML file without a word of warning.
+    # Do not assume plain text: the model would silently train on the syntax of a CSV or an HTML file.
     raise DirgeoError(
-        f"The name of {path} does not tell its format. Rename it to end in .jsonl, .parquet or .txt, or "
+        f"The name of {path} does not show its format. Rename it to end in .jsonl, .parquet or .txt, or "
         "pass --format."
     )

@@ -13,7 +13,7 @@ _ROWS_AT_ONCE = 256
 def parquet_records(file: io.BufferedReader, name: str, options: ReadOptions) -> Iterator[Record]:
     import pyarrow.parquet
 
-    with explaining(f"Cannot read {name}", "Check that it is a whole Parquet file."):
+    with explaining(f"Cannot read {name}", "Check that it is a complete Parquet file."):
         # Without a buffer size, pyarrow loads a row group at once, and that can be the whole file.
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         _require_column(name, options.key, table.schema_arrow.names)

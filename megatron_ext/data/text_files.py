@@ -1,4 +1,4 @@
-"""Read JSON Lines and plain text, compressed or not, in memory that the document limit bounds."""
+"""Read JSON Lines and plain text, compressed or not. The limit on a document's size bounds the memory."""
 
 import io
 import json
@@ -37,7 +37,10 @@ def json_objects(
 
 
 def _refuse_one_json_value(first_line: str, name: str) -> None:
-    """This is no bad record to skip: a few of such a file's lines would parse, and the rest be lost."""
+    """Refuse a file that is one JSON value, and not JSON Lines.
+
+    --skip-bad must not apply here: a few lines of such a file would parse, and the rest would be lost.
+    """
     if re.match(r"\[\s*(\{|$)", first_line):
         fault, remedy = "an array", "jq -c '.[]' FILE"
     elif re.fullmatch(r'\{|\{\s*"[^"]*"\s*:\s*\[\s*(\{.*,)?', first_line):
@@ -72,7 +75,7 @@ def _json_object(line: str) -> dict[str, Any] | BadRecord:
         record = json.loads(line)
     except json.JSONDecodeError as error:
         problem = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
-        return BadRecord(f"this is not valid JSON ({problem}; each line must be one whole object)")
+        return BadRecord(f"this is not valid JSON ({problem}; each line must be one complete object)")
     except (RecursionError, ValueError):
         return BadRecord("the JSON is nested too deeply or holds too long a number")
     if not isinstance(record, dict):
@@ -101,12 +104,12 @@ def _joined(lines: Iterator[_Line], options: ReadOptions) -> Record:
 def _lines(file: io.BufferedReader, name: str, options: ReadOptions, limit: int) -> Iterator[_Line]:
     number = 0
     try:
-        # With no name, the content decides. Only pzstd's files cannot be told by their first bytes.
+        # Without a name, xopen checks the content. Only pzstd files cannot be detected that way.
         unnamed = os.fdopen(file.fileno(), "rb", closefd=False)
         stream: Any = xopen(unnamed, "rb", threads=0, format=COMPRESSIONS.get(Path(name).suffix.lower()))
         marked, _ = identify_sig_or_bom(stream.peek(4))
         encoding = marked if marked in ("utf_8", "utf_16", "utf_32") else options.encoding
-        # Undecodable bytes become surrogates, so that the fault is pinned to its line, and can be skipped.
+        # Undecodable bytes become surrogates, so that the bad line can be reported and skipped.
         with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
             while line := text.readline(limit + 2):  # with room for a byte-order mark and the newline
                 content = _checked(line, encoding.replace("_", "-"))
@@ -127,7 +130,7 @@ def _checked(line: str, encoding: str) -> str | BadRecord:
     if "\0" in line:
         return BadRecord("there are NUL bytes (for unmarked UTF-16, pass --encoding utf-16-le)")
     if not is_unicode(line):
-        return BadRecord(f"the bytes are not {encoding} (name the file's encoding, as in --encoding cp1252)")
+        return BadRecord(f"the bytes are not {encoding} (pass the file's encoding, as in --encoding cp1252)")
     # Files joined with `cat` have a byte-order mark at the start of any line.
     return line.removeprefix("\ufeff").removesuffix("\n")
 

@@ -1,8 +1,8 @@
 """Encode batches in other processes, and hand the results back in order.
 
 `multiprocessing.Pool` waits forever for a killed worker, and so does `ProcessPoolExecutor` if the worker dies
-in the middle of a reply. Here each worker has a socket of its own, so a death at either end is an end of file
-at the other. Workers start from this module: they neither fork a threaded parent nor import its main script.
+in the middle of a reply. Here each worker has its own socket, so when one process dies, the other reads an
+end of file. Workers start from this module: they neither fork a threaded parent nor import its main script.
 """
 
 import multiprocessing
@@ -22,7 +22,7 @@ from ..errors import DirgeoError, summarize
 from .encoder import Encoded, Encoder, load_encoder
 from .fast_encoding import OtherIdsError
 
-# --workers counts the cores that are used, so each worker keeps to one.
+# --workers counts the cores that are used, so each worker uses only one.
 _ONE_THREAD = {
     "TOKENIZERS_PARALLELISM": "false",
     **dict.fromkeys(("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
@@ -30,9 +30,9 @@ _ONE_THREAD = {
 
 
 def load_quickly(name: str, append_eod: bool, special_tokens: bool, trust_remote_code: bool) -> Encoder:
-    """Call `load_encoder` where transformers does not import torch, which takes seconds and 600 MB.
+    """Call `load_encoder` without importing torch, because that import takes seconds and 600 MB.
 
-    That is in another process, because transformers could never again load a model in this one.
+    The call runs in another process, because transformers cannot load a model after torch was hidden from it.
     """
     load = partial(load_encoder, name, append_eod, special_tokens, trust_remote_code)
     if trust_remote_code or "torch" in sys.modules:  # a tokenizer's own code may need torch
@@ -52,7 +52,10 @@ def _without_torch(load: Callable[[], Encoder]) -> Encoder:
 def encode_in_order(
     encoder: Encoder, batches: Iterator[list[str]], workers: int
 ) -> Generator[Encoded, None, None]:
-    """Each worker holds one batch at a time, which bounds memory. Closing the generator ends the workers."""
+    """Encode the batches in worker processes, and yield the results in order.
+
+    Each worker holds one batch at a time, which bounds memory. Closing the generator ends the workers.
+    """
     with ExitStack() as stack:
         started = [(stack.enter_context(closing(_Worker())), batch) for batch in islice(batches, workers)]
         pickled_encoder = pickle.dumps(encoder.encode)

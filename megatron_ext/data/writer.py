@@ -1,7 +1,7 @@
 """Write Megatron's indexed dataset, byte for byte as its `IndexedDatasetBuilder` does, in constant memory.
 
 That builder keeps three Python lists with an entry per document, which is over 100 GB for a billion
-documents. To import it also takes longer than to tokenize a small corpus. Here the lengths wait in a file,
+documents. Importing it also takes longer than tokenizing a small corpus. Here the lengths are kept in a file,
 and the index's three arrays are streamed from there.
 """
 
@@ -23,8 +23,8 @@ _DOCUMENTS_AT_ONCE = 1 << 16
 
 
 def token_dtype(vocab_size: int) -> str:
-    # `DType.optimal_dtype` changes over at 65,500. But with --per-dataset-sequences-path, training does not
-    # read the dtype from the index, and takes this one for granted.
+    # `DType.optimal_dtype` switches at 65,500. But with --per-dataset-sequences-path, training does not
+    # read the dtype from the index, and assumes the dtype that is returned here.
     return "uint16" if vocab_size <= 1 << 16 else "int32"
 
 
@@ -38,11 +38,11 @@ def write_dataset(batches: Iterable[Encoded], bin_path: Path, idx_path: Path, dt
             _write_index(index, lengths, dtype)
     for path in (bin_path, idx_path):
         with path.open("rb+") as file:
-            os.fsync(file)  # a network file system may report a full disk no sooner
+            os.fsync(file)  # a network file system may report a full disk only now
 
 
 def _write_index(index: IO[bytes], lengths: IO[bytes], dtype: str) -> None:
-    """After the header come each sequence's length, its offset in bytes, and the documents' bounds."""
+    """Write the index: the header, the sequences' lengths, their byte offsets, and the documents' bounds."""
     count = lengths.tell() // numpy.dtype(numpy.int32).itemsize
     index.write(INDEX_MAGIC + struct.pack("<QBQQ", _INDEX_VERSION, _DTYPE_CODES[dtype], count, count + 1))
     for chunk in _chunks(lengths):

@@ -24,7 +24,7 @@ from ...geometry.edit import Edit
 from ...hf.apply import install
 from .wanda import input_widths
 
-# For these llmcompressor knows which layers to rescale. On any other it would only round.
+# llmcompressor knows which layers to rescale in these model types. In any other type, it would only round.
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
 _GROUP_SIZES = (128, 64, 32, 16, 8)
 
@@ -33,12 +33,12 @@ def check_awq(config: PreTrainedConfig) -> None:
     if config.model_type not in MODEL_TYPES:
         raise DirgeoError(
             f"dirgeo can apply AWQ only to {', '.join(MODEL_TYPES)}, and this model is {config.model_type}. "
-            "Give --make only the Wanda methods."
+            "List only Wanda methods in --make."
         )
     if find_spec("llmcompressor") is None:
         raise DirgeoError(
             "AWQ needs llmcompressor. Run pip install 'dirgeo[compress]' in a separate environment, because "
-            "it may downgrade torch. Or give --make only the Wanda methods."
+            "it may downgrade torch. Or list only Wanda methods in --make."
         )
 
 
@@ -62,8 +62,8 @@ def quantize(
     batch_size: int,
 ) -> None:
     """Rescale and round in place. The weights keep their dtype, and hold the values that 4 bits stand for."""
-    # llmcompressor logs to standard output, rewires the model that it is given, and reads that model's
-    # config from disk again, which for an edited model would need its remote code.
+    # llmcompressor logs to standard output, and changes the structure of the model that it gets. It also
+    # reads that model's config from disk again, which would need remote code for an edited model.
     with (
         redirect_stdout(sys.stderr),
         tempfile.TemporaryDirectory() as folder,

@@ -1,4 +1,4 @@
-"""Check the compressed models that the user names, and make new ones from the baseline."""
+"""Check the compressed models that the user passes, and make new ones from the baseline."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Calibration:
 
 
 def check_candidates(baseline: str, checkpoints: Sequence[str], methods: Sequence[str]) -> None:
-    """Refuse, from the configs alone, what would fail late or compare unlike things."""
+    """Refuse models that would fail later or are not comparable. Only their configs are loaded."""
     config, edit = read_config(baseline)
     if methods and getattr(config, "quantization_config", None):
         raise DirgeoError(f"{baseline} is already quantized. Use the unquantized model as the baseline.")
@@ -62,7 +62,7 @@ class Maker:
     passes: TextPasses
 
     def describe(self, method: str) -> str:
-        """What `make` would do. It refuses a model that the method does not fit."""
+        """Describe what `make` would do. Refuse a model that the method does not support."""
         if method == AWQ:
             return f"AWQ, 4 bits with a zero point, in groups of {group_size(self.baseline)}"
         block = WANDA_BLOCKS[method]
@@ -94,12 +94,15 @@ def _check_shape(name: str, theirs: PreTrainedConfig, baseline: PreTrainedConfig
         if getattr(theirs, key) != getattr(baseline, key):
             raise DirgeoError(
                 f"{name} has {key} {getattr(theirs, key)}, and the baseline has {getattr(baseline, key)}. "
-                "Layers are compared one to one: name a compressed copy of the baseline."
+                "Layers are compared one to one, so pass a compressed copy of the baseline."
             )
 
 
 def _check_format(name: str, config: PreTrainedConfig) -> None:
-    """transformers would load a format that it does not know as if it were not quantized."""
+    """Refuse a quantized format that cannot be read here.
+
+    transformers would load an unknown format as if it were not quantized.
+    """
     if not (settings := getattr(config, "quantization_config", None)):
         return
     with explaining(f"Cannot read the quantized format of {name} here"):

@@ -21,7 +21,10 @@ from ..passes import Running, TextPasses
 
 @dataclass(frozen=True)
 class LayerError:
-    """Lengths of `e = Δ_compressed − Δ_base` and of its parts against `Δ_base`, each over `|Δ_base|`."""
+    """The lengths of the error `e = Δ_compressed − Δ_base` and of its parts, each divided by `|Δ_base|`.
+
+    The parts are perpendicular and parallel to `Δ_base`.
+    """
 
     total: Running = field(default_factory=Running)
     perp: Running = field(default_factory=Running)
@@ -40,7 +43,7 @@ def measure_errors(
     with ExitStack() as hooks:
         hooks.enter_context(observe(baseline, comparison.keep))
         hooks.enter_context(observe(compressed, comparison.compare))
-        # After the observer's hooks, so that the twin runs once all three of a layer's updates are kept.
+        # These hooks come last, so that the twin runs after all three updates of a layer have been stored.
         for layer, twin in zip(layers_of(baseline), layers_of(compressed), strict=True):
             hooks.enter_context(layer.register_forward_hook(partial(_run_twin, twin), with_kwargs=True))
         for batch in passes.batches(baseline, stage):

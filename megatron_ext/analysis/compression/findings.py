@@ -20,9 +20,9 @@ _ERROR = (
     "length of that update, and averaged over tokens."
 )
 _CONTROL = (
-    "In many dimensions, almost any error is mostly perpendicular. The isotropic values are those of a "
-    "random error of the same size, whose correlation with the total error is 1. A method is only unusual "
-    "where it differs from them."
+    "In many dimensions, almost any error is mostly perpendicular. The isotropic values show what a random "
+    "error of the same size would give. Their correlation with the total error is 1. A method is only "
+    "unusual where it differs from the isotropic values."
 )
 
 

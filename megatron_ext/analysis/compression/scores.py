@@ -1,4 +1,4 @@
-"""Summarise a compressed model's errors over its layers, beside those of a random error."""
+"""Summarise a compressed model's errors over its layers, and compare them with a random error."""
 
 import statistics
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from .errors import LayerError, isotropic_shares, measure_errors
 
 @dataclass(frozen=True)
 class Curve:
-    """A relative error: its mean and its standard deviation over tokens by layer, and the layers' mean."""
+    """A relative error: each layer's mean and standard deviation over tokens, and the mean over layers."""
 
     mean: float | None
     by_layer: list[float | None]
@@ -23,7 +23,7 @@ class Curve:
 @dataclass(frozen=True)
 class Component(Curve):
     pearson: float | None
-    """With the total error, across layers."""
+    """The correlation with the total error, across layers."""
     spearman: float | None
     isotropic_share: float
     """The fraction of the total that an error in a random direction would have."""
@@ -41,7 +41,7 @@ class PartScore:
 class ModelScore:
     name: str
     method: str | None
-    """None for a checkpoint that was given: nothing says how it was made."""
+    """None for a checkpoint that the user passed, because its method is unknown."""
     perplexity: Perplexity
     errors: dict[str, PartScore]
 
@@ -49,7 +49,7 @@ class ModelScore:
 def score(
     name: str, method: str | None, baseline: PreTrainedModel, compressed: PreTrainedModel, passes: TextPasses
 ) -> ModelScore:
-    # A whole pass comes first, because a packed checkpoint unpacks its weights on its first one.
+    # Run a complete forward pass first, because a packed checkpoint unpacks its weights in the first pass.
     perplexity = passes.perplexity(compressed, f"{name}: perplexity")
     errors = measure_errors(baseline, compressed, passes, f"{name}: errors")
     width = baseline.config.get_text_config().hidden_size
@@ -58,7 +58,7 @@ def score(
 
 
 def ranked(scores: list[ModelScore]) -> list[ModelScore]:
-    """Least perpendicular error first. The block's error covers a method that touches only the MLPs too."""
+    """Sort by the block's perpendicular error, smallest first. That error also covers MLP-only methods."""
     return sorted(scores, key=lambda score: score.errors["block"].perp.mean or 0.0)
 
 
@@ -82,7 +82,7 @@ def _curve(layers: list[LayerError], name: str) -> Curve:
 
 
 def _correlation(first: Curve, second: Curve, method: Literal["linear", "ranked"]) -> float | None:
-    """None for a constant curve, and for two layers, which always lie on a line."""
+    """Return the correlation. It is None for a constant curve, or for two points, which always fit a line."""
     pairs = [(a, b) for a, b in zip(first.by_layer, second.by_layer, strict=True) if None not in (a, b)]
     try:
         return statistics.correlation(*zip(*pairs, strict=True), method=method) if len(pairs) > 2 else None

@@ -1,7 +1,7 @@
 """Prune with Wanda (Sun, Liu, Bair and Kolter, 2023), which drops the weights of least `|w|·‖x‖`.
 
-It is written here because llmcompressor dropped it in 0.15, and torchao's scores by the squared norm and
-compares across a whole matrix, which is another method.
+dirgeo implements it because llmcompressor dropped it in 0.15. torchao's version is a different method: it
+scores by the squared norm, and compares weights across a whole matrix.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ type Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def matrices(layer: nn.Module) -> dict[nn.Module, Tensor]:
-    """Each linear map's weight, as `[outputs, inputs]`. Any other matrix is refused, not left as it is."""
+    """Return each linear map's weight, as `[outputs, inputs]`. Refuse a layer that has any other matrix."""
     found = {}
     for name, module in layer.named_modules():
         if isinstance(module, nn.Linear | Conv1D):
@@ -47,9 +47,10 @@ def prune(
     batch_size: int,
     progress: Callable[[float], None],
 ) -> None:
-    """Zero half of every `block` consecutive weights of an output, or half of all of them, in place.
+    """Zero half of each output's weights, in place. With `block`, zero half of each block of weights.
 
-    A layer is calibrated on what the pruned layers before it give, as in the method's paper.
+    A block is `block` consecutive weights. Each layer is calibrated on the output of the pruned layers before
+    it, as in the method's paper.
     """
     layers = layers_of(model)
     calls = _calls(model, calibration[:1])
@@ -86,7 +87,7 @@ class _Enough(Exception):
 
 
 def _calls(model: PreTrainedModel, ids: Tensor, first_only: bool = False) -> list[Call]:
-    """What each layer is called with. The masks and positions of one window serve any batch of its length."""
+    """Return each layer's arguments. One window's masks and positions fit any batch of the same length."""
     calls: list[Call] = []
 
     def record(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

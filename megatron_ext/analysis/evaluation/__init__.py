@@ -1,6 +1,6 @@
 """Score models with lm-evaluation-harness, and compare them example by example.
 
-`run.evaluate_models` does the scoring. What is exported here reads results, and imports no torch.
+`run.evaluate_models` does the scoring. The classes exported here read results, and do not import torch.
 """
 
 from .results import Evaluation

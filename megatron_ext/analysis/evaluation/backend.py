@@ -15,19 +15,22 @@ from ...errors import DirgeoError
 from ...hf.as_trained import TextEncoder
 
 type TokenRequest = tuple[tuple[str, str] | None, list[int], list[int]]
-"""The prompt and the answer as text, if they have one, and then as tokens."""
+"""The prompt and the answer as text, if there is any, and then as tokens."""
 type Likelihood = tuple[float, bool]
 """An answer's log-likelihood, and whether greedy decoding gives that answer."""
 
 
 class AsTrained:
-    """Mixed into a backend of the harness, which by itself doubles a BOS and reads untrained positions."""
+    """A mixin that makes a harness backend feed text to the model in the same form as in training.
+
+    Without it, the harness adds a second BOS, and uses positions that the model was not trained on.
+    """
 
     shown_as: str
     encoder: TextEncoder
     context: int
     advance: Callable[[float], None] = staticmethod(lambda requests: None)
-    """Is told how many more of the harness's requests are done."""
+    """Called with the number of harness requests that have finished since the last call."""
 
     @property
     def max_length(self) -> int:
@@ -46,7 +49,7 @@ class AsTrained:
         return self.encoder.end
 
     def likelihoods(self, requests: Sequence[TokenRequest], share: float) -> list[Likelihood]:
-        """Run the model. Each of `requests` is that `share` of a request of the harness."""
+        """Run the model. For progress, each of `requests` counts as `share` of one harness request."""
         raise NotImplementedError
 
     def tok_encode(self, text: Any, add_special_tokens: bool | None = None) -> Any:
@@ -64,7 +67,7 @@ class AsTrained:
             del self._encoded
 
     def _encode_pair(self, prompt: str, answer: str) -> tuple[list[int], list[int]]:
-        """A prompt's last spaces belong to the answer, as they do in the harness."""
+        """Encode a prompt and its answer. As in the harness, the prompt's last spaces go to the answer."""
         question = prompt.rstrip()
         answer = prompt[len(question) :] + answer
         first, whole = self._encoded[question], self._encoded[question + answer]
@@ -73,7 +76,7 @@ class AsTrained:
         if whole[: len(first)] == first:
             return first, whole[len(first) :]
         # One token spans the end of the prompt and the start of the answer, which the harness would skip.
-        # After a line break, no tokenizer gives the answer the space that it puts before a whole text.
+        # Some tokenizers add a space at the start of a text. Encoding after a line break avoids that space.
         anchor, anchored, alone = self.encoder.bare(["\n", "\n" + answer, answer])
         return first, anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else alone
 
@@ -91,7 +94,7 @@ class AsTrained:
         return self._checked_likelihoods(requests, 1)
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
-        """Score each token of each document once, in the harness's windows. What begins it is not scored."""
+        """Score each token of each document once, in the harness's windows. Start tokens are not scored."""
         start = self.encoder.start
         documents = []
         for ids in self.encoder.bare([request.args[0] for request in requests]):
@@ -124,7 +127,7 @@ class AsTrained:
 def _with_stated_decoding(request: Instance) -> Instance:
     """State the temperature and the top-k, for which transformers and vLLM have different defaults.
 
-    Under vLLM, a task that names neither a temperature nor `do_sample` would be sampled.
+    Under vLLM, a task that sets neither a temperature nor `do_sample` would be sampled.
     """
     prompt, given = request.args
     if normalize_gen_kwargs(given)["do_sample"]:

@@ -1,4 +1,4 @@
-"""Identify tasks, models and checkpoints by their content, so that no score outlives a change to them."""
+"""Identify tasks, models and checkpoints by their content, so that no score is reused after they change."""
 
 import dataclasses
 import hashlib
@@ -19,13 +19,13 @@ if TYPE_CHECKING:
     from .suite import Suite
 
 METHOD = 1
-"""Raise it when a change to dirgeo changes a score. Stored scores are then taken again."""
+"""Increase this when a change to dirgeo changes a score. Stored scores are then computed again."""
 
 _WHERE_THE_DATA_IS = ("dataset_path", "dataset_kwargs", "metadata")
 
 
 def suite_digest(suite: "Suite", settings: Settings) -> str:
-    """Digest all that decides a score but the model. The suite's prompts must have been built."""
+    """Digest everything that affects a score, except the model. The suite's prompts must have been built."""
     backend = settings.backend, settings.dtype, redacted(settings.vllm_args)
     groups = [(getattr(part, "aggregate_metric_list", None), part.name) for part in suite.groups]
     digest = xxh3_128(_encoded([METHOD, version_of("lm_eval"), backend, suite.metrics, groups]))
@@ -38,16 +38,16 @@ def suite_digest(suite: "Suite", settings: Settings) -> str:
 
 
 def model_digest(path_or_name: str | Path) -> str:
-    """Digest a Hugging Face model's weights, configs and tokenizer, all of each file."""
+    """Digest a Hugging Face model's weights, configs and tokenizer. Each file is read completely."""
     from ...hf.model_files import defining_files
 
     return digest_of([(path.name, _whole_digest(path)) for path in defining_files(path_or_name)])
 
 
 def checkpoint_digest(folder: Path) -> str:
-    """Digest an iteration folder. It takes moments at any size, since the shards are only sampled.
+    """Digest an iteration folder. This is fast at any size, since the shards are only sampled.
 
-    Training changes the weights throughout a shard. The index and the other small files are read whole.
+    Training changes the weights throughout a shard. The index and the other small files are read completely.
     """
     files = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != ".DS_Store")
     return digest_of(
@@ -65,7 +65,10 @@ def _encoded(value: object) -> bytes:
 
 
 def _content(value: Any) -> object:
-    """Give a function as its whole file, since a change to a helper changes what it computes."""
+    """Convert a value that JSON cannot encode.
+
+    A function is represented by its complete source file, because its result also depends on its helpers.
+    """
     if isinstance(value, partial):
         return value.func, value.args, value.keywords
     if inspect.isfunction(value) or inspect.isclass(value):

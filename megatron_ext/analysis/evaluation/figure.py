@@ -1,4 +1,4 @@
-"""Plot the scores of runs' checkpoints against their tokens, run beside run."""
+"""Plot the scores of runs' checkpoints against their tokens, with one line for each run."""
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter

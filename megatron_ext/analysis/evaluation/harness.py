@@ -64,11 +64,11 @@ def score_model(model: LM, suite: Suite, settings: Settings) -> dict[str, Score]
     for task in suite.tasks.values():
         for request in task.instances:
             request.resps, request.filtered_resps = [], {}
-    # The harness would fork a pool for its one chunk of resamples, and wait forever for a worker that
-    # inherited our handler of SIGTERM and missed that signal.
+    # The harness would fork a pool for its single chunk of resamples. A worker inherits our SIGTERM handler
+    # and can miss that signal. The harness would then wait for it forever.
     os.environ.setdefault("DISABLE_MULTIPROC", "1")
     try:
-        # Not `simple_evaluate`, which asks the Hub about the model and loads the tasks anew for each one.
+        # Not `simple_evaluate`, which asks the Hub about the model and reloads the tasks for each model.
         results = evaluate(
             model,
             {"tasks": suite.tasks, "groups": {}},
@@ -94,7 +94,7 @@ def _score(results: dict[str, Any], task: str, metric: str) -> Score:
     ]
     is_mean = len(examples) == len(samples) and math.isclose(statistics.fmean(examples), numbers[key])
     stderr = numbers.get(f"{metric}_stderr,{chosen_filter}")
-    if stderr is None and is_mean and len(examples) > 1:  # it gives none for a task's own mean, as in RULER
+    if stderr is None and is_mean and len(examples) > 1:  # none is reported for a custom mean, as in RULER
         stderr = statistics.stdev(examples) / math.sqrt(len(examples))
     digest = hashlib.sha256("".join(s["prompt_hash"] + s["target_hash"] for s in samples).encode())
     return Score(

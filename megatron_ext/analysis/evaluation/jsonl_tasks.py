@@ -17,7 +17,7 @@ _LAYOUTS = '{"query": ..., "choices": [...], "gold": 0} or {"context": ..., "con
 
 
 class JsonLinesTask(ConfigurableTask):
-    """Texts reach the harness as columns, so nothing in them is read as a template."""
+    """A task from a JSON Lines file. Its texts are passed as columns, so none is read as a template."""
 
     def __init__(self, path: Path, answer_cue: str | None = None) -> None:
         self._examples = _read(path, answer_cue)
@@ -77,6 +77,9 @@ def _example(record: object, answer_cue: str | None) -> Example:
 
 
 def _spaced(prompt: str, answers: list[str]) -> str:
-    """The harness moves a prompt's last space to the answer, and `acc_norm` does not count it there."""
+    """Add a space to the prompt, unless white space already separates it from the answers.
+
+    The harness moves that space to the answer, and `acc_norm` does not count it in the answer's length.
+    """
     apart = not prompt or prompt[-1].isspace() or all(answer[0].isspace() for answer in answers)
     return prompt if apart else prompt + " "

@@ -1,4 +1,4 @@
-"""Check what lm-evaluation-harness takes for granted about a model and a task, before any scoring starts."""
+"""Check what lm-evaluation-harness assumes about a model and a task, before any scoring starts."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from ...errors import DirgeoError
 
 HARNESS_NEW_TOKENS = 256
-"""What the harness generates where a task does not say."""
+"""How many tokens the harness generates if a task sets no number."""
 
 
 def check_requests_fit(
@@ -20,7 +20,7 @@ def check_requests_fit(
     context: int,
     rows: int | None,
 ) -> None:
-    """Refuse a request that a model with this context, and these rows in its embedding, cannot score."""
+    """Refuse a request that the model cannot score, given its `context` and the `rows` of its embedding."""
     without_rows = [token for token, number in tokenizer.get_added_vocab().items() if rows and number >= rows]
     for request in requests:
         for fault in _faults(request, tokenizer, context, without_rows):

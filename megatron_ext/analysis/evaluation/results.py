@@ -17,11 +17,11 @@ MEAN = "mean"
 
 
 CONFIDENCE = 0.95
-"""Of every interval, in every table and figure."""
+"""The confidence level of every interval, in every table and figure."""
 
 
 def margin_of(stderr: float) -> float:
-    """Return half of the confidence interval that a standard error over many examples gives."""
+    """Return the half-width of the confidence interval, for a standard error over many examples."""
     return statistics.NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * stderr
 
 
@@ -29,7 +29,7 @@ def margin_of(stderr: float) -> float:
 class Estimate:
     value: float
     stderr: float | None
-    """Over the choice of examples; None where there is no way to tell."""
+    """The standard error over the choice of examples, or None if it cannot be estimated."""
     interval: tuple[float, float] | None = None
     """The confidence interval. For a fraction it stays within what is possible, and is never one point."""
 
@@ -42,7 +42,7 @@ class Estimate:
     def bounded(
         cls, value: float, stderr: float | None, examples: Sequence[float], extremes: Sequence[float]
     ) -> "Estimate":
-        """Take the interval as if the `extremes` had been seen too, so that it is never a single point.
+        """Compute the interval as if `extremes` were examples too, so that it is never a single point.
 
         For right and wrong answers, this is Agresti and Coull's interval, and Bonett and Price's for pairs.
         """
@@ -68,7 +68,7 @@ class Score:
     shots: int
     count: int
     prompts: str
-    """A digest of the prompts and targets. Scores pair only where it is the same."""
+    """A digest of the prompts and targets. Two scores are paired only if their digests are equal."""
     all_metrics: dict[str, float]
     examples: list[float] | None
     """Each example's score, where `value` is their mean."""
@@ -87,7 +87,7 @@ class Score:
         return estimate if self.stderr else replace(estimate, stderr=(estimate.margin or 0) / margin_of(1))
 
     def minus(self, other: "Score") -> Estimate:
-        """With the standard error and the interval of the differences example by example."""
+        """Subtract `other`. The standard error and the interval come from the per-example differences."""
         value, paired = self.value - other.value, self.prompts == other.prompts and self.count > 1
         if not (paired and self.examples and other.examples):
             return Estimate(value, None)
@@ -107,7 +107,7 @@ class Row:
     dtype: str
     scores: dict[str, Score]
     step: int | None = None
-    """With `tokens` and `run_id`, how far which run had come, if the model is one of its checkpoints."""
+    """If the model is a run's checkpoint, `step` and `tokens` give its progress, and `run_id` its run."""
     tokens: int | None = None
     run_id: str | None = None
     exported_step: int | None = None
@@ -115,7 +115,7 @@ class Row:
     context: int | None = None
     """The most tokens that the model read at once."""
     model_digest: str | None = None
-    """With `tasks_digest`, what the scores were made from: see `digests`. Older results have neither."""
+    """This and `tasks_digest` identify what was scored: see `digests`. Older results have neither."""
     tasks_digest: str | None = None
 
 
@@ -145,7 +145,7 @@ class Evaluation:
         return self._combine(name, {task: row.scores[task].minus(base[task]) for task in self._weights(name)})
 
     def baseline_of(self, row: Row) -> Row | None:
-        """Return the row to compare with: the first, or for a checkpoint the first run's at that step."""
+        """Return the first row as the baseline. For a checkpoint, use the first run at the same step."""
         first = (x for x in self.rows if (x.model, x.step) == (self.rows[0].model, row.step))
         return None if (baseline := next(first, None)) is row else baseline
 

@@ -52,8 +52,8 @@ def evaluate_models(
         tasks: presets, harness tasks, and `.yaml` or `.jsonl` files.
         edits: what to apply to each model while it is scored.
         settings: the other options of `dirgeo eval`.
-        report: is told what begins next.
-        progress: is told the share of all scoring that is done.
+        report: is called with a message before each stage.
+        progress: is called with the fraction of all scoring that is done.
 
     Raises:
         DirgeoError: if a model cannot be read, or cannot score a task. This is found before any scoring.
@@ -88,21 +88,21 @@ class Scorer:
     def __init__(
         self, tasks: Sequence[str | Path], settings: Settings, tokenizer: PreTrainedTokenizerBase
     ) -> None:
-        """`tokenizer` measures the prompts of synthetic tasks, such as RULER's."""
+        """Load the tasks. `tokenizer` measures the prompts of synthetic tasks, such as RULER."""
         self._names, self._settings = list(map(str, tasks)), settings
         with redirect_stdout(sys.stderr), no_progress_bars():  # the harness prints
             seed_like_the_harness()
             self._suite = load_suite(tasks, settings, tokenizer)
             self._requests = build_requests(self._suite, settings)
         self.digest = suite_digest(self._suite, settings)
-        """Changes with whatever changes a model's scores: data, prompts, shots, metrics and precision."""
+        """A digest of everything that affects the scores: data, prompts, shots, metrics and precision."""
 
     def check(
         self, tokenizer: PreTrainedTokenizerBase, context: int, name: str | Path, rows: int | None = None
     ) -> None:
         """Refuse a model that cannot score the tasks. `rows` is the size of its embedding, if known."""
         length = self._settings.ruler_length
-        # The prompts would be cut short, needle and all.
+        # The prompts would be truncated, and could lose the needle.
         if str(length) in self._suite.metrics.values() and context < length:
             raise DirgeoError(
                 f"RULER needs {length} tokens of context and {name} has {context}. Lower --ruler-length, or "
@@ -161,7 +161,7 @@ class Scorer:
     @contextmanager
     def _quiet_harness(self) -> Iterator[None]:
         with ExitStack() as stack:
-            # The harness prints, and draws a bar for each of its stages. Only vLLM's bars add to ours.
+            # The harness prints, and draws a bar for each of its stages. Only vLLM's bars are worth showing.
             stack.enter_context(redirect_stdout(sys.stderr))
             if self._settings.backend != VLLM:
                 stack.enter_context(no_progress_bars())
@@ -185,10 +185,10 @@ def _backends(model: _Model, edits: Sequence[Edit], settings: Settings) -> Gener
 
 
 def _check_models(names: Sequence[str | Path], edits: Sequence[Edit], settings: Settings) -> list[_Model]:
-    """Find what is wrong with the last model before hours go into the first."""
+    """Check all models before any is scored, so that a fault in the last one does not waste hours."""
     if not names or not edits:
         raise DirgeoError(
-            "There is nothing to score. Name a model. To score it unedited, use the site `none`."
+            "There is nothing to score. Pass a model. To score it unedited, use the site `none`."
         )
     models = [_check_model(name, edits) for name in names]
     if settings.backend == VLLM:

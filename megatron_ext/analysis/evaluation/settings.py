@@ -7,7 +7,7 @@ from ...errors import DirgeoError
 from ...geometry.edit import DROP_DIAGONAL, NONE, RESIDUAL_ATTN, VALUE_EXCLUDE_SELF, VALUE_FULL, Edit
 from ...settings.setting import flag_of
 
-# Preset -> harness task -> shots. RULER needs none: it is a group of the harness's own.
+# Preset -> harness task -> shots. RULER needs no preset, because the harness has it as a group.
 PRESETS = {
     "paper-six": {"arc_easy": 0, "boolq": 0, "hellaswag": 0, "openbookqa": 0, "piqa": 0, "winogrande": 0},
     "paper-seven": dict.fromkeys(("openbookqa", "piqa", "boolq", "rte"), 0)

@@ -16,10 +16,10 @@ class _Solved(NamedTuple):
 
 
 def keep_answers_out_of_shots(task: Task) -> None:
-    """Replace each shot that gives away the answer. Every other shot stays the one that the harness draws.
+    """Replace each shot that reveals the answer. All other shots stay as the harness drew them.
 
-    The harness leaves an example out only if the task names its test split as the source of shots, and
-    then only an exact copy of its record.
+    The harness excludes an example from its own shots only if the task takes its shots from the test split.
+    Even then, it excludes only an exact copy of the record.
     """
     if not (task.config.num_fewshot and hasattr(task, "sampler")):
         return  # a task of the harness's older kind has no sampler, and leaves its own example out

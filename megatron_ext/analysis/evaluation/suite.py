@@ -29,9 +29,9 @@ _FILE_READERS = ("json", "csv", "text", "parquet", "arrow")
 class Suite:
     tasks: dict[str, Task] = field(default_factory=dict)
     metrics: dict[str, str] = field(default_factory=dict)
-    """The one that is reported for each task."""
+    """The metric that is reported for each task."""
     parts: list[Task | Group] = field(default_factory=list)
-    """What was asked for. Each counts once in the mean."""
+    """The tasks and groups that the user asked for. Each counts once in the mean."""
 
     @property
     def groups(self) -> list[Group]:
@@ -45,7 +45,7 @@ class Suite:
 
 
 def load_suite(names: Sequence[str | Path], settings: Settings, tokenizer: PreTrainedTokenizerBase) -> Suite:
-    """Reads or downloads all data. `tokenizer` measures the prompts of synthetic tasks, such as RULER's."""
+    """Load the tasks and their data. `tokenizer` measures the prompts of synthetic tasks, such as RULER."""
     shots, suite = _shots(names), Suite()
     with tempfile.TemporaryDirectory() as tokenizer_folder:
         # A copy, because the harness would run the code that lies beside a tokenizer.
@@ -70,7 +70,7 @@ def _shots(names: Sequence[str | Path]) -> dict[str, int | None]:
 
 def _manager(names: list[str], include_path: str | None, metadata: dict[str, Any]) -> TaskManager:
     if not names:
-        raise DirgeoError("There is no task to score. Name one.")
+        raise DirgeoError("There is no task to score. Pass at least one.")
     if include_path and not Path(include_path).is_dir():
         raise DirgeoError(f"--include-path {include_path} is not a folder.")
     files = [Path(name) for name in names if Path(name).suffix.lower() in JSON_LINES + YAML]
@@ -89,7 +89,7 @@ def _manager(names: list[str], include_path: str | None, metadata: dict[str, Any
             if close
             else ("`lm_eval ls tasks` lists the harness's tasks.")
         )
-        raise DirgeoError(f"{unknown[0]!r} is no preset, harness task, .yaml file or .jsonl file. {hint}")
+        raise DirgeoError(f"{unknown[0]!r} is not a preset, harness task, .yaml file or .jsonl file. {hint}")
     return manager
 
 
@@ -99,19 +99,19 @@ def _load(name: str, manager: TaskManager, settings: Settings) -> list[Task | Gr
     try:
         with patched(datasets, load_dataset=partial(_load_dataset, datasets.load_dataset)):
             loaded = manager.load([name])
-    except Exception as error:  # a task is arbitrary code and data, and fails in any way that it likes
+    except Exception as error:  # a task is arbitrary code and data, and can raise any exception
         cause = f"{type(error).__name__}: {summarize(error)}"
         if isinstance(error, ImportError):
             remedy = "Install what it needs; for RULER, pip install 'lm-eval[ruler]'."
         else:
-            remedy = "Check its definition; with no internet, give --tasks a local .jsonl or .yaml file."
+            remedy = "Check its definition. Without internet, pass a local .jsonl or .yaml file to --tasks."
         raise DirgeoError(f"Cannot load the task {name} ({cause}).\n{remedy}") from error
     inner = {child for children in loaded["group_map"].values() for child in children}
     return [part for key, part in (loaded["groups"] | loaded["tasks"]).items() if key not in inner]
 
 
 def _load_dataset(load: Callable[..., Any], path: str, *args: Any, **options: Any) -> Any:
-    """Read a task's own files anew. `datasets` knows a cached file by its time, and not by its content."""
+    """Load a dataset, with no cache for local files. `datasets` checks a file's time, not its content."""
     if path not in _FILE_READERS and not Path(path).is_dir():
         return load(path, *args, **options)
     with tempfile.TemporaryDirectory() as cache:
@@ -125,7 +125,7 @@ def _add(suite: Suite, task: Task, group_metrics: list[str], shots: int | None, 
     if getattr(task, "UNSAFE_CODE", False) and not settings.confirm_run_unsafe_code:
         raise DirgeoError(f"{name} runs code that the model writes. Allow it with --confirm-run-unsafe-code.")
     own_shots = task.get_config("num_fewshot")
-    if own_shots != 0:  # a task that sets 0 has its examples in the prompt, and the harness keeps to that
+    if own_shots != 0:  # a task that sets 0 has its examples in the prompt, and the harness respects that
         task.set_config(
             "num_fewshot", next(n for n in (settings.num_fewshot, shots, own_shots, 0) if n is not None)
         )

@@ -27,7 +27,7 @@ def table_rows(evaluation: Evaluation) -> list[tuple[str, ...]]:
 
 
 def summary_line(evaluation: Evaluation, row: Row) -> str:
-    """Give a row's mean, or each of its scores if they have no mean."""
+    """Format a row's mean, or each of its scores if they have no mean."""
     percent = (
         {MEAN: True} if MEAN in evaluation.averages else {x: s.is_fraction for x, s in row.scores.items()}
     )
@@ -35,7 +35,7 @@ def summary_line(evaluation: Evaluation, row: Row) -> str:
 
 
 def _edit_label(edit: Edit) -> str:
-    """Name the sites, and the scales where they are not full removal, as in the middle of a ramp."""
+    """List the edit's sites. Add its scales if they differ from full removal, as in the middle of a ramp."""
     parts = [" + ".join(edit.sites)]
     if not edit.is_none and edit.parallel_scale != 0:
         parts.append(f"parallel scale {edit.parallel_scale:.3g}")

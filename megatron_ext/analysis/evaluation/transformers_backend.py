@@ -22,7 +22,7 @@ class TransformersBackend(AsTrained, HFLM):
         self.shown_as, self.encoder, self.context = model.name_or_path, encoder, context
         # The tokenizer's own padding token may have no row in the embedding.
         encoder.tokenizer.pad_token_id = encoder.end
-        # The task alone says how to decode. A folder's penalties, beams and temperature would apply too.
+        # Only the task decides how to decode, so drop the folder's penalties, beams and temperature.
         stated = model.generation_config.eos_token_id
         ends = {encoder.end, *(stated if isinstance(stated, list) else [stated])} - {None}
         model.generation_config = GenerationConfig(eos_token_id=list(ends))
@@ -42,7 +42,7 @@ class TransformersBackend(AsTrained, HFLM):
         for number, (_, prompt, answer) in enumerate(requests):  # choices of one token share their input
             answers[tuple((prompt + answer)[-self.max_length - 1 : -1])][number] = answer
         scores: dict[int, Likelihood] = {}
-        # The longest first: like lengths need little padding, and a lack of memory shows at once.
+        # The longest first: similar lengths need little padding, and a lack of memory shows at once.
         for inputs in batched(sorted(answers, key=len, reverse=True), self.batch_size):
             first = min(len(ids) - len(answer) for ids in inputs for answer in answers[ids].values())
             for ids, logits in zip(inputs, self._logits_from(first, inputs), strict=True):
@@ -52,7 +52,7 @@ class TransformersBackend(AsTrained, HFLM):
         return [scores[number] for number in range(len(requests))]
 
     def _logits_from(self, position: int, inputs: Sequence[tuple[int, ...]]) -> Tensor:
-        """A causal model needs no mask for padding on the right."""
+        """Return the logits from `position` on. A causal model needs no mask for padding on the right."""
         ids = pad_sequence(list(map(torch.tensor, inputs)), batch_first=True).to(self.device)
         kept = ids.size(1) - position
         options = (

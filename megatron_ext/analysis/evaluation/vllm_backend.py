@@ -46,7 +46,7 @@ class VllmBackend(AsTrained, VLLM):
 def served(
     name: str | Path, edit: Edit, encoder: TextEncoder, context: int, settings: Settings
 ) -> Iterator[VllmBackend]:
-    """Start an engine for a model under `edit`. It runs the installed code, and never the folder's."""
+    """Start an engine for a model under `edit`. It runs the installed code, never the code in the folder."""
     with tempfile.TemporaryDirectory() as folder:
         link_with_own_code(name, Path(folder), edit)
         options = {"dtype": settings.dtype or "auto", **_implementation(name), **(settings.vllm_args or {})}
@@ -68,7 +68,7 @@ def served(
 
 
 def _implementation(name: str | Path) -> dict[str, str]:
-    """Keep vLLM from its own code for a family, where that would compute another model."""
+    """Select the transformers implementation if vLLM's own code would compute a different model."""
     return {"model_impl": "transformers"} if missed_by_own_code(read_config(name)[0]) else {}
 
 

@@ -22,7 +22,7 @@ MAX_TOKENS = 64
 
 @dataclass(frozen=True)
 class Probe:
-    """Where to look, and at which edit. With no `head`, at the one that exclude-self changes most."""
+    """The prompt, layer, head and edit to show. The default head is the one exclude-self changes most."""
 
     ids: list[int]
     tokens: list[str]
@@ -46,7 +46,7 @@ class DiagonalView:
 
 
 def locate(config: PreTrainedConfig, layer: int | None, head: int | None) -> tuple[int, int | None]:
-    """Checked, and counted from the start. The default layer is the middle one."""
+    """Check the layer and the head, and return non-negative indices. The default layer is the middle one."""
     layers, heads = config.get_text_config().num_hidden_layers, config.get_text_config().num_attention_heads
     return (
         layers // 2 if layer is None else resolve(str(layer), layers, "layers")[0],

@@ -22,7 +22,7 @@ _BY_HEAD = {site: site_style(site)["label"] for site in _VALUE_SITES} | {SELF_WE
 _RATIO = (
     "An update has a part that is parallel to its reference vector, and a perpendicular part. The parallel "
     "ratio is the length of the first divided by that of the second, averaged over tokens. Above 1, the "
-    "update mostly rescales the reference. Below 1, it mostly turns it."
+    "update mostly rescales the reference. Below 1, the update mostly rotates the reference."
 )
 _DIAGONAL = (
     "With s⊥ = 1, a value edit is equivalent to changing each token's attention weight on itself. All other "
@@ -36,7 +36,8 @@ def profile_findings(profile: Profile, view: DiagonalView) -> Findings:
     rows = [(layer, *map(number, row)) for layer, row in enumerate(zip(*by_layer.values(), strict=True))]
     rows.append(("mean", *(number(mean(column)) for column in by_layer.values())))
     caption = (
-        "Parallel ratios, and the weight that a token gives itself. The last three are means over heads."
+        "Parallel ratios, and each token's attention weight on itself. The last three columns are means over "
+        "heads."
     )
     table = Table(("Layer", *PARTS.values(), *_BY_HEAD.values()), rows, caption)
     with plots.paper_style():
@@ -74,7 +75,7 @@ def _heads(means: Means) -> Picture:
     figure, all_axes = panels(3, height=3.2, sharey=True)
     for axes, (name, title) in zip(all_axes, _BY_HEAD.items(), strict=True):
         values = np.array(means[name], dtype=float)
-        # One head that attends to itself alone would leave all the others in a single colour.
+        # Clip the scale. Otherwise one head with an extreme value would put all the others in one colour.
         top = np.percentile(np.nan_to_num(values), 98)
         image = axes.imshow(values, aspect="auto", interpolation="none", vmin=0, vmax=top)
         figure.colorbar(image, ax=axes, extend="max")

@@ -30,14 +30,14 @@ def measure_profile(model: PreTrainedModel, passes: TextPasses) -> Profile:
         on_attention = partial(_add_attention, profile, batch.measured.unsqueeze(-1))
         with observe(model, on_update, on_attention):
             stream = decoder(input_ids=batch.inputs, use_cache=False).last_hidden_state
-        # The means would leave such tokens out without a word.
+        # The means would silently skip tokens that are not finite.
         if not stream[batch.measured].isfinite().all():
             raise DirgeoError("The model's activations are not finite. Try --dtype bfloat16 or float32.")
     return profile
 
 
 def value_updates(seen: Attention) -> dict[str, Tensor]:
-    """What each value site splits against the token's own value."""
+    """Return, for each value site, the update that it splits against the token's own value."""
     self_message = seen.self_weight.unsqueeze(-1) * widen(seen.value)
     return {VALUE_FULL: widen(seen.output), VALUE_EXCLUDE_SELF: widen(seen.output) - self_message}
 

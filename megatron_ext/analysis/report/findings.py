@@ -19,7 +19,7 @@ PARTS = {"attention": "Attention", "mlp": "MLP", "block": "Block"}
 
 @dataclass(frozen=True)
 class Setup:
-    """What was measured, on what."""
+    """The model, the text and the settings of a measurement."""
 
     model: str
     edit: str
@@ -82,7 +82,7 @@ class Findings:
                 (folder / f"{name}.{suffix}").write_bytes(figure_bytes(picture.figure, suffix))
 
     def save(self, folder: Path, overwrite: bool, replaceable: FolderKind) -> None:
-        """Write a new folder, which appears whole or not at all."""
+        """Write the report to a new folder, atomically."""
         check_output_folder(folder, overwrite, replaceable)
         with staged(folder, overwrite) as draft:
             draft.mkdir()

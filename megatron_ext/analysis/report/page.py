@@ -52,7 +52,7 @@ class Card:
     tone: str = "open"
     """One of "good", "bad" and "open"."""
     colour: str = ""
-    """That of its subject in the figures."""
+    """The colour that the card's subject has in the figures."""
 
     def as_text(self) -> str:
         facts = [f"  {fact.label}: {fact.value} ({fact.note})" for fact in self.facts]
@@ -83,6 +83,6 @@ def _cell_class(cell: object, is_number: bool) -> str:
 
 
 def _is_number(cell: object) -> bool:
-    """Whether it begins like one, as "+0.3 ± 0.1" and "12%" do. A cell with no value passes too."""
+    """Whether the cell begins like a number, as "+0.3 ± 0.1" and "12%" do. A missing value also passes."""
     text = str(cell).lstrip("+-−")
     return text in ("", "n/a", "inf") or text[0].isdigit()

@@ -1,4 +1,4 @@
-"""Give every figure the same style. No string is read as matplotlib's mathematics."""
+"""Apply the same style to every figure. No string is parsed as matplotlib's mathtext."""
 
 import io
 from collections.abc import Iterator
@@ -60,15 +60,15 @@ def paper_style() -> Iterator[None]:
 
 
 def panels(columns: int, rows: int = 1, height: float = 2.4, **sharing: Any) -> tuple[Figure, list[Axes]]:
-    """A figure as wide as a paper's text, and its axes row by row. `height` is a row's, in inches."""
+    """A figure as wide as a paper's text, and its axes row by row. `height` is per row, in inches."""
     figure = Figure(figsize=(TEXT_WIDTH, height * rows), layout="constrained")
     return figure, list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
 
 
 def log_axis(axes: Axes, signed: bool = False) -> None:
-    """Make the y axis logarithmic; if `signed`, on both sides of a linear stretch from −1 to 1.
+    """Make the y axis logarithmic. If `signed`, it is linear from −1 to 1, and logarithmic on both sides.
 
-    matplotlib's own labels for such an axis are mathematics, which this style would print as typed.
+    matplotlib's own labels for such an axis use mathtext, which this style would print as raw text.
     """
     if signed:
         axes.set_yscale("symlog", linthresh=1, linscale=0.6)
@@ -92,7 +92,7 @@ def counting_axis(axes: Axes, label: str) -> None:
 
 
 def legend_above(figure: Figure, *all_axes: Axes, columns: int) -> None:
-    """One legend for the lines of these axes, where it covers none of them."""
+    """Draw one legend for the lines of these axes. It goes above them, so that it covers nothing."""
     handles = [handle for axes in all_axes for handle in axes.get_legend_handles_labels()[0]]
     figure.legend(handles=handles, loc="outside upper center", ncols=columns)
 

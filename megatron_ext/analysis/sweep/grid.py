@@ -21,7 +21,7 @@ class Grid:
     heads: str = ALL
 
     def edits(self) -> list[Edit]:
-        """Each setting once, the unedited model first. It stands for scales of 1 at every site."""
+        """Return each edit once. The first is the unedited model, which covers scales of 1 at every site."""
         if self.heads != ALL and (others := [site for site in self.sites if site not in VALUE_SITES]):
             raise DirgeoError(
                 f"{others[0]} acts after the heads are mixed. Use --heads only with value sites."
@@ -49,14 +49,15 @@ def edit_by_head(
     """Return the one edit whose heads are mapped. The arguments are those of `Grid`, with other defaults."""
     if len(sites) > 1 or sites[0] not in VALUE_SITES:
         raise DirgeoError(
-            f"--by-head maps one site inside attention. Give --site one of {', '.join(VALUE_SITES)}."
+            f"--by-head needs exactly one value site. Set --site to one of {', '.join(VALUE_SITES)}."
         )
     if len(parallel_scales) > 1 or len(perp_scales) > 1:
         raise DirgeoError(
-            "--by-head maps one edit. Give --parallel-scales and --perp-scales one number each."
+            "--by-head needs exactly one edit. Pass at most one number each to --parallel-scales and "
+            "--perp-scales."
         )
     if scope != "head":
         raise DirgeoError(f"--by-head edits each head alone. Drop --scope {scope}.")
     if parallel_scales == perp_scales == (1,) and sites[0] != DROP_DIAGONAL:
-        raise DirgeoError("Scales of 1 change nothing, so there is nothing to map. Give another scale.")
+        raise DirgeoError("Scales of 1 change nothing, so there is nothing to map. Pass another scale.")
     return Edit(sites, parallel_scales[0], perp_scales[0], scope, layers, heads)

@@ -19,7 +19,11 @@ _WORST_SHOWN = 10
 
 
 def head_findings(found: HeadMap, together: Mapping[int, Perplexity], held_out: str | None) -> Findings:
-    """`together` is by the number of heads left out. `held_out` names its text, unless that is the map's."""
+    """Build the report of a map by head.
+
+    The keys of `together` are the numbers of heads left out. `held_out` is the name of the text that
+    `together` was measured on, or None if the map used the same text.
+    """
     ranked, unedited = found.worst_first(), together[len(found.alone)]
     text = (
         f"Measured on {held_out}."

@@ -66,7 +66,7 @@ def map_heads(model: PreTrainedModel, passes: TextPasses, edit: Edit, journal: J
 
 
 def without_worst_heads(model: PreTrainedModel, passes: TextPasses, found: HeadMap) -> dict[int, Perplexity]:
-    """Edit all heads together but for the worst so many. The last entry is the unedited model."""
+    """Edit all heads together except the worst N, for several N. The last entry is the unedited model."""
     ranked = found.worst_first()
     counts = sorted({math.ceil(share * len(ranked)) for share in SHARES_LEFT_OUT} | {len(ranked)})
     results = {}
@@ -89,9 +89,9 @@ class _Reached(Exception):
 
 @contextmanager
 def _skipping_below(layer: int, model: PreTrainedModel, passes: TextPasses) -> Iterator[None]:
-    """Let the layers below `layer` return what they gave before, for each batch of the text.
+    """Skip the layers below `layer`, by replaying their stored output for each batch of the text.
 
-    Some layers also pass on keys and values, as in Gemma 4. If skipping changes a result, all run.
+    Some layers also pass on keys and values, as in Gemma 4. If skipping changes a result, all layers run.
     """
     with ExitStack() as undo:
         if below := list(layers_of(model)[:layer]):
@@ -100,7 +100,7 @@ def _skipping_below(layer: int, model: PreTrainedModel, passes: TextPasses) -> I
             _replay(outputs, below, model, undo)
             try:
                 is_same = torch.allclose(_logits(model, first), expected, rtol=0, atol=1e-5)
-            except Exception:  # the model's own code misses what the skipped layers would have left for it
+            except Exception:  # the model's own code needs state that the skipped layers would have set
                 is_same = False
             if not is_same:
                 undo.close()
@@ -115,7 +115,7 @@ def _logits(model: PreTrainedModel, inputs: Tensor) -> Tensor:
 def _outputs_of(
     layer: nn.Module, model: PreTrainedModel, passes: TextPasses, first: Tensor
 ) -> dict[object, Any]:
-    """Return the layer's output for each batch and for `first`. They wait on the CPU, which has more room."""
+    """Return the layer's output for each batch and for `first`. They are kept in CPU memory."""
     outputs: dict[object, Any] = {}
 
     def keep(module: nn.Module, args: object, output: object) -> None:

@@ -1,4 +1,4 @@
-"""Run a sweep, keeping each finished point so that an interrupted one can go on."""
+"""Run a sweep, and save each finished point, so that an interrupted sweep can resume."""
 
 import hashlib
 import json
@@ -23,7 +23,7 @@ _SAMPLES_PER_TENSOR = 4096
 
 
 class Journal:
-    """The losses measured so far, for one model on one text. `restart` discards those of any other."""
+    """The losses measured so far, for one model on one text. `restart` discards another sweep's losses."""
 
     def __init__(self, path: Path, model: PreTrainedModel, text: Text, restart: bool = False) -> None:
         self.path, self._model = path, model
@@ -82,7 +82,10 @@ def _short_name(edit: Edit) -> str:
 
 
 def _fingerprint(model: PreTrainedModel, text: Text) -> str:
-    """Of contents, not names: a folder may hold a later checkpoint by the time that a sweep goes on."""
+    """Digest the model and the text by their content, and not by their names.
+
+    The model's folder may hold a later checkpoint when the sweep resumes.
+    """
     config = model.config.to_dict()
     settings = {key: config[key] for key in config.keys() - {"_name_or_path", "transformers_version"}}
     digest = hashlib.sha256(json.dumps([settings, str(model.dtype)], sort_keys=True, default=str).encode())

@@ -1,7 +1,7 @@
 """Train each arm with paired seeds, and decide whether to adopt it.
 
-Megatron's flags come last, after --. Run it again to resume: finished runs are skipped, and more seeds, arms,
-rates or sizes are added.
+Megatron's flags come last, after --. Run the command again to resume, or to add seeds, arms, rates or sizes.
+Finished runs are skipped.
 """
 
 import argparse
@@ -58,13 +58,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--branch-from",
         type=Path,
         metavar="CHECKPOINT",
-        help="start every arm from this run, iter_* or import",
+        help="start every arm from this run, iter_* folder or imported model",
     )
-    about = "bring the edit in over N steps. Each N gives an arm, and 0 changes the edit at once"
+    about = "change the edit gradually over N steps. Each N gives one arm, and 0 changes the edit at once"
     add("--ramp-steps", nargs="+", type=int, default=[0], metavar="N", help=about)
     about = (
-        "what starts each run, such as 'deepspeed --num_gpus 4' (default: torchrun on all GPUs, or one "
-        "process)"
+        "the command that starts each run, such as 'deepspeed --num_gpus 4' (default: torchrun on all GPUs, "
+        "or one process)"
     )
     add("--launcher", default="", metavar="COMMAND", help=about)
     add(
@@ -90,12 +90,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--probe", type=Path, metavar="FILE", help=about)
     about = (
         "check everything, list the runs with their tokens, and write nothing. With --target, list the sizes "
-        "that would reach it. With --overhead qualify.json, count GPU-hours"
+        "that are needed to forecast that target. With --overhead qualify.json, count GPU-hours"
     )
     add("--dry-run", action="store_true", help=about)
-    about = (
-        "do not check Megatron's flags on this machine, if it lacks the GPUs or the data that the jobs have"
-    )
+    about = "do not check Megatron's flags. Use this when the jobs have GPUs or data that this machine lacks"
     add("--skip-flag-check", action="store_true", help=about)
     add_verdict_flags(parser)
     add("flags", nargs="*", metavar="-- FLAG", help="Megatron's flags, the same for every run")
@@ -111,7 +109,7 @@ def run(args: argparse.Namespace) -> None:
 
     if args.jobs < 1:
         raise DirgeoError(f"--jobs must be 1 or more, not {args.jobs}.")
-    with explaining("--launcher and --slurm are split as a shell would", kinds=(ValueError,)):
+    with explaining("Cannot split --launcher or --slurm into shell words", kinds=(ValueError,)):
         launcher, options = shlex.split(args.launcher), shlex.split(args.slurm or "")
     experiment, reporting = _experiment(args), reporting_of(args)
     slurm = None if args.slurm is None else Slurm(options, launcher)
@@ -180,7 +178,7 @@ def _print_plan(
 def _print_jobs(
     experiment: "Experiment", checked: "CheckedPlan", reporting: "Reporting", slurm: "Slurm", as_json: bool
 ) -> bool:
-    """Tell whether any run needs a job."""
+    """Print an sbatch line for each unfinished run. Return False if there is no such run."""
     from ...experiments.processes import failures, is_done
 
     runs, notes = experiment.open(checked.rehearsals, reporting, are_queued=True)

@@ -16,11 +16,11 @@ from ..shared import console
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", type=Path, help="the folder of a model")
-    add("--scores", type=Path, metavar="FILE", help="what `dirgeo eval --output` wrote")
+    add("--scores", type=Path, metavar="FILE", help="the file that `dirgeo eval --output` wrote")
     add(
         "--scored-as",
         metavar="NAME",
-        help="the model's name in FILE; needed if it has moved and an earlier release wrote FILE",
+        help="the model's name in FILE. Needed if the model has moved and an earlier release wrote FILE",
     )
     add("--license", metavar="ID", help="the licence's name on the Hub, such as apache-2.0")
     add("--base-model", metavar="NAME", help="the model on the Hub that training started from")
@@ -51,10 +51,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _row_of(args: argparse.Namespace, edit: Edit) -> Row:
-    """Find the model's scores by its content. Earlier releases recorded only its name."""
+    """Find the model's scores by its digest, or by its name if an earlier release wrote the file."""
     from ...analysis.evaluation.digests import model_digest
 
-    # A row with a step is of a run's checkpoint, and one with another edit is of another function.
+    # A row with a step belongs to a run's checkpoint. A row with another edit belongs to a different model.
     own = [row for row in Evaluation.load(args.scores).rows if row.edit == edit and row.step is None]
     digest = model_digest(args.model) if any(row.model_digest for row in own) else None
     by_name, name = [row for row in own if not row.model_digest], Path(args.scored_as or args.model).resolve()

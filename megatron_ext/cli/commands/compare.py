@@ -1,7 +1,7 @@
 """Compare training runs that differ in their edit: the A/B report.
 
 Runs are grouped by edit, model and data, and paired by seed. The baseline is the one that `dirgeo ab`
-planned, or `none`, or else the first run's edit. The options that `dirgeo ab` was given hold here too.
+planned, or `none`, or else the first run's edit. The options that were passed to `dirgeo ab` apply here too.
 """
 
 import argparse

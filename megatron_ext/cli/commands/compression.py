@@ -1,6 +1,7 @@
 """Split each layer's compression error into its parallel and perpendicular parts, and rank the models.
 
-Compares checkpoints that you have, and with --make compresses the baseline in the paper's four ways.
+Compares compressed checkpoints that you already have. With --make, it also compresses the baseline with the
+paper's four methods.
 """
 
 import argparse
@@ -21,13 +22,13 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="BASELINE", help="a folder or a name on the Hub, stock or edited")
-    parser.add_argument("checkpoints", metavar="COMPRESSED", nargs="*", help="compressed copies of it")
+    parser.add_argument("checkpoints", metavar="COMPRESSED", nargs="*", help="compressed copies of BASELINE")
     add = parser.add_argument_group("making compressed models").add_argument
     add(
         "--make",
         nargs="*",
         choices=METHODS,
-        help="the methods to apply; all four if none is named. AWQ needs dirgeo[compress]",
+        help="the methods to apply; all four if you list none. AWQ needs dirgeo[compress]",
     )
     add(
         "--calibration",
@@ -48,9 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     methods = [] if args.make is None else list(dict.fromkeys(args.make or METHODS))
     if not methods and not args.checkpoints:
-        raise DirgeoError("There is nothing to compare. Name compressed checkpoints, or pass --make.")
+        raise DirgeoError("There is nothing to compare. Pass compressed checkpoints, or add --make.")
     if not methods and (args.calibration or args.keep_models):
-        raise DirgeoError("--calibration and --keep-models need --make. Add it, or drop them.")
+        raise DirgeoError("--calibration and --keep-models need --make. Add --make, or drop those flags.")
 
     from ...analysis.compression.candidates import Maker, check_candidates, load_like
     from ...analysis.compression.findings import compression_findings
@@ -77,7 +78,7 @@ def run(args: argparse.Namespace) -> None:
             if args.keep_models:
                 maker.save(model, args.keep_models / method, args.overwrite)
             scores.append(score(method, description, baseline, model, passes))
-            del model  # or three models would be in memory while the next is loaded
+            del model  # otherwise three models would be in memory while the next one is loaded
     analysis.finish(baseline, compression_findings(perplexity, scores, calibration))
 
 
@@ -85,7 +86,9 @@ def _check_kept_models(args: argparse.Namespace, output: Path, methods: list[str
     if not args.keep_models:
         return
     if args.keep_models.resolve().is_relative_to(output.resolve()):
-        raise DirgeoError(f"--keep-models lies in {output}, which is for the report. Choose another folder.")
+        raise DirgeoError(
+            f"--keep-models is inside {output}, which is for the report. Choose another folder."
+        )
     for folder in (args.keep_models / method for method in methods):
         check_output_folder(folder, args.overwrite, MODEL, [args.model, *args.checkpoints])
 

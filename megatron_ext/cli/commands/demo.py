@@ -18,8 +18,8 @@ SITES = (NONE, VALUE_FULL, VALUE_EXCLUDE_SELF)
 MARKER = ".dirgeo-demo"
 DEMO = FolderKind.marked_by("an earlier demo", MARKER, is_replaced=True)
 REMARKS = (
-    "This demo shows the tools. It is no evidence about the edit, because the models are tiny and there is "
-    "one seed.",
+    "This demo shows the tools. It is not evidence about the edit, because the models are tiny and there "
+    "is only one seed.",
     "Its zero-shot task is a toy: choosing the true order of the next words in held-out text. Chance is 25%.",
     "The three runs shared the processor, so their step times are rough.",
 )

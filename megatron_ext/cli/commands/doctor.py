@@ -1,4 +1,4 @@
-"""Check that this machine is set up for training, and each backend against the dense reference."""
+"""Check that this machine is set up for training, and check each backend against the dense reference."""
 
 import argparse
 
@@ -7,7 +7,7 @@ from ..shared import console
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes no options of its own."""
+    """Add nothing, because this command has no options of its own."""
 
 
 def run(args: argparse.Namespace) -> None:
@@ -39,5 +39,6 @@ def run(args: argparse.Namespace) -> None:
         )
     if failed := sorted({f"{c['site']} on {c['backend']}" for c in report["checks"] if c["problem"]}):
         raise DirgeoError(
-            f"These checks failed, so do not train with what they name on this machine: {', '.join(failed)}."
+            "These checks failed, so do not train with these sites and backends on this machine: "
+            f"{', '.join(failed)}."
         )

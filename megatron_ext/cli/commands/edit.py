@@ -1,7 +1,7 @@
-"""Save a copy of a Hugging Face model that carries an edit.
+"""Save a copy of a Hugging Face model, with an edit added.
 
-The copy loads with AutoModelForCausalLM.from_pretrained(OUT, trust_remote_code=True), where only torch and
-transformers are installed. Its weights are the original files.
+The copy loads with AutoModelForCausalLM.from_pretrained(OUT, trust_remote_code=True), and needs only torch
+and transformers. Its weight files are the same as the original's.
 """
 
 import argparse
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if not args.site:
         raise DirgeoError(
-            "Name the edit with --site. On a trained model, value-exclude-self does the least harm."
+            "Choose the edit with --site. On a trained model, value-exclude-self does the least harm."
         )
     edit = Edit(**given_frozen_edit_flags(args))
     refuse_existing(args.out, args.overwrite)

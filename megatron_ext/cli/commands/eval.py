@@ -1,7 +1,7 @@
 """Score models with lm-evaluation-harness, side by side.
 
-Prints each score with its 95% interval, the mean, and the paired difference from the first model. Given the
-folders of runs, it scores each of their checkpoints, and plots the scores against tokens.
+Prints each score with its 95% interval, the mean, and the paired difference from the first model. If you pass
+the folders of runs, it scores each of their checkpoints, and plots the scores against tokens.
 """
 
 import argparse
@@ -36,13 +36,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("models", metavar="MODEL", nargs="+", help="folders or Hub names of models, or folders of runs")
     about_tasks = f"{', '.join(PRESETS)}, ruler, any harness task, .yaml and .jsonl files (default paper-six)"
     add("--tasks", metavar="TASK", nargs="+", help=about_tasks)
-    add("--include-path", metavar="DIR", help="a folder of YAML tasks, which override the harness's by name")
+    add(
+        "--include-path",
+        metavar="DIR",
+        help="a folder of YAML tasks. They replace harness tasks of the same name",
+    )
     add("--answer-cue", metavar="TEXT", help='a line to put after each query of a .jsonl file: "Answer:"')
-    add("--num-fewshot", metavar="N", type=int, help="default: the preset's or the task's own")
+    add("--num-fewshot", metavar="N", type=int, help="default: the number that the preset or the task sets")
     add("--metric", help="the metric to report, for the tasks that have it (default: acc_norm, then acc)")
     add("--ruler-length", type=int, choices=RULER_LENGTHS, default=Settings.ruler_length, help="in tokens")
     add("--limit", metavar="N", type=int, help="score only the first N examples of each task")
-    add("--confirm-run-unsafe-code", action="store_true", help="allow tasks that run the model's code")
+    add(
+        "--confirm-run-unsafe-code",
+        action="store_true",
+        help="allow tasks that run code that the model writes",
+    )
     add("--batch-size", metavar="N", type=int, default=Settings.batch_size, help="default %(default)s")
     add_device_flags(parser)
     add("--backend", choices=BACKENDS, default=Settings.backend, help="default %(default)s")
@@ -67,7 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("runs", about_runs).add_argument
     add("--follow", action="store_true", help="wait for more checkpoints, until the runs have ended")
     add("--tensorboard", action="store_true", help="also write the scores beside each run's TensorBoard log")
-    add("--wandb", action="store_true", help="also send them to each run's project in Weights & Biases")
+    add("--wandb", action="store_true", help="also send the scores to each run's project in Weights & Biases")
     add("--no-verify", action="store_true", help="do not compare a run's first export with Megatron")
     add("--ignore-setting", nargs="+", action="extend", metavar="NAME", help="as for `dirgeo export`")
 
@@ -76,10 +84,10 @@ def run(args: argparse.Namespace) -> None:
     edits = _edits(args)
     if args.output and args.output.is_dir():
         raise DirgeoError(
-            f"--output {args.output} is a folder. Name a file, such as {args.output / 'scores.json'}."
+            f"--output {args.output} is a folder. Pass a file, such as {args.output / 'scores.json'}."
         )
     if args.output:
-        check_output_file(args.output, overwrite=True)  # whether it may exist is known below
+        check_output_file(args.output, overwrite=True)  # the code below decides if the file may exist
     if args.backend == VLLM and args.device:
         raise DirgeoError("vLLM chooses its own devices. Drop --device, and set CUDA_VISIBLE_DEVICES.")
     device, dtype = device_and_dtype(args)
@@ -97,7 +105,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _are_runs(args: argparse.Namespace) -> bool:
-    """With --follow, a run may have no checkpoint yet."""
+    """Return whether the arguments are training runs. With --follow, a run may have no checkpoint yet."""
     models = [name for name in args.models if Path(name, "config.json").exists()]
     if len(models) < len(args.models):  # else the import would be wasted
         from ...experiments.checkpoint_scores import checkpoints_of
@@ -135,7 +143,7 @@ def _score_runs(args: argparse.Namespace, settings: Settings) -> None:
     stored = output if output and output.exists() and not args.overwrite else None
     if output and output.suffix == ".png":
         raise DirgeoError(
-            "The plot is saved next to --output, with the ending .png. Give --output a .json file."
+            "The plot is saved next to --output, with the ending .png. Pass a .json file as --output."
         )
     if output:
         check_output_file(output.with_suffix(".png"), args.overwrite or stored is not None)
@@ -219,12 +227,12 @@ def _edits(args: argparse.Namespace) -> list[Edit]:
         return paper_table(**given)
     if not args.site:
         if given or args.with_baseline:
-            raise DirgeoError("The edit flags need --site or --paper-table. Add one, or drop them.")
+            raise DirgeoError("The edit flags need --site or --paper-table. Add one, or drop the edit flags.")
         return [Edit(NONE)]
     return [Edit(NONE), Edit(**given)] if args.with_baseline else [Edit(**given)]
 
 
 def _tasks(args: argparse.Namespace) -> list[str]:
-    """Commas separate tasks too, as they do for `lm_eval`."""
+    """Return the tasks to score. Commas also separate tasks, as they do for `lm_eval`."""
     words = args.tasks or ["paper-seven" if args.paper_table else "paper-six"]
     return [name for word in words for name in ([word] if Path(word).exists() else word.split(",")) if name]

@@ -1,7 +1,7 @@
 """Export a Megatron checkpoint as a Hugging Face model that carries its edit.
 
-It reads any torch_dist checkpoint on a CPU, whatever layout saved it, and takes the architecture from the
-checkpoint. The result is compared with Megatron's own model before it appears.
+It runs on a CPU, and reads a torch_dist checkpoint from any parallel layout. It takes the architecture from
+the checkpoint. The result is compared with Megatron's own model before the output folder is created.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Import a Hugging Face model as a Megatron checkpoint, and print the flags that train it.
 
 The checkpoint loads under any parallel layout, with or without Transformer Engine. An edited model keeps its
-edit. The result is compared with the original before it appears.
+edit. The result is compared with the original before the output folder is created.
 """
 
 import argparse
@@ -23,5 +23,7 @@ def run(args: argparse.Namespace) -> None:
     conversion.report(result, args.json)
     if not args.json:
         site = "a --dirgeo-site, " if result.edit.is_none else ""
-        print(f"To train it, give pretrain_gpt_dirgeo.py {site}your data and schedule, and these flags:\n")
+        print(
+            f"To train it, run pretrain_gpt_dirgeo.py with {site}your data and schedule, and these flags:\n"
+        )
         print(shlex.join(result.flags))

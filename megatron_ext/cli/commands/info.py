@@ -1,6 +1,6 @@
-"""Say what a checkpoint, a run, an A/B, an export or token files hold.
+"""Describe a checkpoint, a run, an A/B, an export or token files.
 
-It gives the step, the tokens, the edit at that step, the ramp, the parent and the family. For a run that is
+It prints the step, the tokens, the edit at that step, the ramp, the parent and the family. For a run that is
 training, it adds the speed, the last save and the time left.
 """
 
@@ -22,7 +22,7 @@ _SECONDS_BETWEEN_LOOKS = 2
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, metavar="PATH")
-    about = "print it again whenever it changes, until nothing is training. With --json, one object a line"
+    about = "print again after each change, until nothing is training. With --json, print one object per line"
     parser.add_argument("--follow", action="store_true", help=about)
 
 

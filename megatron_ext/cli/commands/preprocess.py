@@ -39,7 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="leave out the tokens that the tokenizer itself adds, such as Llama's BOS",
     )
     add("--trust-remote-code", action="store_true", help="let the tokenizer run its own code")
-    about_fast = "encode with the tokenizer itself, and never with fastokens: the same ids, more slowly"
+    about_fast = (
+        "encode with the tokenizer itself, never with fastokens. This is slower, and gives the same ids"
+    )
     add("--no-fastokens", action="store_false", dest="fastokens", help=about_fast)
 
     add = parser.add_argument_group("output").add_argument
@@ -53,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _tokenizer_type(name: str) -> str:
     if name != "HuggingFaceTokenizer":
         raise argparse.ArgumentTypeError(
-            "only HuggingFaceTokenizer is supported. Name the equivalent Hugging Face tokenizer. For "
+            "only HuggingFaceTokenizer is supported. Pass the equivalent Hugging Face tokenizer. For "
             "GPT2BPETokenizer, that is --tokenizer openai-community/gpt2."
         )
     return name

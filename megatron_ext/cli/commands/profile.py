@@ -1,6 +1,7 @@
 """Measure how much of each update is parallel, by layer and by head.
 
-Also draws one head's attention map on a prompt, beside the change of its diagonal that equals an edit.
+Also draws one head's attention map on a prompt. Next to the map, it shows each edit as an equivalent change
+to the map's diagonal.
 """
 
 import argparse

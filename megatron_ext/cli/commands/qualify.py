@@ -28,15 +28,17 @@ from ..shared import console
 
 GPU_MINUTES, LAYOUT_MINUTES = 8, 20
 REPORT_SECONDS = 5
-"""What rank 0 gets to write its report, once the ranks know that they cannot meet."""
+"""The time that rank 0 gets to write its report, after the ranks have failed to connect."""
 RESERVE = 0.02
 """The share of the time limit that is kept for starting Python and for ending the last stage."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """argparse checks every value, so that a mistake exits with 2 and cannot be taken for a failed check."""
+    """Add the flags. argparse checks every value, so a mistake exits with 2, unlike a failed check."""
     names = [stage.name for stage in STAGES]
-    parser.add_argument("--stages", nargs="+", choices=names, metavar="STAGE", help=f"of: {', '.join(names)}")
+    parser.add_argument(
+        "--stages", nargs="+", choices=names, metavar="STAGE", help=f"choose from: {', '.join(names)}"
+    )
     parser.add_argument(
         "--ranks",
         type=_count,
@@ -50,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=LAYOUT_KINDS,
         default=LAYOUT_KINDS,
         metavar="KIND",
-        help=f"check only these layouts, of: {', '.join(LAYOUT_KINDS)}",
+        help=f"check only these layouts. Choose from: {', '.join(LAYOUT_KINDS)}",
     )
     parser.add_argument(
         "--minutes",
@@ -81,7 +83,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output",
         type=_folder,
         default="dirgeo-qualify",
-        help="the folder for qualify.txt, qualify.json and qualify.log, which replace the last run's; "
+        help="the folder for qualify.txt, qualify.json and qualify.log, which replace any earlier ones; "
         "default: dirgeo-qualify",
     )
 
@@ -120,7 +122,7 @@ def _job(args: argparse.Namespace, processes: int) -> Job | None:
     task = own_task()
     if args.stages and LAYOUTS.name not in args.stages:
         if args.ranks:
-            raise DirgeoError(f"--ranks is only for the stage {LAYOUTS.name}. Add that to --stages.")
+            raise DirgeoError(f"--ranks is only for the stage {LAYOUTS.name}. Add that stage to --stages.")
         return None
     if task and task.world_size > 1:
         if args.ranks not in (None, task.world_size):
@@ -149,7 +151,10 @@ def _stages(names: list[str] | None, job: Job | None) -> tuple[list[Stage], list
 
 
 def _serve_as_a_rank(rank: int, deadline: float, workers: Workers) -> None:
-    """Fail only if this rank could not join. A launcher would otherwise end rank 0 before it has reported."""
+    """Run the layouts on a rank other than 0, and fail only if this rank could not join the others.
+
+    When a rank fails, the launcher may stop rank 0 before rank 0 has written the report.
+    """
     with tempfile.TemporaryDirectory(prefix="dirgeo-qualify-") as folder:
         report = Report(Path(folder), [LAYOUTS.name], _Silence())
         with suppress(KeyboardInterrupt):

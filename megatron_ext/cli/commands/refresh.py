@@ -1,6 +1,6 @@
-"""Replace the code that an edited model carries with this release's, in place.
+"""Update the code in an edited model's folder to this release, in place.
 
-An older export then gains what newer ones can do, such as serving with vLLM. The weights, the tokenizer and
+An older export then has the features of newer ones, such as serving with vLLM. The weights, the tokenizer and
 the edit are not touched.
 """
 

@@ -1,7 +1,7 @@
 """Measure perplexity as the parallel or the perpendicular part is scaled at each site.
 
-By default on the paper's grid. With --by-head, it maps which heads suffer from an edit. Run an interrupted
-sweep again, and it goes on where it stopped.
+By default, it uses the paper's grid. With --by-head, it shows which heads an edit harms. To resume an
+interrupted sweep, run the same command again.
 """
 
 import argparse
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--held-out",
         nargs="+",
         metavar="FILE",
-        help="other text, for measuring the edit of all but the worst heads",
+        help="separate text, used to measure the loss when all heads except the worst are edited",
     )
     add_analysis_flags(parser, max_tokens=_TOKENS)
     parser.set_defaults(max_tokens=None)
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
         name: tuple(dict.fromkeys(values)) for name, values in given.items() if isinstance(values, list)
     }
     if args.held_out and not args.by_head:
-        raise DirgeoError("--held-out is for the map by head. Add --by-head, or drop it.")
+        raise DirgeoError("--held-out is for the map by head. Add --by-head, or drop --held-out.")
     edits = [edit_by_head(**given)] if args.by_head else Grid(**given).edits()
     args.max_tokens = args.max_tokens or (_TOKENS_BY_HEAD if args.by_head else _TOKENS)
 
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
             console.note(f"Resuming: {journal.path} has {len(journal.losses)} points.")
         else:
             console.note(
-                f"Each result is saved in {journal.path}. If interrupted, repeat this command to go on."
+                f"Each result is saved in {journal.path}. If interrupted, repeat this command to resume."
             )
         if args.by_head:
             found = map_heads(model, passes, edits[0], journal)

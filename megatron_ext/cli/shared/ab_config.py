@@ -1,4 +1,4 @@
-"""Turn the files that `dirgeo ab --config` names into that command's options and Megatron's flags."""
+"""Turn the files passed to `dirgeo ab --config` into that command's options and Megatron's flags."""
 
 import argparse
 import shlex
@@ -45,20 +45,23 @@ def expand_ab_command(
 
 
 def _is_option(entry: Entry, parser: argparse.ArgumentParser) -> bool:
-    """Both have --lr. One rate is Megatron's, and a list of them is a sweep."""
+    """Return whether `entry` is an option of `dirgeo ab`, and not a flag of Megatron.
+
+    Both have --lr. A single rate is Megatron's flag, and a list of rates is a sweep.
+    """
     if entry.flag == "--lr":
         return len(entry.values or ()) > 1
     return entry.flag in parser._option_string_actions
 
 
 def _named_flags(entry: Entry) -> list[str]:
-    """Return NAME=FLAGS for each arm or size. Its flags are a text, or keys as at the top level."""
+    """Return NAME=FLAGS for each arm or size. The flags are one string, or keys as at the top level."""
     if entry.sections is None:
         return [] if entry.values == [OFF] else entry.values or []
     texts = []
     for name, part in entry.sections.items():
         with explaining(
-            f"{entry.place}: the flags of {name} are split as a shell would", kinds=(ValueError,)
+            f"{entry.place}: cannot split the flags of {name} into shell words", kinds=(ValueError,)
         ):
             flags = (
                 split_flags(shlex.split(part) if part not in ("null", "~") else [])
@@ -66,7 +69,7 @@ def _named_flags(entry: Entry) -> list[str]:
                 else part
             )
         if nested := next((each for each in flags if each.sections is not None), None):
-            raise DirgeoError(f"{nested.place}: a flag cannot have nested keys. Give it a value or a list.")
+            raise DirgeoError(f"{nested.place}: a flag cannot have nested keys. Use a value or a list.")
         if taken_back := next((each for each in flags if each.values is None), None):
             raise DirgeoError(
                 f"{taken_back.place}: {name} cannot unset {taken_back.flag} with null. Move that flag "

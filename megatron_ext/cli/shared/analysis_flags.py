@@ -12,12 +12,16 @@ from .text_flags import add_text_flags
 def add_analysis_flags(parser: argparse.ArgumentParser, max_tokens: int) -> None:
     accept_negative_values(parser)
     group = parser.add_argument_group("text", "By default, WikiText-2's test articles from the Hub.")
-    # A whole book is a fair document here, since only its first --max-tokens are tokenized.
+    # A document can be as long as a book here, since only its first --max-tokens are tokenized.
     add_text_flags(group, ReadOptions(text_unit="file", max_document_chars=10**9), required=False)
     add = group.add_argument
     add("--json-keys", metavar="KEY", default=ReadOptions.key, help="the text's key or column (default text)")
     add(
-        "--max-tokens", metavar="N", type=positive, default=max_tokens, help=f"to read (default {max_tokens})"
+        "--max-tokens",
+        metavar="N",
+        type=positive,
+        default=max_tokens,
+        help=f"tokens to read (default {max_tokens})",
     )
     add("--context", metavar="N", type=positive, help="tokens per window (default 2048 or the model's limit)")
 

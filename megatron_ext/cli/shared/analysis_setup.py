@@ -27,7 +27,7 @@ from .text_flags import read_options, text_sources
 
 
 class AnalysisRun:
-    """One run of a command. Making it checks the flags and reads the text, before any weights are loaded."""
+    """One run of a command. The constructor checks the flags and reads the text, and loads no weights."""
 
     def __init__(self, args: argparse.Namespace, default_text: Corpus | None = None) -> None:
         self.args = args
@@ -54,7 +54,7 @@ class AnalysisRun:
 
     @contextmanager
     def passes(self) -> Iterator[TextPasses]:
-        """The block does the long work."""
+        """Yield the passes over the text. Show their progress, and explain an out-of-memory error."""
         bars = logging.is_progress_bar_enabled()
         logging.disable_progress_bar()
         try:
@@ -90,7 +90,7 @@ class AnalysisRun:
             ),
         )
         findings = findings.measured_with(setup)
-        console.print_findings(findings, args.json)  # first, so that a full disk does not cost the result
+        console.print_findings(findings, args.json)  # first, so that the result survives a full disk
         findings.save(self.output, args.overwrite, REPORT)
         console.note(f"Wrote {self.output / PAGE}, with its JSON and its figures beside it.")
 

@@ -27,7 +27,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         table.add_row(*(Text(str(cell)) for cell in row))
     console = plain_console()
     if not console.is_terminal:
-        console.width = 1000  # a log file has no edge to fold a path at
+        console.width = 1000  # do not wrap long paths in a log file
     console.print(table)
 
 

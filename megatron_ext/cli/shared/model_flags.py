@@ -20,7 +20,7 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def device_and_dtype(args: argparse.Namespace) -> tuple[str, str | None]:
-    """As `load_model` takes them. From here on, float32 is never computed in TF32."""
+    """Return the device and the dtype for `load_model`. Also turn TF32 off for the rest of the process."""
     import torch
 
     from ...precision import turn_tf32_off
@@ -37,7 +37,7 @@ def device_and_dtype(args: argparse.Namespace) -> tuple[str, str | None]:
 
 
 def add_frozen_edit_flags(parser: argparse.ArgumentParser) -> None:
-    """The launch script's edit flags, with what only analysis can do."""
+    """Add the launch script's edit flags, and the options that only analysis supports."""
     add_edit_flags(parser, SITES)
     parser.add_argument(
         "--heads", help="the query heads that a value site edits, like --layers (default all)"

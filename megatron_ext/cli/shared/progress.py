@@ -13,7 +13,7 @@ SECONDS_BETWEEN_LINES = 30
 
 
 class ProgressDisplay:
-    """A context manager. A task that finishes leaves a line behind, on a terminal too."""
+    """A context manager that shows progress. Each finished task prints a line, also on a terminal."""
 
     def __init__(self) -> None:
         screen = console.plain_console(stderr=True)
@@ -34,7 +34,7 @@ class ProgressDisplay:
         self._bars.stop()
 
     def show(self, task: object, text: str, done: float | None, milestone: int | None = None) -> None:
-        """Update `task`. A log gets `text` whenever `milestone` changes, and by default by the clock."""
+        """Update `task`. A log gets `text` when `milestone` changes, or by default at regular intervals."""
         if task not in self._tasks:
             self._tasks[task] = self._bars.add_task(text, total=None)
         total = None if done is None else 1

@@ -1,4 +1,4 @@
-"""Add the flags that name a text and say how to read it."""
+"""Add the flags that select a text and say how to read it."""
 
 import argparse
 
@@ -7,7 +7,7 @@ from ...errors import DirgeoError
 
 
 def add_text_flags(group: argparse._ArgumentGroup, defaults: ReadOptions, required: bool) -> None:
-    """All but --json-keys, of which only `preprocess` takes several."""
+    """Add every text flag except --json-keys, because only `preprocess` accepts several keys."""
     source = group.add_mutually_exclusive_group(required=required)
     about = "files, quoted patterns or save_to_disk folders, read in this order"
     source.add_argument("--input", nargs="+", action="extend", metavar="FILE", help=about)
@@ -31,7 +31,7 @@ def add_text_flags(group: argparse._ArgumentGroup, defaults: ReadOptions, requir
 
 
 def text_sources(args: argparse.Namespace) -> list[Source]:
-    """Empty if the user named no text."""
+    """Return the files or the dataset to read. The list is empty if the user passed no text."""
     if args.dataset_config and not args.dataset:
         raise DirgeoError("--dataset-config needs --dataset. Add it, or drop the configuration.")
     if args.dataset_split and not (args.dataset or args.input):

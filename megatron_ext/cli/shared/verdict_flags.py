@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 def add_verdict_flags(parser: argparse.ArgumentParser) -> None:
     about = (
-        "an arm's known extra step time, used instead of the measured one. Give 1.2%% for every arm, "
+        "an arm's known extra step time, used instead of the measured one. Pass 1.2%% for every arm, "
         "ARM=1.2%% for one arm, or the JSON file of `dirgeo qualify`. May be repeated"
     )
     parser.add_argument("--overhead", action="append", default=[], metavar="SHARE", help=about)
@@ -21,8 +21,8 @@ def add_verdict_flags(parser: argparse.ArgumentParser) -> None:
         "--ignore-setting", action="append", default=[], type=_name, metavar="NAME", help=about
     )
     about = (
-        "the run that a ladder forecasts: PARAMETERS:TOKENS such as 7B:140B, FLOPs, or a multiple of the "
-        "largest size's compute (default: 10x)"
+        "the run to forecast from a ladder of sizes. Pass PARAMETERS:TOKENS such as 7B:140B, a number of "
+        "FLOPs, or a multiple of the largest size's compute (default: 10x)"
     )
     parser.add_argument("--target", metavar="SIZE", help=about)
 
@@ -37,7 +37,7 @@ def reporting_of(args: argparse.Namespace) -> "Reporting":
 
 
 def print_report(findings: "Findings", as_json: bool) -> None:
-    """Print the decisions last, where they are still on the screen."""
+    """Print the report. The decisions come last, so that they stay on the screen."""
     console.print_findings(findings, as_json)
     for card in () if as_json else findings.decisions:
         print(f"\n{card.as_text()}")
