@@ -9,9 +9,12 @@ from .projection import MIN_SQUARED_NORM
 from .torch_passes import widen
 
 MAX_RATIO = 100.0
-"""Rounding to bf16 alone gives a parallel update a ratio of about 600."""
+"""The ratio at which a token's weight is 0. Rounding to bf16 alone gives a parallel update about 600."""
 MIN_LENGTH = 1e-4
-"""Of an update, over that of its reference. Rounding in fp32 alone leaves about 1e-7 of a removed one."""
+"""The update's length, relative to its reference, at which a token's weight is 0.
+
+Rounding in fp32 alone leaves about 1e-7 of a removed update.
+"""
 
 
 @dataclass(frozen=True)

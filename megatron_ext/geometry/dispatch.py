@@ -26,7 +26,7 @@ def _load_triton_passes() -> tuple[Any, str | None]:
         # import statement mentions.
         return importlib.import_module(".triton.passes", __package__), None
     except ImportError as error:
-        return None, f"they do not import ({error})"
+        return None, f"they cannot be imported ({error})"
 
 
 # Now and not on first use, because torch.compile cannot trace an import.

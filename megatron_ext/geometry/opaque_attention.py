@@ -123,7 +123,10 @@ class _AddOwnGrads(torch.autograd.Function):
 class _EditOutput(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, output: Tensor, qkv: Sequence[Tensor], theirs: list[Tensor]) -> Tensor:
-        """Autograd does not look into `qkv`, whose gradients go by `_AddOwnGrads`, or into `theirs`."""
+        """Edit attention's output, and save the tensors that attention saved.
+
+        Autograd does not look into `qkv`, whose gradients go through `_AddOwnGrads`, or into `theirs`.
+        """
         query, key, value = qkv
         projection, value = call.projection, _own_rows(value, query)
         sharing = [_share_memory(x, output) for x in theirs]

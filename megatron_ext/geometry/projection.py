@@ -133,7 +133,10 @@ class Passes(Protocol):
         kept_is_edited: bool,
         needs: KernelNeeds = KernelNeeds.OUTPUT,
     ) -> ValueGrads:
-        """`kept` is attention's output, or the edited output from which to rebuild it."""
+        """Return the edit's gradients.
+
+        `kept` is attention's output, or the edited output from which to rebuild it.
+        """
 
     def add_own_grads(
         self,

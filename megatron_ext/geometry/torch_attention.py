@@ -105,7 +105,10 @@ class CudaFlash:
 
 @dataclass(frozen=True)
 class CudaEfficient:
-    """For fp32, masks and GPUs before Ampere. It has no grouped heads, so it alone repeats K and V."""
+    """torch's memory-efficient kernel, for fp32, masks and GPUs before Ampere.
+
+    It has no grouped heads, so it alone repeats K and V.
+    """
 
     scale: float
     causal: bool = True

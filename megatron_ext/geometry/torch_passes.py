@@ -144,7 +144,10 @@ def narrow(x: Tensor, like: Tensor) -> Tensor:
 
 
 def _carry_lse_grad(output: Tensor, d_output: Tensor, d_lse: Tensor) -> Tensor:
-    """`O'`, lifting vanishing rows of `d_output` in place. See `substitute_limits`."""
+    """Return the substitute output `O'`, and raise vanishing rows of `d_output` in place.
+
+    See `substitute_limits`.
+    """
     largest_move, smallest = substitute_limits(d_output.dtype)
     d_o = widen(d_output)
     size = d_o.abs()

@@ -20,7 +20,7 @@ def apply_edit(model: nn.Module, edit: Edit) -> "AppliedEdit":
     """Edit a stock transformers decoder, without changing its weights.
 
     The edit starts with this call. Use the result in a `with` block, which restores the model on exit, or
-    call its `remove()`. For a family that dirgeo does not know, it finds the places to edit from the model's
+    call its `remove()`. If the family is unknown, dirgeo finds the places to edit from the model's
     structure, and checks them on a few tokens.
 
     Args:
@@ -34,7 +34,7 @@ def apply_edit(model: nn.Module, edit: Edit) -> "AppliedEdit":
 
 
 def install(model: nn.Module, edit: Edit) -> ExitStack:
-    """Edit `model` until the result is closed. Unlike `apply_edit`, this lets it be saved unedited."""
+    """Edit `model` until the result is closed. Unlike `apply_edit`, this does not block `save_pretrained`."""
     return ExitStack() if edit.is_none else install_at(model, points_of(model), edit)
 
 
@@ -58,7 +58,7 @@ class AppliedEdit:
     def __enter__(self) -> nn.Module:
         if self._undo is None and not self._edit.is_none:
             self._undo = install(self._model, self._edit)
-            # Code that was compiled earlier does not notice new hooks, and would run on unedited.
+            # Code that was compiled earlier does not notice new hooks, and would keep running unedited.
             torch.compiler.reset()
             self._undo.callback(torch.compiler.reset)
             for part in self._model.modules():

@@ -1,4 +1,4 @@
-"""Tell how a model saw text in training: how many positions, and which token began a document."""
+"""Find out how a model saw text in training: how many positions, and which token began a document."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +24,7 @@ def training_record(config: Any) -> dict[str, Any]:
 def trained_context(config: Any) -> int | None:
     """Return the number of positions that were trained, or None if the config does not say.
 
-    A run can have more positions than its sequences reach. Those never got a gradient.
+    A run can have more positions than its sequences reach. The extra positions never got a gradient.
     """
     stated = getattr(config.get_text_config(), "max_position_embeddings", None)
     return min(filter(None, (stated, training_record(config).get("context"))), default=None)
@@ -52,8 +52,8 @@ class TextEncoder:
             None,
         )
         self.start: list[int] = self.added or ([] if self.end is None else [self.end])
-        """What a document's first token follows. A BOS that the tokenizer names and never adds was not
-        trained, so without an added token it is the end of the document before."""
+        """The tokens before a document's first token. If the tokenizer adds none, this is the token that ends
+        the previous document: a BOS that is defined but never added was not trained."""
 
     def bare(self, texts: Sequence[str]) -> list[list[int]]:
         """Encode the texts with no token around them."""
@@ -61,7 +61,7 @@ class TextEncoder:
         return self.tokenizer(list(texts), **options)["input_ids"] if texts else []
 
     def prompts(self, texts: Sequence[str]) -> list[list[int]]:
-        """Encode the texts as prompts. None is empty, and one that spells out its BOS gets no second one."""
+        """Encode the texts as prompts. No result is empty, and no result gets a second BOS."""
         return [
             (ids if ids[: len(self.added)] == self.added else self.added + ids) or list(self.start)
             for ids in self.bare(texts)

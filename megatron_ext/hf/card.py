@@ -1,6 +1,6 @@
 """Write and amend a model card, the README.md that the Hub shows.
 
-A card names no path of the machine that made the model, since cards get published.
+A card contains no path of the machine that made the model, since cards get published.
 """
 
 import re
@@ -42,12 +42,12 @@ class CardScore:
 def inherited_from(source: str | Path) -> dict[str, Any]:
     """Return the card's entries for a model made from `source`: its base model and its licence.
 
-    A folder does not tell its name on the Hub. One that dirgeo made passes its own base model on.
+    A local folder has no known name on the Hub. If dirgeo made the folder, its base model is inherited.
     """
     path = find_file(source, CARD)
     try:
         stated = _read(path)[0] if path else {}
-    except DirgeoError:  # the weights are no worse for a damaged card
+    except DirgeoError:  # a damaged card does not affect the weights
         stated = {}
     entries = {key: stated[key] for key in _LICENCE_KEYS if isinstance(stated.get(key), str)}
     if not Path(source).exists():
@@ -64,7 +64,7 @@ def write_card(
     inherited: Mapping[str, Any],
     notes: Sequence[str] = (),
 ) -> None:
-    """`about` says how the model was made."""
+    """Write the card of the model in `folder`. `about` says how the model was made."""
     config = read_config(folder.absolute())[0]
     option = "" if edit.is_none and config.model_type != OWN_TYPE else ", trust_remote_code=True"
     text = f"""
@@ -98,7 +98,7 @@ def _runtimes(config: Any, edit: Edit) -> str:
         rows = [
             ("transformers", "Yes"),
             ("vLLM", in_vllm),
-            ("Any other that knows the family", "Yes, if it reads every setting in `config.json`"),
+            ("Any other runtime that supports the family", "Yes, if it reads every setting in `config.json`"),
         ]
     else:
         sentences = (
@@ -116,7 +116,10 @@ def _runtimes(config: Any, edit: Edit) -> str:
             ),
             ("vLLM", in_vllm),
             ("llama.cpp and Ollama", "No. The converter to GGUF refuses the model"),
-            ("Any other that has its own code for the family", "No. The weights alone are another model"),
+            (
+                "Any other runtime with its own code for the family",
+                "No. The weights alone are a different model",
+            ),
         ]
     return f"{opening}\n\n| Runtime | Runs it |\n|---|---|\n" + "\n".join(f"| {a} | {b} |" for a, b in rows)
 

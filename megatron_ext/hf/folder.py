@@ -44,7 +44,10 @@ def attach_edit(folder: str | Path, edit: Edit) -> None:
 
 
 def _edited_config(path_or_name: str | Path, edit: Edit) -> tuple[str, dict[str, Any]]:
-    """Return the stock model type, and what `edit` adds to the config. An unknown family is loaded for it."""
+    """Return the stock model type, and the entries that `edit` adds to the config.
+
+    A model of an unknown family is loaded, to find its edit points.
+    """
     config = check_editable(path_or_name, edit)
     if edit.is_none:
         return config.model_type, {}
@@ -64,14 +67,14 @@ def _attach(folder: Path, model_type: str, entries: dict[str, Any]) -> None:
 
 
 def attach_own_code(folder: Path) -> None:
-    """Give an unedited model of the family of last resort its code. Any other model is left as it is."""
+    """Write the code of an unedited Megatron GPT model into its folder. Do nothing for any other model."""
     if (stored := read_json(folder / "config.json")).get("model_type") == OWN_TYPE:
         write_code(folder, OWN_TYPE, is_edited=False)
         _update_json(folder / "config.json", {"auto_map": AUTO_MAP | stored.get("auto_map", {})})
 
 
 def refresh_code(folder: str | Path) -> Edit:
-    """Replace the code that an edited model carries with this release's, and return the model's edit.
+    """Replace the code that an edited model carries with this release's code, and return its edit.
 
     Args:
         folder: a local folder. Its weights, its tokenizer and its edit are not changed.
@@ -82,7 +85,9 @@ def refresh_code(folder: str | Path) -> Edit:
     folder = Path(folder).absolute()
     config, edit = read_config(folder)
     if edit.is_none and config.model_type != OWN_TYPE:
-        raise DirgeoError(f"{folder} is a stock model, and carries no code. `dirgeo edit` gives it an edit.")
+        raise DirgeoError(
+            f"{folder} is a stock model, and carries no code. To add an edit, run `dirgeo edit`."
+        )
     check_writable(folder / "config.json")
     with amending(folder, *_REWRITTEN):
         if edit.is_none:
@@ -97,7 +102,7 @@ def _refresh_edit_code(folder: Path, model_type: str) -> None:
     write_code(folder, model_type)
     for name in retired:
         (folder / name).unlink()
-    # It may name the user's own classes beside ours.
+    # The stored auto_map may list the user's own classes beside ours.
     auto_map = identity(model_type)["auto_map"] | read_json(folder / "config.json").get("auto_map", {})
     _update_json(folder / "config.json", {**identity(model_type), "auto_map": auto_map})
 
@@ -105,7 +110,7 @@ def _refresh_edit_code(folder: Path, model_type: str) -> None:
 def link_with_own_code(path_or_name: str | Path, folder: Path, edit: Edit) -> None:
     """Fill an empty folder with links to a model's weights, and with the installed code for its edit.
 
-    Another program can then be told to trust that folder. `edit` is for a stock model, or `none`.
+    Another program can then safely trust that folder. `edit` is for a stock model, or `none`.
     """
     for source in weight_files(path_or_name):
         (folder / source.name).symlink_to(source.absolute())
@@ -163,7 +168,10 @@ def has_tokenizer(path_or_name: str | Path) -> bool:
 
 
 def _name_tokenizer_class(folder: Path) -> None:
-    """Files that name no tokenizer class leave it to the `model_type`, which is about to change."""
+    """Write the tokenizer's class into tokenizer_config.json, if it is missing there.
+
+    Otherwise transformers derives the class from `model_type`, which is about to change.
+    """
     settings = folder / "tokenizer_config.json"
     if not read_json(settings).get("tokenizer_class"):
         with suppress(DirgeoError):

@@ -24,7 +24,7 @@ class StoredTensor:
 
     values: Tensor
     dtype: torch.dtype
-    """What it is read as."""
+    """The dtype that `read` returns."""
     scales: Tensor | None = None
     block: tuple[int, int] = (0, 0)
     first_row: int = 0
@@ -55,7 +55,7 @@ def stored_tensors(source: str | Path, config: Any) -> dict[str, StoredTensor]:
         return {name: StoredTensor(x, x.dtype) for name, x in found.items()}
     scales = {name: found.pop(name + _SCALES) for name in list(found) if name + _SCALES in found}
     found = {name: x for name, x in found.items() if not name.endswith(_OF_ACTIVATIONS)}
-    # The largest of the others is the embedding, which has the type that the model was trained in.
+    # The largest unquantized tensor is the embedding, which has the dtype that the model was trained in.
     wide = max((x for x in found.values() if x.element_size() > 1), key=torch.numel, default=torch.empty(0))
     tensors = {name: StoredTensor(x, x.dtype) for name, x in found.items()}
     for name, grid in scales.items():

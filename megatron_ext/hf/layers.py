@@ -19,7 +19,7 @@ def implemented_as(config: PreTrainedConfig) -> str:
 
 
 def points_of(model: nn.Module) -> EditPoints:
-    """Return the model's edit points. Where nothing states them, a few tokens are run through it once."""
+    """Return the model's edit points. If they are not known, find them once by running a few tokens."""
     parts = parts_of(model)
     check_decoder(parts[0].config)
     in_use = (getattr(part, POINTS_KEY, None) or _proved.get(part) for part in parts)

@@ -30,7 +30,7 @@ from .carried.layers import EDITED_PREFIX, POINTS_KEY, check_edit, stated_points
 from .carried.modeling_dirgeo import CAUSAL, edited_classes, identity, own_family, stock_architecture
 from .model_files import COMPILED, refuse_unread, tensor_names, weight_files
 
-# With this, every tool reads the family of last resort as it does a stock one, by the installed code.
+# This lets every tool read the family of last resort like a stock family, with the installed code.
 AutoConfig.register(OWN_TYPE, MegatronGPTConfig, exist_ok=True)
 with suppress(DirgeoError):  # under an older transformers, which llmcompressor needs, the other families work
     for _auto, _head in own_family().CLASSES.items():
@@ -50,8 +50,8 @@ def read_config(path_or_name: str | Path) -> tuple[PreTrainedConfig, Edit]:
     stored = stored_config(path_or_name)
     if "/" in str(stored.get("attn_implementation")):
         raise DirgeoError(
-            f"{path_or_name} names an attention kernel on the Hub, and dirgeo never runs code that a model "
-            "names. Remove attn_implementation from its config.json."
+            f"The config of {path_or_name} asks for an attention kernel on the Hub, but dirgeo never runs "
+            "such code. Remove attn_implementation from config.json."
         )
     model_type = str(stored.get("model_type"))
     if not model_type.startswith(EDITED_PREFIX):
@@ -86,9 +86,10 @@ def _config_from(model_type: str, settings: dict[str, Any], path_or_name: str | 
 
 
 def _type_behind_alias(stored: dict[str, Any]) -> str | None:
-    """Return the model type that a config's own is another name for, as Kimi K2's is for DeepSeek-V3's.
+    """If the config's model type is an alias, return the real type, such as DeepSeek-V3's for Kimi K2.
 
-    transformers lists some of these names. For the others, `architectures` names one of its classes.
+    transformers lists some of these aliases. For the others, `architectures` contains a class of
+    transformers.
     """
     stated = str(stored.get("model_type"))
     if stated.startswith(EDITED_PREFIX):
@@ -103,7 +104,7 @@ def _type_behind_alias(stored: dict[str, Any]) -> str | None:
 
 
 def check_editable(path_or_name: str | Path, edit: Edit) -> PreTrainedConfig:
-    """The model's config, if the model can take `edit`."""
+    """Return the model's config. Raise an error if `edit` cannot be applied to the model."""
     config, present = read_config(path_or_name)
     if not present.is_none:
         raise DirgeoError(
@@ -122,7 +123,7 @@ def stored_config(path_or_name: str | Path) -> dict[str, Any]:
     if is_path and not (path / "config.json").is_file():
         if (path / TEXT_TRACKER).exists():
             raise DirgeoError(f"{path} is a Megatron checkpoint. Convert it with `dirgeo export` first.")
-        raise DirgeoError(f"{path} is not a folder with a config.json. Name a Hugging Face model.")
+        raise DirgeoError(f"{path} is not a folder with a config.json. Pass a Hugging Face model.")
     missing = f"{path_or_name} is not a folder here, and cannot be read from the Hub"
     with _reading("config", path_or_name) if is_path else explaining(missing, kinds=(OSError, ValueError)):
         return PreTrainedConfig.get_config_dict(str(path_or_name))[0]
@@ -159,7 +160,10 @@ def model_class(path_or_name: str | Path) -> type[PreTrainedModel]:
 
 
 def check_weights(path_or_name: str | Path) -> None:
-    """Refuse what `load_model` would, and keep no weights. A quantized model is judged only on loading."""
+    """Run the checks of `load_model` without keeping any weights.
+
+    The tensors of a quantized model are checked only when it is really loaded.
+    """
     if getattr(read_config(path_or_name)[0], "quantization_config", None):
         weight_files(path_or_name)
         return
@@ -175,14 +179,14 @@ def load_weights(
         options["key_mapping"] = {f"^{re.escape(COMPILED)}": "", re.escape(f".{COMPILED}"): "."}
     config, edit = read_config(path_or_name)
     if edit.is_none and loader.config_class not in config.sub_configs.values():
-        options["config"] = config  # the class would read the file as its own family's
+        options["config"] = config  # or the class would read config.json with its own config class
     with _reading("weights", path_or_name):
         model, found = loader.from_pretrained(
             str(path_or_name),
             dtype=dtype or "auto",
             trust_remote_code=False,
             output_loading_info=True,
-            ignore_mismatched_sizes=True,  # so as to name them below
+            ignore_mismatched_sizes=True,  # so that the error below can report them
             **options,
         )
     # transformers would fill these with random numbers.
@@ -206,7 +210,7 @@ def load_tokenizer(path_or_name: str | Path) -> PreTrainedTokenizerBase:
         DirgeoError: if the model has no tokenizer that can be read.
     """
     config, edit = read_config(path_or_name)
-    # An edited model's tokenizer is the class that its own files name, as it is under remote code.
+    # An edited model's tokenizer class comes from the tokenizer's files, as it does under remote code.
     hint = config if edit.is_none and config.model_type != OWN_TYPE else PreTrainedConfig()
     remedy = "Save a tokenizer into its folder, or export it again with --tokenizer."
     return read_tokenizer(path_or_name, remedy=remedy, config=hint)

@@ -1,4 +1,4 @@
-"""Find a model's files, in a folder or on the Hub, and tell what the tensors in them are."""
+"""Find a model's files, in a folder or on the Hub, and identify the tensors in them."""
 
 import json
 import re
@@ -36,15 +36,17 @@ COMPILED = "_orig_mod."
 # Constants that older releases of transformers saved among the weights.
 _BUFFERS = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)")
 _PREDICTION_LAYER = re.compile(r"(.*\.\d+\.)(eh_proj|enorm|hnorm)\.weight|((model\.)?mtp\.).*")
-# What the name of an unread tensor tells -> the remedy.
+# A pattern in the name of an unread tensor -> the remedy.
 _UNREAD = {
     r"scale_inv|[._]scales?$|qweight|qzeros|weight_packed|absmax": (
-        "It belongs to quantized weights, which are wrong without it. Restore the model's "
+        "That tensor belongs to quantized weights, which need it. Restore the model's "
         "quantization_config in config.json"
     ),
-    r"lora_|base_layer|adapter": "It belongs to an adapter. Call merge_and_unload(), and save the result",
+    r"lora_|base_layer|adapter": (
+        "That tensor belongs to an adapter. Call merge_and_unload(), and save the result"
+    ),
     r"\.\d+\.": "config.json describes another model. Check its num_hidden_layers, biases and experts",
-    "": "If it belongs to another head, load the model with AutoModelForCausalLM and save it again",
+    "": "If that tensor belongs to another head, load the model with AutoModelForCausalLM and save it again",
 }
 
 
@@ -58,7 +60,7 @@ def weight_files(path_or_name: str | Path) -> list[Path]:
             if Path(path_or_name).is_dir():  # on the Hub, a second set would have to be downloaded
                 _refuse_other_weights(Path(path_or_name), files)
             return files
-    raise DirgeoError(f"{path_or_name} has no {' or '.join(WEIGHTS)}, whole or in shards.")
+    raise DirgeoError(f"{path_or_name} has no {' or '.join(WEIGHTS)}, as one file or in shards.")
 
 
 def defining_files(path_or_name: str | Path) -> list[Path]:
@@ -74,19 +76,23 @@ def _weight_set(path_or_name: str | Path, name: str) -> list[Path]:
         return [_checked(found, path_or_name, name)]
     shards = sorted(set(read_json(found).get("weight_map", {}).values()))
     if not shards or any(Path(shard).name != shard for shard in shards):
-        raise DirgeoError(f"{found} must list weight files of its own folder. Download it again.")
+        raise DirgeoError(f"{found} must list weight files that are in the same folder. Download it again.")
     return [found, *(_checked(find_file(path_or_name, shard), path_or_name, shard) for shard in shards)]
 
 
 def _refuse_other_weights(folder: Path, files: list[Path]) -> None:
-    """A second save into a folder can leave the first one's files, and transformers may prefer those."""
+    """Refuse a folder that also holds an adapter, or a second and different set of weights.
+
+    A second save into a folder can leave the files of the first save, and transformers may prefer those
+    files.
+    """
     if (folder / ADAPTER).exists():
         raise DirgeoError(
             f"{folder} holds an adapter beside its weights, and only some tools would apply it. Call "
-            "merge_and_unload() and save the result, or move the adapter's files to a folder of their own."
+            "merge_and_unload() and save the result, or move the adapter's files to a separate folder."
         )
     for name in (name for name in _WEIGHT_SETS if name != files[0].name):
-        with suppress(DirgeoError):  # an index without its shards, or Git LFS's pointer, is no set of weights
+        with suppress(DirgeoError):  # skip an index without its shards, and a Git LFS pointer
             other = _weight_set(folder, name)
             if other and _differ(_stamped(files), _stamped(other)):
                 break
@@ -104,7 +110,10 @@ def _stamped(files: list[Path]) -> tuple[tuple[Path, int], ...]:
 
 @cache
 def _differ(*sets: tuple[tuple[Path, int], ...]) -> bool:
-    """Many published models have the same weights in both formats, at times with tied ones stored twice."""
+    """Return whether two sets of weight files hold different weights.
+
+    Many published models have the same weights in both formats, sometimes with tied weights stored twice.
+    """
     first, second = ({k: x for path, _ in files for k, x in _mapped(path).items()} for files in sets)
     shared = first.keys() & second.keys()
     own = {name for name in first.keys() ^ second.keys() if not _BUFFERS.fullmatch(name)}
@@ -130,20 +139,20 @@ def tensor_names(path_or_name: str | Path) -> list[str]:
 
 
 def of_prediction_layers(names: Collection[str]) -> set[str]:
-    """Pick the tensors of multi-token prediction, by what such a layer holds: a config may miscount them."""
+    """Pick the tensors of multi-token prediction layers by name, since a config may miscount such layers."""
     starts = tuple(found[1] or found[3] for name in names if (found := _PREDICTION_LAYER.fullmatch(name)))
     return {name for name in names if name.startswith(starts)}
 
 
 def refuse_unread(path_or_name: str | Path, names: Collection[str]) -> None:
-    """Refuse a model that has these tensors left over, unless the next token cannot depend on them."""
+    """Refuse a model with these unused tensors, unless they cannot affect the next token."""
     if unread := sorted(
         name for name in {*names} - of_prediction_layers(names) if not _BUFFERS.fullmatch(name)
     ):
         name, remedy = next((x, text) for sign, text in _UNREAD.items() for x in unread if re.search(sign, x))
         raise DirgeoError(
             f"{path_or_name} has the tensor {name} ({len(unread)} unknown in all), which the model would "
-            f"leave unread. {remedy}."
+            f"not load. {remedy}."
         )
 
 
@@ -153,7 +162,7 @@ def find_file(path_or_name: str | Path, name: str) -> Path | None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Read a JSON file. Return an empty dict if the file does not exist."""
     with explaining(f"{path} is not valid JSON", kinds=(ValueError,)):
         return json.loads(path.read_bytes()) if path.exists() else {}
 
@@ -172,7 +181,8 @@ def _mapped(path: Path) -> dict[str, Tensor]:
         return load_file(path)
     try:
         return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
-    except Exception as error:  # torch.load has no one error for a damaged file
+    except Exception as error:  # torch.load raises many kinds of error for a damaged file
         raise DirgeoError(
-            f"{path} is damaged, or holds more than tensors ({type(error).__name__}). Fetch it again."
+            f"{path} is damaged, or holds objects other than tensors ({type(error).__name__}). "
+            "Fetch it again."
         ) from None

@@ -1,7 +1,7 @@
 """Watch what each layer does during a forward pass, without changing it and with no T×T matrix.
 
-On an edited model, a sub-layer's tensors are those that its edit is about to act on, and a block's update is
-the one that it really makes. All tensors are detached, and padding positions are included.
+On an edited model, a sub-layer's tensors are taken before the edit, and a block's update includes the edit.
+All tensors are detached, and padding positions are included.
 """
 
 from collections.abc import Callable, Iterator
@@ -42,7 +42,7 @@ class Attention:
     output: Tensor
     """`o`, before the output projection: `[batch, tokens, heads, dim]`."""
     value: Tensor
-    """Each token's own `v`, shaped like `output`: a query head has its group's."""
+    """Each token's own `v`, shaped like `output`: a query head gets the `v` of its group."""
     self_weight: Tensor
     """`A_tt`, `[batch, tokens, heads]`; 0 for padding."""
     weights: Callable[[], Tensor]
@@ -143,6 +143,6 @@ def _whole_map(query: Tensor, key: Tensor, mask: Mask, softmax: Softmax) -> Tens
     for block in mask.blocks(query.device, explicit=True):
         assert block.visible is not None
         part = softmax.weights(query[block.queries], key[block.keys], block.visible)
-        keys = torch.arange(len(key), device=key.device)[block.keys]  # where a key can stand twice
+        keys = torch.arange(len(key), device=key.device)[block.keys]  # a key can appear twice here
         weights[:, :, block.queries].index_add_(-1, keys, part)
     return weights

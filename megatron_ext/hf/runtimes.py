@@ -1,7 +1,7 @@
-"""Tell from a config whether vLLM computes a model, and with which flags.
+"""Decide from a config whether vLLM runs a model correctly, and with which flags.
 
-vLLM has code of its own for some families, which leaves out settings that no published model has. These
-lists are from the source of vLLM 0.36.
+vLLM has its own code for some families. That code omits settings that no published model uses. The lists here
+come from the source of vLLM 0.36.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ _ONLY_SILU = ("llama", "mistral", "qwen3", "qwen3_5_text")
 
 
 def missed_by_own_code(config: Any) -> list[str]:
-    """Name the settings that vLLM's own code for the family ignores or refuses."""
+    """List the settings that vLLM's own code for the family ignores or refuses."""
     family, rope = config.model_type, getattr(config, "rope_parameters", None) or {}
     is_yarn = rope.get("rope_type") == "yarn"
     missed = {
@@ -48,7 +48,7 @@ def missed_by_own_code(config: Any) -> list[str]:
 
 
 def has_experts_without_silu(config: Any) -> bool:
-    """Tell whether vLLM would give the experts SiLU, with either backend, in place of their activation."""
+    """Return whether both vLLM backends would replace the experts' activation with SiLU."""
     counts = (
         getattr(config, name, None) for name in ("num_experts", "num_local_experts", "n_routed_experts")
     )
@@ -56,16 +56,16 @@ def has_experts_without_silu(config: Any) -> bool:
 
 
 def reason_to_carry_code(config: Any) -> str:
-    """Say why an unedited export must not be of this family, or return nothing."""
+    """Return the reason why an unedited export must not use this family, or an empty string."""
     if has_experts_without_silu(config):
-        return f"vLLM would give its experts SiLU in place of {config.hidden_act}"
+        return f"vLLM would run this model's experts with SiLU in place of {config.hidden_act}"
     if config.model_type == _GPT_OSS and (missed := missed_by_own_code(config)):
         return f"vLLM's own gpt-oss ignores this model's {', '.join(missed)}"
     return ""
 
 
 def vllm_command(config: Any, edit: Edit, folder: str) -> str | None:
-    """Return the command that serves a model rightly, or None if there is none. `config` is the stock one."""
+    """Return the command that serves a model correctly, or None. `config` is the stock config."""
     config, points = config.get_text_config(), stated_points(config)
     if has_experts_without_silu(config):
         return None

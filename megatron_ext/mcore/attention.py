@@ -58,7 +58,7 @@ def with_core_attention(spec: ModuleSpec, core: type) -> ModuleSpec:
 
 
 class OutputEdit:
-    """Applies `value-full` to what the class behind it returns, and so keeps all that the class can do."""
+    """Applies `value-full` to the output of the base class, and so keeps all features of that class."""
 
     projection: Projection | None = None
 
@@ -71,12 +71,15 @@ class OutputEdit:
 
         if self.projection is None:
             return attend(query, key, value)
-        # An attention that we do not know may use its output for anything, so it gets that back in full.
+        # An unknown attention may use its output for anything, so its backward pass gets the true output.
         return edit_around(attend, query, key, value, self.projection, needs=KernelNeeds.OUTPUT)
 
 
 class _NoFusedDecoding:
-    """Megatron's decoding kernels never call core attention. A caller can choose them after start-up."""
+    """Refuses Megatron's decoding kernels, which never call core attention.
+
+    A caller can choose these kernels after start-up.
+    """
 
     def flash_decode(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise DirgeoError(

@@ -33,7 +33,10 @@ def borrowings(model: Any) -> Iterator[Borrowing]:
 
 
 def await_borrowed_weights(model: Any) -> None:
-    """Under --overlap-param-gather, they would be read while their gather still writes them."""
+    """Make each module wait until the weights that it borrows are gathered.
+
+    Under --overlap-param-gather, the weights would otherwise be read while their gather still writes them.
+    """
     if hasattr(utils, "ensure_params_ready"):  # older releases of Megatron lack it
         for each in borrowings(model):
             weights = [*each.borrower.parameters(recurse=False), *each.weights]

@@ -37,7 +37,7 @@ def edit_recipe[Recipe](recipe: Recipe, edit: Edit, *, fused_qkv: bool = False) 
         model.pre_wrap_hooks.append(check)
     else:
         raise DirgeoError(
-            f"Cannot add an edit to a {type(model).__name__}. Give a recipe of Megatron-Bridge."
+            f"Cannot add an edit to a {type(model).__name__}. Pass a recipe of Megatron-Bridge."
         )
     setattr(getattr(model, "transformer", model), _REQUEST, (edit, fused_qkv))
     if not edit.is_none:
@@ -71,5 +71,5 @@ def _check_model(recipe: Any, edit: Edit, chunks: list[Any]) -> list[Any]:
             f"This recipe's {type(chunks[0]).__name__} builds its layers in its own way, without {edit}. "
             "Choose a recipe of a GPT or a hybrid, or call `add_edit` in the model's own code."
         )
-    record_edit(chunks[0], edit)  # a stage may have only the embedding, and the first one's edit is saved
+    record_edit(chunks[0], edit)  # the first stage's edit is saved, even if it has only the embedding
     return chunks

@@ -18,7 +18,7 @@ from .record import notes_of, stored_form
 
 
 def guard_bridge_checkpoints() -> None:
-    """Do nothing in a process that does not use Bridge."""
+    """Install the hooks for Bridge's checkpoints. Do nothing in a process that does not use Bridge."""
     if "megatron.bridge" in sys.modules:
         _install()
 
@@ -31,7 +31,10 @@ def _install() -> None:
 
 
 def _saved_edit(chunks: list[Any]) -> dict[str, Any]:
-    """Bridge saves no arguments. These two go where Megatron's checkpoints have them."""
+    """Return the entries that record the edit and its guard in a checkpoint.
+
+    Bridge saves no arguments, so these two go where Megatron's checkpoints have them.
+    """
     if not (notes := _edited(chunks)):
         return {}
     arguments = Namespace(**{ARGUMENT: stored_form(notes)})
@@ -49,7 +52,10 @@ def _check_resume(chunks: list[Any], checkpoint: Any) -> None:
 
 
 def _check_loaded(chunks: list[Any], folder: str) -> None:
-    """Bridge builds a saved model from its config, which does not have the edit."""
+    """Refuse to load an edited checkpoint into an unedited model.
+
+    Bridge builds a saved model from its config, which does not have the edit.
+    """
     is_edited = hasattr(saved_arguments(Path(folder)), ARGUMENT)
     if is_edited and not _edited(chunks) and os.environ.get(VARIABLE) != "1":
         raise DirgeoError(

@@ -17,14 +17,14 @@ RECURRENT = ("mamba_layer", "gdn_layer", "gdn2_layer", "kda_layer")
 
 
 def is_recurrent(mixer: object) -> bool:
-    """Whether a layer's mixer, or its spec, is one of those. Megatron keeps them in one package."""
+    """Whether a layer's mixer, or its spec, is recurrent. Megatron keeps such mixers in one package."""
     kind = get_module(mixer) if isinstance(mixer, ModuleSpec) else mixer
     bases = (kind if isinstance(kind, type) else type(kind)).__mro__
     return any(base.__module__.startswith("megatron.core.ssm.") for base in bases)
 
 
 def is_stack(spec: object) -> bool:
-    """By its slots, because the class was `MambaStack` before it was `HybridStack`."""
+    """Whether `spec` is a hybrid stack. This checks the slots, since `HybridStack` was once `MambaStack`."""
     return isinstance(spec, ModuleSpec) and hasattr(spec.submodules, "attention_layer")
 
 
@@ -51,10 +51,10 @@ class EditedStack:
             return
         built = self.modules()  # type: ignore[attr-defined]
         applied = {site for layer in built for site in getattr(layer, "edited_sites", ())}
-        # One stage of a pipeline may rightly have none.
+        # In a pipeline, a stage may have no edited layer.
         if config.pipeline_model_parallel_size == 1 and (missing := set(edit.sites) - applied):
             raise DirgeoError(
                 f"No layer of this hybrid gets {' or '.join(sorted(missing))} from {edit}. `layers` counts "
-                "every symbol of the pattern. Choose layers with attention, or for residual-mlp layers with "
-                "an MLP."
+                "every symbol of the pattern. Choose layers that have attention. For residual-mlp, choose "
+                "layers that have an MLP."
             )

@@ -1,7 +1,7 @@
 """Build latent attention that has norms and no query rank, the same on both backends.
 
 With --qk-layernorm, Megatron gives such a query a norm of its own, which only Transformer Engine can build.
-DeepSeek's models without a rank have no such norm, which no flag of Megatron's can express.
+DeepSeek's models without a query rank have no such norm, and Megatron has no flag to turn it off.
 """
 
 from dataclasses import replace

@@ -28,7 +28,7 @@ LONGEST_MASK = 16_384
 
 
 def why_attention_is_unmeasurable(config: TransformerConfig, packed_tokens: int = 0) -> str | None:
-    """The setting, if any, under which the meter's own attention would differ from the layer's or not fit."""
+    """Return the setting, if any, that makes the meter's attention differ from the layer's, or too large."""
     windowed_tokens = config.max_seq_length_per_sample or 0 if config.window_size else 0
     flags = {
         f"a window or packing over more than {LONGEST_MASK:,} tokens": (
@@ -45,8 +45,8 @@ def why_attention_is_unmeasurable(config: TransformerConfig, packed_tokens: int 
 class GeometryMeter:
     """Weighted sums over this rank's tokens and heads.
 
-    Sums and weights add up over all ranks to the same mean under every layout: what several ranks hold
-    alike is counted as often in both.
+    Added over all ranks, the sums and the weights give the same mean under every layout. Data that is
+    replicated on several ranks is counted equally often in both.
     """
 
     def __init__(self, num_layers: int, device: torch.device | int, with_attention: bool = True) -> None:
@@ -79,7 +79,10 @@ class GeometryMeter:
     def _measure_attention(
         self, layer: Any, core: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        """A pass of its own, since no backend gives up its weights and a fused edit hides its input."""
+        """Measure the value's parallel ratio and the self-attention weight, in a separate attention pass.
+
+        No backend returns its attention weights, and a fused edit hides its input.
+        """
         if _is_recomputing():
             return
         query, key, value = (x if x.dim() == 4 else x[:, None] for x in args[:3])
@@ -106,7 +109,7 @@ class GeometryMeter:
             )
 
     def _add(self, layer: Any, measure: int, values: Tensor, weights: Tensor) -> None:
-        """Both tensors are `[tokens, batch, ...]`."""
+        """Add weighted values to a layer's totals. Both tensors are `[tokens, batch, ...]`."""
         if self.padding is not None:
             padding = self.padding.T
             if len(padding) > len(weights):  # sequence parallelism has split the tokens

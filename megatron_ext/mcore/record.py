@@ -1,7 +1,8 @@
 """Record the edit of a user's own script in Megatron's arguments, which every checkpoint saves.
 
-An edit changes no key, so a checkpoint without this would be exported as a stock model, and would verify.
-A script may build several models. The arguments describe the last one built, and at a save the one saved.
+An edit changes no checkpoint key. Without this record, a checkpoint would be exported as a stock model, and
+would pass verification. A script may build several models. The arguments describe the model that was built
+last. During a save, they describe the model that is being saved.
 """
 
 from collections import defaultdict
@@ -41,7 +42,7 @@ class _Record:
 
     def write(self, notes: Iterable[_Note]) -> None:
         args = megatron_arguments()
-        # The launch script records its own, which on a ramp is not the one that the layers were built with.
+        # The launch script records the edit itself. On a ramp, it differs from the layers' initial edit.
         if args is not None and getattr(args, ARGUMENT, self.written) is self.written:
             edited = [note for note in notes if not note.edit.is_none]
             self.written = stored_form(edited)
@@ -54,7 +55,7 @@ _record = _Record()
 
 
 def record_edit(module: Any, edit: Edit, layer: int | None = None) -> None:
-    """Note that a layer, or with None a whole stack, has `edit`. One that was not noted is unedited."""
+    """Record that a layer has `edit`, or a whole stack if `layer` is None. Other layers count as unedited."""
     module.recorded_edit = _Note(module.config, edit, layer)
     _record.add(module.recorded_edit)
 
@@ -73,7 +74,7 @@ def notes_of(chunks: list[Any]) -> list[_Note]:
 
 
 def stored_form(notes: list[_Note]) -> dict[str, Any]:
-    """Describe the layers by one edit where that is true, and otherwise list them."""
+    """Describe the layers by a single edit if possible, and otherwise list each edit with its layers."""
     if not notes or notes[0].layer is None:
         return (notes[0].edit if notes else Edit(NONE)).to_dict()
     config, layers_of = notes[0].config, defaultdict[Edit, set[int]](set)

@@ -57,7 +57,10 @@ def config_refusals(config: TransformerConfig, edit: Edit) -> Iterator[Refusal]:
 
 
 def _has_fp8_ring(config: TransformerConfig) -> bool:
-    """The ring never reads the gradients of the keys and values that the other ranks send."""
+    """Return whether FP8 attention runs in a context-parallel ring, which gives wrong gradients.
+
+    The ring never reads the gradients of the keys and values that the other ranks send.
+    """
     in_fp8 = (config.fp8 or config.fp4) and (
         config.fp8_dot_product_attention or config.fp8_multi_head_attention
     )
@@ -68,7 +71,7 @@ def _has_fp8_ring(config: TransformerConfig) -> bool:
 
 
 def check_latent_gradients(attention: Any, config: TransformerConfig) -> None:
-    """Refuse latent attention where its gradients are wrong, in a release that `compat` does not mend."""
+    """Refuse latent attention where its gradients are wrong, in a release that `compat` does not fix."""
     if (projection := getattr(attention, "linear_kv_down_proj", None)) is None or is_pinned():
         return
     is_right = config.sequence_parallel and not isinstance(projection, ColumnParallelLinear)

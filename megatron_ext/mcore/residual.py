@@ -17,7 +17,10 @@ AddToStream = Callable[[UpdateWithBias, Tensor, float], Tensor]
 
 
 def stream_stays_in_place(config: TransformerConfig) -> bool:
-    """These features free or reuse the memory of tensors by hand, without asking who else has saved them."""
+    """Whether the residual stream stays in memory until the backward pass.
+
+    The features below free or reuse the memory of tensors, even if autograd has saved those tensors.
+    """
     offloading = config.fine_grained_activation_offloading or config.cpu_offloading
     return not (offloading or config.overlap_moe_expert_parallel_comm or uses_cuda_graphs(config))
 

@@ -12,7 +12,10 @@ from ..checkpoints.record import ARGUMENT
 
 
 def check_each_resume(record_edit_of: Callable[[list[Any]], None]) -> None:
-    """`record_edit_of` puts the edit of a model's chunks into the arguments. A script may have several."""
+    """Check the edit whenever Megatron resumes from a checkpoint.
+
+    `record_edit_of` puts the edit of a model's chunks into the arguments. A script may have several models.
+    """
     from ..compat.fixes.resumes import on_each_resume  # a script without arguments never imports it
 
     on_each_resume(record_edit_of, _check)

@@ -66,14 +66,17 @@ class Problem:
 
     @property
     def groups(self) -> int:
-        """Key-value heads: at least one for each rank that they are dealt out to."""
+        """The number of key-value heads: at least one for each rank that they are split across."""
         if self.context is None or "a2a" not in self.context.comm_type:
             return GROUPS
         return (self.context.levels or (self.context.group,))[0].size()
 
 
 def tolerance(problem: Problem) -> float:
-    """In fp32 Transformer Engine multiplies in TF32, which has the precision of fp16."""
+    """Return the allowed error.
+
+    In fp32, Transformer Engine multiplies in TF32, which has fp16's precision.
+    """
     in_tf32 = problem.backend == TRANSFORMER_ENGINE and problem.dtype == torch.float32
     return TOLERANCE[torch.float16 if in_tf32 else problem.dtype]
 
@@ -110,7 +113,7 @@ def worst_error(problem: Problem, edit: Edit, site: str) -> float:
     if has_sinks:
         if problem.context:  # as Megatron sums the gradient of every weight
             dist.all_reduce(results[-1], group=problem.context.group)
-        # Each is a sum over all tokens, which may cancel by chance while its rounding errors do not.
+        # A sink's gradient sums over all tokens. The sum may cancel by chance, but rounding errors do not.
         results[-1], expected[-1] = (x[-1] / math.sqrt(length * batch) for x in (results, expected))
     return largest_error(results, [x[mine] for x in expected[:4]] + expected[4:])
 
@@ -124,7 +127,7 @@ def largest_error(results: list[Tensor], expected: list[Tensor]) -> float:
 
 
 def own_tokens(problem: Problem) -> Tensor | slice:
-    """Written apart from `token_places`, which this checks."""
+    """Return the indices of this rank's tokens. This avoids `token_places`, because it checks that module."""
     if problem.context is None:
         return slice(None)
     ranks, rank = problem.context.group.size(), problem.context.group.rank()

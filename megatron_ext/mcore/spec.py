@@ -38,9 +38,9 @@ def add_edit[Spec: ModuleSpec | TransformerBlockSubmodules](
         spec: the spec of a layer, a block or a hybrid stack.
         edit: what the layers apply.
         fused_qkv: on Transformer Engine, split, normalise and rotate q, k and v in one pass. That saves much
-            of what a value edit costs, so give the baseline the same choice. A layer that cannot do it keeps
-            Megatron's path, and its `qkv_path` says which one it has. With a QK-norm, leave this off under
-            FSDP and ZeRO-3, which gather a norm's weights only when the norm is called.
+            of what a value edit costs, so use the same setting for the baseline. A layer that cannot fuse
+            keeps Megatron's path, and its `qkv_path` says which path it uses. With a QK-norm, leave this off
+            under FSDP and ZeRO-3, which gather a norm's weights only when the norm is called.
 
     Raises:
         DirgeoError: if `spec` is of another kind, or already has an edit. The layers raise it when they are
@@ -67,12 +67,12 @@ def _edited_layer(spec: Any, edit: Edit, **options: bool) -> Any:
     module: Any = get_module(spec) if isinstance(spec, ModuleSpec) else None
     if not is_subclass(module, TransformerLayer):
         raise DirgeoError(
-            f"Cannot add an edit to {module or spec!r}. Give the ModuleSpec of a TransformerLayer, a "
+            f"Cannot add an edit to {module or spec!r}. Pass the ModuleSpec of a TransformerLayer, a "
             "TransformerBlock or a HybridStack, or a TransformerBlockSubmodules."
         )
     if is_subclass(module, EditedLayer):
         raise DirgeoError(
-            f"This spec already has the edit {spec.params['edit']}. Start from the unedited spec, and name "
+            f"This spec already has the edit {spec.params['edit']}. Start from the unedited spec, and list "
             "all the sites in one Edit."
         )
     return replace(spec, module=mixed(EditedLayer, module), params={**spec.params, "edit": edit, **options})
@@ -81,7 +81,7 @@ def _edited_layer(spec: Any, edit: Edit, **options: bool) -> Any:
 class EditedLayer(TransformerLayer):
     """Fills a layer's attention and residual slots.
 
-    It is the layer that does so, because one spec serves many layers and only the built layer knows its
+    The layer fills them itself, because one spec serves many layers and only the built layer knows its
     global number. Megatron's model builder also overwrites `core_attention` in a finished spec.
     """
 

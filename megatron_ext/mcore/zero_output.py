@@ -1,7 +1,7 @@
 """Start attention's output projection at zero, which is a control for the edit.
 
-Both make a new model's attention add little to the residual stream. If this control matches the edit's gain,
-the gain comes from the initialization.
+Both this control and the edit make a new model's attention add little to the residual stream. If the control
+matches the edit's gain, the gain comes from the initialization.
 """
 
 from collections.abc import Callable
@@ -27,6 +27,6 @@ def _build_at_zero(
 
 
 def _draw_and_zero(init_method: Callable[[Tensor], object], weight: Tensor) -> Tensor:
-    # Drawing advances the generator, so every other weight is that of the baseline with the same seed.
+    # Drawing advances the generator, so all other weights match the baseline with the same seed.
     init_method(weight)
     return torch.nn.init.zeros_(weight)

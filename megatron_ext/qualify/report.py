@@ -35,7 +35,7 @@ class Conclusion:
     meaning: str
 
 
-# Status 2 is argparse's. A gap outranks a missed target, so that status 4 always means "correct".
+# argparse uses status 2. An unmeasured check outranks a missed target, so status 4 always means "correct".
 FAILED = Conclusion(
     "failed", 1, "A check gave a wrong result or crashed. Do not train with the setting that failed."
 )
@@ -95,12 +95,12 @@ class Report:
         self._write()
 
     def result(self, stage: str, check: str) -> Result:
-        """That of the whole stage, if it never got as far as naming its checks."""
+        """Return a check's result, or the result of the whole stage if the stage never listed its checks."""
         results = self.stages[stage].results
         return results.get(check) or results.get(WHOLE_STAGE) or UNFINISHED
 
     def abandon(self, stage: str, result: Result) -> None:
-        """Give `result` to each check of the stage that has none."""
+        """Record `result` for each check of the stage that has no result yet."""
         self.stages[stage].results |= dict.fromkeys(self.waiting(stage), result)
         self._write()
 
@@ -143,7 +143,10 @@ class Report:
         }
 
     def print_table(self, brief: bool = False) -> None:
-        """With `brief`, a stage's many rows that passed, or that share one fate, become one row."""
+        """Print the report.
+
+        With `brief`, many rows of one stage become a single row if they all passed or have the same result.
+        """
         versions = self.machine.get("versions", {})
         print(f"dirgeo qualify, started {self.started}")
         if self.machine:

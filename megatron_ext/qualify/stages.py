@@ -15,9 +15,9 @@ class Status(StrEnum):
     MEASURED = "measured"
     """A figure that has no target, or that comes from a CPU."""
     NOT_MEASURED = "not measured"
-    """It should have run here. It was cut, killed, or unable to start."""
+    """The check should have run here, but it ran out of time, was killed, or could not start."""
     UNAVAILABLE = "unavailable"
-    """This machine lacks what it needs, such as a GPU or Transformer Engine."""
+    """This machine lacks what the check needs, such as a GPU or Transformer Engine."""
 
 
 @dataclass(frozen=True)

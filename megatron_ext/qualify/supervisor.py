@@ -21,7 +21,7 @@ PACKAGES = Path(__file__).parents[2]
 """The folder that holds this package: a checkout, or site-packages."""
 POLL_SECONDS = 0.1
 ONE_RANK = {
-    # Whatever job this runs inside, and with no network.
+    # A stage runs as one rank and uses no network, even inside a larger job.
     "RANK": "0",
     "LOCAL_RANK": "0",
     "WORLD_SIZE": "1",
@@ -141,7 +141,7 @@ class _Process:
             self.events_read += 1
 
     def _explain_exit(self, code: int) -> None:
-        """A crash counts against the check of correctness that was running. A kill does not."""
+        """Record why the process ended. A crash fails the running correctness check, but a kill does not."""
         how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
         reason = f"the stage ended with {how}"
         waiting = self.report.waiting(self.stage.name)

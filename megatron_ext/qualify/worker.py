@@ -90,7 +90,10 @@ def _result_of(error: BaseException, status: Status) -> Result:
 
 
 def _gpu_still_works() -> bool:
-    """After an illegal memory access every later call fails, and would blame a check that is sound."""
+    """Return whether the GPU still responds without an error.
+
+    After an illegal memory access every later call fails, so later checks would be blamed wrongly.
+    """
     try:
         torch.cuda.synchronize()
     except RuntimeError:

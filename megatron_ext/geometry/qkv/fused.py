@@ -56,7 +56,7 @@ def split_qkv(
 
 
 def _check(mixed: Tensor, groups: int, rotary: Rotary, norm: Norm | None) -> None:
-    """The kernels would read past the end of a tensor that does not fit."""
+    """Refuse shapes that do not match, since the kernels would read past the end of a tensor."""
     (positions, rotated), (rows, dim) = rotary.angles.shape, mixed.shape[-2:]
     if rows % groups or rows < 3 * groups or dim % 2 or rotated % 2 or rotated > dim:
         raise ValueError(
@@ -65,7 +65,9 @@ def _check(mixed: Tensor, groups: int, rotary: Rotary, norm: Norm | None) -> Non
     if mixed.dim() != (4 if rotary.starts is None else 3) or (
         rotary.starts is None and positions < len(mixed)
     ):
-        raise ValueError(f"{positions} rotary positions do not fit tokens of {tuple(mixed.shape[:-2])}.")
+        raise ValueError(
+            f"{positions} rotary positions do not fit tokens of shape {tuple(mixed.shape[:-2])}."
+        )
     if norm is not None and not norm.query_gain.shape == norm.key_gain.shape == (dim,):
         raise ValueError(f"The gains of the query and key norms must have {dim} elements each.")
 

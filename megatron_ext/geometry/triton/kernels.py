@@ -39,7 +39,10 @@ def forward(
     JOINT: tl.constexpr,
     SUMMED: tl.constexpr,
 ):
-    """`sums` gets `(y − a·r)·r` for each head, or under JOINT its total and that of `r·r`."""
+    """Compute the edit.
+
+    `sums` gets `(y − a·r)·r` for each head, or under JOINT its total and that of `r·r`.
+    """
     tokens, group = locate(tiling)
     r = load(reference, tokens, group)
     k = load(key, tokens, group)
@@ -99,7 +102,10 @@ def backward(
     JOINT: tl.constexpr,
     SUMMED: tl.constexpr,
 ):
-    """`grad_sums` carries the total of `g·r` through the all-reduce. `loan` gets `Loan.coefficients`."""
+    """Compute the edit's gradients.
+
+    `grad_sums` carries the total of `g·r` through the all-reduce. `loan` gets `Loan.coefficients`.
+    """
     tokens, group = locate(tiling)
     r = load(reference, tokens, group)
     if SUMMED:
@@ -149,7 +155,10 @@ def backward(
 def add_own_grads(
     tiling, own_d_value, d_logit, query, key, d_query, d_key, d_value, loan, lent, value, scale
 ):
-    """`lent` and `value` are touched only in the rows that `loan` marks, which are next to none."""
+    """Add the edit's gradients to attention's dq, dk and dv, and end the loan.
+
+    `lent` and `value` are touched only in the very few rows that `loan` marks.
+    """
     tokens, group = locate(tiling)
     store(d_value, tokens, group, load(d_value, tokens, group) + load(own_d_value, tokens, group))
     if loan is not None:

@@ -15,7 +15,10 @@ from torch import Tensor
 ALIGNMENT = 16
 """Triton compiles a separate kernel for an address that is a multiple of this many bytes."""
 MAX_LAUNCHES = 1024
-"""Packed batches can bring a new token count, and so new launches, with every microbatch."""
+"""The size of the cache.
+
+Packed batches can bring a new token count, and so new launches, with every microbatch.
+"""
 
 
 class KnownLaunch(NamedTuple):

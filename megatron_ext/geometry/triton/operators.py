@@ -20,7 +20,10 @@ _BACKWARD = {False: SMALL, True: USUAL._replace(whole_tokens=True, registers=128
 
 
 def _operator[**P](*outputs: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
-    """`outputs` names the parameters that are written to. torch 2.11 fails if one of them has a default."""
+    """Return a decorator that registers a function as a custom operator of torch.
+
+    `outputs` lists the parameters that are written to. torch 2.11 fails if one of them has a default.
+    """
 
     def register(function: Callable[P, None]) -> Callable[P, None]:
         opaque = torch.library.custom_op(f"dirgeo::{function.__name__}", function, mutates_args=outputs)

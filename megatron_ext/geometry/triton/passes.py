@@ -10,7 +10,7 @@ from . import operators
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MAX_WIDTH = 16384
-"""A row stays in one program's registers between its sum and its use."""
+"""The longest row that the kernels take. A row must stay in registers between its sum and its use."""
 
 
 def obstacle(x: Tensor) -> str | None:

@@ -40,7 +40,10 @@ def split(
     rank,
     ROTATED: tl.constexpr,
 ):
-    """`raw_query` and `raw_key` get the norms' inputs."""
+    """Split `mixed` into q, k and v, and normalise and rotate q and k.
+
+    `raw_query` and `raw_key` get the norms' inputs.
+    """
     tokens, group = locate(tiling)
     first, pairs = group * (tiling.per_group + 2), _pairs(key, ROTATED)
     store(value, tokens, group, load(mixed, tokens, first + tiling.per_group + 1))
@@ -112,7 +115,10 @@ def join(
     rank,
     ROTATED: tl.constexpr,
 ):
-    """The value's own gradient comes whole, as `own_d_value`, or factored, with `d_output`."""
+    """Compute the gradient of `mixed` from the gradients of q, k and v.
+
+    The value's own gradient arrives complete, as `own_d_value`, or factored, with `d_output`.
+    """
     tokens, group = locate(tiling)
     first, pairs = group * (tiling.per_group + 2), _pairs(d_key, ROTATED)
 
@@ -180,7 +186,10 @@ def _packed_position(token, starts, sequences, ranks, rank):
 
 @triton.jit
 def cos_and_sin(angle):
-    """Taylor series on [−π/2, π/2]. CUDA's own functions keep a table for huge angles in local memory."""
+    """Compute the cosine and the sine by Taylor series on [−π/2, π/2].
+
+    CUDA's own functions keep a table for huge angles in local memory.
+    """
     turns = tl.floor(angle * 0.3183098861837907 + 0.5)
     # π in three parts, so that the products are exact.
     x = tl.fma(turns, -3.140625, angle)
@@ -257,7 +266,7 @@ def _gain(gain, offset, pairs):
 
 @triton.jit
 def _rounded(x, view):
-    """As attention will see it."""
+    """Round `x` to the dtype of `view`, as attention will see it."""
     return x[0].to(view.data.dtype.element_ty).to(tl.float32), x[1].to(view.data.dtype.element_ty).to(
         tl.float32
     )

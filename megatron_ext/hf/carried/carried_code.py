@@ -1,4 +1,4 @@
-"""Copy the code that an edited model, or one of the family of last resort, needs into its folder."""
+"""Copy the code that a model needs into its folder, for an edited model or the family of last resort."""
 
 import re
 from pathlib import Path
@@ -13,9 +13,9 @@ _LISTING = "\n\nif False:  # transformers copies only the files that it finds na
 
 
 def imported_sources(entry: Path) -> dict[str, str]:
-    """Return the text of a module and of all that it imports, by file name, each import made a sibling's.
+    """Return the text of a module and of all the modules that it imports, by file name.
 
-    transformers follows only imports of the form `from .sibling import`.
+    Each import is rewritten as `from .sibling import`, the only form that transformers follows.
     """
     pending, texts = [entry], {}
     sources: dict[str, Path] = {}

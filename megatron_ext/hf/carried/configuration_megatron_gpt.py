@@ -37,7 +37,10 @@ _TENSOR_PARALLEL_PLAN = {
 
 @strict
 class MegatronGPTConfig(PreTrainedConfig):
-    """A key has its usual name in transformers, or else Megatron's. The defaults give a Llama."""
+    """The config of Megatron GPT. The defaults give a Llama.
+
+    Each key has its usual name in transformers. If there is none, it has Megatron's name.
+    """
 
     model_type = OWN_TYPE
     keys_to_ignore_at_inference = ("cache",)
@@ -110,7 +113,7 @@ class MegatronGPTConfig(PreTrainedConfig):
     hidden_act: str = "silu"
     gated_linear_unit: bool = True
     mlp_bias: bool = False
-    """It also gives the experts and the router theirs."""
+    """This also adds biases to the experts and the router."""
     glu_linear_offset: float | int = 0.0
     activation_func_clamp_value: float | int | None = None
     activation_func_tanh_clamp_scale: float | int | None = None
@@ -146,7 +149,7 @@ class MegatronGPTConfig(PreTrainedConfig):
 
     @property
     def num_experts(self) -> int:
-        """The experts that vLLM may replace by its fused ones, which are SwiGLU whatever the model has."""
+        """The number of experts that vLLM may replace with its fused experts, which always use SwiGLU."""
         is_swiglu = self.gated_linear_unit and self.hidden_act == "silu" and self.has_plain_activation
         is_fusable = is_swiglu and not (self.mlp_bias or self.moe_apply_probs_on_input)
         return (self.num_moe_experts or 0) * is_fusable

@@ -16,8 +16,8 @@ from .carried_code import OWN_ENTRY
 EDIT_KEY = "dirgeo_edit"
 BUILDING = "_dirgeo_building"
 
-# Given a foreign `model_type`, a stock class only warns, and would run unedited. It does stop at an
-# implementation that it does not know, and prints its name. Two, because callers often override one.
+# Given a foreign `model_type`, a stock class only warns, and would run unedited. But it stops at an unknown
+# implementation, and prints that name. We set two such keys, because callers often override one.
 _REFUSAL = "dirgeo: this model is edited, so load it with AutoModelForCausalLM and trust_remote_code=True"
 STOCK_CLASS_GUARDS = {"attn_implementation": _REFUSAL, "experts_implementation": _REFUSAL}
 
@@ -38,7 +38,7 @@ def check_config_entry(config: Any, name: str, value: Any) -> None:
 
 
 def _is_stock_architecture(name: str) -> bool:
-    """Tell whether transformers or vLLM has such a class. A user's subclass of ours saves its own name."""
+    """Return whether transformers or vLLM has such a class. A user's subclass of ours has another name."""
     if name.startswith(("Dirgeo", "Transformers")):  # the latter are vLLM's, and run this code
         return False
     registry = getattr(sys.modules.get("vllm.model_executor.models.registry"), "ModelRegistry", None)
@@ -64,7 +64,7 @@ def building_edited(config: Any) -> Iterator[None]:
 
 @cache
 def _watch_for_stock_classes() -> None:
-    """Refuse a stock class that is given the config of a loaded model, in which the guards are used up."""
+    """Refuse a stock class that is built from a loaded model's config, which no longer has the guards."""
 
     def on_first_child(owner: nn.Module, name: str, child: nn.Module | None) -> None:
         # Any other config lacks the attribute, and so does one from an older copy of this code.
@@ -81,7 +81,7 @@ def _watch_for_stock_classes() -> None:
 
 
 class ConfigWatch:
-    """Refuses to run or to save a model whose config names another edit than the one in its layers."""
+    """Refuses to run or to save a model if the edit in its config differs from the edit in its layers."""
 
     def __init__(self, stored: dict[str, Any]) -> None:
         self.edit = Edit.from_dict(stored)

@@ -26,7 +26,7 @@ def install_at(model: nn.Module, points: EditPoints, edit: Edit) -> ExitStack:
     if present := getattr(decoder, "dirgeo_edit", None):
         raise DirgeoError(
             f"The model already has the edit {present}, and edits do not stack. "
-            "Start from the unedited model, and name all sites in one Edit."
+            "Start from the unedited model, and list all sites in one Edit."
         )
     with ExitStack() as undo:
         if not is_built_by_vllm(decoder.config):
@@ -94,8 +94,8 @@ def _keep_documents_apart(
 def _allow_continuous_batching(model: nn.Module, attentions: list[nn.Module], undo: ExitStack) -> None:
     """Let `generate_batch` run, which accepts only transformers' own attention implementations.
 
-    While it runs, the model's config therefore names `sdpa`, whose masks it builds, and the attention modules
-    have a copy of the config that still names ours.
+    While it runs, the model's config is therefore set to `sdpa`, and it builds masks for `sdpa`. The
+    attention modules get a copy of the config that still selects dirgeo's attention.
     """
     for attention in attentions:
         undo.callback(setattr, attention, "config", attention.config)

@@ -30,7 +30,7 @@ def set_until(undo: ExitStack, module: nn.Module, name: str, value: object) -> N
 def route_attention(config: PreTrainedConfig, undo: ExitStack) -> None:
     """Send every attention layer of the model with this config here, until `undo` closes."""
     previous = config._attn_implementation
-    # The others read things that these two ignore, such as the bounds of packed documents.
+    # Other implementations read inputs that these two ignore, such as the bounds of packed documents.
     if previous not in ("sdpa", "eager") and not previous.startswith("dirgeo_"):
         raise DirgeoError(
             f"A value edit cannot run inside attn_implementation={previous!r}. Load the model without "
@@ -52,7 +52,7 @@ def pass_to_attention(kwargs: dict[str, Any], **extra: Any) -> dict[str, Any]:
 def offer_watch(
     watch: Callable[..., None], attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """As a pre-hook of an attention module, have `watch` called with what its attention is given."""
+    """Make the attention function call `watch` with its inputs. This is an attention module's pre-hook."""
     return args, pass_to_attention(kwargs, dirgeo_watch=watch)
 
 

@@ -1,6 +1,6 @@
 """Put an edit into one layer by hooks, which leave its classes and its tensor names as they are.
 
-Hooks are methods of small objects, never closures, so that a copied or pickled model has its own.
+Hooks are methods of small objects, never closures, so that a copied or pickled model has its own hooks.
 """
 
 import threading
@@ -39,7 +39,9 @@ class _PerThread(threading.local):
 
 
 class Handover:
-    """Servers and DataParallel run one model in several threads, so each thread has its own value.
+    """Passes a value from one hook to another.
+
+    Servers and DataParallel run one model in several threads, so each thread has its own value.
 
     torch.compile loses writes to a thread's storage, but follows plain attributes. After a graph break, one
     hook can be compiled while the other is not, so each side can also read what the other left.
@@ -139,8 +141,8 @@ class LayerEdit:
     def _take_edit(self, heads: int) -> tuple[Edit, Projection]:
         if heads != self.heads and (self.projection.joint or self.edit.heads != ALL):
             raise DirgeoError(
-                f"The joint scope and chosen heads need all {self.heads} heads on one device, and this one "
-                f"has {heads}. Load the model without tensor parallelism."
+                f"The joint scope and a selection of heads need all {self.heads} heads on one device, but "
+                f"this device has {heads}. Load the model without tensor parallelism."
             )
         self.reach(self.value_site)
         return self.edit, self.projection

@@ -13,7 +13,7 @@ from ...geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, Edit
 from ...geometry.selection import ALL
 
 EDITED_PREFIX = "dirgeo_"
-"""An edited model's `model_type` is this, then the stock one."""
+"""An edited model's `model_type` is this prefix, followed by the stock model type."""
 POINTS_KEY = "dirgeo_edit_points"
 """In the config of a saved model whose points were found, and on the decoder of any edited model."""
 
@@ -21,7 +21,7 @@ POINTS_KEY = "dirgeo_edit_points"
 def stated_points(config: PreTrainedConfig, model_type: str = "") -> EditPoints | None:
     """Return the points that the config or the family's module states, if either does.
 
-    `model_type` names the family, if that is not the config's own.
+    `model_type` selects the family, if it differs from the config's model type.
     """
     if (stored := getattr(config, POINTS_KEY, None)) is not None:
         return EditPoints.from_dict(stored)
@@ -47,7 +47,7 @@ def check_decoder(config: PreTrainedConfig) -> None:
 
 
 def check_edit(config: PreTrainedConfig, edit: Edit, points: EditPoints | None = None) -> None:
-    """Refuse an edit that a model cannot take. Without `points`, go by its config alone."""
+    """Refuse an edit that a model cannot take. Without `points`, check only its config."""
     if edit.is_none:
         return
     check_decoder(config)

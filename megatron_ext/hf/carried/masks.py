@@ -1,7 +1,7 @@
 """Build attention masks for one block of queries at a time, so that none is T×T.
 
-A mask is built whole, as transformers does, for a single query and inside a compiled graph. That form needs
-no look at a tensor's values.
+For a single query, and inside a compiled graph, the full mask is built as transformers does. That form does
+not need to read a tensor's values.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ from ...geometry.torch_attention import causal_mask
 
 BLOCK_QUERIES = 512
 _NO_BIAS = (
-    "A value edit takes no attention bias and no mask by head. "
+    "A value edit supports no attention bias and no per-head mask. "
     "Pass a boolean mask of shape [batch, 1, queries, keys], or a 2-D one."
 )
 
@@ -126,11 +126,11 @@ def describe_mask(
     allow_is_causal_skip: bool = True,
     **options: Any,
 ) -> Mask:
-    """Stand in for `sdpa_mask`, which transformers calls once in each forward pass."""
+    """Replace `sdpa_mask`, which transformers calls once in each forward pass."""
     if torch.jit.is_tracing():
         raise DirgeoError(
-            "A trace of a value edit would hold for one length and one mask only. Use torch.export, or "
-            "torch.onnx.export with dynamo=True."
+            "A trace of a value edit would be correct for only one length and one mask. Use torch.export, "
+            "or torch.onnx.export with dynamo=True."
         )
     if isinstance(attention_mask, Mask):  # `generate` makes it ahead of the pass for a static cache
         return attention_mask
@@ -150,7 +150,7 @@ def describe_mask(
         and attention_mask.size(1) >= end
         and bool(attention_mask[:, :end].all())
     )
-    # `local_size` may be a chunk's, whose start a full cache has passed.
+    # `local_size` may be the size of a chunk, and a full cache is already past the start of that chunk.
     if allow_is_causal_skip and unpadded and (local_size is None or end <= local_size):
         return Mask(q_length, position - kv_offset, keys=options["kv_length"])
     if is_whole:
@@ -176,7 +176,7 @@ def paged_mask(given: Tensor) -> Mask:
 
 
 def as_mask(given: Mask | Tensor | None, queries: int, keys: int) -> Mask:
-    """Also accept a 4-D mask that the caller made, for queries that are the last tokens."""
+    """Return `given` as a `Mask`. For a caller's own 4-D mask, the queries must be the last tokens."""
     if isinstance(given, Mask):
         return given if torch.compiler.is_compiling() or given.keys in (None, keys) else _resized(given, keys)
     if given is None and torch.compiler.is_exporting():
@@ -197,7 +197,7 @@ def as_mask(given: Mask | Tensor | None, queries: int, keys: int) -> Mask:
 
 
 def _resized(mask: Mask, keys: int) -> Mask:
-    """Mend a mask of a pipeline's later stage, which transformers sizes by the empty cache of layer 0."""
+    """Fix the mask of a later pipeline stage, which transformers sizes by the empty cache of layer 0."""
     if mask.queries > 1 or mask.rows is not None or mask.visible is not None:
         raise DirgeoError(
             f"transformers made a mask for {mask.keys} keys, and this layer has {keys}. In a pipeline, "

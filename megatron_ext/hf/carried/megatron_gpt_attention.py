@@ -1,7 +1,7 @@
 """Compute Megatron GPT's attention, grouped or latent, through transformers' interface, and its delta net.
 
-vLLM reads the source of each `forward`. It must look the interface up itself, call it once, and pass
-attributes of the module as `scaling` and `s_aux`.
+vLLM reads the source of each `forward`. So `forward` must look the interface up itself, call it once, and
+pass attributes of the module as `scaling` and `s_aux`.
 """
 
 from types import SimpleNamespace
@@ -22,7 +22,7 @@ from .configuration_megatron_gpt import MegatronGPTConfig
 
 _ZERO_CENTERED_NORMS = {"RMSNorm": GemmaRMSNorm, "LayerNorm": NemotronLayerNorm1P}
 _NORMS = {"RMSNorm": LlamaRMSNorm, "LayerNorm": nn.LayerNorm}
-# Some kernels of these kinds ignore sinks or softcapping without a word.
+# Some kernels of these kinds ignore sinks or softcapping without a warning.
 _PLAIN_KERNELS = ("sdpa", "flash", "paged")
 
 
@@ -91,7 +91,7 @@ class MegatronGPTDeltaNet(Qwen3_5GatedDeltaNet):
 
 
 class _Attention(nn.Module):
-    """Tensors are `[batch, heads, tokens, dim]` between the projections."""
+    """The base of both attentions. Between the projections, tensors are `[batch, heads, tokens, dim]`."""
 
     def __init__(self, config: MegatronGPTConfig, layer_idx: int, key_dim: int) -> None:
         super().__init__()
@@ -114,7 +114,7 @@ class _Attention(nn.Module):
         return torch.cat([turned * cos.unsqueeze(1) + rotate_half(turned) * sin.unsqueeze(1), rest], -1)
 
     def kernel_options(self) -> dict[str, Any]:
-        """Return what the attention function must heed, or refuse one that would not."""
+        """Return the options for the attention function. Refuse a function that would ignore them."""
         config, kernel = self.config, self.config._attn_implementation or "eager"
         if not has_plain_softmax(config) and any(kind in kernel for kind in _PLAIN_KERNELS):
             raise DirgeoError(
@@ -180,7 +180,7 @@ class MegatronGPTAttention(_Attention):
 
 
 class MegatronGPTLatentAttention(_Attention):
-    """The cache holds the latent and the keys' rotary part, which all heads share."""
+    """Latent attention. The cache holds the latent and the keys' rotary part, which all heads share."""
 
     def __init__(self, config: MegatronGPTConfig, layer_idx: int) -> None:
         self.key_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
@@ -201,7 +201,7 @@ class MegatronGPTLatentAttention(_Attention):
         self.o_proj = nn.Linear(heads * config.v_head_dim, width, config.output_bias)
 
     def expand_kv(self, latent: Tensor, rotary_key: Tensor) -> tuple[Tensor, Tensor]:
-        """vLLM takes this call out where it caches latents."""
+        """Expand the latent into keys and values. vLLM removes this call when it caches latents."""
         sizes = [self.config.qk_nope_head_dim, self.config.v_head_dim]
         both = self.kv_b_proj(latent.squeeze(1)).unflatten(-1, (-1, sum(sizes))).transpose(1, 2)
         key, value = both.split(sizes, -1)

@@ -24,7 +24,7 @@ class MegatronGPTActivation(nn.Module):
         self.config, self.function = config, ACT2FN[config.hidden_act]
 
     def forward(self, x: Tensor, linear: Tensor | None = None) -> Tensor:
-        """In a gated MLP, `x` is the gate and `linear` the other half."""
+        """Apply the activation. In a gated MLP, `x` is the gate and `linear` the other half."""
         config, soft_bound = self.config, self.config.activation_func_tanh_clamp_scale
         if linear is None:
             return self.function(_soft_clamped(x, soft_bound))
@@ -71,8 +71,8 @@ class MegatronGPTRouter(nn.Module):
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Return each token's experts and their weights.
 
-        Given transformers' usual triple of logits, weights and experts, vLLM would put a router of its own
-        in this one's place, by a guess from the source.
+        It does not return transformers' usual triple of logits, weights and experts. If it did, vLLM would
+        guess from the source code how it routes, and replace it with vLLM's own router.
         """
         config, top_k = self.config, self.config.num_experts_per_tok
         with torch.autocast(tokens.device.type, enabled=False):
@@ -94,7 +94,7 @@ class MegatronGPTRouter(nn.Module):
         return chosen, weights * (config.moe_router_topk_scaling_factor or 1)
 
     def _ranking(self, logits: Tensor, scores: Tensor) -> Tensor:
-        """Return what the experts are chosen by, which need not be what they are weighted by."""
+        """Return the scores that choose the experts. They may differ from the scores that weight them."""
         if self.qb_beta is not None:
             return logits - self.qb_beta
         if self.e_score_correction_bias is not None:

@@ -48,7 +48,7 @@ _LORA_TARGETS = ["q_proj", "v_proj", "q_b_proj", "kv_b_proj"]
 
 
 def own_family() -> Any:
-    """Import it by name, since a model of another family does not carry its code."""
+    """Return the module of Megatron GPT. It is imported by name, since other families do not carry it."""
     try:
         return import_module(f".{OWN_ENTRY}", __package__)
     except ImportError as error:
@@ -68,7 +68,7 @@ def _stock_classes(model_type: str) -> dict[str, Any]:
     heads = {auto: head for auto, head in found.items() if head and head.config_class not in parts}
     if not (causal := heads.get(CAUSAL) or heads.get(_WITH_IMAGES)):
         raise DirgeoError(
-            f"transformers has no causal language model for the whole config of {model_type!r}, so this "
+            f"transformers has no causal language model for the top-level config of {model_type!r}, so this "
             "model cannot be saved with an edit. Use apply_edit on the loaded model."
         )
     base = heads.get("AutoModel")
@@ -105,7 +105,7 @@ def edited_classes(model_type: str) -> dict[str, Any]:
     edited = {x: _model_class(x, config_class, edited_name(model_type, auto)) for auto, x in heads.items()}
     if "AutoModel" in heads:  # other heads build their base by it
         AutoModel.register(config_class, edited[heads["AutoModel"]], exist_ok=True)
-    # transformers finds by these names how stored tensors map to modules: a mixture's experts, for one.
+    # transformers uses these names to map stored tensors to modules, such as a mixture's experts.
     renamed = {model_type: config_class.model_type} | {x.__name__: edited[x].__name__ for x in edited}
     for stock, ours in renamed.items():
         if mapping := conversion_mapping.get_checkpoint_conversion_mapping(stock):
@@ -132,7 +132,7 @@ def __getattr__(name: str) -> type:
 def _share_expert_targets(stock: str, edited: str) -> None:
     """Let PEFT turn a LoRA's targets into the fused experts' tensors, which it does by the model type.
 
-    It copies transformers' table when it is first used, which may be before or after this.
+    PEFT copies transformers' table on first use, which may be before or after this call.
     """
     if conversion_mapping.get_checkpoint_conversion_mapping(stock):
         for owner in (conversion_mapping, sys.modules.get(_PEFT_CONVERSION)):
@@ -154,7 +154,7 @@ def _share_peft_defaults(stock: str, edited: str) -> None:
 
 @cache
 def _keep_default_lora_targets() -> None:
-    """Let a `LoraConfig` that names no targets get the default ones on an edited mixture.
+    """Let a `LoraConfig` without targets get the default targets on an edited mixture of experts.
 
     Upstream: PEFT's conversion for fused experts turns `target_modules=None` into an empty set, and then
     finds nothing to train. This patch is not in `compat/`, because a saved model needs it.

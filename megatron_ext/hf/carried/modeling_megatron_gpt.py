@@ -1,7 +1,7 @@
 """Define Megatron GPT, a transformers model that computes what Megatron-Core's GPT model does.
 
-A run is exported as this when no family of transformers computes it. It has no edit of its own, and takes
-one as a stock family does. A saved model holds a copy of this file and of those that it imports.
+A run is exported as this model when no family of transformers computes it. It has no built-in edit, and is
+edited like a stock family. A saved model holds a copy of this file and of the files that it imports.
 """
 
 # ruff: noqa: E402
@@ -245,6 +245,6 @@ class MegatronGPTForTokenClassification(GenericForTokenClassification, MegatronG
     pass
 
 
-AutoModel.register(MegatronGPTConfig, MegatronGPTModel, exist_ok=True)  # those two build their base by it
+AutoModel.register(MegatronGPTConfig, MegatronGPTModel, exist_ok=True)  # both classifiers need this
 CLASSES = {auto: globals()[path.partition(".")[2]] for auto, path in AUTO_MAP.items()}
-"""By the auto class that loads each."""
+"""The model's classes, by the auto class that loads each."""

@@ -48,7 +48,7 @@ class Softmax:
 def attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Mask, softmax: Softmax, dropout: float, edit: Edit | None
 ) -> Tensor:
-    """The heads that `edit` chooses are edited, and the others are not. No head is computed twice."""
+    """Compute attention, and edit only the heads that `edit` chooses. No head is computed twice."""
     count = query.size(2)
     chosen = edit.head_indices(count) if edit else ()
     if len(chosen) in (0, count):
@@ -82,8 +82,8 @@ def decode(
     """Attend from one new token in few operations, since their number sets the cost.
 
     Tensors stay as transformers has them, `[batch, heads, tokens, dim]`, and the result is
-    `[batch, 1, heads, dim]`. The query heads of a group stand in for tokens, so that the kernel reads the
-    group's keys and values once.
+    `[batch, 1, heads, dim]`. The query heads of a group are treated as tokens, so that the kernel reads
+    the group's keys and values once.
     """
     batch, heads, _, dim = query.shape
     grouped = query.reshape(batch, key.size(1), -1, dim)
@@ -108,7 +108,7 @@ def _attend_alike(
 ) -> Tensor:
     site = edit and edit.value_site
     projection = Projection.of(edit) if edit else Projection()
-    # Neither a kernel's dropout nor an unknown device's kernel tells what became of the diagonal, and ONNX
+    # Neither a kernel's dropout nor an unknown device's kernel reports what happened to the diagonal. ONNX
     # has no operator that returns the log-sum-exp.
     hides_diagonal = dropout > 0 or query.device.type not in ("cpu", "cuda") or torch.compiler.is_exporting()
     needs_lse = site == VALUE_EXCLUDE_SELF or softmax.sinks is not None
@@ -144,7 +144,7 @@ def weighted(weights: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _without_diagonal(visible: Tensor) -> Tensor:
-    """A token that sees only itself keeps doing so."""
+    """Hide each token's own key, unless that is the only key that the token sees."""
     if torch.compiler.is_exporting():
         raise DirgeoError("drop-diagonal is for analysis, and cannot be exported. Run it with transformers.")
     others = visible.clone()

@@ -67,7 +67,10 @@ class _ValueFull:
 
 
 class _LatentValueFull:
-    """The cache holds only latents, so a token's own value is projected once more."""
+    """Applies `value-full` to latent attention.
+
+    The cache holds only latents, so a token's own value is projected once more.
+    """
 
     def forward(self: Any, query: Tensor, latent: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         output = super().forward(query, latent, *args, **kwargs)  # type: ignore[misc]
@@ -105,7 +108,7 @@ def _in_two_parts(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _check_exclude_self(attention: Any, vllm_config: Any, is_latent: bool) -> None:
     faults = {
-        "a cache of latents. Set VLLM_MLA_DISABLE=1, which caches whole keys and values": is_latent,
+        "a cache of latents. Set VLLM_MLA_DISABLE=1, which caches full keys and values": is_latent,
         # A token's row is shifted by its own logit, which a sink cannot follow.
         "a model that has attention sinks of its own. Run this model with transformers": (
             getattr(attention, "has_sink", False)
@@ -125,8 +128,8 @@ def _with_sink_and_wider_heads(narrow: Any, vllm_config: Any) -> nn.Module:
     sizes = range(narrow.head_size + 8, _WIDEST_HEAD + 1, 8)
     if (size := next(filter(narrow.attn_backend.supports_head_size, sizes), None)) is None:
         raise DirgeoError(
-            f"value-exclude-self needs heads wider than {narrow.head_size}, which "
-            f"{narrow.attn_backend.get_name()} does not have. Pass --attention-backend TRITON_ATTN."
+            f"value-exclude-self needs a head size above {narrow.head_size}, which "
+            f"{narrow.attn_backend.get_name()} does not support. Pass --attention-backend TRITON_ATTN."
         )
     del vllm_config.compilation_config.static_forward_context[narrow.layer_name]
     try:
@@ -139,7 +142,7 @@ def _with_sink_and_wider_heads(narrow: Any, vllm_config: Any) -> nn.Module:
             quant_config=narrow.quant_config,
             per_layer_sliding_window=narrow.sliding_window,
             prefix=narrow.layer_name,
-            # FlashAttention 3 takes them only in bf16, whatever the model's dtype. The others convert them.
+            # FlashAttention 3 takes sinks only in bf16, whatever the model's dtype. Other backends cast them.
             sinks=torch.zeros(
                 narrow.num_heads, dtype=torch.bfloat16, device=vllm_config.device_config.device
             ),
@@ -155,11 +158,14 @@ def _with_sink_and_wider_heads(narrow: Any, vllm_config: Any) -> nn.Module:
 
 
 def _check_flash_attention(wide: Any) -> None:
-    """vLLM picks FlashAttention's version after it has accepted the sinks, and fails at the first token."""
+    """Refuse a version of FlashAttention that cannot run the sinks.
+
+    vLLM picks the version after it has accepted the sinks, and would fail at the first token.
+    """
     version, most = getattr(wide.impl, "vllm_flash_attn_version", None), _MOST_SINKS_IN_FLASH_ATTENTION_3
     faults = {
-        f"Heads of {wide.head_size} run on FlashAttention 2 here, which has none": version == 2,
-        f"FlashAttention 3 has them for {most} heads on a rank, and this model has {wide.num_heads}": (
+        f"Head size {wide.head_size} runs on FlashAttention 2 here, which has no sinks": version == 2,
+        f"FlashAttention 3 has sinks for up to {most} heads per rank, and this model has {wide.num_heads}": (
             version == 3 and wide.num_heads > most
         ),
     }

@@ -42,13 +42,13 @@ def install_in_vllm(config: PreTrainedConfig, layers: nn.ModuleList, points: Edi
 
 
 def _split_into_tokens(projection: Any, args: Arguments) -> Tensor:
-    """Mend GPT-2, which runs all tokens together when vLLM's attention returns them without a batch."""
+    """Fix GPT-2, which runs all tokens together when vLLM's attention returns them without a batch."""
     return args[0].view(1, -1, projection.nx)
 
 
 class _ServedLayerEdit(LayerEdit):
     remedy = (
-        "This release of vLLM builds its layers in a way that the model's code does not know. Use vLLM "
+        "This release of vLLM builds its layers in a way that the model's code does not support. Use vLLM "
         "0.36, or upgrade dirgeo and run `dirgeo refresh` on the model's folder."
     )
 
@@ -62,7 +62,7 @@ def _check_servable(config: PreTrainedConfig, layers: nn.ModuleList, edit: Edit)
     # Megatron GPT hides from vLLM the experts that its kernels would get wrong.
     if has_experts and getattr(config, "num_experts", True) and config.hidden_act not in ("silu", "swish"):
         raise DirgeoError(
-            f"vLLM would give these experts SiLU in place of {config.hidden_act}. {IN_TRANSFORMERS}"
+            f"vLLM would run these experts with SiLU in place of {config.hidden_act}. {IN_TRANSFORMERS}"
         )
 
 

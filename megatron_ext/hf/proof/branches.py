@@ -1,7 +1,7 @@
 """Find the two modules of a layer whose outputs are added to the residual stream.
 
 Their outputs are replaced by random vectors, and the layer must return its input plus a multiple of each.
-That holds for any weights. The multiples are harmless, since scaling an update scales its edit alike.
+This test works for any weights. The multiples are harmless, since scaling an update scales its edit equally.
 """
 
 from collections import Counter
@@ -20,7 +20,7 @@ from ..carried.layer_edit import Arguments, stream_in, stream_out
 
 
 class UnprovedError(Exception):
-    """Says, as a clause about the model, what stands in the way."""
+    """An edit point could not be proved. The message gives the reason, as a clause about the model."""
 
 
 class LayerCall(NamedTuple):
@@ -30,7 +30,7 @@ class LayerCall(NamedTuple):
 
 
 def agree(actual: Tensor, expected: Tensor) -> bool:
-    """Tell whether they are equal in the first half of their digits."""
+    """Return whether two tensors are equal in the first half of their digits."""
     has_tf32 = expected.is_cuda and expected.dtype == torch.float32
     limit = max(torch.finfo(torch.float16 if has_tf32 else expected.dtype).eps ** 0.5, 1e-4)
     actual, expected = actual.to(expected.device).float(), expected.float()
@@ -48,7 +48,7 @@ def prove_branches(calls: list[LayerCall], points: EditPoints) -> EditPoints:
 
 @dataclass
 class _Trace:
-    """What the modules of a layer were given and what they made, each in the order in which it happened."""
+    """The inputs and outputs of a layer's modules, in the order in which they occurred."""
 
     inputs: dict[str, Tensor] = field(default_factory=dict)
     outputs: dict[str, Tensor] = field(default_factory=dict)
@@ -72,7 +72,7 @@ class _Experiment:
             if name and ("." not in name or isinstance(module, nn.Dropout))
         }
         like, generator = stream_in(call.args, call.kwargs), torch.Generator().manual_seed(0)
-        # Tokens differ in size, so that a norm cannot pass for a constant factor.
+        # Tokens differ in size, so that a norm cannot be mistaken for a constant factor.
         sizes = 0.25 + 2 * torch.rand(3, *like.shape[:-1], 1, generator=generator)
         self.stream, *self.updates = (sizes * torch.randn(3, *like.shape, generator=generator)).to(like)
 
@@ -94,7 +94,10 @@ class _Experiment:
         )
 
     def _possible_ends(self, trace: _Trace) -> Iterator[tuple[str, str]]:
-        """The earliest come first, so that an update is taken before its dropout."""
+        """Yield the pairs of modules that may end the two branches.
+
+        The earliest modules come first, so that an update is taken before its dropout.
+        """
         # Adapters wrap a linear layer and quantizers replace it, so it is never an end.
         ends = [name for name in trace.outputs if not isinstance(self.modules[name], nn.Linear | Conv1D)]
         firsts = trace.started_after("start", self.attention) if self.attention else ends
@@ -128,7 +131,7 @@ class _Experiment:
             )
         if not torch.equal(stream, self.stream):
             raise UnprovedError(f"its layer {self.index} changes the residual stream in place")
-        # A hook on a module that runs twice could not tell which run is the branch's.
+        # A hook on a module that runs twice could not know which run belongs to the branch.
         for (_, name), count in Counter(trace.events).items():
             if count > 1:
                 trace.inputs.pop(name, None)

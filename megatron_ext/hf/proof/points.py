@@ -24,13 +24,16 @@ from .branches import LayerCall, UnprovedError, agree, prove_branches
 
 _SURVEY = "dirgeo_survey"
 _LENGTH, _PADDING = 7, 2
-# The tensors that attention may be given beside q, k, v and the mask. Another might change the weights only
-# on a long input, as the indices of sparse attention do.
+# The tensors that attention may receive beside q, k, v and the mask. Any other tensor might change the
+# weights only on a long input, as the indices of sparse attention do.
 _KNOWN_TENSORS = ("s_aux", "position_ids", "cache_position")
 
 
 def prove_points(model: PreTrainedModel) -> EditPoints:
-    """Return the points, with an obstacle for each kind of site that is not proved. Refuse if neither is."""
+    """Return the edit points, with an obstacle for each kind of site (value, residual) that is not proved.
+
+    Refuse the model if neither kind is proved.
+    """
     with ExitStack() as undo:
         for context in (
             quiet_transformers(),
@@ -41,7 +44,7 @@ def prove_points(model: PreTrainedModel) -> EditPoints:
         for module in model.modules():
             set_until(undo, module, "training", False)
         try:
-            with _running("a few tokens"):
+            with _running("on a few tokens"):
                 probe = _Probe(model)
                 points, layer_calls = probe.survey()
         except UnprovedError as error:
@@ -52,7 +55,7 @@ def prove_points(model: PreTrainedModel) -> EditPoints:
         except UnprovedError as error:
             points = replace(points, value_obstacle=str(error))
         try:
-            with _running("one layer alone"), probe.attending_by("eager"):
+            with _running("one layer at a time"), probe.attending_by("eager"):
                 points = prove_branches(layer_calls, points)
         except UnprovedError as error:
             points = replace(points, residual_obstacle=str(error))
@@ -125,14 +128,17 @@ class _Probe:
                 raise UnprovedError(f"its {type(module).__name__} is bidirectional or cross-attention")
         names = [[name for name, x in layer.named_modules() if x in self.calls] for layer in self.layers]
         if len({name for found in names for name in found}) > 1:
-            raise UnprovedError("its attention is not at one place in every layer")
+            raise UnprovedError("its attention is not at the same place in every layer")
         recurrent = tuple(index for index, found in enumerate(names) if not found)
         self._check_recurrent(recurrent)
         attention = next(found[0] for found in names if found)
         return EditPoints(self.path, attention, is_found=True, recurrent=recurrent), layer_calls
 
     def _check_recurrent(self, recurrent: tuple[int, ...]) -> None:
-        """A layer that never calls the interface must be of another kind, or it would be left unedited."""
+        """Check that each layer that never calls the attention interface is not an attention layer.
+
+        Such an attention layer would be left unedited.
+        """
         stated = (getattr(self.config, name, None) for name in ("layer_types", "layers_block_type"))
         kinds = next(filter(None, stated), [None] * len(self.layers))
         attending = {kind for index, kind in enumerate(kinds) if index not in recurrent}
@@ -176,7 +182,7 @@ class _Probe:
             )
         for name, value in kwargs.items():
             if isinstance(value, Tensor) and name not in _KNOWN_TENSORS:
-                raise UnprovedError(f"its attention takes {name}, which dirgeo's does not")
+                raise UnprovedError(f"its attention takes {name}, which dirgeo does not support")
 
     def _prompt_and_step(self) -> None:
         output = self.outermost(input_ids=self.ids[:, :-1], attention_mask=self.mask[:, :-1], use_cache=True)
@@ -214,8 +220,8 @@ def _keep_value(values: list[Tensor], query: Tensor, key: Tensor, value: Tensor,
 
 
 def _follow_stock(outputs: list[Tensor], module: nn.Module, args: Arguments, output: Any) -> Any:
-    """Compare, and go on with the stock output, so that no rounding error adds up."""
+    """Compare with the stock output, then continue with it, so that rounding errors do not add up."""
     stock, real = outputs.pop(0), slice(_PADDING - _LENGTH, None)
     if not agree(stream_out(output)[:, real], stock[:, real]):
-        raise UnprovedError("its attention computes something that dirgeo's does not")
+        raise UnprovedError("its attention computes something that dirgeo's attention does not")
     return (stock, *output[1:]) if isinstance(output, tuple) else stock

@@ -26,7 +26,7 @@ class TorchAttention(DotProductAttention):
         self, *args: Any, k_channels: int | None = None, v_channels: int | None = None, **kwargs: Any
     ) -> None:
         super().__init__(*args, **kwargs)
-        if v_channels:  # latent attention's, which Megatron's dense attention would take for the keys'
+        if v_channels:  # in latent attention; Megatron's dense attention would assume the size of the keys
             self.hidden_size_per_partition = self.num_attention_heads_per_partition * v_channels
         self.projection: Projection | None = None
         self.exclude_self = False

@@ -1,4 +1,4 @@
-"""Give hybrids the specs for the local backend that Megatron has only for Transformer Engine.
+"""Build hybrid specs for the local backend. Megatron has such specs only for Transformer Engine.
 
 They save under the same keys, so a checkpoint moves between the backends.
 """

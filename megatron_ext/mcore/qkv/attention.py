@@ -94,7 +94,7 @@ class FusedQKV(SelfAttention):
         return tuple(x.unsqueeze(1) if is_packed else x for x in qkv)
 
     def _get_core_attention_extra_kwargs(self, **kwargs: Any) -> dict[str, Any]:
-        """Megatron passes these on to core attention, also when it recomputes that."""
+        """Add the link to the keywords that Megatron passes to core attention, also when it recomputes."""
         extra = super()._get_core_attention_extra_kwargs(**kwargs)
         if self._call is not None and isinstance(self.core_attention, TEValueEdit):
             return extra | {"link": self._call.link}

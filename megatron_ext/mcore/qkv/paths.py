@@ -1,4 +1,4 @@
-"""Name the paths from the QKV projection to attention, and say which of them a config allows.
+"""List the paths from the QKV projection to attention, and say which of them a config allows.
 
 All compute the same function, with the same checkpoint keys.
 """
@@ -59,7 +59,7 @@ def obstacle(config: TransformerConfig, path: str) -> str | None:
         unsupported["fused_single_qkv_rope"] = config.fused_single_qkv_rope
     else:
         unsupported["--no-rope-freq"] = any(config.no_rope_freq or ())
-        unsupported["--qk-layernorm on heads whose size is no power of 2"] = (
+        unsupported["--qk-layernorm on heads whose size is not a power of 2"] = (
             config.qk_layernorm and config.kv_channels.bit_count() != 1
         )
     return next((f"it cannot run with {name}" for name, is_used in unsupported.items() if is_used), None)

@@ -24,7 +24,7 @@ from .statistics import Statistics
 
 OLDEST_TE, NEWEST_TE = (2, 15), (2, 22)
 
-# Every keyword that TE passes to the child is in one of these. An unknown one might change the logits.
+# These two tables list every keyword that TE passes to the child. An unknown keyword might change the logits.
 _MUST_BE_OFF = {
     "core_attention_bias": "an attention bias",
     "fp8": "FP8 attention",
@@ -53,7 +53,7 @@ def exclude_self_on(te_attention: nn.Module, projection: Projection) -> None:
         supported = "{}.{} to {}.{}".format(*OLDEST_TE, *NEWEST_TE)
         raise DirgeoError(
             f"value-exclude-self supports Transformer Engine {supported}, and this is {version}. "
-            "Install one of those, or use value-full, which runs on any."
+            "Install a supported version, or use value-full, which runs on any version."
         )
     child = ExcludeSelfFusedAttention(te_attention.fused_attention, projection)
     # Not a hook, which a direct call of `forward` would skip.
@@ -93,7 +93,10 @@ class ExcludeSelfFusedAttention(nn.Module):
     def _attend_by_head(
         self, query: Tensor, key: Tensor, value: Tensor, group: dist.ProcessGroup, options: dict[str, Any]
     ) -> tuple[Tensor, Tensor | None]:
-        """Do the all-to-all ourselves. TE would keep the statistics on other ranks than their tokens."""
+        """Attend with our own all-to-all.
+
+        TE's all-to-all would leave the statistics on other ranks than their tokens.
+        """
         if key.size(-2) % group.size():
             raise DirgeoError(
                 f"--cp-comm-type a2a cannot divide {key.size(-2)} key-value heads among {group.size()} "
@@ -105,7 +108,7 @@ class ExcludeSelfFusedAttention(nn.Module):
         exchange = HeadExchange.of(group, query, starts)
         options = options | {"qkv_layout": "_".join(["thd" if query.dim() == 3 else "sbhd"] * 3)}
         if (sinks := options.get("softmax_offset")) is not None:
-            # A copy, since cuDNN wants aligned memory. The ranks' gradients are summed like any other's.
+            # A copy, since cuDNN wants aligned memory. The ranks' gradients are summed like all gradients.
             options["softmax_offset"] = sinks.chunk(group.size(), 1)[group.rank()].clone()
         all_queries, all_keys, all_values = exchange.to_heads(query, key, value)
         output, largest_logit = self._attend(
@@ -152,7 +155,7 @@ class ExcludeSelfFusedAttention(nn.Module):
     def _check(self, query: Tensor, key: Tensor, options: Mapping[str, Any]) -> None:
         if unknown := sorted(options.keys() - _KNOWN):
             raise DirgeoError(
-                f"This Transformer Engine passes its attention {', '.join(unknown)}, which "
+                f"This Transformer Engine passes attention options ({', '.join(unknown)}) that "
                 "value-exclude-self does not know. Upgrade dirgeo, or use value-full."
             )
         balancing = getattr(options.get("load_balancing_strategy"), "name", "DUAL_CHUNK_SWAP")

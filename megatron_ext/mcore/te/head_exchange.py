@@ -13,7 +13,7 @@ from ...geometry.token_places import positions_by_rank
 
 
 class HeadExchange(NamedTuple):
-    """For `[tokens, ..., heads, dim]` tensors. Both directions are differentiable."""
+    """Trades tokens for heads, and back, in `[tokens, ..., heads, dim]` tensors. It is differentiable."""
 
     group: dist.ProcessGroup
     positions: Tensor
@@ -23,7 +23,7 @@ class HeadExchange(NamedTuple):
 
     @classmethod
     def of(cls, group: dist.ProcessGroup, x: Tensor, starts: Tensor | None = None) -> "HeadExchange":
-        """For the tokens of `x`. `starts` bounds the sequences of a packed batch."""
+        """Plan the exchange for the tokens of `x`. `starts` bounds the sequences of a packed batch."""
         if starts is None:
             return cls(group, *_order_of_one_sequence(x.size(0), group.size(), x.device))
         return cls(group, *_order(starts, x.size(0), group.size()))
@@ -59,7 +59,10 @@ class _Exchange(torch.autograd.Function):
 
 
 def _exchange(exchange: HeadExchange, to_heads: bool, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """One tensor travels while the next is being packed, or the last unpacked."""
+    """Run an all-to-all for each tensor.
+
+    Each transfer overlaps with packing or unpacking another tensor.
+    """
     ranks = exchange.group.size()
     transfers: list[tuple[Tensor, Any]] = []
     for x in tensors:

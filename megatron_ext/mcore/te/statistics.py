@@ -1,7 +1,7 @@
 """Read the log-sum-exp from the tensors that Transformer Engine's fused attention saves.
 
-It is the only fp32 tensor among them, apart from any sinks, which follow it and are counted in it. Its
-layout depends on who saved it:
+It is the only fp32 tensor among them, apart from any sinks, which are saved after it. The log-sum-exp
+includes the sinks. Its layout depends on what saved it:
 
 | Saved by              | Dense                       | Packed                            |
 |-----------------------|-----------------------------|-----------------------------------|
@@ -27,7 +27,7 @@ class Statistics:
     """What is needed to read one call's statistics. It must not hold the query, which would stay alive."""
 
     shape: torch.Size
-    """The query's, without its last dimension."""
+    """The query's shape, without its last dimension."""
     bounds: Tensor | None = None
     """The cumulative lengths of the real tokens. None where a batch is neither packed nor padded."""
     starts: Tensor | None = None
@@ -38,7 +38,10 @@ class Statistics:
     has_sinks: bool = False
 
     def read_lse(self, saved: Sequence[Tensor]) -> Tensor:
-        """`[..., heads]`, with +inf for padding, whose statistics are uninitialised memory."""
+        """Return the log-sum-exp as `[..., heads]`.
+
+        Padding gets +inf, because its statistics are uninitialised memory.
+        """
         found = [x for x in saved if x.dtype == torch.float32]
         if self.has_sinks:
             found[1:] = [x for x in found[1:] if x.shape != (1, self.shape[-1], 1, 1)]
@@ -61,7 +64,7 @@ class Statistics:
         return (token[:, None] >= self.bounds[: self.shape[1] + 1].diff())[..., None]
 
     def _without_quirks(self, statistics: Tensor) -> Tensor:
-        """`[batch, heads, tokens]` or `[tokens, heads]`."""
+        """Return the statistics as `[batch, heads, tokens]` or `[tokens, heads]`."""
         if self.comm_type != "p2p":
             return statistics.squeeze(-1)
         return statistics.T if statistics.dim() == 2 else statistics

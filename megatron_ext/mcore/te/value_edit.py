@@ -11,7 +11,10 @@ from .exclude_self import exclude_self_on
 
 
 class TEValueEdit:
-    """Transformer Engine keeps its log-sum-exp to itself, so exclude-self goes in one level down."""
+    """A mixin that applies a value edit to Transformer Engine's attention.
+
+    That attention does not return its log-sum-exp, so exclude-self is installed in a child module.
+    """
 
     projection: Projection | None = None
     excludes_self = False
@@ -26,7 +29,7 @@ class TEValueEdit:
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, *args: Any, link: Link | None = None, **kwargs: Any
     ) -> Tensor:
-        """`link` is given where q, k and v come from the fused QKV path."""
+        """Compute the edited attention. `link` is passed if q, k and v come from the fused QKV path."""
         forward = super().forward  # type: ignore[misc]
         if self.projection is None:
             return forward(query, key, value, *args, **kwargs)
@@ -45,7 +48,10 @@ class TEValueEdit:
 
 
 def _attention_is_in_fp8() -> bool:
-    """TE's recipe decides. Megatron's config does not know of an `autocast` that a script opens itself."""
+    """Return whether TE's recipe runs attention in FP8.
+
+    Megatron's config does not know about an `autocast` that a script opens itself.
+    """
     from transformer_engine.pytorch.fp8 import FP8GlobalStateManager
 
     return FP8GlobalStateManager.is_fp8_enabled() and FP8GlobalStateManager.get_fp8_recipe().fp8_dpa

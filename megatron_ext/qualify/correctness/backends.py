@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from ...mcore.selfcheck import Problem
 
 SCALES = ((0.0, 1.0), (0.5, 1.5), (0.0, 0.0))
-"""Parallel and perpendicular: the default, one whose input can be rebuilt, and one whose input cannot."""
+"""Pairs of parallel and perpendicular scale: the default, an invertible edit, and a non-invertible edit."""
 ATTENTION_EDITS = [
     Edit(NONE),  # if this fails too, the fault is the backend's
     *(
@@ -52,7 +52,7 @@ def doctor(context: Context) -> Checks:
             first = "{site} on {backend} in {dtype}: {problem}".format(**wrong[0]).partition("\n")[0]
             return Result(Status.FAILED, f"{len(wrong)} of its {len(rows)} checks fail; the first is {first}")
         advice = [finding["name"] for finding in report["machine"] if finding["remedy"]]
-        note = f"; run it for its advice on: {', '.join(advice)}" if advice else ""
+        note = f"; run `dirgeo doctor` for advice on: {', '.join(advice)}" if advice else ""
         return Result(Status.PASSED, f"its {len(rows)} checks pass{note}", {"machine": report["machine"]})
 
     return {"dirgeo doctor": check}
@@ -98,7 +98,10 @@ def transformer_engine_without_cudnn(context: Context) -> Checks:
 
 
 def fused_qkv_path(context: Context) -> Checks:
-    """Against Megatron's plain path, which the other stages have compared with the reference."""
+    """Compare the fused QKV path with Megatron's plain path.
+
+    The other stages compare the plain path with the reference.
+    """
     if not has_transformer_engine():
         raise Unavailable("needs Transformer Engine")
     from ...mcore.qkv.paths import FUSED
@@ -147,7 +150,7 @@ def _cudnn_case(context: Context, dtype: torch.dtype) -> Case:
 
 
 def _edited(unedited: Case) -> list[Case]:
-    """The residual sites do not depend on the attention backend, so one backend's stages have them."""
+    """Return a case for each edit. Only torch gets the residual sites, which do not depend on the backend."""
     edits = ATTENTION_EDITS + (RESIDUAL_EDITS if unedited.backend == TORCH else [])
     return [replace(unedited, edit=edit) for edit in edits]
 

@@ -159,7 +159,7 @@ def graph_error(case: Case) -> float:
     solve, captured_inputs = case.solver(), case.inputs()
     graph, results = capture(partial(solve, *captured_inputs))
     errors = []
-    for seed in (1, 2):  # the second replay finds what the first left behind
+    for seed in (1, 2):  # the second replay detects state that the first one left behind
         inputs = case.inputs(seed)
         for captured, new in zip(captured_inputs, inputs, strict=True):
             captured.copy_(new)
@@ -199,7 +199,10 @@ def substituted_output_error(case: Case) -> float:
 
 
 def relative_error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The largest error of a tensor, or of a token over `TOKEN_ALLOWANCE`. NaN counts as infinite."""
+    """Return the largest error of a tensor or a token. NaN counts as infinite.
+
+    A token's error is first divided by `TOKEN_ALLOWANCE`.
+    """
     errors = []
     for got, wanted in zip(results, expected, strict=True):
         got, wanted = (x.flatten(2) if x.dim() > 1 else x for x in (got, wanted))

@@ -44,7 +44,10 @@ class LayerProbe:
             part.register_forward_hook(partial(self._keep, name), with_kwargs=True)
 
     def _keep(self, name: str, module: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
-        """A tuple's second item is a context or a bias, and this model has neither."""
+        """Keep a module's tensors.
+
+        A tuple's second item is a context or a bias, and this model has neither.
+        """
         tensors = {name: output[0] if isinstance(output, tuple) else output}
         if name == "layer":
             tensors["stream"] = args[0] if args else kwargs["hidden_states"]

@@ -21,7 +21,7 @@ VOCABULARY, DOCUMENT, STEPS = 96, 200, 30
 REQUIRED_FALL = 0.5
 """The last loss must be below this share of the first. Tokens are equally frequent, so counts cannot help."""
 CLOSER = 0.3
-"""A layer's distance from the edited reference must be below this share of that from the unedited one."""
+"""The limit for a layer's distance from the edited reference, divided by that from the unedited reference."""
 
 # The recipes' model and optimizer, cut down to head and sequence sizes that every fused kernel takes.
 FLAGS = f"""
@@ -34,11 +34,14 @@ FLAGS = f"""
 --tokenizer-type NullTokenizer --vocab-size {VOCABULARY} --split 90,10,0 --num-workers 0
 --eval-iters 0 --eval-interval 1000 --log-interval 1
 """
-# Graphs bring another generator of random numbers, so the weights are drawn on the CPU. They are large, so
-# that an edit which a replay has lost moves the loss.
+# Graphs use another random number generator, so the weights are drawn on the CPU. The weights are large, so
+# that the loss changes if a replay drops the edit.
 IN_GRAPHS = "--train-iters 8 --save-interval 8 --use-cpu-initialization --init-method-std 0.08"
 GRAPH_LIMIT = 4e-2
-"""For the loss. On the tests' stand-ins, rounding moves it by 4e-3 and a lost value edit by 2e-1."""
+"""The limit for the difference in loss.
+
+On the tests' stand-ins, rounding moves the loss by 4e-3 and a lost value edit by 2e-1.
+"""
 LOGS = "--tensorboard-dir"
 
 
@@ -53,7 +56,9 @@ def eager(context: Context, *sites: str) -> Checks:
             return Result(Status.NOT_MEASURED, "no layer ran")
         unedited = Edit([other for other in sites if other != site] or NONE)
         error, without = probe.distance(site, edit), probe.distance(site, unedited)
-        detail = f"{error:.1e} from the reference, and {without:.1e} from one without this site"
+        detail = (
+            f"error {error:.1e} against the reference, and {without:.1e} if the reference omits this site"
+        )
         return Result(Status.PASSED if error < CLOSER * without else Status.FAILED, detail)
 
     return {
@@ -98,7 +103,10 @@ def _loss_falls(folder: Path, sites: tuple[str, ...]) -> Result:
 
 
 def _follows_eager(context: Context, graph: str, path: str, sites: tuple[str, ...]) -> Result:
-    """Megatron starts once in a process, so the run without graphs has one of its own."""
+    """Check that the losses with CUDA graphs match the losses without them.
+
+    Megatron can start only once in a process, so the run without graphs gets a separate process.
+    """
     flags = f"{IN_GRAPHS} --dirgeo-qkv-path {path}"
     without_graphs = _arguments(context.scratch, "eager", sites, flags)
     command = [*context.python, "-m", launch.__module__, *without_graphs]

@@ -1,4 +1,4 @@
-"""Run launches on the job's ranks, and turn a crash or a hang into a sentence that names ranks and places."""
+"""Run launches on the job's ranks. After a crash or a hang, report which ranks stopped, and where."""
 
 import multiprocessing
 import secrets
@@ -16,18 +16,18 @@ from .meeting import POLL_SECONDS, Mailbox, Meeting, name_ranks
 from .rank import Rank, RankEnding
 
 GRACE_SECONDS = 1
-"""What a rank gets to write its stack, or to end by itself, before it is killed."""
+"""The time that a rank gets to write its stack, or to end by itself, before it is killed."""
 LOGS_SHOWN = 3
 
 
 @dataclass(eq=False)
 class PlannedLaunch:
     name: str
-    """Unique, and fit for a folder."""
+    """Unique, and valid as a folder name."""
     ranks: int
     flags: list[str]
     after: "PlannedLaunch | None" = None
-    """It wrote the checkpoint that this one loads."""
+    """The launch that writes the checkpoint that this launch loads."""
     has_ended: bool = False
     fault: str | None = None
 
@@ -72,7 +72,11 @@ class Launcher:
 
 
 def _starter(on_gpu: bool) -> ForkContext | ForkServerContext:
-    """Forking saves each rank its imports. CUDA does not survive a fork, and this process has started it."""
+    """Choose how to start the ranks: by fork on a CPU, and by a fork server on a GPU.
+
+    Forking saves each rank the time of its imports. But CUDA does not survive a fork, and this process has
+    already started CUDA.
+    """
     if not on_gpu:
         return multiprocessing.get_context("fork")
     starter = multiprocessing.get_context("forkserver")
@@ -81,7 +85,10 @@ def _starter(on_gpu: bool) -> ForkContext | ForkServerContext:
 
 
 def _free_port() -> int:
-    """Not one that the kernel hands out: another launch's connection could take it while the ranks start."""
+    """Return a free port below the range that the kernel assigns.
+
+    Another launch's connection could take a port in that range while the ranks start.
+    """
     while True:
         port = 10000 + secrets.randbelow(20000)
         with suppress(OSError), socket.socket() as probe:
@@ -147,7 +154,10 @@ class _Running:
         self.launch.has_ended, self.launch.fault = True, fault and f"{self.launch.name}: {fault}"
 
     def _fault(self) -> str | None:
-        """The first crash is the cause of the others. Its log goes into the stage's."""
+        """Describe the launch's crash or hang, if any, and copy the ranks' logs into the stage's log.
+
+        The first crash is the cause of the others.
+        """
         endings = {rank: RankEnding(*fields) for rank, fields in self.reports.read().items()}
         troubled = sorted(
             (rank for rank, ending in endings.items() if ending.fault or ending.place),
@@ -162,7 +172,7 @@ class _Running:
         ranks_by_place = defaultdict(list)
         for rank in sorted(troubled):
             ranks_by_place[f"{endings[rank].phase}, in {endings[rank].place}"].append(rank)
-        # The few ranks that are elsewhere than the others are the likely cause.
+        # If a few ranks wait at another place than the rest, they are the likely cause.
         rarest_first = sorted(ranks_by_place.items(), key=lambda item: len(item[1]))
         places = "; ".join(f"{name_ranks(ranks)} {place}" for place, ranks in rarest_first[:4])
         return f"it hung, with no progress for {self.hang_seconds:.0f} s: {places}"

@@ -92,12 +92,12 @@ class Meeting:
         return f"{job}, each with its own GPU, over NCCL" if self.gpus else f"{job}, on CPUs over gloo"
 
     def environment(self, rank: int, ranks: int, port: int) -> dict[str, str]:
-        """For one rank of a launch on the first `ranks` ranks."""
+        """Return the environment for one rank of a launch on the first `ranks` ranks."""
         variables = {"RANK": rank, "WORLD_SIZE": ranks, "LOCAL_RANK": self.seats[rank].gpu_index}
         chosen = {name: str(value) for name, value in variables.items()}
         chosen |= {"MASTER_ADDR": self.address, "MASTER_PORT": str(port)}
         if self.shares_gpus:
-            # NCCL refuses two ranks on one GPU unless it takes them to be on different hosts.
+            # NCCL refuses two ranks on one GPU unless they seem to be on different hosts.
             chosen["NCCL_HOSTID"] = f"dirgeo-rank-{rank}"
             chosen |= {f"NCCL_{link}_DISABLE": "1" for link in ("IB", "P2P", "SHM")} | {
                 "NCCL_NVLS_ENABLE": "0"
@@ -108,7 +108,7 @@ class Meeting:
 
 
 def meet(context: Context, job: Job) -> Meeting:
-    """Raises `DirgeoError` if a rank does not come, or cannot use the folder of rank 0."""
+    """Wait for all ranks. Raise `DirgeoError` if a rank does not arrive, or cannot use rank 0's folder."""
     store: dist.Store
     if job.rank is None:
         address, store, own_ranks = LOOPBACK[0], dist.HashStore(), range(job.ranks)
@@ -118,7 +118,7 @@ def meet(context: Context, job: Job) -> Meeting:
         own_ranks, local_ranks = range(job.rank, job.rank + 1), range(job.local_rank, job.local_rank + 1)
     if 0 in own_ranks:
         store.set("folder", str(context.scratch.resolve()))
-    with explaining("Rank 0 did not come", "See its output.", (dist.DistError,)):
+    with explaining("Rank 0 did not respond", "See its output.", (dist.DistError,)):
         folder = Path(store.get("folder").decode())
 
     arrivals = Mailbox(store, "arrivals", job.ranks)

@@ -1,4 +1,4 @@
-"""Run one rank of the launch script in a child process, and tell how far it got and why it stopped."""
+"""Run one rank of the launch script in a child process, and report how far it got and why it stopped."""
 
 import faulthandler
 import multiprocessing
@@ -43,7 +43,7 @@ class Rank:
         return (self._read("phases").splitlines() or ["while starting"])[-1]
 
     def ending(self) -> RankEnding | None:
-        """None while it runs."""
+        """Return how the rank ended, or None while it runs."""
         if (code := self.process.exitcode) is None:
             return None
         if code == 0:
@@ -78,7 +78,7 @@ class Rank:
 
 
 def _place(stack: str) -> str:
-    """The innermost call outside torch, in any thread: on a GPU, the backward pass has its own."""
+    """Return the innermost call outside torch, in any thread. On a GPU, backward runs in its own thread."""
     frames = [frame for frame in FRAME.finditer(stack) if LIBRARY.search(frame["path"])]
     return f"{frames[0]['function']} ({Path(frames[0]['path']).name}:{frames[0]['line']})" if frames else "?"
 
@@ -103,7 +103,7 @@ def _train(flags: list[str], environment: dict[str, str], folder: Path) -> None:
 
 
 def _end_with_the_stage() -> None:
-    """A rank that hangs would otherwise hold its GPU after the stage was killed."""
+    """End this rank when the stage's process ends. Otherwise a hung rank would keep holding its GPU."""
     if stage := multiprocessing.parent_process():
         stage.join()
         os._exit(1)
@@ -123,7 +123,10 @@ def _launch(flags: list[str], phases: Path) -> None:
 
 
 class _Progress:
-    """A callback of Megatron's. It has no base class: the launch must be the first to import Megatron."""
+    """A Megatron callback that records the rank's phase.
+
+    It has no base class, because the launch must be the first to import Megatron.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path, self.steps = path, 0

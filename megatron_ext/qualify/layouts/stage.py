@@ -22,10 +22,10 @@ from .table import SAVED_STEP, STEPS, ParallelLayout
 
 GRADIENT_NORM = "grad-norm"
 LIMITS = {"fp32": (1e-4, 1e-3), "bf16": (5e-3, 8e-3)}
-"""For the loss, absolute, and for the gradient norm, relative.
+"""The absolute limit for the loss, and the relative limit for the gradient norm.
 
-In bf16 they lie between what rounding does, and what a lost all-reduce in the joint scope's backward pass
-does. docs/reference/testing.md has both figures.
+In bf16 each limit is above the rounding error, and below the error from a lost all-reduce in the joint
+scope's backward pass. docs/reference/testing.md has both figures.
 """
 MOST_LANES = 4
 """Launches side by side take turns on a GPU, and each of their collectives waits for a whole round."""
@@ -77,7 +77,7 @@ class _Plan:
                 return Result(Status.NOT_MEASURED, str(error))
         if fault := next((launch.fault for launch in runs if launch.fault), None):
             return Result(Status.FAILED, fault)
-        return self._compare(runs) if self.meeting.leads else Result(Status.MEASURED, "rank 0 judges it")
+        return self._compare(runs) if self.meeting.leads else Result(Status.MEASURED, "rank 0 has the result")
 
     def _needs(self, layout: ParallelLayout) -> Iterator[str]:
         if layout.kind not in self.kinds:
@@ -90,7 +90,10 @@ class _Plan:
             yield "DeepSpeed"
 
     def _runs(self, layout: ParallelLayout) -> _Runs:
-        """All start from one checkpoint, because the random weights of a launch depend on its layout."""
+        """Plan the launches that check one layout.
+
+        All start from one checkpoint, because the random weights of a launch depend on its layout.
+        """
         model, name = table.MODELS[layout.model], _folder_name(layout.name)
         source = f"{layout.model}-weights"
         weights = self._launch(source, 1, f"{model} --dirgeo-site none --train-iters 1", save=source)
@@ -113,7 +116,7 @@ class _Plan:
     def _launch(
         self, name: str, ranks: int, flags: str, after: PlannedLaunch | None = None, **paths: str
     ) -> PlannedLaunch:
-        """`paths` are flags that name something in the shared folder."""
+        """Plan one launch. `paths` are flags whose values are paths in the shared folder."""
         words = f"{table.COMMON} {table.batch_flags(self.ranks, ranks == 1)} {flags}".split()
         words += ["--bf16"] if self.precision == "bf16" else []
         words += ["--save-interval", str(SAVED_STEP)] if "save" in paths else []
@@ -141,8 +144,8 @@ class _Plan:
         limits = LIMITS[self.precision]
         return Result(
             Status.PASSED if (errors <= limits).all() else Status.FAILED,
-            f"from one rank, the loss differs by {errors[0]:.1e} and the gradient norm by {errors[1]:.1e}; "
-            f"limits {limits[0]:.0e} and {limits[1]:.0e} in {self.precision}",
+            f"compared with one rank, the loss differs by {errors[0]:.1e} and the gradient norm by "
+            f"{errors[1]:.1e}; limits {limits[0]:.0e} and {limits[1]:.0e} in {self.precision}",
             {"losses": loss.tolist(), "on_one_rank": its_reference.tolist(), "errors": errors.tolist()},
         )
 
@@ -152,7 +155,7 @@ def _folder_name(text: str) -> str:
 
 
 def _import_for_the_ranks() -> None:
-    """On a CPU the ranks are forked from this process, and each would spend seconds on these."""
+    """Import slow modules once. On a CPU the ranks are forked from this process, and inherit them."""
     for module in ("...training.launch", "torch.utils.tensorboard", "torch._dynamo"):
         import_module(module, __package__)
     if find_spec("deepspeed"):

@@ -8,11 +8,11 @@ from ..correctness.training import VOCABULARY
 
 STEPS, SAVED_STEP, LENGTH = 6, 3, 64
 MICRO_BATCH, MICRO_BATCHES = 2, 2
-"""Of a rank under plain data parallelism."""
+"""The size and the number of a rank's micro-batches, under plain data parallelism."""
 LARGEST_MICRO_BATCH = 32
 """For the run on one rank, which has a whole job's batch to get through."""
 
-# Head and sequence sizes that every fused kernel takes, and enough heads to deal out to four ranks. The
+# Head and sequence sizes that every fused kernel takes, and enough heads to split across four ranks. The
 # weights are large, so that attention is far from uniform and a wrong edit moves the loss.
 COMMON = f"""
 --num-layers 4 --hidden-size 64 --ffn-hidden-size 128 --num-attention-heads 8 --kv-channels 16
@@ -48,7 +48,10 @@ class ParallelLayout:
 
 
 def layouts(ranks: int) -> list[ParallelLayout]:
-    """Each splits the model or the sequence among up to four ranks. The other ranks split the batch."""
+    """Return the layouts. Each splits the model or the sequence among up to four ranks.
+
+    The other ranks split the batch.
+    """
     width = 2 if ranks % 4 else 4
     tensor = f"--tensor-model-parallel-size {width} --sequence-parallel"
     pipeline = "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1"
@@ -87,6 +90,6 @@ def batch_flags(ranks: int, on_one_rank: bool) -> str:
 
 
 def write_zero_settings(path: Path, stage: int) -> None:
-    """Buckets are small and few parameters stay gathered, as in a large model."""
+    """Write a DeepSpeed config. Buckets are small and few parameters stay gathered, as in a large model."""
     partitioning = {"stage": stage, "reduce_bucket_size": 20000, "stage3_param_persistence_threshold": 100}
     path.write_text(json.dumps({"zero_optimization": partitioning}))

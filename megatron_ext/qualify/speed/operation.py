@@ -2,7 +2,7 @@
 
 Attention is replaced by tensors made in advance, so that only the edit is timed, with the additions that
 its gradients cause. The plain versions of exclude-self stop at the gradient of the log-sum-exp, which no
-fused attention would accept; dirgeo's time includes getting it into one.
+fused attention accepts as an input. So they do less work: dirgeo's time includes passing it to the kernel.
 """
 
 from collections.abc import Callable
@@ -106,7 +106,7 @@ def qkv_variants(shape: str, tokens: int, dtype: torch.dtype, device: str) -> tu
 
 
 def _copy(moved: int, device: str) -> Call:
-    """Half of the bytes are read and half are written."""
+    """Return a call that moves `moved` bytes: it reads one half and writes the other."""
     source = torch.ones(moved // 8, device=device)
     return partial(torch.empty_like(source).copy_, source)
 

@@ -60,7 +60,7 @@ EDITS = {
 class Variant(NamedTuple):
     edit: str
     path: str | None
-    """How q, k and v reach attention, as `--dirgeo-qkv-path` names it. None in stock Megatron's layers."""
+    """How q, k and v reach attention, as a value of `--dirgeo-qkv-path`. None in stock Megatron's layers."""
 
     def __str__(self) -> str:
         return f"{self.edit}, {self.path} path" if self.path else "stock Megatron"
@@ -126,7 +126,7 @@ def variants(context: Any, wanted: Iterable[Variant] = EVERY_EDIT) -> dict[Varia
 
 
 def step_flops() -> float:
-    """By Megatron's count, for the model that `with_model` has launched."""
+    """Return the FLOPs of one step by Megatron's count, for the model that `with_model` has launched."""
     from megatron.training import get_args, get_run_config
     from megatron.training.training import num_floating_point_operations
 

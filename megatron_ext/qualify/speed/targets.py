@@ -25,7 +25,7 @@ STEP_TIME_TARGETS = {"value-full": 0.01, "value-exclude-self": 0.02}
 """The share that an edit may add to stock Megatron's step, on the faster path."""
 MEMORY_TARGETS = dict.fromkeys(["value-full", "value-exclude-self"], 0.01)
 MIN_ROUNDS = 5
-"""With fewer, a median is too noisy to hold against a target."""
+"""With fewer, a median is too noisy to compare with a target."""
 QKV = "the fused QKV path"
 WITHOUT_TE = "The other path and the step's targets need Transformer Engine"
 FEW_TOKENS = 64
@@ -35,7 +35,10 @@ type Timings = Mapping[Variant, timing.Timing]
 
 
 def kernels(context: Context) -> Checks:
-    """Compiling is slow and may fail, so all the comparisons with a copy come first."""
+    """Time each kernel against a memory copy and against `torch.compile`.
+
+    Compiling is slow and may fail, so the comparisons with a copy come first.
+    """
     checks: Checks = {}
     for site in (QKV, *operation.TRAFFIC):
         checks[f"{site} against a copy"] = partial(_against_a_copy, context, site, "1.4B")
@@ -98,7 +101,10 @@ def faster_path(timings: Timings) -> str:
 
 
 def _advice(timings: Timings, path: str, device: str, flops: float) -> Result:
-    """The report copies `summary` to its top level, where `dirgeo ab --overhead` reads it."""
+    """Report the path to use, and each edit's overhead on it.
+
+    The report copies `summary` to its top level, where `dirgeo ab --overhead` reads it.
+    """
     unedited = timings[Variant("none", path)]
     if unedited.rounds < MIN_ROUNDS:
         return Result(
@@ -128,19 +134,19 @@ def step_time(context: Context, timings: Timings, name: str, path: str) -> Resul
     own_cost, rounds = edited.over(unedited), f"in {edited.rounds} rounds"
     values = {"path": path, "over_none": asdict(own_cost)}
     if not (stock := timings.get(STOCK)):
-        detail = f"{_growth(own_cost)} on the {unedited.milliseconds.median:.0f} ms of `none`, {rounds}"
+        detail = f"{_growth(own_cost)} over the {unedited.milliseconds.median:.0f} ms of `none`, {rounds}"
         return Result(Status.MEASURED, detail, values)
     ratio = edited.over(stock)
     others = {v.path: t.ratio.median - 1 for v, t in timings.items() if v.edit == name and v.path != path}
     detail = (
-        f"{_growth(ratio)} on stock Megatron's {stock.milliseconds.median:.0f} ms, and "
-        f"{own_cost.median - 1:+.1%} on `none`, {rounds}"
-    ) + "".join(f"; {other} path: {share:+.1%} on stock" for other, share in others.items())
+        f"{_growth(ratio)} over stock Megatron's {stock.milliseconds.median:.0f} ms, and "
+        f"{own_cost.median - 1:+.1%} over `none`, {rounds}"
+    ) + "".join(f"; {other} path: {share:+.1%} over stock" for other, share in others.items())
     values["over_stock"] = asdict(ratio)
     if (target := STEP_TIME_TARGETS.get(name)) is None:
         return Result(Status.MEASURED, detail, values)
     met = ratio.median <= 1 + target
-    return _judge(context, met, f"at most {target:+.1%} on stock", detail, values, edited.rounds)
+    return _judge(context, met, f"at most {target:+.1%} over stock", detail, values, edited.rounds)
 
 
 def _growth(ratio: timing.Spread) -> str:
@@ -148,13 +154,16 @@ def _growth(ratio: timing.Spread) -> str:
 
 
 def step_memory(context: Context, timings: Timings, name: str, path: str) -> Result:
-    """Without the weights and the optimizer's state, which no edit changes and which would hide a growth."""
+    """Compare a step's peak memory with and without an edit.
+
+    This excludes the weights and the optimizer's state. No edit changes them, and they would hide a growth.
+    """
     baseline, whose = (STOCK, "stock Megatron's") if STOCK in timings else (Variant("none", path), "`none`'s")
     edited, unedited = timings[Variant(name, path)], timings[baseline]
     if edited.peak_bytes is None or unedited.peak_bytes is None:
         raise Unavailable("needs a GPU")
     growth, target = edited.peak_bytes / unedited.peak_bytes - 1, MEMORY_TARGETS.get(name)
-    detail = f"{growth:+.1%} on {whose} {unedited.peak_bytes / 2**30:.2f} GiB of activations"
+    detail = f"{growth:+.1%} over {whose} {unedited.peak_bytes / 2**30:.2f} GiB of activations"
     values = {"edited_bytes": edited.peak_bytes, "unedited_bytes": unedited.peak_bytes}
     if target is None or baseline != STOCK:
         return Result(Status.MEASURED, detail, values)
@@ -176,7 +185,7 @@ def _against_torch_compile(context: Context, site: str) -> Result:
     if not (context.on_gpu or shutil.which(os.environ.get("CXX", "g++"))):
         raise Unavailable("on a CPU, torch.compile needs a C++ compiler")
     compiled, ours, _ = _time_beside(context, site, "1.4B", operation.COMPILED)
-    detail = f"{ours.ratio:.2f} times its {compiled.milliseconds.median:.2f} ms"
+    detail = f"{ours.ratio:.2f} times the {compiled.milliseconds.median:.2f} ms of torch.compile"
     values = {"torch.compile": asdict(compiled), "dirgeo": asdict(ours)}
     met, target = ours.ratio.median <= COMPILED_TIME_TARGET, f"at most {COMPILED_TIME_TARGET}"
     return _judge(context, met, target, detail, values, ours.rounds)
@@ -194,8 +203,8 @@ def _time_beside(
         moved = tokens * operation.bytes_per_token(site, shape, torch.bfloat16)
     pair = {name: calls[name] for name in (baseline, operation.OURS)}
     if context.on_gpu:
-        # In a graph, because a slow host's launches take as long as the kernels. Not the copy, which would
-        # then go to the GPU's copy engine, and be a fifth slower.
+        # Replay from a graph, because a slow host's launches take as long as the kernels. The copy is not
+        # captured: it would then go to the GPU's copy engine, and be a fifth slower.
         pair |= {name: capture(call)[0].replay for name, call in pair.items() if name != operation.COPY}
     timings = timing.compare(pair, context.device, 15, context.deadline)
     return timings[baseline], timings[operation.OURS], moved

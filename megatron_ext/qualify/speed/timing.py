@@ -12,7 +12,7 @@ import torch
 SAMPLE_SECONDS = 0.02
 """A sample repeats a call until it lasts this long, so that the timer and the final wait do not count."""
 SPARE_SECONDS = 2
-"""What `compare` leaves its caller before a deadline, beyond the time of one more round."""
+"""The time that `compare` leaves for its caller before a deadline, beyond the time of one more round."""
 
 Call = Callable[[], object]
 
@@ -37,7 +37,7 @@ class Spread:
 class Timing:
     milliseconds: Spread
     ratio: Spread
-    """To the first variant, taken within each round, so that a machine's drift cancels."""
+    """The ratio to the first variant, taken within each round, so that a machine's drift cancels."""
     peak_bytes: int | None
     """The most GPU memory that a call allocates beyond what was held before it."""
     rounds: int
