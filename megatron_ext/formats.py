@@ -31,9 +31,11 @@ class Format:
         content = dict(stored)
         name, version = content.pop("format", self.name), content.pop("version")
         if name != self.name or version not in range(1, self.version + 1):
+            is_newer = name == self.name and isinstance(version, int) and version > self.version
+            remedy = "Upgrade dirgeo" if is_newer else "Check that it is the right file, and not damaged"
             raise DirgeoError(
                 f"{source} has the format {name}, version {version!r}, and this dirgeo reads {self.name} up "
-                f"to version {self.version}. Upgrade dirgeo."
+                f"to version {self.version}. {remedy}."
             )
         for migrate in self.migrations[int(version) - 1 :]:
             content = migrate(content)

@@ -86,7 +86,7 @@ class Documents:
         unit = "line" if isinstance(source, LocalInput) and source.format in ("jsonl", "text") else "row"
         problem = f"{source}, {unit} {number}: {reason}"
         if not self.options.skip_bad:
-            raise DirgeoError(f"{problem}. Correct it, or preprocess with --skip-bad.")
+            raise DirgeoError(f"{problem}. Correct it, or pass --skip-bad.")
         self.bad += 1
         if len(self.problems) < _PROBLEMS_KEPT:
             self.problems.append(problem)

@@ -71,7 +71,7 @@ def _family_name(model_type: str) -> str:
 def _token_files(prefixes: list[Path]) -> dict[str, Any]:
     tokens = documents = 0
     for prefix in prefixes:
-        fault = f"{prefix} is not a complete pair of .idx and .bin files"
+        fault = f"{prefix} is not a complete .idx and .bin pair"
         with (
             explaining(fault, kinds=(OSError, struct.error, KeyError)),
             Path(f"{prefix}.idx").open("rb") as index,

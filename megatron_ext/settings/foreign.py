@@ -37,7 +37,7 @@ NEEDLESS = {
     "--data-impl infer": "mmap is the only format",
     "--no-query-key-layer-scaling": "it is off unless --apply-query-key-layer-scaling is given",
     **_each("--no-pipeline-parallel --pp-partition-method", "Megatron's pipeline flags alone decide"),
-    "--ds-sequence-parallel-size 1": "one rank splits nothing",
+    "--ds-sequence-parallel-size 1": "a size of 1 does not split the sequence",
     "--deepspeed-activation-checkpointing": "--recompute-granularity alone decides",
     **_each(
         "--contigious-checkpointing --synchronize-each-layer --profile-backward",
@@ -85,7 +85,7 @@ REPLACED = {
     },
     "--position-embedding-type alibi": "Megatron has no ALiBi. Choose rope",
     "--embed-layernorm": "Megatron has no norm after the embedding. Drop it",
-    "--glu-activation": "Use --swiglu or --quick-geglu, and give --ffn-hidden-size, whose default differs",
+    "--glu-activation": "Use --swiglu or --quick-geglu, and pass --ffn-hidden-size, because its default differs",
     "--use-legacy-models": "Megatron has removed its legacy model. Drop the flag",
     # DeepSpeed's experts route, drop and weigh tokens in their own way, so no translation would be exact.
     "--topk": "Use --moe-router-topk",

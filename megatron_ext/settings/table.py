@@ -47,7 +47,9 @@ def _offloading(site: str, norm: str) -> Conflict:
         return config.fine_grained_activation_offloading and norm in (config.offload_modules or ())
 
     reason = "it frees the residual stream, which the edit's backward pass reads"
-    return Conflict((site,), reason, f"Take {norm} off the list", f"--offload-modules {norm}", when)
+    return Conflict(
+        (site,), reason, f"Remove {norm} from --offload-modules", f"--offload-modules {norm}", when
+    )
 
 
 _GPT_BUILDER = "megatron.training.models.gpt.GPTModelBuilder"
@@ -167,7 +169,7 @@ ROWS = (
             "Pass --attention-backend fused", "{flag} {value}",
             lambda c: uses_te_attention(c) and value_name(c.attention_backend) != "fused")),
     *rows(EXECUTION, "params_dtype",
-        Conflict(EXCLUDE_SELF, "its fused kernel takes 16 bits", "its fused kernel needs bf16 or fp16",
+        Conflict(EXCLUDE_SELF, "its fused kernel needs bf16 or fp16", "Pass --bf16 or --transformer-impl local",
             "fp32 on Transformer Engine", lambda c: uses_te_attention(c) and not (c.bf16 or c.fp16))),
     *rows(SHAPE, "enable_mhc_connections wide_residual", _NO_RESIDUAL_ADD, exportable=False),
     *rows(EXECUTION, "inference_fuse_tp_communication", _NO_RESIDUAL_ADD),

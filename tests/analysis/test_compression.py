@@ -124,7 +124,7 @@ def test_unlike_models_are_refused(workshop):
 @pytest.mark.parametrize(
     ("family", "changes", "method", "message"),
     [
-        ("gpt2", {}, "awq-4bit", "not for gpt2"),
+        ("gpt2", {}, "awq-4bit", "this model is gpt2"),
         ("qwen3_moe", {}, "wanda-2of4", "compresses only linear layers"),
         ("llama", {"intermediate_size": 12}, "wanda-4of8", "widths that are multiples of 8"),
     ],

@@ -169,7 +169,7 @@ def test_a_text_file_reads_the_same_however_it_was_saved(workshop, undrawn):
         ("--layers 7", "selects none of the model's 3 layers"),
         ("--heads 0", "Use --heads only with value sites"),
         ("--site value-full --parallel-scales 1 --perp-scales 1", "nothing to sweep"),
-        ("--by-head --site residual-mlp", "one site inside attention"),
+        ("--by-head --site residual-mlp", "needs exactly one value site"),
         ("--by-head --parallel-scales 0 2", "one number each"),
         ("--by-head --scope joint", "Drop --scope joint"),
         ("--held-out text.jsonl", "Add --by-head"),

@@ -40,7 +40,7 @@ def test_the_default_text_scores_as_in_the_harness(tmp_path, monkeypatch):
 def test_a_default_text_that_cannot_be_read_names_the_way_out(tmp_path, monkeypatch):
     (tmp_path / "state.json").write_text("not a dataset")
     monkeypatch.setattr(text_module, "C4", HubDataset(str(tmp_path)))
-    with pytest.raises(DirgeoError, match="Name files of your own with --calibration"):
+    with pytest.raises(DirgeoError, match="Pass your own files with --calibration"):
         reader().packed(text_module.c4(), 2)
 
 

@@ -170,7 +170,7 @@ def test_a_baseline_exports_as_a_stock_model(runs, root, tmp_path):
         ("export after training", "Bridge built the model without"),
         ("export a live model", "Bridge would export this model without"),
         ("export at each save", "also_save_hf_checkpoint would write"),
-        ("no recipe", "Give a recipe of Megatron-Bridge"),
+        ("no recipe", "Pass a recipe of Megatron-Bridge"),
     ],
 )
 def test_what_would_lose_or_change_the_edit_stops(runs, root, name, message):

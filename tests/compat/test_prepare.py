@@ -69,5 +69,7 @@ def test_a_passing_patch_is_undone_however_its_block_ends():
 def test_a_refusal_is_all_that_a_launch_prints():
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     run = subprocess.run([sys.executable, SCRIPT], env=environment, capture_output=True, text=True)
-    assert run.stderr.startswith("dirgeo: A new run must") and "needs --micro-batch-size" in run.stderr
+    assert (
+        run.stderr.startswith("dirgeo: A new run needs a site") and "needs --micro-batch-size" in run.stderr
+    )
     assert [line[:16] for line in run.stdout.splitlines()] == ["using world size"]  # Megatron's own line

@@ -153,7 +153,7 @@ def test_parquet(tmp_path):
     with pytest.raises(DirgeoError, match="no splits"):
         read(path, split="test")
     path.write_bytes(path.read_bytes()[:-20])
-    with pytest.raises(DirgeoError, match="whole Parquet file"):
+    with pytest.raises(DirgeoError, match="complete Parquet file"):
         read(path)
 
 

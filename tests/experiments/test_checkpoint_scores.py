@@ -89,7 +89,7 @@ def test_scores_of_other_tasks_or_runs_are_neither_reused_nor_lost(exported, mon
     assert evaluate() == 1 and "tasks or the settings have changed" in capsys.readouterr().err
     write_lines("quiz.jsonl", questions(4))
     monkeypatch.setattr(checkpoint_scores, "history_of", lambda *_: type("History", (), {"run": "another"}))
-    assert evaluate() == 1 and "Name that run too" in capsys.readouterr().err
+    assert evaluate() == 1 and "Pass that run too" in capsys.readouterr().err
     assert Path("along.json").read_bytes() == before and exported == [2]
     assert evaluate("--overwrite") == 0 and exported == [2, 2]
 

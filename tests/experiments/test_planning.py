@@ -165,7 +165,7 @@ def test_slurm_starts_a_task_for_each_gpu_with_cpus_for_its_loaders(
         ("--arm a= --arm b=--save=x", FLAGS, "sets --save itself"),
         ("--arm a= --arm a-seed1235=", FLAGS, "share the folder"),
         ("--arm a= --arm b=--dirgeo-scope=joint", FLAGS, "edit nothing"),
-        ("--size a= --size a=", FLAGS, "one name"),
+        ("--size a= --size a=", FLAGS, "the same name"),
         ("--size a=--lr=1 --lr 1 2", FLAGS, "sets that for every run"),
         ("--overhead 2", FLAGS, "1.2%"),
         ("--seeds 0", FLAGS, "above 0"),

@@ -171,5 +171,5 @@ def test_a_copy_falls_back_to_torch(missing, tmp_path, monkeypatch):
     if missing == "Triton":
         monkeypatch.setitem(sys.modules, "triton", None)
     copy = importlib.import_module(f"{name}.geometry.dispatch")
-    assert "do not import" in copy.why_not_triton(torch.ones(2))
+    assert "cannot be imported" in copy.why_not_triton(torch.ones(2))
     assert copy.passes_for(torch.ones(2)).__name__ == f"{name}.geometry.torch_passes"

@@ -156,7 +156,11 @@ def with_a_norm_after_the_sum(layer):
         (lambda: tiny_decoder("mamba"), "value-full", "not a stack of attention layers"),
         (lambda: sabotaged(with_own_attention), "value-full", "layer 2 does not use"),
         (lambda: sabotaged(passing(indices=IDS)), "value-full", "takes indices"),
-        (lambda: sabotaged(passing(softcap=0.1)), "value-full", "computes something that dirgeo's does not"),
+        (
+            lambda: sabotaged(passing(softcap=0.1)),
+            "value-full",
+            "computes something that dirgeo's attention does not",
+        ),
         (lambda: sabotaged(with_a_norm_after_the_sum), "residual-attn", "layer 2 does not just add"),
     ],
 )

@@ -76,7 +76,7 @@ def test_every_layout_passes_on_transformer_engines_stand_in(tmp_path):
 def test_a_broken_all_reduce_of_the_joint_scope_fails(tmp_path, fault, before):
     code, checks = qualify(tmp_path, *TWO_RANKS, "--layouts", "tensor", *sabotaged(fault, *before))
     assert (code, having("failed", checks)) == (1, set(TENSOR))
-    assert all(checks[name]["detail"].startswith("from one rank, the loss differs") for name in TENSOR)
+    assert all(checks[name]["detail"].startswith("with one rank, the loss differs") for name in TENSOR)
 
 
 @pytest.mark.slow
@@ -181,7 +181,7 @@ def test_every_kind_has_a_layout_and_any_batch_can_be_split():
         ("--stages layouts", {}, "Pass --ranks 2"),
         ("--layouts zero", {}, "Pass --ranks 2"),
         ("--ranks 1", {}, "Pass --ranks 2"),
-        ("--ranks 2 --stages doctor", {}, "Add that to --stages"),
+        ("--ranks 2 --stages doctor", {}, "Add that stage to --stages"),
         ("--ranks 2", {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_RANK": "0"}, "Drop --ranks"),
         ("--stages layouts step", {"RANK": "1", "WORLD_SIZE": "4", "LOCAL_RANK": "1"}, "Drop --stages"),
         ("", {"PMI_RANK": "1", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1"}, "Set MASTER_ADDR"),

@@ -98,7 +98,7 @@ def test_a_resumed_run_has_its_edit_and_the_same_losses(train, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("", "must name its site"),
+        ("", "needs a site"),
         ("--dirgeo-site value-exclude-self --attention-dropout 0.1", "--attention-dropout 0"),
         ("--dirgeo-site value-full value-exclude-self", "one value site at most"),
         ("--dirgeo-site value-full --dirgeo-layers 4", "from 0 to 3"),
@@ -128,7 +128,7 @@ def test_an_installed_transformer_engine_that_is_not_chosen_lends_no_feature(tra
         backend.HAVE_TE = True
 
     for choice in ("--transformer-impl local", "--attention-backend local"):
-        assert "choose no local" in train.refusal(
+        assert "do not set --transformer-impl or --attention-backend to local" in train.refusal(
             "--dirgeo-site value-full --qk-clip", choice, before=installed
         )
 

@@ -47,7 +47,9 @@ class AnalysisRun:
     def other_text(self, files: list[str]) -> Text:
         """Read more files with the same options and the same limit as the command's text."""
         corpus = Corpus.of(Documents(files, read_options(self.args, self.args.json_keys, None)))
-        return self.reader.text(corpus, self.args.max_tokens)
+        text = self.reader.text(corpus, self.args.max_tokens)
+        self.note_skipped(corpus)
+        return text
 
     def load(self) -> PreTrainedModel:
         return load_model(self.args.model, self._dtype, self.device)

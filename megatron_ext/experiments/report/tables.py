@@ -82,7 +82,7 @@ def _tokens_to_match(contrast: Contrast) -> str:
 def _step_time(result: Judged) -> str:
     cost = result.cost
     if cost.source is not Source.MEASURED:
-        return f"{cost.least - 1:+.1%} (given)"
+        return f"{cost.least - 1:+.1%} ({cost.source.name.lower()})"
     return with_margin(cost.measured, "+.1%", offset=-1) if cost.measured and not cost.flaw else "unusable"
 
 

@@ -43,7 +43,7 @@ def idle_gpus(seats: Sequence[Seat]) -> str | None:
     if not idle:
         return None
     host, gpus = next(iter(idle.items()))
-    others = f", and {len(idle) - 1} more nodes also have idle GPUs" if len(idle) > 1 else ""
+    others = f". In all, {len(idle)} nodes have idle GPUs" if len(idle) > 1 else ""
     return (
         f"{host} shows {gpus} GPUs and runs {ranks[host]} of this job's ranks{others}. A rank uses one GPU. "
         f"Start one rank per GPU, with --ntasks-per-node {gpus} under Slurm or --nproc-per-node {gpus} "

@@ -63,7 +63,7 @@ def test_every_shard_is_looked_at_whichever_rank_has_it(train, tokens, tmp_path)
     os.truncate(f"{copy(tokens, tmp_path / 'cut')}.bin", 100)
     assert "cut.bin has 100 of its" in train.refusal(EDIT, "--data-path", tokens, tmp_path / "cut", tokens)
     Path(f"{copy(tokens, tmp_path / 'bad')}.idx").write_text("text")
-    assert "bad is not a whole pair" in train.refusal(EDIT, "--data-path", tmp_path / "bad")
+    assert "bad is not a complete .idx and .bin pair" in train.refusal(EDIT, "--data-path", tmp_path / "bad")
 
 
 def test_an_id_that_the_sample_missed_stops_the_step_that_reads_it(train):

@@ -272,7 +272,7 @@ def test_a_module_that_a_checkpoint_names_is_imported_only_on_trust(train, tmp_p
     run, importable = "--num-layers 1 --exit-interval 1", {"before": lambda: sys.path.append(str(tmp_path))}
     train(run, "--dirgeo-site none --spec own_layers spec --save", tmp_path / "run", **importable)
     marker.unlink()
-    assert "--spec own_layers spec, which names code" in train.refusal(
+    assert "--spec own_layers spec, which makes Megatron import code" in train.refusal(
         run, how, tmp_path / "run", **importable
     )
     assert not marker.exists()

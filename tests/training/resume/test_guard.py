@@ -184,7 +184,7 @@ def test_a_fine_tune_shows_both_edits_and_a_repeated_site_says_which_holds(train
     folder = saved(train, "old", "--dirgeo-site value-full --dirgeo-layers 1: --dirgeo-parallel-scale 0.5")
     log = train("--dirgeo-site residual-mlp --dirgeo-site value-full --finetune --load", folder).log
     assert f"from {Edit('value-full', 0.5, layers='1:')} to {Edit('value-full')}" in log
-    assert "The last holds: value-full, and not residual-mlp" in log
+    assert "The last value is used: value-full, and not residual-mlp" in log
 
 
 def plant(folder, entry, value):

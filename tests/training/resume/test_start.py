@@ -158,15 +158,15 @@ def test_which_checkpoint_and_which_edit_a_launch_starts_from(tmp_path):
         ({"pretrained_checkpoint": model, "non_persistent_global_ckpt_dir": shared}, (released, True, FULL)),
         ({"pretrained_checkpoint": model, "save": model}, (released, True, FULL)),
         ({"load": ramped, "override_ckpt_iteration": 0}, (done, False, FULL)),
-        ({"load": model, "ckpt_step": 3}, "which the tracker names"),
+        ({"load": model, "ckpt_step": 3}, "which the tracker points at"),
         ({**again, "ckpt_step": 3}, second),
         ({"load": kept}, f"--load {run} --ckpt-step 4"),
         ({"load": run, "save": twig, **branch}, f"did not begin from --load {run}"),
-        ({"pretrained_checkpoint": run, "dirgeo_parallel_scale": 0.5}, "must name its site"),
+        ({"pretrained_checkpoint": run, "dirgeo_parallel_scale": 0.5}, "needs a site"),
         ({"load": run, "save": tmp_path / "new", **rescaled}, "Pass --dirgeo-site too"),
         ({"load": run, **branch}, "needs --save"),
         ({"save": tmp_path / "new", **branch}, "branch from with --load"),
-        ({"load": run, "save": young, "finetune": True, **branch}, "Drop --finetune"),
+        ({"load": run, "save": young, "finetune": True, **branch}, "drop --finetune"),
         ({"load": tmp_path / "typo", "save": tmp_path, "pretrained_checkpoint": model, **branch}, "has no"),
         ({"load": run, "non_persistent_global_ckpt_dir": shared}, recent),
         ({"save": run, "non_persistent_global_ckpt_dir": shared}, "a run with another --save"),
@@ -271,7 +271,7 @@ def test_a_checkpoint_that_appears_after_the_plan_is_not_loaded_in_silence(train
         )
 
     flags = "--dirgeo-site none --save-interval 9 --load", tmp_path / "run", "--save", tmp_path / "run"
-    assert "planned from random weights" in train.refusal(*flags, before=another_job_saves)
+    assert "expected to start from random weights" in train.refusal(*flags, before=another_job_saves)
 
 
 def test_a_node_local_checkpoint_must_have_the_planned_edit():
