@@ -162,8 +162,8 @@ class Reader:
             length *= 2
         if (highest := max([self._start, *ids[:limit]])) >= self._vocabulary:
             raise DirgeoError(
-                f"The tokenizer gives token {highest}, and the model has only {self._vocabulary}. "
-                "Save the model's own tokenizer into its folder."
+                f"The tokenizer gives token id {highest}, but the model's vocabulary has only "
+                f"{self._vocabulary} tokens. Save the model's own tokenizer into its folder."
             )
         return ids[:limit], len(ids) <= limit
 

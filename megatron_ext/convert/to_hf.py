@@ -114,7 +114,7 @@ def export_checkpoint(
     if symbols := decoder_symbols(saved.arguments):
         notes.append(
             f"In the pattern {symbols}, each pair of symbols becomes one layer of the export. The edit's "
-            "layers are numbered the same way."
+            "layer numbers now refer to these exported layers."
         )
     if predicts:
         notes.append(

@@ -136,16 +136,19 @@ def _refit_for_megatron(
     if trained != reader.model and not Refit(family, reader, trained).is_lossless():
         trained = reader.model
         notes.append(
-            "The export added some tensors, and they have been trained since. So the checkpoint includes "
-            "them."
+            "An earlier `dirgeo export` added some tensors to this model, and later training changed them. "
+            "So the Megatron checkpoint keeps them."
         )
     model = as_megatron_has_it(trained)
     if any(getattr(model, name) != getattr(trained, name) for name in BIASES):
-        notes.append("Megatron has biases that the model does not. They start as zeros.")
+        notes.append(
+            "The model has biases in only some linear layers, but Megatron has one flag for all of them. "
+            "The added biases start as zeros."
+        )
     if model.latent_norm_epsilon != trained.latent_norm_epsilon:
         notes.append(
-            "Megatron's latent norms use the model's epsilon, where transformers uses 1e-6. Their inputs "
-            "are scaled to give the same result."
+            "In the norms of latent attention, transformers uses an epsilon of 1e-6, but Megatron uses the "
+            "model's --norm-epsilon. dirgeo scales the inputs of these norms, so the result is the same."
         )
     return Refit(family, reader, model), notes
 
@@ -168,7 +171,7 @@ def _tokenizer(source: str | Path, model: Architecture, notes: list[str]) -> Any
             if has_tokenizer(source)
             else f"{source} has no tokenizer"
         )
-        notes.append(f"{cause}. The flags select the null tokenizer.")
+        notes.append(f"{cause}. So the Megatron flags that this import writes use NullTokenizer.")
         return None
     remedy = "Save the tokenizer that the model was trained with into the model's folder."
     notes += tokens_without_rows(tokenizer, model.vocab_size, remedy)

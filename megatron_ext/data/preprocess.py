@@ -109,7 +109,7 @@ def preprocess(
         fault = "fastokens gave other ids than the tokenizer itself for a sample of this text"
         if pipe := _pipe_among(readers[0]):
             raise DirgeoError(f"{fault}, and {pipe} cannot be read again. Pass --no-fastokens.") from None
-        log.warn(f"{fault}. Starting again without it, which is slower.")
+        log.warn(f"{fault}. Starting again without fastokens. This is slower.")
         return tokenize(False)
 
 

@@ -56,8 +56,8 @@ class Experiment(Design):
                     f"Choose another --output, or pass the flags that {self.output / PLAN} lists."
                 )
             notes.append(
-                "No run has trained, so the new flags replace the old. Cancel any queued job that has the "
-                "old flags."
+                "No run has trained yet, so the new flags replace the old ones. Cancel any queued job that "
+                "has the old flags."
             )
             stored = None
         earlier = stored.runs if stored else {}
@@ -75,7 +75,7 @@ class Experiment(Design):
                 old = old if (self.output / name).is_dir() else None
             elif name in trained:
                 raise DirgeoError(
-                    f"{self.output / name} was trained with {shlex.join(had)}, and would now have "
+                    f"{self.output / name} was trained with {shlex.join(had)}, but this command gives it "
                     f"{shlex.join(_own_flags(entry))}. Use another name for the new arm or size."
                 )
             else:

@@ -37,8 +37,8 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
         inside = [folder] if _is_run(folder) else _runs_inside(folder)
         if not inside:
             raise DirgeoError(
-                f"{folder} has no record and no TensorBoard log. Pass a run that was trained with "
-                f"--tensorboard-dir, or a folder whose logs are in {TENSORBOARD}/."
+                f"{folder} has no dirgeo training record and no TensorBoard log. Pass a run that was "
+                f"trained with --tensorboard-dir, or a folder whose logs are in {TENSORBOARD}/."
             )
         found += inside
     distinct = {folder.resolve(): folder for folder in found}.values()

@@ -86,7 +86,8 @@ def refresh_code(folder: str | Path) -> Edit:
     config, edit = read_config(folder)
     if edit.is_none and config.model_type != OWN_TYPE:
         raise DirgeoError(
-            f"{folder} is a stock model, and carries no code. To add an edit, run `dirgeo edit`."
+            f"{folder} is a stock model, so its folder has no dirgeo code to update. To add an edit, run "
+            "`dirgeo edit`."
         )
     check_writable(folder / "config.json")
     with amending(folder, *_REWRITTEN):

@@ -57,8 +57,9 @@ def read_config(path_or_name: str | Path) -> tuple[PreTrainedConfig, Edit]:
     if not model_type.startswith(EDITED_PREFIX):
         if EDIT_KEY in stored:
             raise DirgeoError(
-                f"{path_or_name} has an edit but the stock model type {model_type!r}, so transformers would "
-                f"run it unedited. Remove {EDIT_KEY!r} from its config.json and use `dirgeo edit`."
+                f"{path_or_name} has an edit in its config, but its model type is the standard "
+                f"{model_type!r}, so transformers would run it unedited. Remove {EDIT_KEY!r} from its "
+                "config.json and use `dirgeo edit`."
             )
         if stock_type := _type_behind_alias(stored):
             own = {key: value for key, value in stored.items() if key not in ("model_type", "auto_map")}

@@ -59,11 +59,13 @@ def match_family(
     if objections:
         obstacle = objections[0]
         notes.append(
-            f"Exported as {family.name}, which computes the same function. The reason is that {obstacle}."
+            f"Exported as {family.name}, which computes the same function. The first choice of family was "
+            f"skipped, because {obstacle}."
         )
     elif obstacle:
         notes.append(
-            f"No family of transformers computes this model, so it carries its own code. {obstacle}."
+            "No model family in transformers matches this model, so the export includes its own model code. "
+            f"{obstacle}."
         )
     return Match(family, trained, held, notes, obstacle if family.is_last_resort else "")
 

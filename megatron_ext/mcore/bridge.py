@@ -68,8 +68,9 @@ def _check_model(recipe: Any, edit: Edit, chunks: list[Any]) -> list[Any]:
         return chunks
     if any(hasattr(module, "layer_number") for chunk in chunks for module in chunk.modules()):
         raise DirgeoError(
-            f"This recipe's {type(chunks[0]).__name__} builds its layers in its own way, without {edit}. "
-            "Choose a recipe of a GPT or a hybrid, or call `add_edit` in the model's own code."
+            f"This recipe's {type(chunks[0]).__name__} builds its own layers, so dirgeo cannot add {edit} "
+            "to them. Choose a recipe for a GPT model or a hybrid model, or call `add_edit` in the model's "
+            "own code."
         )
     record_edit(chunks[0], edit)  # the first stage's edit is saved, even if it has only the embedding
     return chunks

@@ -54,7 +54,8 @@ class EditedStack:
         # In a pipeline, a stage may have no edited layer.
         if config.pipeline_model_parallel_size == 1 and (missing := set(edit.sites) - applied):
             raise DirgeoError(
-                f"No layer of this hybrid gets {' or '.join(sorted(missing))} from {edit}. `layers` counts "
-                "every symbol of the pattern. Choose layers that have attention. For residual-mlp, choose "
+                f"The edit {edit} selects no layer of this hybrid model where "
+                f"{' or '.join(sorted(missing))} can be applied. In `layers`, each symbol of the layer "
+                "pattern counts as one layer. Choose layers that have attention. For residual-mlp, choose "
                 "layers that have an MLP."
             )

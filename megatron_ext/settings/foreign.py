@@ -85,7 +85,7 @@ REPLACED = {
     },
     "--position-embedding-type alibi": "Megatron has no ALiBi. Choose rope",
     "--embed-layernorm": "Megatron has no norm after the embedding. Drop it",
-    "--glu-activation": "Use --swiglu or --quick-geglu, and pass --ffn-hidden-size, because its default differs",
+    "--glu-activation": "Use --swiglu or --quick-geglu, and pass --ffn-hidden-size: its default differs",
     "--use-legacy-models": "Megatron has removed its legacy model. Drop the flag",
     # DeepSpeed's experts route, drop and weigh tokens in their own way, so no translation would be exact.
     "--topk": "Use --moe-router-topk",

@@ -75,8 +75,9 @@ class SavedConfig(Callback):
     def _write(self, entries: list[Entry]) -> None:
         if self.path.exists() and not is_written_by_dirgeo(self.path):
             log.info(
-                f"{self.path} was written or edited by you, so it is not replaced. This launch's flags are "
-                "only in the run's record"
+                f"{self.path} was written or edited by you, so it is not replaced. The flags of this launch "
+                "are not saved in that file, but they are in the run's record (by default, the folder "
+                "dirgeo-record)"
             )
             return
         with staged(self.path, overwrite=True) as draft:

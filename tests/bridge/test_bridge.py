@@ -187,4 +187,4 @@ def test_a_spec_from_add_edit_is_recorded_too(runs, root):
 
 def test_bridge_alone_loses_the_edit(runs, root, tmp_path):
     assert export(root / "unhooked", tmp_path / "exported").edit.is_none
-    assert "builds its layers in its own way" in runs["unedited"]
+    assert "builds its own layers" in runs["unedited"]

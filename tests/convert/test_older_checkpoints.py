@@ -73,5 +73,5 @@ def test_latent_attention_of_an_older_release(train, tmp_path):
     export(folder, tmp_path / "out")
     assert distance(tmp_path / "out", result.values[0]) < 1e-4
     change_arguments(folder, drop=["original_max_position_embeddings"])
-    with pytest.raises(DirgeoError, match="YaRN's original length"):
+    with pytest.raises(DirgeoError, match="without original_max_position_embeddings"):
         export(folder, tmp_path / "again")

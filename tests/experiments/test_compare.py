@@ -349,7 +349,7 @@ def test_mistakes_are_named(tmp_path, capsys):
 
     assert "no TensorBoard log" in message(tmp_path)
     twins = [write_run(tmp_path / name, Edit("none"), 1, [5]) for name in "ab"]
-    assert "same edit and seed" in message(*twins)
+    assert "same edit, seed and learning rate" in message(*twins)
     write_run(twins[0], Edit("value-full"), 1, [5])
     assert any("logs of a run with another edit" in text for text in compare(capsys, twins[0])["warnings"])
 

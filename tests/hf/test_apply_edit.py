@@ -284,7 +284,7 @@ def test_what_cannot_be_edited_is_refused_by_name():
         (torch.nn.Linear(1, 1), Edit("value-full"), "not Linear"),
         (tiny_model("gpt2", add_cross_attention=True), Edit("value-full"), "cross-attention"),
         (tiny_model("llama"), Edit("value-full", heads=6), "6 heads"),
-        (tiny_model("llama"), Edit("residual-attn", heads=0), "heads at a value site only"),
+        (tiny_model("llama"), Edit("residual-attn", heads=0), "cannot edit single heads"),
     ]:
         with pytest.raises(DirgeoError, match=message):
             apply_edit(model, edit)

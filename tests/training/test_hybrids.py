@@ -136,10 +136,10 @@ REFUSED = {
     f"{MODELS['delta net']} --dirgeo-layers 0,2": ["gets value-full", "softmax attention"],
     f"{DELTA_NET_SIZES} {PATTERN} G*|G* {PP} --dirgeo-site residual-mlp": ["choose some that have an MLP"],
     f"{PATTERN} MK*E/* --use-rope-scaling --rotary-interleaved --reset-attention-mask": [
-        *("Recurrent layers ignore", "and this has / K M", "mamba-ssm", "K in", "--num-experts need"),
+        *("Recurrent layers ignore", "your pattern has / K M", "mamba-ssm", "K in", "--num-experts need"),
         *("--use-rope-scaling is ignored", "--rotary-interleaved is ignored"),
     ],
-    f"{PATTERN} G* --dataloader-inter-document-masking": ["cannot keep the documents", "Pass --swiglu"],
+    f"{PATTERN} G* --dataloader-inter-document-masking": ["cannot keep them apart", "Pass --swiglu"],
 }
 
 

@@ -84,8 +84,9 @@ class AsTrained:
         for (_, text), _, answer in requests:
             if not 0 < len(answer) <= self.longest_answer:
                 raise DirgeoError(
-                    f"The answer {text[:40]!r} has {len(answer)} tokens of its own, and {self.shown_as} can "
-                    f"only score answers of 1 to {self.longest_answer} tokens. Change or drop that example."
+                    f"The answer {text[:40]!r} has {len(answer)} tokens, not counting the prompt, but "
+                    f"{self.shown_as} can only score answers of 1 to {self.longest_answer} tokens. Change "
+                    "or drop that example."
                 )
         # For an empty prompt the harness has one token, and a tokenizer may begin a text with several.
         requests = [(texts, prompt if texts[0] else self.encoder.start, x) for texts, prompt, x in requests]

@@ -200,7 +200,8 @@ def _check_vllm(models: Sequence[_Model], edits: Sequence[Edit]) -> None:
     for model in models:
         if has_experts_without_silu(model.config):
             raise DirgeoError(
-                f"vLLM would give the experts of {model.name} another activation. Drop --backend vllm."
+                f"vLLM would run the experts of {model.name} with SiLU, but this model uses a different "
+                "activation function. Drop --backend vllm."
             )
     for edit in (*edits, *(model.edit for model in models)):
         if edit.is_for_analysis_only:

@@ -59,5 +59,8 @@ def edit_by_head(
     if scope != "head":
         raise DirgeoError(f"--by-head edits each head alone. Drop --scope {scope}.")
     if parallel_scales == perp_scales == (1,) and sites[0] != DROP_DIAGONAL:
-        raise DirgeoError("Scales of 1 change nothing, so there is nothing to map. Pass another scale.")
+        raise DirgeoError(
+            "--parallel-scales and --perp-scales are both 1, which changes nothing. So --by-head has "
+            "nothing to measure. Pass another scale."
+        )
     return Edit(sites, parallel_scales[0], perp_scales[0], scope, layers, heads)

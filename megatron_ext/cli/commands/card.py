@@ -64,5 +64,5 @@ def _row_of(args: argparse.Namespace, edit: Edit) -> Row:
     names = ", ".join(row.model for row in by_name)
     remedy = f"If it is one of {names}, say which with --scored-as" if names else "Run `dirgeo eval` on it"
     raise DirgeoError(
-        f"{args.scores} has no scores of {args.model} as it is now, with the edit {edit}. {remedy}."
+        f"{args.scores} has no scores for the current version of {args.model} with the edit {edit}. {remedy}."
     )

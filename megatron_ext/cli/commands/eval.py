@@ -99,8 +99,8 @@ def run(args: argparse.Namespace) -> None:
         _score_runs(args, settings)
     else:
         raise DirgeoError(
-            "A run is scored with its own edit. Drop --site and --paper-table, or export the run and score "
-            "the export."
+            "A training run can be scored only with the edit that it was trained with. Drop --site and "
+            "--paper-table, or export the run and score the export."
         )
 
 
@@ -113,8 +113,8 @@ def _are_runs(args: argparse.Namespace) -> bool:
         models = models if args.follow else [name for name in args.models if not checkpoints_of(name)]
     if models and len(models) < len(args.models):
         raise DirgeoError(
-            f"The other folders are training runs, but {models[0]} holds no checkpoints. Check its name, or "
-            "score it in a separate command."
+            f"{models[0]} holds no checkpoints, so it cannot be scored together with the training runs that "
+            "you passed. Check its name, or score it in a separate command."
         )
     for flag in _RUN_FLAGS if models else ():
         if getattr(args, flag):

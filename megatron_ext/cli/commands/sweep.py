@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
         name: tuple(dict.fromkeys(values)) for name, values in given.items() if isinstance(values, list)
     }
     if args.held_out and not args.by_head:
-        raise DirgeoError("--held-out is for the map by head. Add --by-head, or drop --held-out.")
+        raise DirgeoError("--held-out works only with --by-head. Add --by-head, or drop --held-out.")
     edits = [edit_by_head(**given)] if args.by_head else Grid(**given).edits()
     args.max_tokens = args.max_tokens or (_TOKENS_BY_HEAD if args.by_head else _TOKENS)
 

@@ -72,8 +72,8 @@ def _named_flags(entry: Entry) -> list[str]:
             raise DirgeoError(f"{nested.place}: a flag cannot have nested keys. Use a value or a list.")
         if taken_back := next((each for each in flags if each.values is None), None):
             raise DirgeoError(
-                f"{taken_back.place}: {name} cannot unset {taken_back.flag} with null. Move that flag "
-                "from the top level to the arms or sizes that have it."
+                f"{taken_back.place}: {name} cannot unset {taken_back.flag} with null. Move that flag from "
+                "the top level to each arm or size that needs it."
             )
         texts.append(f"{name}={shlex.join(word for each in flags for word in each.words)}")
     return texts

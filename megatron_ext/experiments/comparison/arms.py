@@ -57,8 +57,8 @@ class Arm:
             row = table.setdefault(run.rate if self.is_sweep else self.example.rate, {})
             if (twin := row.setdefault(run.seed, run)) is not run:
                 raise DirgeoError(
-                    f"{twin.folder} and {run.folder} have the same edit and seed, and the same rate. "
-                    "Leave one out."
+                    f"{twin.folder} and {run.folder} have the same edit, seed and learning rate. Leave one "
+                    "out."
                 )
         return table
 

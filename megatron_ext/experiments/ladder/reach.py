@@ -39,8 +39,8 @@ class Target:
             if amount > (0 if found[3] else 1e12):  # 7B alone is not a number of FLOPs
                 return cls(amount, bool(found[3]), parameters)
         raise DirgeoError(
-            f"--target {text} is not PARAMETERS:TOKENS such as 7B:140B, FLOPs such as 6e21, or a multiple of "
-            "the largest size's compute such as 10x."
+            f"--target {text} is not valid. Pass PARAMETERS:TOKENS (7B:140B), FLOPs (6e21), or a multiple "
+            "of the largest size's compute (10x)."
         )
 
     def compute(self, largest: float) -> float:

@@ -38,8 +38,8 @@ def install_at(model: nn.Module, points: EditPoints, edit: Edit) -> ExitStack:
             )
         elif points.is_found:
             raise DirgeoError(
-                f"vLLM replaces a layer's modules with its own. The edit of {decoder.config.model_type} has "
-                f"been checked only on the modules of transformers. {IN_TRANSFORMERS}"
+                f"vLLM replaces a layer's modules with its own. For {decoder.config.model_type} models, the "
+                f"edit has been checked only with the original modules from transformers. {IN_TRANSFORMERS}"
             )
         else:
             install_in_vllm(decoder.config, decoder.get_submodule(points.layers), points, edit)

@@ -141,8 +141,8 @@ class LayerEdit:
     def _take_edit(self, heads: int) -> tuple[Edit, Projection]:
         if heads != self.heads and (self.projection.joint or self.edit.heads != ALL):
             raise DirgeoError(
-                f"The joint scope and a selection of heads need all {self.heads} heads on one device, but "
-                f"this device has {heads}. Load the model without tensor parallelism."
+                f"An edit with the scope `joint`, or of only some heads, needs all {self.heads} heads on "
+                f"one device, but this device has {heads}. Load the model without tensor parallelism."
             )
         self.reach(self.value_site)
         return self.edit, self.projection

@@ -55,7 +55,8 @@ def check_edit(config: PreTrainedConfig, edit: Edit, points: EditPoints | None =
     edit.head_indices(config.get_text_config().num_attention_heads)
     if edit.heads != ALL and not edit.value_site:
         raise DirgeoError(
-            f"{edit.sites[0]} acts after the heads are mixed. Choose heads at a value site only."
+            f"{edit.sites[0]} acts after the attention heads are combined, so it cannot edit single heads. "
+            "Edit all heads, or use a value site such as value-full."
         )
     if points is None:
         return
@@ -81,4 +82,7 @@ def decoder_at(model: nn.Module, points: EditPoints) -> PreTrainedModel:
     for part in parts:
         if part.config.model_type == text_type and points.layers in dict(part.named_modules()):
             return part
-    raise DirgeoError(f"{type(model).__name__} has no {points.layers!r}. Load it with the stock class.")
+    raise DirgeoError(
+        f"{type(model).__name__} has no module {points.layers!r}. Load the model with its standard "
+        "transformers class."
+    )

@@ -129,8 +129,8 @@ def describe_mask(
     """Replace `sdpa_mask`, which transformers calls once in each forward pass."""
     if torch.jit.is_tracing():
         raise DirgeoError(
-            "A trace of a value edit would be correct for only one length and one mask. Use torch.export, "
-            "or torch.onnx.export with dynamo=True."
+            "With a value edit, a model traced by torch.jit.trace would be correct for only one sequence "
+            "length and one attention mask. Use torch.export, or torch.onnx.export with dynamo=True."
         )
     if isinstance(attention_mask, Mask):  # `generate` makes it ahead of the pass for a static cache
         return attention_mask

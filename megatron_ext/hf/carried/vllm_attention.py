@@ -128,8 +128,9 @@ def _with_sink_and_wider_heads(narrow: Any, vllm_config: Any) -> nn.Module:
     sizes = range(narrow.head_size + 8, _WIDEST_HEAD + 1, 8)
     if (size := next(filter(narrow.attn_backend.supports_head_size, sizes), None)) is None:
         raise DirgeoError(
-            f"value-exclude-self needs a head size above {narrow.head_size}, which "
-            f"{narrow.attn_backend.get_name()} does not support. Pass --attention-backend TRITON_ATTN."
+            "value-exclude-self pads each attention head, so it needs a head size above "
+            f"{narrow.head_size}. The backend {narrow.attn_backend.get_name()} supports no such size. Pass "
+            "--attention-backend TRITON_ATTN."
         )
     del vllm_config.compilation_config.static_forward_context[narrow.layer_name]
     try:

@@ -183,9 +183,10 @@ def _latent(settings: Settings) -> dict[str, Any]:
         stated = {name: settings.get(name) for name in ("beta_fast", "beta_slow")}
         if is_scaled and "original_max_position_embeddings" not in settings:
             raise DirgeoError(
-                "An older Megatron saved this latent attention without YaRN's original length. Releases "
-                "before 0.14 also scaled it differently. Resume the run for one step with the YaRN flags "
-                "from docs/reference/families.md, and export the new checkpoint."
+                "This model uses latent attention with YaRN, but an older Megatron saved it without "
+                "original_max_position_embeddings. Megatron releases before 0.14 also scaled latent "
+                "attention differently. Resume the run for one step with the YaRN flags from "
+                "docs/reference/families.md, and export the new checkpoint."
             )
         stated["original_max_position_embeddings"] = settings.get("original_max_position_embeddings")
         return {**fields, "yarn": _yarn(settings, stated)}

@@ -52,7 +52,7 @@ class Launcher:
         """Work until `wanted` has ended."""
         while not wanted.has_ended:
             if self.lost:
-                raise DirgeoError(f"The job has lost {self.lost}.")
+                raise DirgeoError(f"The job has lost contact with {self.lost}.")
             self._start_ready()
             time.sleep(POLL_SECONDS)
             for running in self.running:

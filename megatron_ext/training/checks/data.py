@@ -132,8 +132,8 @@ def _make_room_for_shards(data: DataConfig) -> None:
     files = files_held_open(data)
     if files + OTHER_OPEN_FILES > (limit := allow_open_files(files)):
         raise DirgeoError(
-            f"The data's shards keep {files:,} files open, and this process may open {limit:,} in all. "
-            f"{MORE_OPEN_FILES} Or preprocess the text into fewer shards."
+            f"The data's shards need {files:,} open files, but this process has a limit of {limit:,} open "
+            f"files. {MORE_OPEN_FILES} Or preprocess the text into fewer shards."
         )
 
 

@@ -75,12 +75,13 @@ def _refusals(start: Start, saved: dict[str, Any], args: Namespace) -> Iterator[
     yield Refusal(
         moves and form != "torch_dist",
         f"{both}. In --ckpt-format {form}, its weights cannot move to another backend",
-        f"Convert it on its own backend: {CONVERT}",
+        f"Convert it in a run with the --transformer-impl that saved it: {CONVERT}",
     )
     before, now = _layout(model, model["num_moe_experts"]), _layout(vars(args), args.num_experts)
     yield Refusal(
         form == "torch" and before != now,
-        f"{folder} is in --ckpt-format torch for {before}, and this run is {now}",
+        f"{folder} was saved with {before}, but this run uses {now}. A checkpoint in --ckpt-format torch "
+        "cannot be loaded with another layout",
         f"Convert it with the layout that it was saved with: {CONVERT}",
     )
     yield Refusal(

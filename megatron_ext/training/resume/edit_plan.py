@@ -57,8 +57,8 @@ def plan_edit(args: Namespace, start: Start | None) -> EditPlan:
     if args.dirgeo_ramp_out and not (plan.ramp.end if plan.ramp else plan.edit).is_none:
         if plan.ramp and plan.is_ramping:
             raise DirgeoError(
-                f"A launch can have only one ramp, and there is already a ramp {plan.ramp}. Add "
-                f"{RAMP_OUT} when you resume after that ramp, or drop {RAMP}."
+                f"A launch can have only one ramp, and there is already a ramp {plan.ramp}. Drop {RAMP_OUT} "
+                f"for now, and add it when you resume after that ramp has ended. Or drop {RAMP}."
             )
         plan = _ramped_out(args, plan.edit, start.resumes_after if start else 0, plan.notes)
     return _checked(plan, args)
@@ -101,7 +101,8 @@ def _resumed_ramp_out(args: Namespace, start: Start, saved: Ramp) -> EditPlan:
         return _as_saved(start, saved.end, step, 0)
     if step > first:
         raise DirgeoError(
-            f"{start.folder} has begun its ramp. Pass {RAMP_OUT} {first} {first + saved.steps} to resume it."
+            f"{start.folder} has begun its ramp (the gradual removal of the edit), so the ramp's steps "
+            f"cannot change. Pass {RAMP_OUT} {first} {first + saved.steps} to resume it."
         )
     return _ramped_out(args, saved.start, step, [])
 
@@ -188,8 +189,9 @@ def _change(old: Edit, new: Edit, after: int, steps: int) -> EditPlan:
         return EditPlan(new, notes=[f"the edit changes at step {after + 1}, from {old} to {new}"])
     if not Ramp.connects(old, new):
         raise DirgeoError(
-            f"{RAMP} moves only scales, and {old} and {new} differ in their sites, scope or layers. Ramp to "
-            f"none first and then to the new edit, or change it at once with {RAMP} 0."
+            f"{RAMP} can change only an edit's scales, but {old} and {new} differ in their sites, scope or "
+            "layers. Ramp to --dirgeo-site none first and then to the new edit, or change the edit in one "
+            f"step with {RAMP} 0."
         )
     ramp = Ramp(old, new, after, steps)
     return EditPlan(ramp.carrier, ramp, True, [f"ramp: {ramp}"])
@@ -213,7 +215,7 @@ def _as_saved(start: Start, target: Edit, step: int, steps: int) -> EditPlan:
 def _checked(plan: EditPlan, args: Namespace) -> EditPlan:
     if plan.is_ramping and uses_cuda_graphs(args):
         raise DirgeoError(
-            "A CUDA graph would freeze the scales that it captured, so the ramp would stop. Train through "
-            "the ramp without --cuda-graph-impl, and add that flag when you resume."
+            "The ramp changes the edit's strength at each step, but a CUDA graph would freeze that "
+            "strength. Train through the ramp without --cuda-graph-impl, and add that flag when you resume."
         )
     return plan

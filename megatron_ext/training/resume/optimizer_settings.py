@@ -58,9 +58,9 @@ class OptimizerSettings:
             held, asked = ({_listed(x[key]) for x in groups if key in x} for groups in (saved, self.asked))
             if typed and held and asked and held.isdisjoint(asked):
                 raise DirgeoError(
-                    f"The optimizer was trained with the {key} {min(held)}, and the flags give {min(asked)}. "
-                    f"Drop --{' and --'.join(typed)}. "
-                    f"To go on with the change, add: {CHANGE} {' '.join(typed)}"
+                    f"The optimizer was trained with {key} = {min(held)}, but the flags ask for "
+                    f"{min(asked)}. Drop --{' and --'.join(typed)}. To go on with the change, add: {CHANGE} "
+                    f"{' '.join(typed)}"
                 )
 
     def settle(self) -> None:

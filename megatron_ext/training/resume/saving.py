@@ -195,4 +195,7 @@ def _set_aside(folder: Path) -> None:
             return
     (home := folder.parent / SUPERSEDED / secrets.token_hex(4)).mkdir(parents=True)
     folder.rename(home / folder.name)
-    log.info(f"the run repeats the steps of {folder}, so that checkpoint has moved to {home}")
+    log.info(
+        f"the run is repeating steps that were already saved in {folder}, so that checkpoint has moved to "
+        f"{home}"
+    )

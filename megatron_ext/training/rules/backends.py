@@ -162,8 +162,9 @@ def _mask_rules(args: Namespace, backend: Backend) -> Iterator[Refusal]:
         )
     yield Refusal(
         counts_vary(args) and args.fp16 and args.loss_scale and not args.calculate_per_token_loss,
-        "Some tokens have no loss, so the loss is summed over tokens and averaged later. A constant "
-        "--loss-scale that was chosen for the mean would overflow",
+        "The number of tokens in the loss differs between micro-batches, so the backward pass uses the sum "
+        "of their losses and not the mean. With a constant --loss-scale that was chosen for the mean, the "
+        "gradients would overflow",
         "Drop --loss-scale. Or choose a scale for the summed loss, and pass --calculate-per-token-loss",
     )
     if args.window_size:
@@ -189,7 +190,7 @@ def _torch_attention_rules(args: Namespace) -> Iterator[Refusal]:
         )
         yield Refusal(
             args.window_size and args.window_size[0] < 0,
-            f"{flag} with an unlimited --window-size would hide every token",
+            f"{flag} does not support -1 (no limit) in --window-size, and would mask every token",
             "Drop --window-size",
         )
 

@@ -69,7 +69,8 @@ def _whole_iteration_rules(args: Namespace) -> Iterator[Refusal]:
     )
     yield Refusal(
         args.step_batch_size_schedule,
-        f"{graph} would freeze the first number of micro-batches of --step-batch-size-schedule",
+        f"{graph} would keep the number of micro-batches fixed, but --step-batch-size-schedule changes that "
+        "number during the run",
         f"Use one batch size, or {by_layer}",
     )
     yield Refusal(
@@ -83,7 +84,8 @@ def _optimizer_rules(args: Namespace) -> Iterator[Refusal]:
     graph = "--optimizer-cuda-graph"
     yield Refusal(
         args.optimizer != "adam" or args.optimizer_cpu_offload or optimizer.USING_PYTORCH_OPTIMIZER,
-        f"{graph} would freeze the first learning rate, unless the optimizer is the fused Adam on the GPU",
+        f"{graph} needs the fused Adam optimizer on the GPU. With any other optimizer, every step would use "
+        "the first learning rate",
         "Drop it, or use --optimizer adam with Transformer Engine and no --optimizer-cpu-offload",
     )
     yield Refusal(
@@ -91,5 +93,5 @@ def _optimizer_rules(args: Namespace) -> Iterator[Refusal]:
         f"{graph} would freeze the first weight decay of --weight-decay-incr-style",
         EITHER,
     )
-    yield Refusal(args.fp16, f"{graph} cannot capture the test for overflow of --fp16", "Pass --bf16")
+    yield Refusal(args.fp16, f"{graph} cannot capture the overflow check that --fp16 needs", "Pass --bf16")
     yield Refusal(args.log_num_zeros_in_grad, f"{graph} cannot capture --log-num-zeros-in-grad", EITHER)

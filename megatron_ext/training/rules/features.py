@@ -57,7 +57,7 @@ def _size_rules(args: Namespace) -> Iterator[Refusal]:
 def _fsdp_rules(args: Namespace) -> Iterator[Refusal]:
     yield Refusal(
         args.ckpt_format == "torch_dcp" and (args.save or args.load),
-        "Megatron saves --ckpt-format torch_dcp, and then fails to resume it",
+        "Megatron can save a checkpoint in --ckpt-format torch_dcp, but cannot resume from it",
         "Drop the flag: --use-torch-fsdp2 works with torch_dist",
     )
     yield Refusal(
@@ -68,7 +68,7 @@ def _fsdp_rules(args: Namespace) -> Iterator[Refusal]:
     yield Refusal(
         args.use_megatron_fsdp and args.ckpt_convert_format,
         "Megatron cannot apply --ckpt-convert-format under --use-megatron-fsdp",
-        "Drop the flag: `dirgeo export` reads its checkpoints as they are",
+        "Drop --ckpt-convert-format: `dirgeo export` reads Megatron-FSDP checkpoints without conversion",
     )
 
 

@@ -48,7 +48,8 @@ def _delta_net_rules(args: Namespace, packing: str | None) -> Iterator[Refusal]:
     )
     yield Refusal(
         packing and (kernel == "torch" or args.deterministic_mode or not HAVE_FLA),
-        f"The delta net in plain torch cannot keep the documents of {packing} apart",
+        f"{packing} packs several documents into one sequence, and the delta net's plain torch "
+        "implementation cannot keep them apart",
         "Drop the flag, or use flash-linear-attention on a GPU without --deterministic-mode",
     )
     yield Refusal(
@@ -62,8 +63,8 @@ def _symbol_rules(args: Namespace, pattern: str, te_layers: bool, packing: str |
     others = sorted(set(pattern) - set(_LOCAL_SYMBOLS))
     yield Refusal(
         others and not (te_layers or args.spec),
-        f"In {PATTERN}, only {' '.join(_LOCAL_SYMBOLS)} run without Transformer Engine's layers, "
-        f"and this has {' '.join(others)}",
+        f"In {PATTERN}, your pattern has {' '.join(others)}. Without Transformer Engine's layers, only "
+        f"these symbols work: {' '.join(_LOCAL_SYMBOLS)}",
         "Change the pattern, or run in NVIDIA's container",
     )
     yield Refusal(

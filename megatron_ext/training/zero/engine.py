@@ -46,7 +46,10 @@ def _start(
     [model] = chunks
     for name, parameter in model.module.named_parameters():
         if parameter.dtype != config.params_dtype:
-            raise DirgeoError(f"ZeRO would round {name}, which Megatron keeps in fp32. Drop --deepspeed.")
+            raise DirgeoError(
+                f"ZeRO would round {name} to 16 bits, but Megatron keeps that parameter in fp32. Drop "
+                "--deepspeed."
+            )
     adam = _adam(settings, config, _get_param_groups(chunks, config, config_overrides))
     _keep_megatrons_device()
     deepspeed.init_distributed(torch.distributed.get_backend())

@@ -88,7 +88,7 @@ def test_the_launch_promises_no_export_that_would_fail(train, tmp_path):
     [
         (MEGATRON, "--use-megatron-fsdp needs a GPU"),
         (FSDP2, "--use-torch-fsdp2 needs a GPU"),
-        (f"{FSDP2} --ckpt-format torch_dcp", "torch_dcp, and then fails to resume"),
+        (f"{FSDP2} --ckpt-format torch_dcp", "torch_dcp, but cannot resume"),
         (f"{VERSION_2} {LLAMA}", "cannot save --swiglu"),
     ],
 )

@@ -167,4 +167,6 @@ def test_what_would_lose_work_or_freeze_the_ramp_is_refused(train, trunk, tmp_pa
     assert "its own --save" in train.refusal(*branch, "--dirgeo-change-edit --dirgeo-site value-full")
     assert "ramp of 4 steps" in train.refusal(*branch, RAMPED, "--dirgeo-ramp-steps 5")
     elsewhere = RUN, "--load", tmp_path, "--save", tmp_path / "next", "--dirgeo-change-edit"
-    assert "moves only scales" in train.refusal(*elsewhere, "--dirgeo-site value-full --dirgeo-ramp-steps 2")
+    assert "only an edit's scales" in train.refusal(
+        *elsewhere, "--dirgeo-site value-full --dirgeo-ramp-steps 2"
+    )

@@ -68,4 +68,4 @@ def test_betas_that_an_earlier_release_saved_and_never_used_must_be_declared(tra
     run = EDIT, "--num-layers 1 --exit-interval 1 --save", tmp_path
     train(*run)
     train(*run, "--adam-beta2 0.5 --dirgeo-change adam-beta2", before=ignored_as_in_megatron)
-    assert "the betas 0.9, 0.999, and the flags give 0.9, 0.5" in train.refusal(*run, "--adam-beta2 0.5")
+    assert "betas = 0.9, 0.999, but the flags ask for 0.9, 0.5" in train.refusal(*run, "--adam-beta2 0.5")

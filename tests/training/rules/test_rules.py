@@ -33,14 +33,14 @@ REFUSED = {
     "dense attention": (
         NO_TE,
         f"--softmax-type learnable --attention-dropout 0.1 {DOCUMENTS} --window-size=-1,0",
-        [f"--softmax-type and --attention-dropout with {DOCUMENTS} needs", "would hide every token"],
+        [f"--softmax-type and --attention-dropout with {DOCUMENTS} needs", "would mask every token"],
     ),
     "TE installed, not chosen": (
         LOCAL_LAYERS,
         f"--fp8-format hybrid --bf16 --fp32-residual-connection --use-te-activation-func {LATENT} "
         f"--qk-layernorm --moe-mlp-glu-interleave-size 8 {CP}",
         [
-            "--fp8-format needs Transformer Engine's layers. Drop the flag, or do not set --transformer-impl to local",
+            "--fp8-format needs Transformer Engine's layers. do not set --transformer-impl to local",
             "--fp32-residual-connection needs",
             "--use-te-activation-func with GELU needs",
             "A LayerNorm on a latent query without --q-lora-rank needs",

@@ -140,7 +140,7 @@ REFUSED = [
     (WHOLE, "--bf16 --timing-log-level 1", "--timing-log-level 1", cuda_graphs.REFUSAL),
     (WHOLE, f"--bf16 {EXPERTS}", "tokens on the host", cuda_graphs.REFUSAL),
     (f"{LOCAL} --cuda-graph-modules attn", f"--bf16 {EXPERTS}", "tokens on the host", cuda_graphs.REFUSAL),
-    (OPTIMIZER, "--fp16 --loss-scale 64", "overflow of --fp16", cuda_graphs.REFUSAL),
+    (OPTIMIZER, "--fp16 --loss-scale 64", "overflow check that --fp16", cuda_graphs.REFUSAL),
     (OPTIMIZER, "--bf16 --log-num-zeros-in-grad", "--log-num-zeros-in-grad", cuda_graphs.REFUSAL),
 ]
 
@@ -163,7 +163,7 @@ def test_a_growing_batch_is_refused(train):
         del sys.argv[index : index + 2]
 
     flags = FULL, WHOLE, "--bf16 --step-batch-size-schedule '0:2 64:4'"
-    assert "first number of micro-batches" in train.refusal(*flags, before=without_a_fixed_batch)
+    assert "number of micro-batches fixed" in train.refusal(*flags, before=without_a_fixed_batch)
 
 
 @slow
