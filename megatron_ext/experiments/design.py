@@ -48,8 +48,8 @@ def named_flags(text: str, option: str, example: str) -> tuple[str, list[str]]:
         words = shlex.split(flags)
     if not (equals and _NAME.fullmatch(name) and (not words or words[0].startswith("--"))):
         raise DirgeoError(
-            f"{option} {text} is not NAME='FLAGS', as in {option} {example}. A name has letters, digits, "
-            "_, + and -, and the flags may be empty."
+            f"{option} needs the form NAME='FLAGS', but got {text}. Example: {option} {example}. A name has "
+            "letters, digits, _, + and -, and the flags may be empty."
         )
     return name, words
 

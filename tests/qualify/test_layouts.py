@@ -76,7 +76,9 @@ def test_every_layout_passes_on_transformer_engines_stand_in(tmp_path):
 def test_a_broken_all_reduce_of_the_joint_scope_fails(tmp_path, fault, before):
     code, checks = qualify(tmp_path, *TWO_RANKS, "--layouts", "tensor", *sabotaged(fault, *before))
     assert (code, having("failed", checks)) == (1, set(TENSOR))
-    assert all(checks[name]["detail"].startswith("with one rank, the loss differs") for name in TENSOR)
+    assert all(
+        checks[name]["detail"].startswith("compared with one rank, the loss differs") for name in TENSOR
+    )
 
 
 @pytest.mark.slow

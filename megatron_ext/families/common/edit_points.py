@@ -62,5 +62,6 @@ class EditPoints:
             return cls(**{**fields, **branches, "recurrent": tuple(fields["recurrent"])})
         except (KeyError, TypeError):
             raise DirgeoError(
-                "The model's stored edit points are damaged. Run `dirgeo edit` on the stock model again."
+                "This model's record of where to apply the edit is damaged. Run `dirgeo edit` on the stock "
+                "model again."
             ) from None
