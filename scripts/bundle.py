@@ -35,6 +35,7 @@ PACKAGES = {
     "xxhash": "xxhash",
     # `dirgeo preprocess`, for examples/gpu_ladder.
     "xopen": "xopen",
+    "backports-zstd": "backports.zstd",
     "fastokens": "fastokens",
     "charset-normalizer": "charset_normalizer",
     # TensorBoard's writer and reader. Its server, which needs grpcio and more, is never started.

@@ -1,6 +1,6 @@
 """Make the ladder's tokens from the Python source files that are installed on this machine.
 
-A GPU machine has hundreds of megabytes of them, so the ladder needs no download and repeats no text.
+A GPU machine has hundreds of megabytes of them, so the ladder needs no download.
 """
 
 import hashlib
@@ -16,22 +16,26 @@ from megatron_ext.files import staged
 
 VOCABULARY = 8192
 VALIDATION_SHARE = 0.01
+MOST_EPOCHS = 4
 SHORTEST_DOCUMENT, LONGEST_FILE, LONGEST_LINE = 200, 200_000, 400
 """In characters. The two upper limits leave out generated tables."""
 _DEFINITION = re.compile(r"(?m)^(?= {0,4}(?:def|class) )")
 
 
 def write_corpus(folder: Path, characters: int) -> None:
-    """Write a tokenizer and the tokens. The same installed packages give the same bytes."""
+    """Write a tokenizer and the tokens. The same installed packages give the same bytes.
+
+    `characters` is enough text for one epoch of the longest run. With less, that run repeats the text.
+    """
     documents, total = [], 0
     for document in _documents():
         documents.append(document)
         if (total := total + len(document)) >= characters:
             break
-    else:
+    if total < characters / MOST_EPOCHS:
         raise DirgeoError(
-            f"This Python has {total:,} characters of source, and the ladder needs {characters:,}. "
-            "Install more packages, or pass a smaller --characters."
+            f"This Python has {total:,} characters of source, and the ladder needs at least "
+            f"{characters // MOST_EPOCHS:,}. Install more packages."
         )
     random.Random(0).shuffle(documents)  # otherwise validation gets only the last files, which lose most
     held_out = max(round(len(documents) * VALIDATION_SHARE), 1)

@@ -29,6 +29,7 @@ from megatron_ext.files import FolderKind, check_output_folder, staged
 
 LADDER, SWEEP, FORECAST, CORPUS = map(Path, ("ladder", "rates", "forecast", "corpus"))
 SUMMARY, CORPUS_DIGEST = Path("summary.txt"), Path("corpus-digest.txt")
+TRAINING_TOKENS, BYTES_PER_TOKEN = CORPUS / "training_text_document.bin", 2
 MARKER = ".dirgeo-gpu-ladder"
 BASELINE, EDIT, CONTROL = "none", "value-full", "zero-output"
 CONTROL_ARMS = [f"--arm={BASELINE}=--dirgeo-site none", f"--arm={CONTROL}=--dirgeo-zero-attention-output"]
@@ -42,7 +43,7 @@ def prepare_corpus(characters: int) -> None:
     """Write the tokens, and refuse to continue records whose runs trained on other tokens."""
     if not CORPUS.exists():
         write_corpus(CORPUS, characters)
-    digest = sampled_digest(CORPUS / "training_text_document.bin")
+    digest = sampled_digest(TRAINING_TOKENS)
     if CORPUS_DIGEST.exists() and CORPUS_DIGEST.read_text() != digest:
         raise DirgeoError(
             "This Python's source files are not those that the earlier runs trained on. Continue with the "
@@ -76,7 +77,9 @@ def summarize(sizes: Sizes) -> list[str]:
     _run("compare", str(LADDER), "--output", "report", "--overwrite")
     results = _results(Path("report"))
     arms = _arms_by_size(results)
-    lines = [*_rate_lines(), *(trend["sentence"] for trend in results["trends"]), *_control_lines(arms)]
+    tokens = TRAINING_TOKENS.stat().st_size // BYTES_PER_TOKEN
+    lines = [f"The training text has {tokens:,} tokens."]
+    lines += [*_rate_lines(), *(trend["sentence"] for trend in results["trends"]), *_control_lines(arms)]
     if largest := next((x for x in results["sizes"] if x["name"] == [*sizes][-1] and x["flops"]), None):
         smaller = [str(LADDER / name) for name, run in plan.runs.items() if run.size != largest["name"]]
         below = max(x["flops"] for x in results["sizes"] if x is not largest)
@@ -177,8 +180,8 @@ def run(args: argparse.Namespace) -> None:
         for number in (signal.SIGALRM, signal.SIGTERM):
             signal.signal(number, signal.default_int_handler)
         signal.alarm(round(60 * args.minutes))
+        prepare_corpus(args.characters)
         try:
-            prepare_corpus(args.characters)
             train(configs, sizes, args.rates)
         finally:
             signal.alarm(0)
@@ -196,7 +199,13 @@ def main() -> None:
     add("work", type=Path, help="a folder for the tokens, the runs and the reports")
     add("--config", type=Path, nargs="+", default=[], metavar="FILE", help="files that override ladder.yaml")
     add("--rates", nargs="+", default=["1.5e-3", "3e-3", "6e-3"], metavar="RATE", help="default: %(default)s")
-    add("--characters", type=int, default=200_000_000, metavar="N", help="of text; default: %(default)s")
+    add(
+        "--characters",
+        type=int,
+        default=200_000_000,
+        metavar="N",
+        help="of text, at most; default: %(default)s",
+    )
     add("--minutes", type=float, default=0, help="stop training after this time, and report")
     about = "at the end, pack the records into this .tar.gz. A new WORK continues from it"
     add("--records", type=Path, metavar="FILE", help=about)
