@@ -52,17 +52,19 @@ def prepare_corpus(characters: int) -> None:
     CORPUS_DIGEST.write_text(digest)
 
 
-def train(configs: list[Path], sizes: Sizes, rates: list[str]) -> None:
+def train(configs: list[Path], sizes: Sizes, rates: list[float]) -> None:
     def ab(sizes: Sizes, *options: str) -> None:
         named = [f"--size={name}={_words(flags)}" for name, flags in sizes.items()]
         _run("ab", "--config", *map(str, configs), *named, *options)
 
     *smaller, largest = sizes
-    # The sweep has a seed of its own, so that its luck does not carry over into the ladder.
-    unrated = {name: {flag: x for flag, x in sizes[name].items() if flag != "lr"} for name in smaller}
-    arms = [f"--arm={site}=--dirgeo-site {site}" for site in (BASELINE, EDIT)]
-    ab(unrated, "--output", str(SWEEP), *arms, "--seeds", "1", "--lr", *rates, "--", "--seed", "1")
-    best = {name: arms[BASELINE]["rates"]["best"] for name, arms in _arms_by_size(_results(SWEEP)).items()}
+    best = dict.fromkeys(smaller, rates[0])
+    if len(rates) > 1:
+        # The sweep has a seed of its own, so that its luck does not carry over into the ladder.
+        unrated = {name: {flag: x for flag, x in sizes[name].items() if flag != "lr"} for name in smaller}
+        arms = [f"--arm={site}=--dirgeo-site {site}" for site in (BASELINE, EDIT)]
+        ab(unrated, "--output", str(SWEEP), *arms, "--seeds", "1", "--lr", *map(str, rates), "--", "--seed=1")
+        best = {name: x[BASELINE]["rates"]["best"] for name, x in _arms_by_size(_results(SWEEP)).items()}
     best[largest] = best[smaller[-1]]
     sizes = {name: flags | {"lr": best[name]} for name, flags in sizes.items()}
     ab({name: sizes[name] for name in smaller})
@@ -79,7 +81,8 @@ def summarize(sizes: Sizes) -> list[str]:
     arms = _arms_by_size(results)
     tokens = TRAINING_TOKENS.stat().st_size // BYTES_PER_TOKEN
     lines = [f"The training text has {tokens:,} tokens."]
-    lines += [*_rate_lines(), *(trend["sentence"] for trend in results["trends"]), *_control_lines(arms)]
+    lines += _rate_lines() if SWEEP.exists() else []
+    lines += [*(trend["sentence"] for trend in results["trends"]), *_control_lines(arms)]
     if largest := next((x for x in results["sizes"] if x["name"] == [*sizes][-1] and x["flops"]), None):
         smaller = [str(LADDER / name) for name, run in plan.runs.items() if run.size != largest["name"]]
         below = max(x["flops"] for x in results["sizes"] if x is not largest)
@@ -198,7 +201,8 @@ def main() -> None:
     add = parser.add_argument
     add("work", type=Path, help="a folder for the tokens, the runs and the reports")
     add("--config", type=Path, nargs="+", default=[], metavar="FILE", help="files that override ladder.yaml")
-    add("--rates", nargs="+", default=["1.5e-3", "3e-3", "6e-3"], metavar="RATE", help="default: %(default)s")
+    about = "the peak rates to sweep. With only one, all runs take it; default: %(default)s"
+    add("--rates", type=float, nargs="+", default=[1.5e-3, 3e-3, 6e-3], metavar="RATE", help=about)
     add(
         "--characters",
         type=int,

@@ -119,7 +119,8 @@ def folder(tmp_path_factory):
 
 def adapted(line):
     line = line.replace(" /data/", " data/").replace("=/data/", "=data/").replace(" | grep '^|'", "")
-    line = re.sub(r"--seeds \d+", "--seeds 1", line)  # each run spends far longer on imports than on training
+    # Each run spends far longer on imports than on training. A ladder has too many, and is only planned.
+    line = re.sub(r"--seeds \d+( --target)?", lambda x: f"--dry-run {x[0]}" if x[1] else "--seeds 1", line)
     tokenizer = f"HuggingFaceTokenizer --tokenizer-model {TOKENIZER} --data-path own_text_document"
     flags = re.sub(r"NullTokenizer --vocab-size \d+", tokenizer, " ".join(TINY.split()))
     line = line.replace("<Megatron flags>", flags)

@@ -55,7 +55,7 @@ def test_the_torch_format_is_compared_too(train, tmp_path):
     load = MODELS["Llama"], TORCH, "--load", save(train, tmp_path, TORCH)
     reshaped = "--ffn-hidden-size 48 --dirgeo-change ffn-hidden-size --finetune"
     assert "of another shape" in train.refusal(*load, reshaped)
-    assert "TP 1 × PP 1, and this run is TP 1 × PP 2" in train.refusal(*load, PP, ranks=2)
+    assert "TP 1 × PP 1, but this run uses TP 1 × PP 2" in train.refusal(*load, PP, ranks=2)
 
 
 @slow
