@@ -76,7 +76,7 @@ def preflight(
     )
     if out_of_reach and reporting.target and is_final and not (is_dry_run or is_trained):
         problems.append(
-            f"{out_of_reach} Add --dry-run to list the sizes and seeds that would reach it, or change --target."
+            f"{out_of_reach} Add --dry-run to list the runs that would reach it, or change --target."
         )
     elif out_of_reach:
         notes.append(f"{out_of_reach} You can add sizes and seeds later.")

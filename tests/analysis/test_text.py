@@ -90,7 +90,7 @@ def test_a_text_that_the_model_cannot_read_is_refused():
         reader().text(Corpus("prose", ["a", "b"]), 99)
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["new"])
-    with pytest.raises(DirgeoError, match="gives token 257"):
+    with pytest.raises(DirgeoError, match="gives token id 257"):
         reader(tokenizer).text(Corpus("prose", ["a new token"]), 99)
 
 

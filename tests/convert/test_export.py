@@ -53,7 +53,7 @@ def test_shards_hold_what_one_file_would(checkpoint, tmp_path, monkeypatch):
 def test_nothing_is_replaced_unasked(checkpoint, tmp_path, capsys):
     (out := tmp_path / "out").mkdir()
     (out / "mine").touch()
-    assert "never replaced" in refusal(capsys, checkpoint, out, "--overwrite")
+    assert "will not replace it" in refusal(capsys, checkpoint, out, "--overwrite")
     (out / "config.json").touch()
     assert "mine was not written by dirgeo" in refusal(capsys, checkpoint, out, "--overwrite")
     for holder in (checkpoint, tmp_path):

@@ -157,7 +157,7 @@ def test_an_import_says_why_it_cannot_read_a_tokenizer(tmp_path):
     tiny_model("llama").save_pretrained(tmp_path / "model")
     (tmp_path / "model/tokenizer.json").write_text("{")
     (note,) = import_model(tmp_path / "model", tmp_path / "run", verify=False).notes
-    assert "can be read: Expecting" in note and "null tokenizer" in note
+    assert "can be read: Expecting" in note and "NullTokenizer" in note
 
 
 LEFT_OUT = {"tokenizer_hf_no_include_special_tokens": True}

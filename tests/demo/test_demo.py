@@ -25,7 +25,7 @@ def test_own_text_is_cut_into_passages_and_none_is_lost(tmp_path):
 @pytest.mark.parametrize("words", [["one ", "two ", "three, ", "four\n"], [*"山川草木日月", "。"]])
 def test_the_length_of_a_choice_does_not_give_the_answer_away(tmp_path, words):
     passages = ["".join(random.Random(seed).choices(words, k=2000)) for seed in range(3)]
-    tokenizer = corpus._train_tokenizer(passages, tmp_path)
+    tokenizer = corpus._train_tokenizer(passages, tmp_path, corpus.VOCABULARY)
     for question in corpus._questions(passages, tokenizer):
         prompt = question["query"] + " " * (not question["query"][-1].isspace())
         assert len(set(question["choices"])) == 4

@@ -100,7 +100,7 @@ def test_an_arm_is_any_flags(tmp_path, capsys):
         "late=--dirgeo-site value-full --dirgeo-layers '-4:'",
     )
     base, qk, late = plan(capsys, tmp_path, "--seeds", "1", *(f"--arm={arm}" for arm in arms))
-    assert base[-1] == qk[-1] == "none" and qk.index("--weight-decay=0") > qk.index("--weight-decay")
+    assert base[-1] == qk[-1] == "none" and Flags(qk).value("--weight-decay") == "0"
     assert (late[-1], last(late, "--dirgeo-layers"), late.count("--dirgeo-site")) == ("value-full", "-4:", 1)
 
 
@@ -161,7 +161,7 @@ def test_slurm_starts_a_task_for_each_gpu_with_cpus_for_its_loaders(
         ("--arm a= --arm a=--x", FLAGS, "two or more"),
         ("--arm ../a= --arm b=", FLAGS, "NAME='FLAGS'"),
         ("--arm a --arm b=", FLAGS, "NAME='FLAGS'"),
-        ("--arm a= --arm b=--seed=1", FLAGS, "--seeds sets"),
+        ("--arm a= --arm b=--seed=1", FLAGS, "its option --seeds"),
         ("--arm a= --arm b=--save=x", FLAGS, "sets --save itself"),
         ("--arm a= --arm a-seed1235=", FLAGS, "share the folder"),
         ("--arm a= --arm b=--dirgeo-scope=joint", FLAGS, "edit nothing"),
@@ -172,7 +172,7 @@ def test_slurm_starts_a_task_for_each_gpu_with_cpus_for_its_loaders(
         ("--lr nan", FLAGS, "above 0"),
         ("--ramp-steps 5", FLAGS, "--branch-from"),
         ("--branch-from nowhere", FLAGS, "holds no checkpoint"),
-        ("", (), "after a --"),
+        ("", (), "after a separate --"),
         ("", ("--save=x",), "sets --save itself"),
         ("", ("--dirgeo-site", "none"), "--sites"),
     ],

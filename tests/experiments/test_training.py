@@ -78,7 +78,7 @@ def test_arms_of_any_flags_train_survive_a_fault_and_are_branched(ab, tmp_path, 
     assert list(edit["loss_curve"]) == ["2", "4", "6"] and edit["tokens"] == 6 * 8 * 16
     assert [warning[:15] for warning in result["warnings"]] == ["One paired seed"]
     page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
-    assert all(x in page for x in ("2 layers, width 32", "1 × CPU", "--qk-layernorm", "parallel part"))
+    assert all(x in page for x in ("2 layers, width 32", "1 × CPU", "--qk-layernorm", "parallel to"))
     again = ab(*arms, flags=flags)
     assert "0 of 2 runs to train" in again["notes"] and again["arms"] == result["arms"]
 

@@ -141,7 +141,7 @@ def test_each_arm_is_reported_at_its_own_rate_and_at_the_baselines():
     assert study.results[1].contrast.loss_difference().mean == pytest.approx(-0.199)
     assert study.results[1].difference_at_baselines_rate().mean == pytest.approx(-0.049)
     assert warnings_of(study, []) == [
-        "The best rate of value-full, 4, is the highest that was tried. Add a rate beyond it"
+        "The best rate of value-full, 4, is the highest that was tried. Add a rate beyond it to the sweep."
     ]
 
 

@@ -45,7 +45,7 @@ def open_and_predicted(context):
 def test_a_blend_passes_the_soft_limit_on_open_files_and_is_refused_at_the_hard_one(train, shards):
     flags = EDIT, "--train-iters 1 --eval-iters 1 --dirgeo-validation-tokens 0 --data-path", *weighted(shards)
     message = train.refusal(*flags, before=limit_open_files(200, 300))
-    assert "270 files" in message and "a limit of 300" in message and "--ulimit nofile" in message
+    assert "270 open files" in message and "a limit of 300" in message and "--ulimit nofile" in message
     train(*flags)  # the indexes are mapped only once they are in the cache
     assert train(*flags, before=limit_open_files(200, 1000), inspect=open_and_predicted).values == [
         (270, 270)

@@ -98,7 +98,7 @@ def test_a_damaged_checkpoint_is_named_and_its_remedy_works(train, tmp_path):
     assert f"{RUN_CONFIG} is damaged" in damaged("config", truncate(RUN_CONFIG))
     assert "which is missing" in damaged("folder", lambda folder: shutil.rmtree(folder / "iter_0000006"))
     assert "no tracker" in damaged("trackers", lose_trackers)
-    assert "holds no checkpoint" in train.refusal(EDIT, "--load", sound / "iter_0000006")
+    assert "is a single checkpoint" in train.refusal(EDIT, "--load", sound / "iter_0000006")
 
     (tmp_path / "shard" / STATE_TRACKER).unlink()
     (tmp_path / "shard" / TEXT_TRACKER).write_text("3\n")
