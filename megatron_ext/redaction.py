@@ -6,6 +6,7 @@ A secret is recognised by the name of its key, flag or variable, by its place in
 import os
 import re
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 HIDDEN = "<hidden>"
@@ -31,7 +32,12 @@ _SHORTEST_KNOWN = 8  # a shorter value, such as "1" or "none", also appears in h
 
 def names_a_secret(name: object) -> bool:
     """Return whether a key, a flag or an environment variable of this name holds a secret."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", str(name)).lower()
+    return _is_secret_name(str(name))
+
+
+@lru_cache(4096)  # every call of `redacted` asks about the whole environment
+def _is_secret_name(name: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).lower()
     return bool(_SECRET_NAME.fullmatch(words)) and not _TEXT_TOKEN.fullmatch(words)
 
 

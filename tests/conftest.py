@@ -70,6 +70,22 @@ def ten_steps(tokens, tmp_path_factory):
 
 
 @pytest.fixture
+def forked_rehearsal(monkeypatch):
+    """`dirgeo ab` checks its flags on a forked rank."""
+    from tests.support.forked_ab import fork_rehearsal
+
+    fork_rehearsal(monkeypatch)
+
+
+@pytest.fixture
+def forked_runs(monkeypatch, forked_rehearsal):
+    """`dirgeo ab` also trains on forked ranks. See `Forked`."""
+    from tests.support.forked_ab import fork_runs
+
+    return fork_runs(monkeypatch)
+
+
+@pytest.fixture
 def private_code_cache(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr(sys, "path", sys.path.copy())

@@ -82,9 +82,7 @@ def _objection(family: ConvertibleFamily, held: Architecture, stock_tokenizer: A
 
 def _config_of(family: ConvertibleFamily, model: Architecture) -> Any:
     no_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-    return CONFIG_MAPPING[family.model_type].from_dict(
-        copy.deepcopy(config_entries(family, model)) | no_tokens
-    )
+    return CONFIG_MAPPING[family.model_type](**copy.deepcopy(config_entries(family, model)) | no_tokens)
 
 
 @quiet_transformers()

@@ -8,14 +8,13 @@ have such a difference.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any, NamedTuple
 
 from ..formats import CONTENTS
 from ..tokenizer import TokenizerDigest
 from .retired import in_todays_terms
-from .setting import Effect
+from .setting import Effect, is_among
 from .table import SETTINGS
 from .unused import why_unused
 
@@ -84,13 +83,9 @@ _PART_OF_EFFECT = {
 @cache
 def part_of(name: str) -> Part | None:
     """Return the part of a run that a setting belongs to, or None if it defines nothing about the run."""
-
-    def is_among(patterns: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in patterns.split())
-
-    if (setting := SETTINGS.get(name)) is None or setting.ignored or is_among(_NO_PART):
+    if (setting := SETTINGS.get(name)) is None or setting.ignored or is_among(name, _NO_PART):
         return None
-    listed = (part for part, patterns in _PARTS.items() if is_among(patterns))
+    listed = (part for part, patterns in _PARTS.items() if is_among(name, patterns))
     return next(listed, _PART_OF_EFFECT.get(setting.effect))
 
 
@@ -149,7 +144,7 @@ class RunDefinition:
         both = {**new.settings, **self.settings}, {**self.settings, **new.settings}
         for name in sorted(self.settings.keys() & new.settings.keys()):
             old_value, new_value = self.settings[name], new.settings[name]
-            if not (part := part_of(name)) or are_equal(name, old_value, new_value):
+            if are_equal(name, old_value, new_value) or not (part := part_of(name)):
                 continue
             if any(is_read(name, settings) for settings in both):
                 yield Difference(name, part, old_value, new_value)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from fnmatch import fnmatchcase
 from typing import Any
 
 from ..geometry.edit import RESIDUAL_ATTN, RESIDUAL_MLP, VALUE_EXCLUDE_SELF, VALUE_FULL
@@ -22,6 +23,11 @@ _FLAG_NAMES = {
 def flag_of(name: str) -> str:
     """Spell the flag that sets an argument."""
     return "--" + (_FLAG_NAMES | LATENT_BETAS).get(name, name).strip("_").replace("_", "-")
+
+
+def is_among(name: str, patterns: str) -> bool:
+    """Return whether a setting's name is in a list of names. In the list, `*` works as in a shell."""
+    return any(fnmatchcase(name, each) if "*" in each else name == each for each in patterns.split())
 
 
 def latent_betas(arguments: Mapping[str, Any]) -> dict[str, float]:

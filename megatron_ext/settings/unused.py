@@ -4,12 +4,11 @@ A test walks Megatron's parser, and fails on an argument that is not here and th
 """
 
 from collections.abc import Callable, Mapping
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .hybrids import DELTA_NET, DELTA_NET_VARIANTS, MAMBA, RECURRENT, layer_pattern
-from .setting import flag_of
+from .setting import flag_of, is_among
 from .table import SETTINGS
 
 type Arguments = Mapping[str, Any]
@@ -188,8 +187,7 @@ REFUSED = {
 def why_unused(name: str, arguments: Arguments) -> str | None:
     """Return why an argument does nothing in a run with `arguments`, or None if it is read."""
     for unused in UNUSED:
-        matches = any(fnmatchcase(name, pattern) for pattern in unused.names.split())
-        if matches and not (unused.unless and unused.unless(arguments)):
+        if is_among(name, unused.names) and not (unused.unless and unused.unless(arguments)):
             return unused.reason
     setting = SETTINGS.get(name)
     if setting and setting.ignored:

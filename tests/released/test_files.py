@@ -96,7 +96,7 @@ def test_a_checkpoint_in_mid_ramp_goes_on_with_its_ramp():
     assert resumed.grad_norms == pytest.approx([released["grad-norm"][4]], rel=1e-4)
 
 
-def test_a_finished_ab_trains_nothing_and_gives_its_results_again(undrawn):
+def test_a_finished_ab_trains_nothing_and_gives_its_results_again(undrawn, forked_rehearsal):
     needs("ab")
 
     def results():

@@ -1,8 +1,6 @@
 """Find how two runs differ, and decide which differences can move the loss and which were declared."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from fnmatch import fnmatchcase
-from functools import cache
 
 from ...settings.definition import (
     DATA_PATHS,
@@ -13,6 +11,7 @@ from ...settings.definition import (
     Part,
     part_of,
 )
+from ...settings.setting import is_among
 from ...settings.table import SETTINGS
 from ..flags import Flags
 from ..runs import Run
@@ -78,7 +77,7 @@ def moves_the_loss(difference: Difference, run: Run) -> bool:
     """Return whether a difference can move the loss by more than another seed would."""
     name, part = difference.name, difference.part
     if part is Part.EXECUTION:
-        return _is_among(name, _PRECISION)
+        return is_among(name, _PRECISION)
     if name == "micro_batch_size":  # experts are balanced within a micro-batch
         return bool(run.settings.get("num_experts"))
     return part is not Part.VALIDATION and not _is_detail_of_the_backend(name)
@@ -128,11 +127,6 @@ def undeclared(found: Iterable[Difference], flags: Sequence[str]) -> list[Differ
             return any(part_of(name) is Part.TOKENIZER for name in named)
         if difference.name in named:
             return True
-        return difference.part in parts and not _is_among(difference.name, _NEVER_DERIVED)
+        return difference.part in parts and not is_among(difference.name, _NEVER_DERIVED)
 
     return [x for x in found if not is_declared(x)]
-
-
-@cache
-def _is_among(name: str, patterns: str) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns.split())

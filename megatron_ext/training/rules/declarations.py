@@ -2,12 +2,11 @@
 
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from ...errors import DirgeoError
 from ...settings.definition import DATA_PATHS, Difference, Part
-from ...settings.setting import Effect
+from ...settings.setting import Effect, is_among
 from ...settings.table import SETTINGS
 from ..resume.changes import BATCH, CHANGE, LENGTH, SCHEDULE, Changes, GivenFlags
 from ..resume.start import Start
@@ -87,7 +86,7 @@ def needs_new_optimizer(difference: Difference) -> bool:
         return "learned_absolute" in (old, new)
     if name == "decoupled_lr":
         return None in (old, new)
-    return _is_among(name, f"optimizer {_OTHER_TENSORS} {_OTHER_GROUPS}")
+    return is_among(name, f"optimizer {_OTHER_TENSORS} {_OTHER_GROUPS}")
 
 
 def _is_harmless(difference: Difference, args: Namespace, start: Start) -> bool:
@@ -103,7 +102,7 @@ def _is_harmless(difference: Difference, args: Namespace, start: Start) -> bool:
     saved = vars(start.arguments)
     length = saved.get({"lr_decay_iters": "train_iters", "lr_decay_samples": "train_samples"}.get(name, ""))
     pins_the_end = old is None and new == length
-    return args.skip_train or pins_the_end or _is_among(name, _HARMLESS)
+    return args.skip_train or pins_the_end or is_among(name, _HARMLESS)
 
 
 def _shortens_schedule(args: Namespace) -> bool:
@@ -120,7 +119,7 @@ def _is_implied(difference: Difference, args: Namespace, start: Start) -> bool:
     if args.override_opt_param_scheduler and name in SCHEDULE | LENGTH | BATCH:
         return not needs_new_optimizer(difference) or bool(args.no_load_optim)
     return (
-        bool(args.no_load_optim) and _is_among(name, _OF_THE_OPTIMIZER) and difference.part is not Part.MODEL
+        bool(args.no_load_optim) and is_among(name, _OF_THE_OPTIMIZER) and difference.part is not Part.MODEL
     )
 
 
@@ -132,8 +131,4 @@ def _fixes_shapes(difference: Difference, start: Start) -> bool:
         return not (start.finetune and new < old)
     if name == "max_position_embeddings":
         return getattr(start.arguments, "position_embedding_type", None) == "learned_absolute"
-    return SETTINGS[name].effect is Effect.SHAPE or _is_among(name, _SHAPES)
-
-
-def _is_among(name: str, patterns: str) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns.split())
+    return SETTINGS[name].effect is Effect.SHAPE or is_among(name, _SHAPES)

@@ -1,8 +1,8 @@
+"""Start the processes of `dirgeo ab` as forked ranks, which spares each of them Megatron's imports."""
+
 import os
 import subprocess
 from pathlib import Path
-
-import pytest
 
 from megatron_ext.experiments import processes, rehearsal
 from tests.support.ranks import Job, on_ranks
@@ -37,18 +37,13 @@ class Forked:
         return cls
 
 
-@pytest.fixture
-def forked_rehearsal(monkeypatch):
-    """Check the flags on a forked rank, which spares it Megatron's imports."""
-
+def fork_rehearsal(monkeypatch):
     def rehearse(commands, ranks):
         return on_ranks(in_this_folder(lambda: rehearsal.rehearse_here(commands, ranks)))[0]
 
     monkeypatch.setattr(rehearsal, "rehearse", rehearse)
 
 
-@pytest.fixture
-def forked_runs(monkeypatch, forked_rehearsal):
-    """Train the runs of `dirgeo ab` on forked ranks too."""
+def fork_runs(monkeypatch):
     monkeypatch.setattr(processes, "subprocess", type("Module", (), vars(subprocess) | {"Popen": Forked}))
     return Forked
