@@ -39,8 +39,8 @@ MODELS = {
     "a pattern": f"{PLAIN} {PATTERN} G-*- --qk-layernorm --attention-output-gate "
     "--dirgeo-site value-full residual-attn",
     "a pattern with experts": f"{PLAIN} {EXPERTS} {PATTERN} *EG-*E --window-size 3,0 --qk-l2-norm "
-    "--num-layers 6 --window-attn-skip-freq 5 --no-rope-freq [1,0,0,0,0,1] --use-mup --mup-base-hidden-size 16 "
-    "--apply-layernorm-1p --dirgeo-site value-full residual-mlp --dirgeo-layers 2:",
+    "--window-attn-skip-freq 5 --no-rope-freq [1,0,0,0,0,1] --use-mup --mup-base-hidden-size 16 "
+    "--num-layers 6 --apply-layernorm-1p --dirgeo-site value-full residual-mlp --dirgeo-layers 2:",
     "another hybrid": f"{DELTA_NET} --swiglu --apply-layernorm-1p --window-size 5,0",
     "an ungated shared expert": f"{PLAIN} {EXPERTS} --moe-shared-expert-intermediate-size 20",
     "a query with a norm and no rank": f"{LATENT} {SIGMOID} --moe-shared-expert-intermediate-size 16",

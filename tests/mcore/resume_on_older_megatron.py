@@ -4,8 +4,10 @@ Each launch is a forked child, so that Megatron is imported once. It prints each
 """
 
 import os
+import signal
 import sys
 import traceback
+from contextlib import suppress
 
 import torch
 
@@ -54,6 +56,7 @@ def train(edit, flags):
 def launch(name, edit, flags, **variables):
     sys.stdout.flush()
     if (child := os.fork()) == 0:
+        os.setpgid(0, 0)
         os.environ.update(variables)
         try:
             train(edit, flags)
@@ -62,6 +65,8 @@ def launch(name, edit, flags, **variables):
             os._exit(1)
         os._exit(0)
     print(f"\nstatus of {name}: {os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])}")
+    with suppress(ProcessLookupError):  # 0.19's save leaves a process, which would keep our output open
+        os.killpg(child, signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -37,13 +37,13 @@ def open_and_predicted(context):
 
     from megatron_ext.training.checks.data import files_held_open
 
-    names = [str(path.resolve()) for path in Path("/proc/self/fd").iterdir()]
-    of_shards = [name for name in names if "/shard-" in name or "-GPTDataset-" in name]
+    names = [path.resolve().name for path in Path("/proc/self/fd").iterdir()]
+    of_shards = [name for name in names if name.startswith("shard-") or "-GPTDataset-" in name]
     return len(of_shards), files_held_open(get_run_config().data)
 
 
 def test_a_blend_passes_the_soft_limit_on_open_files_and_is_refused_at_the_hard_one(train, shards):
-    flags = EDIT, "--train-iters 1 --eval-iters 1 --dirgeo-validation-tokens 0 --data-path", *weighted(shards)
+    flags = EDIT, ONE_STEP, "--data-path", *weighted(shards)
     message = train.refusal(*flags, before=limit_open_files(200, 300))
     assert "270 open files" in message and "a limit of 300" in message and "--ulimit nofile" in message
     train(*flags)  # the indexes are mapped only once they are in the cache
@@ -55,14 +55,14 @@ def test_a_blend_passes_the_soft_limit_on_open_files_and_is_refused_at_the_hard_
 @pytest.mark.slow
 @pytest.mark.parametrize(("flags", "each"), [("--split 8,1,1", 12), ("--no-mmap-bin-files", 7)])
 def test_open_files_are_counted_for_other_settings(train, shards, flags, each):
-    flags = EDIT, "--train-iters 1 --eval-iters 1", flags, "--data-path", *weighted(shards)
+    flags = EDIT, ONE_STEP, flags, "--data-path", *weighted(shards)
     train(*flags)
     assert train(*flags, inspect=open_and_predicted).values == [(each * SHARDS, each * SHARDS)]
 
 
 @pytest.mark.slow
 def test_open_files_are_counted_for_a_blend_per_split(train, shards):
-    arguments, _ = train.arguments(EDIT, "--train-iters 1 --eval-iters 1")
+    arguments, _ = train.arguments(EDIT, ONE_STEP)
     for flag in ("--data-path", "--split"):
         del arguments[arguments.index(flag) : arguments.index(flag) + 2]
     for flag, prefixes in (("--train-data-path", shards[:20]), ("--valid-data-path", shards[20:])):

@@ -27,7 +27,7 @@ RESIDUALS = f"--dirgeo-site {BOTH_RESIDUALS} {HALVED}"
 REVERSED = "--dirgeo-parallel-scale -1"
 EXCLUDE_SELF += f" {REVERSED}"
 # FP8 attention needs heads of 16 channels. The weights keep their shapes.
-WIDE_HEADS = "--num-attention-heads 2 --num-query-groups 1"
+WIDE_HEADS = "--num-attention-heads 2 --num-query-groups 1 --kv-channels 16"
 
 slow = pytest.mark.slow
 
