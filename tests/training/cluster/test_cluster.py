@@ -13,6 +13,8 @@ import pytest
 from tests.support.ranks import Job
 
 EDIT, SHARDS = "--dirgeo-site value-full --num-layers 1", 30
+# The fixed validation set lets go of its indexes after the start, and the tests count files at the end.
+ONE_STEP = "--train-iters 1 --eval-iters 1 --dirgeo-validation-tokens 0"
 
 
 @pytest.fixture
