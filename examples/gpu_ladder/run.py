@@ -117,11 +117,13 @@ def _control_lines(arms_by_size: dict[str, dict[str, Any]]) -> list[str]:
 def _forecast_lines(trends: list[dict[str, Any]], largest: dict[str, Any], arms: dict[str, Any]) -> list[str]:
     lines = []
     for trend in (trend for trend in trends if trend["arm"] in arms):
-        forecast = trend["forecast"] and trend["forecast"]["multiplier"]
+        forecast, change = trend["forecast"] or {}, arms[trend["arm"]]["equal_cost_difference"]
         measured = largest["multipliers"].get(trend["arm"])
         lines.append(
             f"Compute multiplier of {trend['arm']} at {largest['name']}. Forecast from the smaller sizes: "
-            f"{_interval(forecast)}. Measured: {_interval(measured)}."
+            f"{_interval(forecast.get('multiplier'), '.2f')}. Measured: {_interval(measured, '.2f')}. "
+            f"Change in loss at equal cost. Forecast: {_interval(forecast.get('loss_change'), '+.4f')}. "
+            f"Measured: {_paired(change) if change else 'none'}."
         )
     return lines
 
@@ -130,8 +132,9 @@ def _paired(paired: dict[str, Any]) -> str:
     return f"{paired['mean']:+.4f}" + (f" ± {paired['margin']:.4f}" if paired["margin"] else "")
 
 
-def _interval(interval: dict[str, float] | None) -> str:
-    return "{value:.2f} ({low:.2f} to {high:.2f})".format(**interval) if interval else "none"
+def _interval(interval: dict[str, float] | None, style: str) -> str:
+    template = "{value:{0}} ({low:{0}} to {high:{0}})"
+    return template.format(style, **interval) if interval else "none"
 
 
 def _results(folder: Path) -> dict[str, Any]:

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+from tests.support.layouts import MODELS
 from tests.support.on_te.releases import CI_RELEASE
 
 FLAG = "--dirgeo-zero-attention-output"
 FROZEN = "--dirgeo-site none --train-iters 1 --lr 0"
-LATENT = "--multi-latent-attention --kv-lora-rank 8 --qk-head-dim 8 --qk-pos-emb-head-dim 8 --v-head-dim 8"
+LATENT = f"{MODELS['latent']} --num-layers 4"
 
 
 def weights(context):
