@@ -81,7 +81,7 @@ def summarize(sizes: Sizes) -> list[str]:
     arms = _arms_by_size(results)
     tokens = TRAINING_TOKENS.stat().st_size // BYTES_PER_TOKEN
     lines = [f"The training text has {tokens:,} tokens."]
-    lines += _rate_lines() if SWEEP.exists() else []
+    lines += _rate_lines() if (SWEEP / "results.json").exists() else []
     lines += [*(trend["sentence"] for trend in results["trends"]), *_control_lines(arms)]
     if largest := next((x for x in results["sizes"] if x["name"] == [*sizes][-1] and x["flops"]), None):
         smaller = [str(LADDER / name) for name, run in plan.runs.items() if run.size != largest["name"]]
