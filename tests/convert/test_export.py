@@ -58,7 +58,7 @@ def test_nothing_is_replaced_unasked(checkpoint, tmp_path, capsys):
     assert "mine was not written by dirgeo" in refusal(capsys, checkpoint, out, "--overwrite")
     for holder in (checkpoint, tmp_path):
         assert "would delete the input" in refusal(capsys, checkpoint, holder, "--overwrite")
-    assert "never replaced" in refusal(capsys, checkpoint, checkpoint / LAST, "--overwrite")
+    assert "will not replace it" in refusal(capsys, checkpoint, checkpoint / LAST, "--overwrite")
     assert (out / "mine").exists()
     export(checkpoint, ours := tmp_path / "ours", verify=False)
     assert "pass --overwrite" in refusal(capsys, checkpoint, ours)
