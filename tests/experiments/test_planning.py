@@ -101,7 +101,8 @@ def test_an_arm_is_any_flags(tmp_path, capsys):
     )
     base, qk, late = plan(capsys, tmp_path, "--seeds", "1", *(f"--arm={arm}" for arm in arms))
     assert base[-1] == qk[-1] == "none" and Flags(qk).value("--weight-decay") == "0"
-    assert (late[-1], last(late, "--dirgeo-layers"), late.count("--dirgeo-site")) == ("value-full", "-4:", 1)
+    assert (late[-1], late.count("--dirgeo-site")) == ("value-full", 1)
+    assert Flags(late).value("--dirgeo-layers") == "-4:"
 
 
 def test_no_two_runs_write_to_one_path(tmp_path, capsys):
