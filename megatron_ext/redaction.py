@@ -30,14 +30,10 @@ _VALUE = re.compile(r"""(["'])(?:\\.|(?!\1).)*\1|[^\s&,;"']+""")
 _SHORTEST_KNOWN = 8  # a shorter value, such as "1" or "none", also appears in harmless text
 
 
+@lru_cache(4096)  # every call of `redacted` asks about the whole environment
 def names_a_secret(name: object) -> bool:
     """Return whether a key, a flag or an environment variable of this name holds a secret."""
-    return _is_secret_name(str(name))
-
-
-@lru_cache(4096)  # every call of `redacted` asks about the whole environment
-def _is_secret_name(name: str) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).lower()
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", str(name)).lower()
     return bool(_SECRET_NAME.fullmatch(words)) and not _TEXT_TOKEN.fullmatch(words)
 
 

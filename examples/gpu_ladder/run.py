@@ -25,6 +25,8 @@ from megatron_ext.cli.main import main as dirgeo
 from megatron_ext.digests import sampled_digest
 from megatron_ext.experiments.comparison.paired import Paired
 from megatron_ext.experiments.folder import CHECKPOINTS, TENSORBOARD, Plan
+from megatron_ext.experiments.ladder.scaling import Interval
+from megatron_ext.experiments.report.numbers import with_bounds, with_margin
 from megatron_ext.files import FolderKind, check_output_folder, staged
 
 LADDER, SWEEP, FORECAST, CORPUS = map(Path, ("ladder", "rates", "forecast", "corpus"))
@@ -34,6 +36,7 @@ MARKER = ".dirgeo-gpu-ladder"
 BASELINE, EDIT, CONTROL = "none", "value-full", "zero-output"
 CONTROL_ARMS = [f"--arm={BASELINE}=--dirgeo-site none", f"--arm={CONTROL}=--dirgeo-zero-attention-output"]
 INTERRUPTED = 130
+LOSS_STYLE = "+.4f"
 
 type Sizes = dict[str, dict[str, Any]]
 """The flags of each size, the smallest first."""
@@ -109,7 +112,7 @@ def _control_lines(arms_by_size: dict[str, dict[str, Any]]) -> list[str]:
             gap = Paired.of({int(x): edit["by_seed"][x] - control["by_seed"][x] for x in seeds})
             return [
                 f"At {size}, the loss changes by {_paired(edit)} with {EDIT}, and by {_paired(control)} with "
-                f"{CONTROL}. The first minus the second is {_paired(vars(gap))}."
+                f"{CONTROL}. The first minus the second is {with_margin(gap, LOSS_STYLE)}."
             ]
     return ["The control has not finished."]
 
@@ -121,20 +124,19 @@ def _forecast_lines(trends: list[dict[str, Any]], largest: dict[str, Any], arms:
         measured = largest["multipliers"].get(trend["arm"])
         lines.append(
             f"Compute multiplier of {trend['arm']} at {largest['name']}. Forecast from the smaller sizes: "
-            f"{_interval(forecast.get('multiplier'), '.2f')}. Measured: {_interval(measured, '.2f')}. "
-            f"Change in loss at equal cost. Forecast: {_interval(forecast.get('loss_change'), '+.4f')}. "
-            f"Measured: {_paired(change) if change else 'none'}."
+            f"{_interval(forecast.get('multiplier'))}. Measured: {_interval(measured)}. "
+            f"Change in loss at equal cost. Forecast: {_interval(forecast.get('loss_change'), LOSS_STYLE)}. "
+            f"Measured: {_paired(change)}."
         )
     return lines
 
 
-def _paired(paired: dict[str, Any]) -> str:
-    return f"{paired['mean']:+.4f}" + (f" ± {paired['margin']:.4f}" if paired["margin"] else "")
+def _paired(stored: dict[str, Any] | None) -> str:
+    return with_margin(Paired(**stored), LOSS_STYLE) if stored else "none"
 
 
-def _interval(interval: dict[str, float] | None, style: str) -> str:
-    template = "{value:{0}} ({low:{0}} to {high:{0}})"
-    return template.format(style, **interval) if interval else "none"
+def _interval(stored: dict[str, float] | None, style: str = ".2f") -> str:
+    return with_bounds(Interval(**stored), style) if stored else "none"
 
 
 def _results(folder: Path) -> dict[str, Any]:

@@ -144,7 +144,7 @@ class RunDefinition:
         both = {**new.settings, **self.settings}, {**self.settings, **new.settings}
         for name in sorted(self.settings.keys() & new.settings.keys()):
             old_value, new_value = self.settings[name], new.settings[name]
-            if are_equal(name, old_value, new_value) or not (part := part_of(name)):
+            if not (part := part_of(name)) or are_equal(name, old_value, new_value):
                 continue
             if any(is_read(name, settings) for settings in both):
                 yield Difference(name, part, old_value, new_value)

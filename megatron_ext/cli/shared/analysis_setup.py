@@ -39,14 +39,15 @@ class AnalysisRun:
         check_decoder(self.config)
         self.reader = Reader(load_tokenizer(args.model), self.config, args.context)
         self.corpus = self._named_corpus() if text_sources(args) else default_text or wikitext()
-        self.text = self.reader.text(self.corpus, args.max_tokens)
-        self.note_skipped(self.corpus)
+        self.text = self._read(self.corpus)
         extent = "all" if self.text.whole else "--max-tokens keeps the first"
         console.note(f"{self.text.name}: {extent} {self.text.tokens:,} tokens.")
 
     def other_text(self, files: list[str]) -> Text:
         """Read more files with the same options and the same limit as the command's text."""
-        corpus = Corpus.of(Documents(files, read_options(self.args, self.args.json_keys, None)))
+        return self._read(Corpus.of(Documents(files, read_options(self.args, self.args.json_keys, None))))
+
+    def _read(self, corpus: Corpus) -> Text:
         text = self.reader.text(corpus, self.args.max_tokens)
         self.note_skipped(corpus)
         return text
