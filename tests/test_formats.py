@@ -9,6 +9,10 @@ def test_an_old_file_passes_through_each_later_migration_in_order():
     assert kind.upgrade({"format": "x", "version": 1, "a": 1}, "file") == {"c": 20}
     assert kind.upgrade({"format": "x", "version": 2, "b": 1}, "file") == {"c": 10}
     assert kind.upgrade(kind.stamp({"c": 7}), "file") == {"c": 7}
-    for stored in ({"version": 4}, {"version": "1"}, {"format": "y", "version": 1}):
-        with pytest.raises(DirgeoError, match=r"file has the format .* (Upgrade dirgeo|the right file)"):
+    for stored, remedy in (
+        ({"version": 4}, "Upgrade dirgeo"),
+        ({"version": "1"}, "Check that it is the right file"),
+        ({"format": "y", "version": 1}, "Check that it is the right file"),
+    ):
+        with pytest.raises(DirgeoError, match=rf"file has the format .* {remedy}"):
             kind.upgrade(stored, "file")

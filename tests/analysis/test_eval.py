@@ -337,7 +337,7 @@ GENERATES |= {"metric_list": [{"metric": "exact_match"}], "generation_kwargs": {
         (GENERATES, None, "max_gen_toks asks for 1000000 new tokens.*--tasks"),
         ({}, 99, "Lower --num-fewshot"),
         ({"doc_to_text": " "}, None, "only white space"),
-        ({"doc_to_choice": ["a" * 9999, "b", "c"]}, None, "10000 tokens"),
+        ({"doc_to_choice": ["a" * 9999, "b", "c"]}, None, "10000 tokens of its own"),
     ],
 )
 def test_what_the_harness_would_assert_is_refused_before_any_scoring(changes, shots, expected):

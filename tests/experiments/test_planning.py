@@ -100,9 +100,9 @@ def test_an_arm_is_any_flags(tmp_path, capsys):
         "late=--dirgeo-site value-full --dirgeo-layers '-4:'",
     )
     base, qk, late = plan(capsys, tmp_path, "--seeds", "1", *(f"--arm={arm}" for arm in arms))
-    assert base[-1] == qk[-1] == "none" and Flags(qk).value("--weight-decay") == "0"
+    assert base[-1] == qk[-1] == "none" and last(qk, "--weight-decay") == "0"
     assert (late[-1], late.count("--dirgeo-site")) == ("value-full", 1)
-    assert Flags(late).value("--dirgeo-layers") == "-4:"
+    assert "--dirgeo-layers=-4:" in late
 
 
 def test_no_two_runs_write_to_one_path(tmp_path, capsys):

@@ -48,7 +48,7 @@ def test_two_edits_cannot_share_one_link():
         (4, (7, 16), 16, "into 4 groups"),
         (2, (7, 32), 16, "rotate 32 channels"),
         (2, (6, 16), 16, "6 rotary positions"),
-        (2, (7, 16), 0, "elements each"),
+        (2, (7, 16), 0, "query and key norms must have"),
     ],
 )
 def test_what_a_kernel_would_read_past_the_end_of_is_refused(groups, angles, gain, message):

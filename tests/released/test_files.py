@@ -45,8 +45,6 @@ def assert_holds(new, old, path=""):
         # A sentence's wording may improve, and an interval over the examples is no longer ever empty.
         for key in old.keys() - {"versions", "verdict_sentence", "example_margin"}:
             assert_holds(new[key], old[key], f"{path}/{key}")
-    elif path == "/warnings":
-        assert len(new) == len(old)
     elif isinstance(old, list):
         for index, pair in enumerate(zip(new, old, strict=True)):
             assert_holds(*pair, f"{path}/{index}")

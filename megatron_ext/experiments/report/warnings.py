@@ -101,7 +101,7 @@ def _about_the_launches(study: Study) -> Iterator[str]:
 
 def _about_what_is_missing(study: Study) -> Iterator[str]:
     if single := ", ".join(x.arm.label for x in study.judged if len(x.contrast.pairs) == 1):
-        yield f"One paired seed cannot separate a gain from noise ({single}). Train with more seeds."
+        yield f"One paired seed cannot tell a gain from noise ({single}). Train with more seeds."
     compared = [run for result in study.results for run in result.runs.values()]
     if 0 < len(unscored := [str(run.folder) for run in compared if not run.zero_shot]) < len(compared):
         yield f"These runs have no zero-shot scores, so their arms show none: {'; '.join(unscored)}."

@@ -93,7 +93,11 @@ def test_zero_state_moves_between_the_backends(train, tmp_path, saver, loader):
 @pytest.mark.parametrize(
     ("flags", "remedy"),
     [
-        (DISTRIBUTED, "--dist-ckpt-optim-fully-reshardable. The converted run"),
+        (
+            DISTRIBUTED,
+            "--dist-ckpt-optim-fully-reshardable. The converted run is DIR/torch_dist. "
+            "Or pass --no-load-optim",
+        ),
         pytest.param("--ckpt-format torch", "--ckpt-convert-format torch_dist", marks=slow),
         pytest.param("--optimizer sgd", "Pass --no-load-optim", marks=slow),
     ],

@@ -40,7 +40,8 @@ REFUSED = {
         f"--fp8-format hybrid --bf16 --fp32-residual-connection --use-te-activation-func {LATENT} "
         f"--qk-layernorm --moe-mlp-glu-interleave-size 8 {CP}",
         [
-            "--fp8-format needs Transformer Engine's layers. Drop the flag, or do not set",
+            "--fp8-format needs Transformer Engine's layers. Drop the flag, "
+            "or do not set --transformer-impl to local",
             "--fp32-residual-connection needs",
             "--use-te-activation-func with GELU needs",
             "A LayerNorm on a latent query without --q-lora-rank needs",
