@@ -11,6 +11,7 @@ from megatron_ext.checkpoints.locate import tracked_folder
 from megatron_ext.checkpoints.metadata import saved_arguments
 from megatron_ext.checkpoints.record import recorded_edit
 from tests.convert.conversions import distance, export, logits_in_training, save_checkpoint
+from tests.support.training import log_arguments
 
 EDIT = Edit("value-full", layers="1:")
 
@@ -36,6 +37,7 @@ def as_own_script(edits):
         )
 
     configure.put_edit = set_spec
+    log_arguments()
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from megatron_ext.geometry.ramp import Ramp
 from megatron_ext.run_record import RECORD, record_fault
 from tests.experiments.simulated import write_launch
 from tests.support.launchers import wait_for
+from tests.support.training import log_arguments
 
 
 def write_run(
@@ -364,6 +365,7 @@ def test_real_runs_that_differ_only_in_their_edit_and_a_restart_raise_no_alarm(t
             saved,
             "--save",
             saved,
+            before=log_arguments,
         )
         board = tmp_path / f"tensorboard-{train.launches}"
         shutil.copytree(board, saved.with_name("tensorboard"), dirs_exist_ok=True)

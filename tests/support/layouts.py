@@ -15,6 +15,8 @@ EP = "--expert-tensor-parallel-size 1 --expert-model-parallel-size 2"
 DISTRIBUTED = "--use-distributed-optimizer"
 FULL_RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 SELECTIVE_RECOMPUTE = "--recompute-granularity selective"
+# Half the passes and collectives of the usual four, for layouts with no data parallelism.
+TWO_MICRO_BATCHES = "--micro-batch-size 4"
 
 # The edit with the most to get wrong: a collective each way, the diagonal, and both residual sites.
 EVERYTHING = "--dirgeo-site value-exclude-self residual-attn residual-mlp --dirgeo-scope joint"

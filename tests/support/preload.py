@@ -11,7 +11,8 @@ import gc
 import importlib
 import io
 import os
-from functools import partial
+from functools import cache, partial
+from importlib import metadata
 
 gc.disable()  # imports make little garbage, and looking for it takes a fifth of their time
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
@@ -86,11 +87,28 @@ def use_libyaml():
 
 
 def keep_the_event_file_open():
-    """TensorBoard opens its file again for each record, and Megatron writes one for each of 900 arguments."""
+    """TensorBoard opens its file again for each record."""
     from tensorboard.compat.tensorflow_stub.io import gfile
 
     open_file = gfile.GFile
     gfile.GFile = lambda path, mode: open(path, mode, 0) if mode == "wb" else open_file(path, mode)  # noqa: PTH123, SIM115
+
+
+def leave_the_arguments_out_of_tensorboard():
+    """Writing 900 records and reading them back takes an eighth of a launch. See `log_arguments`."""
+    from megatron.training import training
+
+    training.write_args_to_tensorboard = lambda: None
+
+
+def remember_what_never_changes():
+    """Each launch would classify every setting again, and torch would scan every installed package."""
+    from megatron_ext.settings.definition import SETTINGS, part_of
+
+    for name in SETTINGS:
+        part_of(name)
+    metadata.entry_points = cache(metadata.entry_points)
+    metadata.entry_points(group="torch.distributed.backends")
 
 
 apply_patches("fixes.imports")
@@ -101,6 +119,8 @@ remember_flag_help()
 ask_about_the_processor()
 use_libyaml()
 keep_the_event_file_open()
+leave_the_arguments_out_of_tensorboard()
+remember_what_never_changes()
 gc.freeze()
 gc.enable()
 atexit.register(gc.unfreeze)  # or Triton's bindings report what is frozen as leaked

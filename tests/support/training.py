@@ -105,6 +105,13 @@ class Trainer:
         return outcome.log[outcome.log.rindex("dirgeo: ") :]
 
 
+def log_arguments():
+    """For `before`: write the arguments to TensorBoard, which the fork server turns off to save time."""
+    from megatron.training import initialize, training
+
+    training.write_args_to_tensorboard = initialize.write_args_to_tensorboard
+
+
 def _launch(arguments, before, inspect):
     from megatron.training import get_tensorboard_writer
     from megatron.training.callbacks import Callback

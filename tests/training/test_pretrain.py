@@ -10,12 +10,23 @@ import yaml
 from megatron_ext import Edit
 from megatron_ext.geometry.edit import TRAINING_SITES
 from tests.support.launchers import BIN, SCRIPT, run_all
+from tests.support.layouts import TWO_MICRO_BATCHES
 from tests.support.patches import leave_out
 from tests.support.ranks import ROOT, Job, on_ranks
-from tests.support.training import read_curves, write_tokens
+from tests.support.training import Trainer, read_curves, write_tokens
 
 ALL_KINDS = "--dirgeo-site value-exclude-self residual-attn residual-mlp"
 DROPOUT = "--attention-dropout 0.1 --hidden-dropout 0.1"
+
+
+class OneRankTrainer(Trainer):
+    def arguments(self, *flags):
+        return super().arguments(TWO_MICRO_BATCHES, *flags)
+
+
+@pytest.fixture
+def train(tokens, tmp_path):
+    return OneRankTrainer(tokens, tmp_path)
 
 
 def stock_spec():

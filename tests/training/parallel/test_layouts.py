@@ -14,6 +14,7 @@ from tests.support.layouts import (
     SELECTIVE_RECOMPUTE,
     SP,
     TP,
+    TWO_MICRO_BATCHES,
     assert_copies_identical,
     differences,
     weights_by_place,
@@ -38,8 +39,6 @@ COMBINED = {
 }
 # Padded further, the vocabulary would have more logits than on one rank.
 TP_4 = "--tensor-model-parallel-size 4 --sequence-parallel --make-vocab-size-divisible-by 8"
-# Half the passes and collectives of the usual four, for layouts with no data parallelism.
-TWO_MICRO_BATCHES = "--micro-batch-size 4"
 
 
 class Case(NamedTuple):

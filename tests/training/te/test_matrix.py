@@ -63,6 +63,12 @@ class Case(NamedTuple):
     """The edits that `make test` runs."""
     every_release: bool = False
 
+    @property
+    def micro_batches(self):
+        """Two on each rank: they accumulate gradients, in half the passes that four would take."""
+        splits_the_batch = "DP 2" in self.name or "EP 2" in self.name
+        return "" if splits_the_batch else "--micro-batch-size 16"
+
 
 in_fp32 = partial(Case, edits=(FULL,), precision="fp32", kernel="unfused")
 on_flash = partial(Case, edits=(FULL,), kernel="flash")
@@ -151,7 +157,7 @@ def on_gpu(capability):
 
 @pytest.mark.parametrize(("case", "edit", "release"), list(launches()))
 def test_te_follows_one_rank_of_the_local_backend(ten_steps, case, edit, release):
-    flags = STEPS, EDITS[edit], PRECISIONS[case.precision], case.shared
+    flags = STEPS, case.micro_batches, EDITS[edit], PRECISIONS[case.precision], case.shared
     options = {"te": release, "before": partial(on_gpu, case.gpu), "inspect": kernel_of_attention}
     result = ten_steps(case.model, *flags, *case.flags, ranks=case.ranks, **options)
     assert result.values == [[case.kernel]] * case.ranks
@@ -193,7 +199,8 @@ def without_the_gradient_of_the_diagonal():
     ids=["value edit", "residual edit", "self message", "value's gradient", "diagonal's gradient"],
 )
 def test_the_limits_of_bf16_see_what_is_lost(ten_steps, edit, faulty_flags, fault, request):
-    result = ten_steps("GPT", STEPS, faulty_flags, "--bf16", te=CI_RELEASE, before=fault)
-    found = distance(result, ten_steps.one_rank("GPT", STEPS, EDITS[edit], "--bf16", ""))
+    steps = STEPS, CASES[0].micro_batches
+    result = ten_steps("GPT", *steps, faulty_flags, "--bf16", te=CI_RELEASE, before=fault)
+    found = distance(result, ten_steps.one_rank("GPT", *steps, EDITS[edit], "--bf16", ""))
     print(f"\n| The {request.node.callspec.id} | {found.loss:.0e} | {found.gradient_norm:.0e} |")
     assert found.loss > LIMITS["bf16"].loss or found.gradient_norm > LIMITS["bf16"].gradient_norm
