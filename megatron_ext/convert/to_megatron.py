@@ -136,9 +136,9 @@ def _refit_for_megatron(
     if trained != reader.model and not Refit(family, reader, trained).is_lossless():
         trained = reader.model
         notes.append(
-            "An earlier `dirgeo export` added placeholder tensors, to fit this model into its family. An "
-            "import normally drops them. But later training changed them, so the checkpoint and its flags "
-            "include them."
+            "This model has placeholder tensors that `dirgeo export` added. An import normally drops them, "
+            "but these have been trained since. So the import keeps them, and its flags build a model that "
+            "has them."
         )
     model = as_megatron_has_it(trained)
     if any(getattr(model, name) != getattr(trained, name) for name in BIASES):

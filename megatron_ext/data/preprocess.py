@@ -245,8 +245,8 @@ def _refuse_other_files(output: Output) -> None:
         is_ours = not index.exists() and (has_record or not tokens.exists())
     if not is_ours:
         raise DirgeoError(
-            f"{output.prefix}.bin and .idx were changed or were not written by dirgeo, so --overwrite never "
-            "replaces them. Move them, or choose another --output-prefix."
+            f"--overwrite does not replace {output.prefix}.bin and .idx, because dirgeo did not write them "
+            "or they have changed since. Move them, or choose another --output-prefix."
         )
 
 

@@ -137,7 +137,8 @@ def _describe(path: Path, options: ReadOptions) -> LocalInput:
         if _is_saved_dataset(path):
             return LocalInput(path, "saved", None)
         raise DirgeoError(
-            f"{path} is a folder that save_to_disk did not write. Pass a pattern such as '{path}/**/*.jsonl'."
+            f"{path} is a folder, but not a dataset from save_to_disk. To read the files in it, pass a "
+            f"pattern such as '{path}/**/*.jsonl'."
         )
     size = path.stat().st_size if path.is_file() else None
     if size in (0, 1) and path.suffix.lower() in COMPRESSIONS:

@@ -80,7 +80,9 @@ class Experiment(Design):
                 )
             else:
                 if old and old.is_queued:
-                    notes.append(f"The flags of {name} have changed. Cancel any job that has the old ones.")
+                    notes.append(
+                        f"The flags of {name} have changed. Cancel any queued job that has the old flags."
+                    )
                 old = None
             plan.runs[name] = _completed(entry, old, rehearsals.get(name, Rehearsal()))
         runs = [self.run_of(name, plan) for name in entries]

@@ -70,7 +70,9 @@ def _tokenizer_of(settings: Mapping[str, str | None]) -> Any:
         return settings["tokenizer_type"] and find_tokenizer(settings, None)
     except DirgeoError as error:
         cause = str(error).partition("\n")[0]
-        raise DirgeoError(f"--tasks and --probe need an export with its tokenizer. {cause}") from error
+        raise DirgeoError(
+            f"To run --tasks or --probe, dirgeo must export each model and its tokenizer. {cause}"
+        ) from error
 
 
 def _check_tasks(scoring: Scoring, tokenizer: Any, context: int) -> None:

@@ -57,9 +57,9 @@ def read_config(path_or_name: str | Path) -> tuple[PreTrainedConfig, Edit]:
     if not model_type.startswith(EDITED_PREFIX):
         if EDIT_KEY in stored:
             raise DirgeoError(
-                f"{path_or_name} has an edit in its config, but its model type is the standard "
-                f"{model_type!r}, so transformers would run it unedited. Remove {EDIT_KEY!r} from its "
-                "config.json and use `dirgeo edit`."
+                f"{path_or_name} has an edit in its config, but its model type is plain {model_type!r}. So "
+                f"transformers would run it without the edit. Remove {EDIT_KEY!r} from its config.json and "
+                "use `dirgeo edit`."
             )
         if stock_type := _type_behind_alias(stored):
             own = {key: value for key, value in stored.items() if key not in ("model_type", "auto_map")}
@@ -193,8 +193,9 @@ def load_weights(
     # transformers would fill these with random numbers.
     if lacking := sorted({*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}):
         raise DirgeoError(
-            f"{path_or_name} has no weights of the right shape for {lacking[0]} ({len(lacking)} in all). "
-            "Check that its config.json and its weights belong together."
+            f"In {path_or_name}, some of the model's tensors are missing or have the wrong shape "
+            f"({len(lacking)} in all), such as {lacking[0]}. Check that its config.json and its weights "
+            "belong together."
         )
     if whole:
         refuse_unread(path_or_name, found["unexpected_keys"])

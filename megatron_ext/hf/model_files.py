@@ -151,8 +151,8 @@ def refuse_unread(path_or_name: str | Path, names: Collection[str]) -> None:
     ):
         name, remedy = next((x, text) for sign, text in _UNREAD.items() for x in unread if re.search(sign, x))
         raise DirgeoError(
-            f"{path_or_name} has the tensor {name} ({len(unread)} unknown in all), which the model would "
-            f"not load. {remedy}."
+            f"{path_or_name} has tensors that the model would not load ({len(unread)} in all), such as "
+            f"{name}. {remedy}."
         )
 
 

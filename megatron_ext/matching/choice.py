@@ -59,8 +59,8 @@ def match_family(
     if objections:
         obstacle = objections[0]
         notes.append(
-            f"Exported as {family.name}, which computes the same function. The first choice of family was "
-            f"skipped, because {obstacle}."
+            f"Exported as {family.name}, which computes the same function. The usual family was not used, "
+            f"because {obstacle}."
         )
     elif obstacle:
         notes.append(

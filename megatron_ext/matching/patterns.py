@@ -61,7 +61,8 @@ def edit_of_gpt(edit: Edit, arguments: Mapping[str, Any]) -> Edit:
         f"that begin with {ATTENTION}"
     )
     raise NotExportableError(
-        f"dirgeo cannot export the edit {edit}: {obstacle}. Either fix changes the model. So before you "
-        "export, continue training from this checkpoint with the new edit and --dirgeo-change-edit.",
+        f"dirgeo cannot export the edit {edit}: {obstacle}. Both remedies change the model. So first "
+        "continue training from this checkpoint, with the new edit and --dirgeo-change-edit. Then export "
+        "the result.",
         obstacle,
     )

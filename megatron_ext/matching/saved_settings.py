@@ -68,7 +68,8 @@ class SavedSettings:
                 raise NotExportableError(
                     f"The model was trained with {listed(f'{name} = {x}' for name, x in values.items())}, "
                     f"which {fault}.\n"
-                    f"If the logits do not depend on it, pass --ignore-setting {shlex.join(refused)}.",
+                    "If those settings do not affect the model's logits, pass --ignore-setting "
+                    f"{shlex.join(refused)}.",
                     f"{fault} {listed(map(as_flag, values, values.values()))}",
                 )
         return [f"Exported as if {name} were not set." for name in (*lost, *unknown_fields)]

@@ -83,8 +83,8 @@ class _NoFusedDecoding:
 
     def flash_decode(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise DirgeoError(
-            "Flash decoding and dynamic batching would skip the value edit. "
-            "Use static batching, or generate from the model that `dirgeo export` writes."
+            "Flash decoding and dynamic batching would skip the edit at the value site. Use static "
+            "batching, or generate from the model that `dirgeo export` writes."
         )
 
     flash_decode_and_prefill = flash_decode

@@ -54,8 +54,7 @@ class EditedStack:
         # In a pipeline, a stage may have no edited layer.
         if config.pipeline_model_parallel_size == 1 and (missing := set(edit.sites) - applied):
             raise DirgeoError(
-                f"The edit {edit} selects no layer of this hybrid model where "
-                f"{' or '.join(sorted(missing))} can be applied. In `layers`, each symbol of the layer "
-                "pattern counts as one layer. Choose layers that have attention. For residual-mlp, choose "
-                "layers that have an MLP."
+                f"{' or '.join(sorted(missing))} cannot be applied to any layer that the edit {edit} "
+                "selects in this hybrid model. In `layers`, each symbol of the layer pattern counts as one "
+                "layer. Choose layers that have attention. For residual-mlp, choose layers that have an MLP."
             )

@@ -25,8 +25,8 @@ def check_supported(config: TransformerConfig, edit: Edit) -> None:
     has_no_attention = set(edit.layer_indices(config.num_layers)) <= set(delta_net_layers(vars(config)))
     reaches_no_layer = Refusal(
         has_no_attention and edit.value_site,
-        f"No layer of this hybrid gets {edit.value_site} from {edit}: every selected layer has linear "
-        "attention (a delta net)",
+        f"{edit.value_site} cannot be applied to any layer that the edit {edit} selects in this hybrid "
+        "model, because they all have linear attention (a delta net)",
         "Choose layers that have softmax attention",
     )
     refuse_all([reaches_no_layer, *config_refusals(config, edit)])
@@ -35,7 +35,7 @@ def check_supported(config: TransformerConfig, edit: Edit) -> None:
 def config_refusals(config: TransformerConfig, edit: Edit) -> Iterator[Refusal]:
     yield Refusal(
         edit.is_for_analysis_only,
-        "drop-diagonal and edits of only some heads are for analysis, not for training",
+        "You cannot train with drop-diagonal or with an edit of only some heads. They are for analysis",
         "Use them with `apply_edit`",
     )
     yield Refusal(

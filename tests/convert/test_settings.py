@@ -119,7 +119,7 @@ def test_a_missing_argument_gets_no_default(checkpoint, tmp_path):
         (
             "optimizer.state.exp_avg_sq.decoder.final",
             "decoder.extra",
-            "has the tensor decoder.extra_layernorm",
+            "has tensors that no .* such as decoder.extra_layernorm",
         ),
         (
             "linear_proj.bias",

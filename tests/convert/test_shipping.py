@@ -109,4 +109,4 @@ def test_what_an_export_added_stays_once_it_has_been_trained(train, tmp_path):
     weights["model.layers.1.mlp.shared_expert_gate.weight"][0, 3] = 0.5
     save_file(weights, tmp_path / "out/model.safetensors")
     imported = import_model(tmp_path / "out", tmp_path / "b", verify=ForkedVerifier())
-    assert "--moe-shared-expert-gate" in imported.flags and "later training changed them" in imported.notes[0]
+    assert "--moe-shared-expert-gate" in imported.flags and "have been trained since" in imported.notes[0]

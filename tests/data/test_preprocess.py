@@ -143,7 +143,7 @@ def test_wikitext(test_data, out, name):
 @pytest.mark.parametrize("suffix", ["bin", "idx"])
 def test_overwriting_spares_what_is_not_ours(jsonl, tokenizer, out, suffix):
     def refused():
-        with pytest.raises(DirgeoError, match="never replaces"):
+        with pytest.raises(DirgeoError, match="--overwrite does not replace"):
             preprocess(jsonl(["a"]), tokenizer, out / "x", overwrite=True)
         assert mine.read_text() == "mine"
 

@@ -109,7 +109,7 @@ def test_asking_for_an_implementation_keeps_the_edit(implementation, tmp_path):
 
 def test_other_implementations_are_refused_by_name(tmp_path):
     save_edited_model(tmp_path / "model")
-    with pytest.raises(ValueError, match="cannot run inside attn_implementation='flex_attention'"):
+    with pytest.raises(ValueError, match="does not work with attn_implementation='flex_attention'"):
         remote(tmp_path / "model", attn_implementation="flex_attention")
 
 
@@ -178,9 +178,9 @@ def test_loading_never_runs_the_folders_code(tmp_path):
     [
         ({"dirgeo_edit": None}, "stored edit is damaged"),
         ({"dirgeo_edit": {"version": 2}}, "Upgrade dirgeo"),
-        ({"model_type": "llama"}, "would run it unedited"),
-        ({"num_hidden_layers": 4}, "no weights of the right shape for model.layers.3"),
-        ({"intermediate_size": 8}, "no weights of the right shape for model.layers.0.mlp"),
+        ({"model_type": "llama"}, "would run it without the edit"),
+        ({"num_hidden_layers": 4}, "wrong shape .* such as model.layers.3"),
+        ({"intermediate_size": 8}, "wrong shape .* such as model.layers.0.mlp"),
         ({"hidden_size": "wide"}, "Cannot read the config"),
     ],
 )

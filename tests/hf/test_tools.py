@@ -185,7 +185,7 @@ def test_an_export_that_would_be_wrong_is_refused(tmp_path):
     model = Logits(tiny_model("llama", num_hidden_layers=1))
     with apply_edit(model, Edit("value-exclude-self")), pytest.raises(DirgeoError, match="dynamo=True"):
         torch.onnx.export(model, (tokens(),), tmp_path / "graph.onnx", dynamo=False)
-    with apply_edit(model, Edit("drop-diagonal")), pytest.raises(DirgeoError, match="cannot be exported"):
+    with apply_edit(model, Edit("drop-diagonal")), pytest.raises(DirgeoError, match="cannot export it"):
         torch.export.export(model, (tokens(),))
 
 

@@ -133,8 +133,8 @@ def test_a_hybrid_matches_the_dense_reference_and_resumes(
 
 
 REFUSED = {
-    f"{MODELS['delta net']} --dirgeo-layers 0,2": ["where value-full can be applied", "softmax attention"],
-    f"{DELTA_NET_SIZES} {PATTERN} G*|G* {PP} --dirgeo-site residual-mlp": ["choose some that have an MLP"],
+    f"{MODELS['delta net']} --dirgeo-layers 0,2": ["value-full cannot be applied", "softmax attention"],
+    f"{DELTA_NET_SIZES} {PATTERN} G*|G* {PP} --dirgeo-site residual-mlp": ["Choose layers that have an MLP"],
     f"{PATTERN} MK*E/* --use-rope-scaling --rotary-interleaved --reset-attention-mask": [
         *("Recurrent layers ignore", "your pattern has / K M", "mamba-ssm", "K in", "--num-experts need"),
         *("--use-rope-scaling is ignored", "--rotary-interleaved is ignored"),

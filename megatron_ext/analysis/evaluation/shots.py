@@ -44,8 +44,8 @@ def keep_answers_out_of_shots(task: Task) -> None:
             shots = [shot if is_safe(shot) else next(spare, None) for shot in drawn]
             if None in shots:
                 raise DirgeoError(
-                    f"it has fewer than {len(drawn)} shots left after dropping those that would reveal the "
-                    "answer to the question being scored"
+                    "some shots would reveal the answer to the question being scored, and fewer than "
+                    f"{len(drawn)} shots are left without them"
                 )
             return shots  # type: ignore[return-value]
 

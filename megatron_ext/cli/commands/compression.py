@@ -104,6 +104,7 @@ def _calibration(args: argparse.Namespace, analysis: "AnalysisRun") -> "Calibrat
     analysis.note_skipped(corpus)
     if len(windows) < args.calibration_windows:
         console.note(
-            f"{corpus.name} fills only {len(windows)} of {args.calibration_windows} calibration windows."
+            f"{corpus.name} has enough text for only {len(windows)} of the {args.calibration_windows} "
+            "calibration windows."
         )
     return Calibration(corpus.name, windows)

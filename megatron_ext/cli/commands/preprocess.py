@@ -101,9 +101,9 @@ def _warn(output: "Output") -> None:
         console.note(f"Skipped {unlisted:,} more.")
     if output.documents < _FEW_DOCUMENTS:
         console.note(
-            f"Megatron's --split divides whole documents, and {output.prefix.name} has {output.documents}. "
-            "The validation set may therefore be empty. To cut a text file into more documents, use "
-            "--text-unit."
+            f"Megatron's --split never cuts a document, and {output.prefix.name} has only "
+            f"{output.documents}. The validation set may therefore be empty. To cut a text file into more "
+            "documents, use --text-unit."
         )
 
 

@@ -53,8 +53,8 @@ class ShardReader:
         ranks = {place.key: len(place.stack) for places in self.places.values() for place in places}
         if unknown := sorted(self.entries.keys() - ranks.keys()):
             raise DirgeoError(
-                f"{checkpoint.folder} has the tensor {unknown[0]} ({len(unknown)} unknown in all), which no "
-                "Hugging Face model family has. An export without it would compute something else."
+                f"{checkpoint.folder} has tensors that no Hugging Face model family has ({len(unknown)} in "
+                f"all), such as {unknown[0]}. An export without them would give different results."
             )
         self.pieces: dict[tuple[str, tuple[int, ...]], list[ChunkStorageMetadata]] = defaultdict(list)
         for key, rank in ranks.items():

@@ -38,8 +38,9 @@ def install_at(model: nn.Module, points: EditPoints, edit: Edit) -> ExitStack:
             )
         elif points.is_found:
             raise DirgeoError(
-                f"vLLM replaces a layer's modules with its own. For {decoder.config.model_type} models, the "
-                f"edit has been checked only with the original modules from transformers. {IN_TRANSFORMERS}"
+                f"vLLM cannot serve an edited {decoder.config.model_type} model. vLLM replaces the layers' "
+                "modules with its own, and for this family the edit has been checked only with the original "
+                f"modules. {IN_TRANSFORMERS}"
             )
         else:
             install_in_vllm(decoder.config, decoder.get_submodule(points.layers), points, edit)

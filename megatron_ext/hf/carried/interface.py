@@ -33,8 +33,8 @@ def route_attention(config: PreTrainedConfig, undo: ExitStack) -> None:
     # Other implementations read inputs that these two ignore, such as the bounds of packed documents.
     if previous not in ("sdpa", "eager") and not previous.startswith("dirgeo_"):
         raise DirgeoError(
-            f"A value edit cannot run inside attn_implementation={previous!r}. Load the model without "
-            "that option: the edit uses torch's own fused kernels."
+            f"An edit at a value site does not work with attn_implementation={previous!r}. Load the model "
+            "without that option: the edit uses torch's own fused kernels."
         )
     config._attn_implementation = IMPLEMENTATION
     undo.callback(setattr, config, "_attn_implementation", previous)
@@ -69,19 +69,21 @@ def _attention(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     if kwargs.get("output_attentions"):
-        raise DirgeoError("A value edit cannot return attention weights. Drop output_attentions.")
+        raise DirgeoError(
+            "A model that is edited at a value site cannot return attention weights. Drop output_attentions."
+        )
     if "write_index" not in kwargs:  # which continuous batching passes
         if (cache := kwargs.get("dirgeo_unordered_cache")) and key.size(2) > query.size(2):
             raise DirgeoError(
-                f"With a {cache} and a precomputed mask, a value edit cannot find a token's own value. Pass "
-                "a 2-D attention mask, or use a DynamicCache."
+                "An edit at a value site needs each token's own value vector, and cannot find it in a "
+                f"{cache} when the mask is precomputed. Pass a 2-D attention mask, or use a DynamicCache."
             )
         mask = as_mask(attention_mask, query.size(2), key.size(2))
     elif isinstance(attention_mask, Tensor) and "cache" not in kwargs:
         mask = paged_mask(attention_mask)
     else:  # older releases leave the paged cache to the attention function
         raise DirgeoError(
-            "Continuous batching with a value edit needs transformers 5.27 or later. Upgrade it."
+            "With an edit at a value site, continuous batching needs transformers 5.27 or later. Upgrade it."
         )
     edit, projection = dirgeo_take_edit(query.size(1)) if dirgeo_take_edit else (None, None)
     scale = query.size(-1) ** -0.5 if scaling is None else scaling

@@ -141,8 +141,9 @@ class LayerEdit:
     def _take_edit(self, heads: int) -> tuple[Edit, Projection]:
         if heads != self.heads and (self.projection.joint or self.edit.heads != ALL):
             raise DirgeoError(
-                f"An edit with the scope `joint`, or of only some heads, needs all {self.heads} heads on "
-                f"one device, but this device has {heads}. Load the model without tensor parallelism."
+                f"This edit needs all {self.heads} heads on one device, because it has the scope `joint` or "
+                f"selects only some heads. This device has {heads}. Load the model without tensor "
+                "parallelism."
             )
         self.reach(self.value_site)
         return self.edit, self.projection

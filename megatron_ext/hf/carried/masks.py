@@ -18,7 +18,7 @@ from ...geometry.torch_attention import causal_mask
 
 BLOCK_QUERIES = 512
 _NO_BIAS = (
-    "A value edit supports no attention bias and no per-head mask. "
+    "An edit at a value site supports no attention bias and no per-head mask. "
     "Pass a boolean mask of shape [batch, 1, queries, keys], or a 2-D one."
 )
 
@@ -66,7 +66,7 @@ class Mask:
         takes_all_else = all(isinstance(x, slice) and x == slice(None) for x in (*parts[:2], *parts[3:]))
         if not (takes_all_else and kept and kept.step == 1 and kept.stop == self.queries):
             raise DirgeoError(
-                "This model slices its attention mask in a way that a value edit does not support."
+                "This model slices its attention mask in a way that an edit at a value site does not support."
             )
         first, rows = kept.start, self.rows
         return Mask(
@@ -129,8 +129,9 @@ def describe_mask(
     """Replace `sdpa_mask`, which transformers calls once in each forward pass."""
     if torch.jit.is_tracing():
         raise DirgeoError(
-            "With a value edit, a model traced by torch.jit.trace would be correct for only one sequence "
-            "length and one attention mask. Use torch.export, or torch.onnx.export with dynamo=True."
+            "torch.jit.trace does not support an edit at a value site: the traced model would be correct "
+            "for only one sequence length and one attention mask. Use torch.export, or torch.onnx.export "
+            "with dynamo=True."
         )
     if isinstance(attention_mask, Mask):  # `generate` makes it ahead of the pass for a static cache
         return attention_mask
@@ -200,8 +201,8 @@ def _resized(mask: Mask, keys: int) -> Mask:
     """Fix the mask of a later pipeline stage, which transformers sizes by the empty cache of layer 0."""
     if mask.queries > 1 or mask.rows is not None or mask.visible is not None:
         raise DirgeoError(
-            f"transformers made a mask for {mask.keys} keys, and this layer has {keys}. In a pipeline, "
-            "generate from prompts without padding, or pass use_cache=False."
+            f"transformers made a mask for {mask.keys} keys, but this layer has {keys}. With pipeline "
+            "parallelism, generate from prompts without padding, or pass use_cache=False."
         )
     return Mask(1, keys - 1)
 

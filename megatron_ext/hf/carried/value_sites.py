@@ -146,7 +146,10 @@ def weighted(weights: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
 def _without_diagonal(visible: Tensor) -> Tensor:
     """Hide each token's own key, unless that is the only key that the token sees."""
     if torch.compiler.is_exporting():
-        raise DirgeoError("drop-diagonal is for analysis, and cannot be exported. Run it with transformers.")
+        raise DirgeoError(
+            "drop-diagonal is only for analysis, so torch.export and ONNX cannot export it. Run the model "
+            "in transformers."
+        )
     others = visible.clone()
     _diagonal(others).fill_(False)
     # Bytes, because a CPU takes many times longer over `any` of booleans.

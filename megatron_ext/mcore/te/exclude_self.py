@@ -231,7 +231,8 @@ def _forward_through(
         child.link = None
     if not child.was_called:
         raise DirgeoError(
-            "value-exclude-self needs Transformer Engine's fused attention, but it chose another backend. "
-            "Pass --attention-backend fused; if that fails too, NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 shows why."
+            "On Transformer Engine, value-exclude-self needs the fused attention backend, but another "
+            "backend was chosen. Pass --attention-backend fused; if that fails too, NVTE_DEBUG=1 "
+            "NVTE_DEBUG_LEVEL=2 shows why."
         )
     return output

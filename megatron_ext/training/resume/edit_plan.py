@@ -68,7 +68,8 @@ def _ramp_out_steps(args: Namespace) -> list[int]:
     """Turn shares of the run into steps. A share lets one arm of an A/B serve runs of several lengths."""
     if not args.train_iters and any(isinstance(end, str) for end in args.dirgeo_ramp_out):
         raise DirgeoError(
-            f"A percentage in {RAMP_OUT} refers to --train-iters. Without that flag, give steps."
+            f"A percentage in {RAMP_OUT} refers to --train-iters. This run has no --train-iters, so pass "
+            "step numbers."
         )
     return [
         round(float(end[:-1]) * args.train_iters / 100) if isinstance(end, str) else end
@@ -86,7 +87,9 @@ def _ramp_out(args: Namespace, edit: Edit) -> Ramp:
 def _ramped_out(args: Namespace, edit: Edit, step: int, notes: list[str]) -> EditPlan:
     ramp, (first, _) = _ramp_out(args, edit), _ramp_out_steps(args)
     if first < step:
-        raise DirgeoError(f"{RAMP_OUT} starts at step {first}, and the run is at {step}. Start it later.")
+        raise DirgeoError(
+            f"{RAMP_OUT} starts at step {first}, but the run is already at step {step}. Choose a later start."
+        )
     return EditPlan(edit, ramp, True, [*notes, f"ramp: {ramp}"])
 
 
@@ -122,8 +125,8 @@ def _edit_and_ramp_in(args: Namespace, start: Start | None) -> EditPlan:
     if start.finetune:
         if args.dirgeo_change_edit:
             raise DirgeoError(
-                f"--load has no checkpoint, so this is a new run from {start.folder}. "
-                f"Correct --load, or remove {CHANGE}, which a new run does not need."
+                f"--load has no checkpoint, so this launch would start a new run from {start.folder}. To "
+                f"branch a run, correct --load. To start a new run, remove {CHANGE}."
             )
         asked = _new_edit(given) if start.edit is None or "sites" in given else _rescaled(saved, given)
         return _change(saved, asked, step, steps)

@@ -190,9 +190,9 @@ def check_node_local(saved: Namespace | None, args: Namespace, start: Start | No
     """Refuse a node-local checkpoint that is not from the planned run. It cannot be read before the load."""
     if start and start.finetune:
         raise DirgeoError(
-            "Megatron has found a node-local checkpoint, and would load it as the start of a fine-tune, "
-            "which resets the step count to 0. To resume it, drop --pretrained-checkpoint and --finetune. "
-            "To start a new run, delete the contents of the node-local checkpoint's folder."
+            "Megatron has found a node-local checkpoint. It would start a fine-tune from that checkpoint, "
+            "and reset the step count to 0. To resume it, drop --pretrained-checkpoint and --finetune. To "
+            "start a new run, delete the contents of the node-local checkpoint's folder."
         )
     ramp = getattr(saved, RAMP_KEY, None)
     edit, planned = (getattr(each, ARGUMENT, None) or Edit(NONE).to_dict() for each in (saved, args))

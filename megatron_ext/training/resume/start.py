@@ -82,7 +82,7 @@ def find_start(args: Namespace) -> Start | None:
     """Return the checkpoint to load. Clear the flags in `args` that were meant for an earlier launch."""
     if any("://" in path for path in (args.load or "", args.pretrained_checkpoint or "")):
         raise DirgeoError(
-            "The edit cannot be read back from object storage. Copy the checkpoint to a folder."
+            "dirgeo cannot load a checkpoint from object storage. Copy the checkpoint to a folder."
         )
     save = local_path(args.save)
     continues = save and (writes_checkpoints(args) or not (args.load or args.pretrained_checkpoint))
@@ -117,7 +117,7 @@ def _begun(args: Namespace) -> Start | None:
 def _holds_no_checkpoint(flag: str, root: Path, other_way: str) -> DirgeoError:
     if (number := root.name.removeprefix("iter_")).isdecimal() and root.name != number and root.is_dir():
         return DirgeoError(
-            f"{flag} {root} is a single checkpoint, and the flag needs the folder above it. Pass {flag} "
+            f"{flag} {root} is a single checkpoint, but the flag needs its parent folder. Pass {flag} "
             f"{shlex.quote(str(root.parent))} --ckpt-step {int(number)}."
         )
     return DirgeoError(f"{flag} {root} holds no checkpoint. Pass the folder that contains iter_*{other_way}.")
@@ -135,8 +135,8 @@ def _named(root: Path, args: Namespace, finetune: bool) -> Path | None:
         raise DirgeoError(f"--ckpt-step {args.ckpt_step}: {folders[0]} does not exist.")
     if (root / RELEASE).is_dir() and tracked_folder(root) == root / RELEASE:
         raise DirgeoError(
-            f"Megatron would load {root / RELEASE}, which the tracker points at, and not --ckpt-step "
-            f"{args.ckpt_step}. {how_to_track(root)}"
+            f"Megatron would ignore --ckpt-step {args.ckpt_step}, because the tracker points at "
+            f"{root / RELEASE}. {how_to_track(root)}"
         )
     return folder
 

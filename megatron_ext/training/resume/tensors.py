@@ -128,10 +128,12 @@ def judge(found: Comparison, folder: Path, changes: Changes, allowed: Allowed) -
         remedy = "Pass the model flags that the checkpoint was saved with."
         if not found.reshaped:
             remedy += f" To drop the extra tensors and initialize the missing ones, add: {CHANGE} {TENSORS}"
-        raise DirgeoError(f"The model is not the one in {folder}: {faults}.\n{cause} {remedy}")
+        raise DirgeoError(
+            f"This run's model does not match the checkpoint in {folder}: {faults}.\n{cause} {remedy}"
+        )
     if found.of_optimizer and not allowed.other_optimizer:
         raise optimizer_misfit(folder, changes)
-    notes = [f"as the flags ask, the model is not the one in {folder}: {faults}"] if faults else []
+    notes = [f"as the flags ask, the model differs from the one in {folder}: {faults}"] if faults else []
     if found.fresh:
         notes.append(f"{folder} lacks these multi-token prediction layers, so they start from random weights")
     return notes

@@ -90,7 +90,8 @@ def _is_rankless(args: Namespace) -> bool:
 def _latent_rules(args: Namespace) -> Iterator[Refusal]:
     yield Refusal(
         args.dirgeo_no_query_norm and not _is_rankless(args),
-        "--dirgeo-no-query-norm is for --multi-latent-attention with --qk-layernorm and no --q-lora-rank",
+        "--dirgeo-no-query-norm works only with both --multi-latent-attention and --qk-layernorm, and "
+        "without --q-lora-rank",
         "Drop the flag",
     )
     yield Refusal(
@@ -162,10 +163,11 @@ def _mask_rules(args: Namespace, backend: Backend) -> Iterator[Refusal]:
         )
     yield Refusal(
         counts_vary(args) and args.fp16 and args.loss_scale and not args.calculate_per_token_loss,
-        "The number of tokens in the loss differs between micro-batches, so the backward pass uses the sum "
-        "of their losses and not the mean. With a constant --loss-scale that was chosen for the mean, the "
-        "gradients would overflow",
-        "Drop --loss-scale. Or choose a scale for the summed loss, and pass --calculate-per-token-loss",
+        "The micro-batches of this run have different numbers of loss tokens, so dirgeo sums the token "
+        "losses instead of averaging them. A constant --loss-scale that suits the average would make the "
+        "gradients overflow",
+        "Drop --loss-scale. Or choose a smaller scale that suits the sum, and confirm it with "
+        "--calculate-per-token-loss",
     )
     if args.window_size:
         left, right = args.window_size

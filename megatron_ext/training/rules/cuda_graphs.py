@@ -86,7 +86,7 @@ def _optimizer_rules(args: Namespace) -> Iterator[Refusal]:
         args.optimizer != "adam" or args.optimizer_cpu_offload or optimizer.USING_PYTORCH_OPTIMIZER,
         f"{graph} needs the fused Adam optimizer on the GPU. With any other optimizer, every step would use "
         "the first learning rate",
-        "Drop it, or use --optimizer adam with Transformer Engine and no --optimizer-cpu-offload",
+        "Drop the flag, or use --optimizer adam with Transformer Engine and no --optimizer-cpu-offload",
     )
     yield Refusal(
         args.start_weight_decay != args.end_weight_decay,

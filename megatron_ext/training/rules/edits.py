@@ -34,6 +34,6 @@ def _reach_rules(args: Namespace, edit: Edit) -> Iterator[Refusal]:
         part = "an MLP" if site == RESIDUAL_MLP else "softmax attention"
         yield Refusal(
             not layers,
-            f"The edit {edit} selects no layer of this hybrid model where {site} can be applied",
-            f"--dirgeo-layers counts all layers from 0: choose some that have {part}",
+            f"{site} cannot be applied to any layer that the edit {edit} selects in this hybrid model",
+            f"--dirgeo-layers numbers the layers of every kind, from 0. Choose layers that have {part}",
         )

@@ -89,8 +89,8 @@ def _symbol_rules(args: Namespace, pattern: str, te_layers: bool, packing: str |
     )
     yield Refusal(
         ATTENTION in pattern and args.multi_latent_attention,
-        f"In a model that also has latent attention, Megatron gives the {ATTENTION} layers of {PATTERN} no "
-        "rotary positions",
+        f"With --multi-latent-attention, Megatron does not apply rotary positions to the {ATTENTION} layers "
+        f"of {PATTERN}",
         f"Use {LATENT} for every attention layer, or drop --multi-latent-attention and use {ATTENTION}",
     )
 

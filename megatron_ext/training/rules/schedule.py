@@ -16,8 +16,8 @@ def schedule_rules(
     """`ramp` is the ramp in progress. `last_step` is None until Megatron has computed it."""
     yield Refusal(
         args.train_iters and args.step_lr_rescale_schedule and BATCH & changes.differences.keys(),
-        "--step-lr-rescale-schedule counts samples and --train-iters counts steps, so another batch size "
-        "would shift the schedule relative to the run's length",
+        "--step-lr-rescale-schedule counts samples, but --train-iters counts steps. A new batch size would "
+        "therefore shift the schedule relative to the run's length",
         "Keep the batch size, or give the run's length and its schedule in samples (--train-samples)",
     )
     yield from _second_warmup(args, start, changes)
@@ -48,8 +48,8 @@ def _second_warmup(args: Namespace, start: Start | None, changes: Changes) -> It
     warmup = round(share * length.old)
     yield Refusal(
         warmup <= done < share * length.new and not (is_asked or is_chosen or args.skip_train),
-        f"With --lr-warmup-fraction {share}, the longer run would be back in its warm-up, with a lower "
-        "learning rate",
-        f"To keep the warm-up that it had, add: --lr-warmup-fraction {share * length.old / length.new:.12g} "
+        f"The run is now longer, so --lr-warmup-fraction {share} would put it back in its warm-up, with a "
+        "lower learning rate",
+        f"To keep the original warm-up, add: --lr-warmup-fraction {share * length.old / length.new:.12g} "
         f"{CHANGE} lr-warmup-fraction",
     )

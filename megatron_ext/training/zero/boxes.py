@@ -78,7 +78,7 @@ def _parts(entry: Entry, shape: Shape) -> list[ShardedTensor]:
     parts = list(nested_values([built]))
     if not all(p.data is whole or (p.data._base is whole and p.data.is_contiguous()) for p in parts):
         raise DirgeoError(
-            f"--deepspeed cannot save {entry.key}, because a checkpoint lays it out differently from memory. "
-            "Train without --deepspeed."
+            f"--deepspeed cannot save {entry.key}, because that tensor's layout in a checkpoint differs "
+            "from its layout in memory. Train without --deepspeed."
         )
     return parts

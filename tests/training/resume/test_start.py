@@ -158,7 +158,7 @@ def test_which_checkpoint_and_which_edit_a_launch_starts_from(tmp_path):
         ({"pretrained_checkpoint": model, "non_persistent_global_ckpt_dir": shared}, (released, True, FULL)),
         ({"pretrained_checkpoint": model, "save": model}, (released, True, FULL)),
         ({"load": ramped, "override_ckpt_iteration": 0}, (done, False, FULL)),
-        ({"load": model, "ckpt_step": 3}, "which the tracker points at"),
+        ({"load": model, "ckpt_step": 3}, "because the tracker points at"),
         ({**again, "ckpt_step": 3}, second),
         ({"load": kept}, f"--load {run} --ckpt-step 4"),
         ({"load": run, "save": twig, **branch}, f"did not begin from --load {run}"),
@@ -241,7 +241,7 @@ def test_a_ramp_out_is_planned_resumed_moved_or_refused(tmp_path):
         ({"load": inside}, Edit("value-full", 0.5)),
         ({"load": after, **site, **out}, NONE),
         ({"load": plain, "dirgeo_ramp_out": [6, 10]}, Edit("value-full", 0.25)),
-        ({"load": plain, **out}, "Start it later"),
+        ({"load": plain, **out}, "Choose a later start"),
         ({"load": inside, "dirgeo_ramp_out": [7, 9]}, "Pass --dirgeo-ramp-out 5 9"),
         ({"load": inside, "dirgeo_site": ["residual-mlp"], **out}, "but the flags ask for"),
         ({"load": after, **site, **branch, "dirgeo_ramp_steps": 2, "dirgeo_ramp_out": [20, 30]}, "one ramp"),
@@ -250,7 +250,7 @@ def test_a_ramp_out_is_planned_resumed_moved_or_refused(tmp_path):
             {"load": inside, "dirgeo_ramp_out": ["25%", "45%"], "train_iters": 40},
             "Pass --dirgeo-ramp-out 5 9",
         ),
-        ({**site, "dirgeo_ramp_out": [2, "90%"]}, "Without that flag, give steps"),
+        ({**site, "dirgeo_ramp_out": [2, "90%"]}, "no --train-iters, so pass step numbers"),
         ({**site, "dirgeo_ramp_out": [4, 4]}, "END must be later"),
     ]
     [found] = on_ranks(lambda: [plan(**flags) for flags, _ in cases])
