@@ -82,6 +82,11 @@ def test_a_card_has_the_gain_and_the_cost_with_their_intervals_and_the_pairs_won
     assert not decision_card(decisions(CASES["another rate"][0])[0]).facts
 
 
+def test_a_card_shows_the_cost_that_the_verdict_counted():
+    [decision] = decisions(arms([0.05, 0.06, -0.01], [1.01, 1.02, 1.09]))
+    assert tuple(decision_card(decision).facts[1])[1:] == ("+2.0%", "mean +4.0%, -6.8% to +14.8%")
+
+
 def test_the_best_arm_comes_first():
     others = [
         run(site, seed, last + seed / 1e4)

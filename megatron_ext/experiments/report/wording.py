@@ -401,7 +401,9 @@ def _facts(decision: Decision) -> Iterator[Fact]:
         bounds = (
             "one seed, no interval" if cost.measured.margin is None else f"{low - 1:+.1%} to {high - 1:+.1%}"
         )
-        yield Fact("Cost in step time", f"{cost.measured.mean - 1:+.1%}", bounds)
+        # The verdict counts a median, which one slow run does not move. The interval is that of the mean.
+        counted, mean = (f"{ratio - 1:+.1%}" for ratio in (cost.least, cost.measured.mean))
+        yield Fact("Cost in step time", counted, bounds if counted == mean else f"mean {mean}, {bounds}")
     else:
         yield Fact("Cost in step time", "unknown", f"step times: {_flaw(cost)}")
     if verdict.by_cost and cost.is_readable(cost.least) and not trend:
