@@ -13,9 +13,10 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY)
 	$(BIN)/dirgeo demo --overwrite
 
-# Each worker takes whole files, since a file's tests share their checkpoints and baselines.
+# Each worker takes whole files, since a file's tests share their checkpoints and baselines. xdist would put
+# the files with the fewest tests last, and several of those are long enough to leave a worker idle.
 WORKERS ?= 2
-PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
+PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 test: $(READY)
 	$(PYTEST)

@@ -91,6 +91,12 @@ IMPORTED_RUN = (
 class ForkedVerifier(Verifier):
     """Forks from the tests' server, which has already imported Megatron."""
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        pass
+
     def run_megatron(self, request):
         def run():
             from megatron_ext.compat import prepare_megatron

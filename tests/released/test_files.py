@@ -17,7 +17,7 @@ from megatron_ext.analysis.sweep import measure
 from megatron_ext.cli.main import main
 from megatron_ext.hf import load_model
 from megatron_ext.info.paths import describe
-from tests.convert.conversions import export
+from tests.convert.conversions import ForkedVerifier, export
 from tests.released.record import AB, COMMANDS, PREPROCESS, TRAINING
 from tests.support.training import Trainer, read_curves
 
@@ -94,8 +94,9 @@ def test_a_checkpoint_in_mid_ramp_goes_on_with_its_ramp():
     assert resumed.grad_norms == pytest.approx([released["grad-norm"][4]], rel=1e-4)
 
 
-def test_a_finished_ab_trains_nothing_and_gives_its_results_again(undrawn, forked_rehearsal):
+def test_a_finished_ab_trains_nothing_and_gives_its_results_again(undrawn, forked_rehearsal, monkeypatch):
     needs("ab")
+    monkeypatch.setattr("megatron_ext.convert.Verifier", ForkedVerifier)
 
     def results():
         """The folder has moved since the release wrote its runs' paths."""
