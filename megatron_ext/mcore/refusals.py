@@ -25,8 +25,8 @@ def check_supported(config: TransformerConfig, edit: Edit) -> None:
     has_no_attention = set(edit.layer_indices(config.num_layers)) <= set(delta_net_layers(vars(config)))
     reaches_no_layer = Refusal(
         has_no_attention and edit.value_site,
-        f"{edit.value_site} cannot be applied to any layer that the edit {edit} selects in this hybrid "
-        "model, because they all have linear attention (a delta net)",
+        f"{edit.value_site} cannot be applied, because all the selected layers have linear attention (a "
+        f"delta net). The edit is {edit}",
         "Choose layers that have softmax attention",
     )
     refuse_all([reaches_no_layer, *config_refusals(config, edit)])

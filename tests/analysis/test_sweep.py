@@ -88,6 +88,13 @@ def test_the_worst_heads_can_be_left_out_on_other_text(workshop, undrawn):
     )
 
 
+def test_bad_records_in_the_other_text_are_refused_or_reported(workshop, undrawn):
+    (workshop.folder / "other.jsonl").write_text(json.dumps({"text": prose(40, seed=9)}) + "\n{cut short\n")
+    command = "sweep model --by-head --layers 1 --heads 2 --held-out other.jsonl"
+    assert "--skip-bad" in workshop.refusal(command)
+    assert "Bad records skipped: 1. The first: other.jsonl" in workshop.run(command, "--skip-bad").err
+
+
 @pytest.mark.parametrize(("family", "passes_run"), [("llama", 4), ("gemma4_text", 8)])
 def test_lower_layers_are_skipped_unless_they_share_their_keys(tmp_path, family, passes_run):
     (model := tiny_decoder(family)).resize_token_embeddings(257, mean_resizing=False)

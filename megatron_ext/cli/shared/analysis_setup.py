@@ -100,7 +100,7 @@ class AnalysisRun:
     @staticmethod
     def note_skipped(corpus: Corpus) -> None:
         if isinstance(documents := corpus.documents, Documents) and documents.bad:
-            console.note(f"Skipped {documents.bad:,} bad records. The first: {documents.problems[0]}.")
+            console.note(f"Bad records skipped: {documents.bad:,}. The first: {documents.problems[0]}.")
 
     def _named_corpus(self) -> Corpus:
         options = read_options(self.args, self.args.json_keys, self.args.dataset_split)

@@ -40,7 +40,7 @@ def check_branch_flags(args: Namespace) -> None:
             "without it."
         )
     if not args.save:
-        raise DirgeoError(f"{CHANGE} needs --save, with a folder for the branch's checkpoints.")
+        raise DirgeoError(f"{CHANGE} needs --save, so that the run with the new edit is saved.")
 
 
 def plan_edit(args: Namespace, start: Start | None) -> EditPlan:
@@ -104,7 +104,7 @@ def _resumed_ramp_out(args: Namespace, start: Start, saved: Ramp) -> EditPlan:
         return _as_saved(start, saved.end, step, 0)
     if step > first:
         raise DirgeoError(
-            f"{start.folder} has begun its ramp (the gradual removal of the edit), so the ramp's steps "
+            f"{start.folder} has already begun to ramp its edit out, so the ramp's steps "
             f"cannot change. Pass {RAMP_OUT} {first} {first + saved.steps} to resume it."
         )
     return _ramped_out(args, saved.start, step, [])
@@ -181,7 +181,7 @@ def _refuse_other_edit(given: dict[str, Any], saved: Edit, start: Start, num_lay
         )
         raise DirgeoError(
             f"{start.folder} was trained with {saved}, but the flags ask for {asked}.\n"
-            f"Drop {' and '.join(flags)} to resume. {anew}. To go on with the new edit, add: {CHANGE}"
+            f"Drop {' and '.join(flags)} to resume. {anew}. To continue with the new edit, add: {CHANGE}"
         )
 
 

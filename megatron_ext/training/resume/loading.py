@@ -191,8 +191,9 @@ def check_node_local(saved: Namespace | None, args: Namespace, start: Start | No
     if start and start.finetune:
         raise DirgeoError(
             "Megatron has found a node-local checkpoint. It would start a fine-tune from that checkpoint, "
-            "and reset the step count to 0. To resume it, drop --pretrained-checkpoint and --finetune. To "
-            "start a new run, delete the contents of the node-local checkpoint's folder."
+            "and reset the step count to 0. To resume the run that saved the checkpoint, drop "
+            "--pretrained-checkpoint and --finetune. To start a new run, delete the contents of the "
+            "node-local checkpoint's folder."
         )
     ramp = getattr(saved, RAMP_KEY, None)
     edit, planned = (getattr(each, ARGUMENT, None) or Edit(NONE).to_dict() for each in (saved, args))

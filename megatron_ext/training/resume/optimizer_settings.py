@@ -59,8 +59,8 @@ class OptimizerSettings:
             if typed and held and asked and held.isdisjoint(asked):
                 raise DirgeoError(
                     f"The optimizer was trained with {key} = {min(held)}, but the flags ask for "
-                    f"{min(asked)}. Drop --{' and --'.join(typed)}. To go on with the change, add: {CHANGE} "
-                    f"{' '.join(typed)}"
+                    f"{min(asked)}. To keep the saved value, drop --{' and --'.join(typed)}. "
+                    f"To make the change, add: {CHANGE} {' '.join(typed)}"
                 )
 
     def settle(self) -> None:

@@ -144,7 +144,7 @@ def optimizer_misfit(folder: Path, changes: Changes) -> DirgeoError:
     cause = f", which has {changed}" if changed else ""
     return DirgeoError(
         f"The optimizer's state in {folder} does not fit this run{cause}.\n"
-        "Pass the flags that the checkpoint was saved with. To go on from its weights, add: "
+        "Pass the flags that the checkpoint was saved with. To continue from its weights only, add: "
         f"--no-load-optim {CHANGE} optimizer"
     )
 

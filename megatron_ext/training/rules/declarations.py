@@ -57,8 +57,8 @@ def refuse_undeclared(
     if all(each.names for each in found):
         names = dict.fromkeys(flags.name_of(name) for each in found for name in each.names)
         is_anew = any(each.needs_new_optimizer for each in found) and not args.no_load_optim
-        cost, flag = (", with a new state of the optimizer", "--no-load-optim ") if is_anew else ("", "")
-        lines.append(f"To go on with the change{cost}, add: {flag}{CHANGE} {' '.join(names)}")
+        cost, flag = (" with a new optimizer state", "--no-load-optim ") if is_anew else ("", "")
+        lines.append(f"To make the change{cost}, add: {flag}{CHANGE} {' '.join(names)}")
     raise DirgeoError("\n".join(lines))
 
 
