@@ -246,7 +246,7 @@ def test_what_megatron_cannot_compute_is_named(tmp_path, family, changes, named)
 @pytest.mark.parametrize(
     ("name", "tensor", "message"),
     [
-        ("score.weight", torch.ones(2), r"score\.weight \(1 unknown"),
+        ("score.weight", torch.ones(2), r"not load \(1 in all\), such as model\.score\.weight"),
         ("model.norm.weight", None, r"model\.norm\.weight .* is missing"),
         ("model.norm.weight", torch.ones(3), r"of shape \(3,\)"),
         ("model.layers.3.input_layernorm.weight", torch.ones(24), "num_hidden_layers"),

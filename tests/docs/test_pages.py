@@ -1,6 +1,7 @@
 """The manual agrees with the source."""
 
 import re
+import tarfile
 
 import pytest
 
@@ -50,6 +51,8 @@ def test_every_page_that_a_message_or_a_comment_names_exists():
 
 def test_the_troubleshooting_page_quotes_real_messages():
     source = "".join(path.read_text() for path in (ROOT / "megatron_ext").rglob("*.py"))
+    with tarfile.open(ROOT / "tests/released/6e6fa9d.tar.xz") as released:  # an export keeps its own code
+        source += "".join(released.extractfile(x).read().decode() for x in released if x.name.endswith(".py"))
     symptoms = "".join(re.findall(r"^\| (`.*?) \|", PAGES["docs/how-to/troubleshooting.md"], re.MULTILINE))
     quoted = re.findall("`(.*?)`", symptoms)
     # The parts that are filled in when a message is made.
