@@ -34,8 +34,8 @@ class Format:
             is_newer = name == self.name and isinstance(version, int) and version > self.version
             remedy = "Upgrade dirgeo" if is_newer else "Check that it is the right file, and not damaged"
             raise DirgeoError(
-                f"{source} has the format {name}, version {version!r}, and this dirgeo reads {self.name} up "
-                f"to version {self.version}. {remedy}."
+                f"{source} has the format {name}, version {version!r}, but this release of dirgeo reads "
+                f"only {self.name} up to version {self.version}. {remedy}."
             )
         for migrate in self.migrations[int(version) - 1 :]:
             content = migrate(content)

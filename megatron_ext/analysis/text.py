@@ -105,7 +105,10 @@ class Reader:
         longest = trained_context(config) or context or DEFAULT_CONTEXT
         self.context = context or min(DEFAULT_CONTEXT, longest)
         if not 2 <= self.context <= longest:
-            raise DirgeoError(f"--context must be from 2 to this model's {longest:,}, not {self.context:,}.")
+            raise DirgeoError(
+                f"--context is {self.context:,}, but must be between 2 and {longest:,}, the model's context "
+                "length."
+            )
         self.tokenizer, self._vocabulary = tokenizer, config.get_text_config().vocab_size
         if not (encoder := TextEncoder(tokenizer)).start:
             raise DirgeoError("The tokenizer has no BOS or EOS token to begin a document with. Add one.")

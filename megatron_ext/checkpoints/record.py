@@ -87,10 +87,11 @@ def _edit_on_ramp(ramp: Ramp, folder: Path, arguments: object) -> Edit:
     if getattr(arguments, OPT_OUT, False) and getattr(arguments, "override_ckpt_iteration", None) is not None:
         if (has_ended := os.environ.get(RAMP_ENDED)) not in ("0", "1"):
             raise DirgeoError(
-                f"The run's step count was reset, so dirgeo cannot tell whether {folder} was saved before or "
-                "after the end of its ramp (the gradual change of the edit).\n"
-                "Look for `dirgeo: ramp` in that run's log. If it is there, the ramp had not ended: set "
-                f"{RAMP_ENDED}=0 to use the edit {expected}. If not, set {RAMP_ENDED}=1 to use {ramp.end}."
+                f"The run's step count was reset, so dirgeo cannot tell whether {folder} was saved before "
+                "or after the end of its ramp (the gradual change of the edit).\n"
+                "Look for `dirgeo: ramp` in that run's log. If that text is there, the ramp had not ended: "
+                f"set {RAMP_ENDED}=0 to use the edit {expected}. If not, set {RAMP_ENDED}=1 to use "
+                f"{ramp.end}."
             )
         return ramp.end if has_ended == "1" else expected
     return expected

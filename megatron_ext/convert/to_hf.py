@@ -113,15 +113,18 @@ def export_checkpoint(
     notes = [*match.notes, *vocabulary_notes, *tokenizer_notes, *generation.notes, *trained_as.notes(match)]
     if symbols := decoder_symbols(saved.arguments):
         notes.append(
-            f"In the pattern {symbols}, each pair of symbols becomes one layer of the export. The edit's "
-            "layer numbers now refer to these exported layers."
+            f"Each symbol of the hybrid layer pattern {symbols} is one Megatron layer. The export merges "
+            "every two of them into one layer. The edit's layer numbers now count the merged layers."
         )
     if predicts:
         notes.append(
             "The multi-token prediction layers are left out. Predicting the next token does not need them."
         )
     if found is None:
-        notes.append("The export has no tokenizer, so it takes token ids only. --tokenizer adds one.")
+        notes.append(
+            "The export has no tokenizer, so it takes token ids only. To add a tokenizer, export again "
+            "with --tokenizer."
+        )
     weights, parameters = family.weights(model), family.count_parameters(model)
     plan = {
         name: torch.empty(shape, dtype=refit.dtype_of(weight), device="meta")

@@ -136,9 +136,9 @@ def _refit_for_megatron(
     if trained != reader.model and not Refit(family, reader, trained).is_lossless():
         trained = reader.model
         notes.append(
-            "This model has placeholder tensors that `dirgeo export` added. An import normally drops them, "
-            "but these have been trained since. So the import keeps them, and its flags build a model that "
-            "has them."
+            "`dirgeo export` added placeholder tensors to this model, and they have been trained since "
+            "then. So the import keeps these tensors, and writes Megatron flags for a model that includes "
+            "them."
         )
     model = as_megatron_has_it(trained)
     if any(getattr(model, name) != getattr(trained, name) for name in BIASES):
@@ -149,7 +149,8 @@ def _refit_for_megatron(
     if model.latent_norm_epsilon != trained.latent_norm_epsilon:
         notes.append(
             "In the norms of latent attention, transformers uses an epsilon of 1e-6, but Megatron uses the "
-            "model's --norm-epsilon. dirgeo scales the inputs of these norms, so the result is the same."
+            "model's --norm-epsilon. dirgeo scales the inputs of these norms so that both libraries give "
+            "the same result."
         )
     return Refit(family, reader, model), notes
 

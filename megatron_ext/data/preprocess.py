@@ -169,7 +169,8 @@ def _readers(documents: Documents, keys: Sequence[str]) -> list[Documents]:
     keys = list(dict.fromkeys(keys or [documents.options.key]))
     if len(keys) > 1 and (pipe := _pipe_among(documents)):
         raise DirgeoError(
-            f"Each key needs its own pass over the input, and {pipe} can be read only once. Pass one key."
+            f"dirgeo reads the input once for each JSON key, but {pipe} can be read only once. Give only "
+            "one key."
         )
     sources = [source.path if isinstance(source, LocalInput) else source for source in documents.inputs]
     return [Documents(sources, replace(documents.options, key=key)) for key in keys]

@@ -117,7 +117,7 @@ def find_inputs(sources: Iterable[Source], options: ReadOptions) -> list[LocalIn
         raise DirgeoError("There is nothing to read. Pass at least one file or dataset.")
     if options.split and all(isinstance(found, LocalInput) and found.format in FORMATS for found in inputs):
         raise DirgeoError(
-            "Files have no splits. Leave out --dataset-split, and pass only the files you want."
+            "--dataset-split does not apply to plain files. Drop it, and pass only the files that you want."
         )
     return inputs
 
@@ -127,7 +127,7 @@ def _expand(path: Path) -> list[Path]:
         return [path]
     if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207 (the pattern may be absolute)
         return [Path(match) for match in matches]
-    raise DirgeoError(f"{path} does not exist. Check the path; a dataset on the Hub goes after --dataset.")
+    raise DirgeoError(f"{path} does not exist. Check the path. For a dataset on the Hub, use --dataset.")
 
 
 def _describe(path: Path, options: ReadOptions) -> LocalInput:

@@ -195,7 +195,7 @@ def _show_share(show: Callable[[str, float], None], text: str, done: int, count:
 def _tokenizer_of(run: SavedRun) -> Any:
     try:
         tokenizer = find_tokenizer(run.arguments, run.checkpoints[-1] / ASSETS)
-        fault = f"{run.name} was trained with a null tokenizer, so it cannot read a task's text."
+        fault = f"{run.name} was trained with NullTokenizer, which cannot tokenize the text of a task."
     except DirgeoError as error:
         tokenizer, fault = None, f"{run.name}: {str(error).splitlines()[0]}"
     if tokenizer is None:

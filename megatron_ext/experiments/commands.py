@@ -120,14 +120,15 @@ class Slurm:
             and not any(re.search("srun|mpirun|hostfile", x) for x in self.launcher)
         ):
             return [
-                "--launcher runs on the first node only. Drop it, so that srun starts a rank for each GPU."
+                "Under Slurm, --launcher would run on the first node only. Drop it, so that srun starts a "
+                "rank for each GPU."
             ]
         if self._launcher_starts_ranks:
             return []
         if asked.gpus_per_task or asked.ntasks_per_gpu:
             return [
                 "--gpus-per-task and --ntasks-per-gpu hide a node's other GPUs from each rank, so NCCL may "
-                "not use NVLink. --gpus-per-node avoids that."
+                "not use NVLink. Use --gpus-per-node to avoid that."
             ]
         for flag, tasks, gpus in (
             ("--ntasks-per-node", asked.ntasks_per_node, self.gpus_per_node),
@@ -137,8 +138,8 @@ class Slurm:
                 return [f"{flag} {tasks} uses {tasks} of {gpus} GPUs, since each task is one rank. Drop it."]
         if not (self._tasks() or asked.ntasks or asked.ntasks_per_node or asked.ntasks_per_gpu):
             return [
-                "--slurm asks for no GPUs, so each node gets one rank. Add --gpus-per-node N, "
-                "or --ntasks-per-node N."
+                "Your --slurm options request neither GPUs nor a number of tasks, so each node would run "
+                "only one rank. Add --gpus-per-node N, or --ntasks-per-node N."
             ]
         return []
 

@@ -90,9 +90,12 @@ class Design:
                     f"so it would edit nothing. Add {SITE} to it."
                 )
         if len({arm.name if arm.is_named else Edit(arm.sites) for arm in self.arms}) < max(len(self.arms), 2):
-            yield "An A/B needs two or more different arms, such as --sites none value-full, or --arm twice."
+            yield (
+                "An A/B needs two or more different arms. Pass --sites none value-full, for example, or "
+                "pass --arm twice."
+            )
         if self.seeds < 1 or min(self.ramp_steps) < 0 or not all(0 < rate < math.inf for rate in self.rates):
-            yield "--seeds and --lr must be above 0, and --ramp-steps 0 or more."
+            yield "--seeds and --lr must be above 0. --ramp-steps must be 0 or more."
         if not self.flags:
             yield "The runs need Megatron's flags. Put them last, after a separate --."
         if SITE in shared:
@@ -103,7 +106,10 @@ class Design:
         if len(dict(self.sizes)) < len(self.sizes):
             yield "Two --size options have the same name. Rename one."
         if self.sizes and self.branch_from:
-            yield "All branches have the size of their checkpoint. Drop --size or --branch-from."
+            yield (
+                "A run that branches from a checkpoint keeps that checkpoint's model size. Drop --size or "
+                "--branch-from."
+            )
         yield from (
             f"--size {name} has {SITE}. Move that flag to an arm."
             for name, x in self.sizes
@@ -116,17 +122,20 @@ class Design:
         for (option, name, words), flag in product(owners, taken):
             if flag in Flags(words):
                 yield (
-                    f"{option} {name} has {flag}, but dirgeo ab sets that for every run through its option "
-                    f"{taken[flag]}. Drop the flag."
+                    f"{option} {name} has {flag}, but `dirgeo ab` sets that flag itself, from its own "
+                    f"option {taken[flag]}. Drop the flag."
                 )
         if self.trunk and self.trunk.step and self.rates:
-            yield "A branch keeps the schedule of its checkpoint. Drop --lr or --branch-from."
+            yield (
+                "A run that branches from a checkpoint keeps that checkpoint's learning rate schedule. "
+                "Drop --lr or --branch-from."
+            )
         if self.trunk and PRETRAINED in shared:
             yield f"--branch-from and {PRETRAINED} both set the initial weights. Drop one."
         if any(self.ramp_steps) and not (self.trunk or PRETRAINED in shared):
             yield (
-                "--ramp-steps ramps from a checkpoint's edit, so it needs a checkpoint. Pass --branch-from, "
-                "or drop --ramp-steps."
+                "--ramp-steps gradually changes the edit of a checkpoint, and you gave no checkpoint. Pass "
+                "--branch-from, or drop --ramp-steps."
             )
 
     @cached_property

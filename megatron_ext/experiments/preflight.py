@@ -169,7 +169,9 @@ def _out_of_reach(plan: Plan, reporting: Reporting) -> str:
             phrase = shortfall_phrase(found, min(computes), max(computes))
             return f"This ladder cannot forecast {target:.1e} FLOPs: {phrase}."
     elif _is_never_reached(reporting):
-        return f"No ladder can forecast more than {FURTHEST_REACH} times its largest size."
+        return (
+            f"A forecast can reach at most {FURTHEST_REACH} times the compute of the ladder's largest size."
+        )
     elif len(sizes) < FEWEST_SIZES:
         return f"This ladder cannot give a forecast: {shortfall_phrase(Shortfall.FEW_SIZES, 0, 0)}."
     if len({entry.seed for entry in plan.runs.values()}) < 2:

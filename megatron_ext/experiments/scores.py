@@ -64,7 +64,8 @@ def _tokenizer_of(settings: Mapping[str, str | None]) -> Any:
 
     if settings["tokenizer_type"] == NULL:
         raise DirgeoError(
-            "--tasks and --probe need text, which a null tokenizer cannot read. Train with a real tokenizer."
+            "--tasks and --probe need to tokenize text, and NullTokenizer cannot do that. Train with a "
+            "real tokenizer."
         )
     try:
         return settings["tokenizer_type"] and find_tokenizer(settings, None)

@@ -120,7 +120,9 @@ def _checked_sites(sites: str | Iterable[str]) -> tuple[str, ...]:
     if NONE in ordered and len(ordered) > 1:
         raise DirgeoError(f"Site 'none' cannot be combined with {ordered[1]!r}. Drop one of them.")
     if len(value_sites := [site for site in ordered if site in VALUE_SITES]) > 1:
-        raise DirgeoError(f"An edit has one value site at most, not {' and '.join(value_sites)}. Keep one.")
+        raise DirgeoError(
+            f"An edit can have only one value site, but this one has {' and '.join(value_sites)}. Keep one."
+        )
     return ordered
 
 

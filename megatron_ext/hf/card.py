@@ -102,7 +102,7 @@ def _runtimes(config: Any, edit: Edit) -> str:
         ]
     else:
         sentences = (
-            ["No stock family of transformers computes this model, so this folder has its own code."]
+            ["transformers has no built-in class for this model, so this folder has its own code."]
             if is_own
             else []
         )

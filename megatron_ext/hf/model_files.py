@@ -60,7 +60,7 @@ def weight_files(path_or_name: str | Path) -> list[Path]:
             if Path(path_or_name).is_dir():  # on the Hub, a second set would have to be downloaded
                 _refuse_other_weights(Path(path_or_name), files)
             return files
-    raise DirgeoError(f"{path_or_name} has no {' or '.join(WEIGHTS)}, as one file or in shards.")
+    raise DirgeoError(f"{path_or_name} has no {' or '.join(WEIGHTS)}, neither as one file nor in shards.")
 
 
 def defining_files(path_or_name: str | Path) -> list[Path]:

@@ -109,8 +109,8 @@ def tokens_without_rows(tokenizer: Any, rows: int, remedy: str = "") -> list[str
             f"{fault}. {remedy}", f"t{fault[1:]}, unless the export is given --tokenizer none"
         )
     return [
-        f"{fault}. The model cannot read or write the added tokens from {beyond[0][1]} on. To train them, "
-        "first call resize_token_embeddings on the Hugging Face model."
+        f"{fault}. The model cannot read or write the added token {beyond[0][1]}, or any token after it. To "
+        "train them, first call resize_token_embeddings on the Hugging Face model."
     ]
 
 
@@ -133,6 +133,7 @@ def real_vocabulary(arguments: Mapping[str, Any], tokenizer: Any, rows: int) -> 
     if stated >= needed or rows - needed < multiple:
         return min(rows, max(stated, needed)), []
     return rows, [
-        f"The tokenizer has {needed:,} tokens and the embedding {rows:,} rows. The difference is more than "
-        "padding would add. All rows are kept. Check that this is the tokenizer that the data was made with."
+        f"The tokenizer has {needed:,} tokens, and the embedding has {rows:,} rows. The difference is more "
+        "than padding would add. All rows are kept. Check that this is the tokenizer that the data was "
+        "made with."
     ]

@@ -48,7 +48,7 @@ PASSED_IN_PART = Conclusion(
     "The checks that ran are correct and meet their targets. Others were unavailable or left out.",
 )
 CPU_ONLY = Conclusion(
-    "passed on a CPU", 0, "No GPU was used, so this says nothing about a GPU or about speed."
+    "passed on a CPU", 0, "No GPU was used, so this report says nothing about correctness or speed on a GPU."
 )
 
 

@@ -270,9 +270,9 @@ def _ending(error: BaseException | None) -> tuple[Ending, str] | None:
     found = f"Step {get_train_state().iteration + 1} gave a NaN or an infinity"
     if rerun.get_rerun_state_machine().state is rerun.RerunState.RERUNNING_IN_PLACE:
         return Ending.TRANSIENT_FAULT, (
-            f"{found}, but a finite value when it was repeated. A GPU may be faulty."
+            f"{found}. When the step was repeated, the value was finite. A GPU may be faulty."
         )
-    return Ending.DIVERGED, f"{found}, also when it was repeated."
+    return Ending.DIVERGED, f"{found}. It did so again when the step was repeated."
 
 
 def _own_commit() -> str | None:

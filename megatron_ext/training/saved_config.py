@@ -32,8 +32,8 @@ _DECLARATIONS = (CHANGE, "--override-opt-param-scheduler", "--override-opt_param
 """These flags are removed once a checkpoint has the change. Otherwise they would hide a later change."""
 _OF_THE_START = {"--load", "--ckpt-step", "--pretrained-checkpoint", "--finetune"}
 _PURPOSE = (
-    "Pass this file as --config to continue the run. Add another --save to repeat it. Each launch replaces "
-    "this file."
+    "Pass this file as --config to continue the run. To repeat the run from the start, also pass a new "
+    "--save. Each launch replaces this file."
 )
 
 

@@ -24,7 +24,7 @@ def check_telemetry(run: PretrainConfigContainer) -> list[str]:
     config = run.model.transformer
     if not (run.logger.tensorboard_dir or run.logger.wandb_project):
         raise DirgeoError(
-            "--dirgeo-log-interval has nowhere to write. Pass --tensorboard-dir or --wandb-project."
+            "--dirgeo-log-interval needs a place to log to. Pass --tensorboard-dir or --wandb-project."
         )
     if uses_cuda_graphs(config):
         raise DirgeoError(

@@ -84,7 +84,7 @@ def test_calibration_windows_are_full():
 
 
 def test_a_text_that_the_model_cannot_read_is_refused():
-    with pytest.raises(DirgeoError, match="from 2 to this model's 8"):
+    with pytest.raises(DirgeoError, match="between 2 and 8, the model's context"):
         reader(max_position_embeddings=8)
     with pytest.raises(DirgeoError, match="no document of two tokens"):
         reader().text(Corpus("prose", ["a", "b"]), 99)

@@ -95,7 +95,7 @@ def test_added_tokens_that_have_no_rows_pass_every_stage_with_a_warning(train, t
     (tokenizer := byte_tokenizer()).add_tokens([f"<{number}>" for number in range(257, 386)])
     tokenizer.save_pretrained(source)
     (note,) = import_model(source, tmp_path / "start", verify=False).notes
-    assert "added tokens from <384> on" in note
+    assert "added token <384>, or any token after" in note
     monkeypatch.setattr("tests.support.training.TINY", IMPORTED_RUN)
     flags = ANY_DATA, "--dirgeo-site value-full --save-interval 1 --save", tmp_path / "run"
     log = train((tmp_path / "start/flags.txt").read_text(), *flags).log

@@ -143,4 +143,4 @@ def test_a_window_longer_than_the_usual_sequences(tmp_path, export_with, window,
 
 def test_a_window_too_long_to_reach_is_reported(tmp_path, export_with):
     run = imported(tmp_path, tiny_model("mistral", sliding_window=stages.LONGEST_WINDOW + 2))
-    assert "window of 8,193 tokens is too long" in export_with(run, lambda *_: None).notes[-1]
+    assert "window of 8,193 tokens is longer than" in export_with(run, lambda *_: None).notes[-1]

@@ -150,7 +150,7 @@ def test_parquet(tmp_path):
         read(path, key="body")
     with pytest.raises(DirgeoError, match=r"no key 'text' \(found 'id', 'body'"):
         read(path, skip_bad=True)
-    with pytest.raises(DirgeoError, match="no splits"):
+    with pytest.raises(DirgeoError, match="does not apply to plain files"):
         read(path, split="test")
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(DirgeoError, match="complete Parquet file"):

@@ -64,7 +64,7 @@ def test_differences_are_paired_by_seed(tmp_path, capsys):
     none, full, residual = result["arms"]
     assert (result["step"], none["edit"]["sites"]) == (30, ["none"])
     [unscored] = result["warnings"]
-    assert "no zero-shot scores" in unscored and all(f"b{seed}" in unscored for seed in base)
+    assert "were not scored" in unscored and all(f"b{seed}" in unscored for seed in base)
 
     low, high = stats.ttest_rel([base[s] - gains[s] for s in base], list(base.values())).confidence_interval()
     assert full["loss_difference"]["mean"] == pytest.approx((low + high) / 2)

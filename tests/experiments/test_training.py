@@ -235,7 +235,7 @@ def test_all_that_would_fail_later_is_refused_before_anything_is_trained(ab, tmp
     assert "the tokenizer's end token is 256" in ab(flags=real_tokenizer.split()[2:])
     unchecked = "--skip-flag-check", "--tasks"
     assert "does not exist" in ab(*unchecked, tmp_path / "absent.jsonl", flags=real_tokenizer)
-    assert "null tokenizer" in ab(*unchecked, damaged)
+    assert "NullTokenizer cannot" in ab(*unchecked, damaged)
     assert not (tmp_path / "out").exists()
 
 

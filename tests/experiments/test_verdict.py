@@ -167,7 +167,7 @@ def test_a_baseline_that_lost_its_best_rate_is_not_beaten_at_its_second_best():
     crashed = verdict(damaged(runs, [f"none-2-{seed}" for seed in range(3)], steps=[100]))
     diverged = verdict(damaged(runs, ["none-2-0"], steps=[100], ending=Ending.DIVERGED))
     assert (crashed.word, diverged.word) == ("cannot tell",) * 2
-    assert "no result at the rate 2" in crashed.sentence and "baseline's best rate" in diverged.sentence
+    assert "no result at the rate 2" in crashed.sentence and "at its best learning rate" in diverged.sentence
 
 
 def test_an_early_lead_is_no_verdict_while_the_baseline_has_gone_further():
@@ -212,7 +212,7 @@ def test_a_planned_arm_may_change_the_model_but_not_the_text_of_its_loss():
         ]
 
     assert verdict(planned("qk_layernorm")).word == "helps"
-    assert "not of the same text" in verdict(planned("data_path")).sentence
+    assert "validated on different text" in verdict(planned("data_path")).sentence
 
 
 def test_an_edit_that_never_came_fully_in_is_not_reported_as_that_edit():
@@ -239,7 +239,10 @@ def test_the_jump_as_an_edit_enters_is_no_divergence(ramp):
         ]
 
     found = verdict(branches(3.5))
-    assert found.word == "hurts" and "rose 2.000 above the baseline's; it has recovered 75%" in found.sentence
+    assert (
+        found.word == "hurts"
+        and "rose 2.000 above the baseline's. Since then, the run has closed 75%" in found.sentence
+    )
     assert all("diverged" in verdict(branches(last)).sentence for last in (7, math.nan))
 
 

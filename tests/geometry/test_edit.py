@@ -57,7 +57,7 @@ def test_a_part_that_selects_nothing_is_refused(layers):
         ({"sites": "value"}, "Unknown site 'value'"),
         ({"sites": []}, "needs a site"),
         ({"sites": ["none", "value-full"]}, "cannot be combined"),
-        ({"sites": ["value-full", "value-exclude-self"]}, "one value site at most"),
+        ({"sites": ["value-full", "value-exclude-self"]}, "only one value site"),
         ({"scope": "heads"}, "Unknown scope"),
         ({"parallel_scale": float("nan")}, "finite"),
         ({"perp_scale": "1"}, "finite"),

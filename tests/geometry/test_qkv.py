@@ -38,7 +38,7 @@ def test_the_graph_keeps_neither_the_projections_output_nor_anything_after_its_b
 def test_two_edits_cannot_share_one_link():
     layer = Layer(site=FULL)
     split = layer.split(layer.inputs()[0].requires_grad_())
-    with pytest.raises(RuntimeError, match="Two edits"):
+    with pytest.raises(RuntimeError, match="edited twice"):
         (layer.attend(*split) + layer.attend(*split)).sum().backward()
 
 

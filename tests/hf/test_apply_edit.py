@@ -301,7 +301,7 @@ def test_calls_that_would_lose_the_edit_are_refused(tmp_path):
             (lambda: apply_edit(model.model, Edit("residual-mlp")), "already has the edit value-full"),
             (lambda: model.save_pretrained(tmp_path), "without its edit"),
             (lambda: model(ids, output_attentions=True), "output_attentions"),
-            (lambda: model(ids, attention_mask=causal), "no attention bias"),
+            (lambda: model(ids, attention_mask=causal), "not support an attention bias"),
             (lambda: model(ids, attention_mask=causal.bool(), past_key_values=static), "StaticCache"),
         ]:
             with pytest.raises(DirgeoError, match=message):

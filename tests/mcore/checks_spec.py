@@ -203,7 +203,7 @@ def check_a_hybrid_stack_matches_a_dense_block():
     for edit in EDITS:
         stack = hybrid_of(block, replace(edit, layers=in_hybrid.get(edit.layers, edit.layers)))
         assert_same(block, stack(stream(), None), dense_block(block, stream(), edit))
-    with pytest.raises(DirgeoError, match="value-full cannot be applied"):
+    with pytest.raises(DirgeoError, match="value-full would change nothing"):
         hybrid_of(block, Edit("value-full", layers="1,3"))
 
 

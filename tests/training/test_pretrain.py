@@ -111,7 +111,7 @@ def test_a_resumed_run_has_its_edit_and_the_same_losses(train, tmp_path):
     [
         ("", "needs a site"),
         ("--dirgeo-site value-exclude-self --attention-dropout 0.1", "--attention-dropout 0"),
-        ("--dirgeo-site value-full value-exclude-self", "one value site at most"),
+        ("--dirgeo-site value-full value-exclude-self", "only one value site"),
         ("--dirgeo-site value-full --dirgeo-layers 4", "from 0 to 3"),
         ("--dirgeo-site none --fp8-format hybrid", "needs Transformer Engine"),
         ("--dirgeo-site none --bf16 --fp32-residual-connection", "needs Transformer Engine"),

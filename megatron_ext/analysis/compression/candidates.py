@@ -40,8 +40,8 @@ def check_candidates(baseline: str, checkpoints: Sequence[str], methods: Sequenc
         if their_edit != edit:
             raise DirgeoError(
                 f"{checkpoint} has the edit {their_edit}, and {baseline} has {edit}. The measured error "
-                "would then include the edit's effect. Compare models with the same edit; `dirgeo edit` "
-                "adds one."
+                "would then include the edit's effect. Compare models that have the same edit. `dirgeo "
+                "edit` adds an edit to a model."
             )
         _check_shape(checkpoint, their_config.get_text_config(), config.get_text_config())
         _check_format(checkpoint, their_config)

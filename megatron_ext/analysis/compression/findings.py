@@ -20,9 +20,9 @@ _ERROR = (
     "length of that update, and averaged over tokens."
 )
 _CONTROL = (
-    "In many dimensions, almost any error is mostly perpendicular. The isotropic values show what a random "
-    "error of the same size would give. Their correlation with the total error is 1. A method is only "
-    "unusual where it differs from the isotropic values."
+    "In many dimensions, almost any error is mostly perpendicular. So we also show the values for an error "
+    "of the same size in a random direction, and label them isotropic. These values have a correlation of "
+    "1 with the total error. A method is unusual only where its values differ from them."
 )
 
 
@@ -64,8 +64,9 @@ def _ranking(baseline: Perplexity, scores: list[ModelScore]) -> Table:
         rows.append((str(rank), score.name, number(score.perplexity.perplexity, 2), *errors))
     columns = "Rank", "Model", "Perplexity", "Error", "Perp.", "Parallel", "Parallel if isotropic", "r"
     caption = (
-        "The relative error of a block's update, averaged over layers and sorted by the perpendicular "
-        "error. r is the correlation between the perpendicular and the total error, across layers."
+        "The relative error in what a block adds to the residual stream, averaged over layers. The models "
+        "are sorted by their perpendicular error. r is the correlation between the perpendicular and the "
+        "total error, across layers."
     )
     return Table(columns, rows, caption)
 
@@ -96,7 +97,11 @@ def _layers(scores: list[ModelScore]) -> Picture:
     for axes, label in zip(all_axes[::3], _COMPONENTS.values(), strict=True):
         axes.set(ylabel=f"{label} error", ylim=(0, None))
     legend_above(figure, all_axes[0], columns=_legend_columns(scores))
-    return Picture(figure, "Each part of the error, relative to the length of the baseline's update.")
+    return Picture(
+        figure,
+        "The norms of the perpendicular error and the parallel error. Both are divided by the norm of what "
+        "the baseline's layer adds to the residual stream.",
+    )
 
 
 def _control(scores: list[ModelScore]) -> Picture:
@@ -113,7 +118,9 @@ def _control(scores: list[ModelScore]) -> Picture:
     all_axes[0].yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     legend_above(figure, all_axes[0], columns=_legend_columns(scores))
     return Picture(
-        figure, "The share of the error that only rescales the update, compared with that of a random error."
+        figure,
+        "How much of the error is parallel to the layer's update. The dashed line shows the same share "
+        "for an error in a random direction.",
     )
 
 

@@ -188,7 +188,8 @@ def _check_models(names: Sequence[str | Path], edits: Sequence[Edit], settings: 
     """Check all models before any is scored, so that a fault in the last one does not waste hours."""
     if not names or not edits:
         raise DirgeoError(
-            "There is nothing to score. Pass a model. To score it unedited, use the site `none`."
+            "There is nothing to score. Pass at least one model and one site. The site `none` scores a "
+            "model without an edit."
         )
     models = [_check_model(name, edits) for name in names]
     if settings.backend == VLLM:

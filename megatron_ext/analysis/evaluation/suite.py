@@ -102,7 +102,7 @@ def _load(name: str, manager: TaskManager, settings: Settings) -> list[Task | Gr
     except Exception as error:  # a task is arbitrary code and data, and can raise any exception
         cause = f"{type(error).__name__}: {summarize(error)}"
         if isinstance(error, ImportError):
-            remedy = "Install what it needs; for RULER, pip install 'lm-eval[ruler]'."
+            remedy = "Install the packages that the task needs. For RULER, run pip install 'lm-eval[ruler]'."
         else:
             remedy = "Check its definition. Without internet, pass a local .jsonl or .yaml file to --tasks."
         raise DirgeoError(f"Cannot load the task {name} ({cause}).\n{remedy}") from error
@@ -130,7 +130,9 @@ def _add(suite: Suite, task: Task, group_metrics: list[str], shots: int | None, 
             "num_fewshot", next(n for n in (settings.num_fewshot, shots, own_shots, 0) if n is not None)
         )
     if isinstance(task, JsonLinesTask) and task.config.num_fewshot >= (count := len(task.eval_docs)):
-        raise DirgeoError(f"{name} has only {count} examples to draw shots from. Lower --num-fewshot.")
+        raise DirgeoError(
+            f"{name} has only {count} examples that can go into a few-shot prompt. Lower --num-fewshot."
+        )
     offered = list(task.aggregation())
     usual = ["acc"] if name in PLAIN_ACCURACY else ["acc_norm", "acc"]
     preferred = [settings.metric or "", str(settings.ruler_length), *group_metrics, *usual]

@@ -58,7 +58,10 @@ def read_prompt(reader: Reader, prompt: str) -> list[int]:
     ids = reader.prompt(prompt)
     if not 2 <= len(ids) <= MAX_TOKENS:
         remedy = "Shorten" if len(ids) > MAX_TOKENS else "Lengthen"
-        raise DirgeoError(f"The map needs 2 to {MAX_TOKENS} tokens, not {len(ids)}. {remedy} --prompt.")
+        raise DirgeoError(
+            f"The attention map needs a prompt of 2 to {MAX_TOKENS} tokens, not {len(ids)}. {remedy} "
+            "--prompt."
+        )
     return ids
 
 

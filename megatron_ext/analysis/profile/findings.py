@@ -68,7 +68,11 @@ def _layers(by_layer: Means) -> Picture:
         plots.counting_axis(axes, "Layer")
         plots.log_axis(axes)
     legend_above(figure, residual, value, columns=5)
-    return Picture(figure, "The mean parallel ratio. In value space, each head is split alone.")
+    return Picture(
+        figure,
+        "The mean parallel ratio of each layer. In the right panel, the ratio is computed separately for "
+        "each head.",
+    )
 
 
 def _heads(means: Means) -> Picture:
@@ -85,7 +89,9 @@ def _heads(means: Means) -> Picture:
             axis.set_major_locator(MaxNLocator("auto", integer=True))
     all_axes[0].set_ylabel("Layer")
     return Picture(
-        figure, "Each head's mean parallel ratio at the two value sites, and its mean self weight."
+        figure,
+        "For each head: the mean parallel ratio at the two value sites, and the mean attention weight "
+        "of a token on itself.",
     )
 
 
@@ -116,7 +122,8 @@ def _diagonal(view: DiagonalView) -> Picture:
     legend_above(figure, own, columns=3)
     return Picture(
         figure,
-        f"One head's attention map, and what each edit adds to its diagonal in the {view.scope} scope.",
+        "Left: the attention map of one head. Right: how each edit changes the diagonal of that map, with "
+        f"scope={view.scope}.",
     )
 
 

@@ -28,8 +28,9 @@ def sweep_findings(grid: Grid, points: Points) -> Findings:
     )
     table = _table(points, where)
     reading = (
-        "An update is split into the part along its reference and the rest. A scale of 1 leaves a part as "
-        "it is, and 0 removes it. The flatter a curve is, the less the trained model depends on that part."
+        "A layer's update is split into two parts: parallel and perpendicular to what the token already "
+        "holds. A scale of 1 leaves a part as it is, and 0 removes it. The flatter a curve is, the less "
+        "the trained model depends on that part."
     )
     stored = [_named(edit) | asdict(result) for edit, result in points.items()]
     sections = [Section("Perplexity under scaling", [reading, picture]), Section("Every point", [table])]

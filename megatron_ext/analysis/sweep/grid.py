@@ -24,7 +24,8 @@ class Grid:
         """Return each edit once. The first is the unedited model, which covers scales of 1 at every site."""
         if self.heads != ALL and (others := [site for site in self.sites if site not in VALUE_SITES]):
             raise DirgeoError(
-                f"{others[0]} acts after the heads are mixed. Use --heads only with value sites."
+                f"{others[0]} acts after the attention heads are combined, so it cannot edit single heads. "
+                "Use --heads only with value sites."
             )
         scales = [(scale, 1.0) for scale in sorted(self.parallel_scales) if scale != 1]
         scales += [(1.0, scale) for scale in sorted(self.perp_scales) if scale != 1]

@@ -41,9 +41,9 @@ def head_findings(found: HeadMap, together: Mapping[int, Perplexity], held_out: 
     rest = Table(columns, rows, f"All other heads edited together. {text}")
     picture = _picture(found, together, f"Left: each head edited alone. Right: many at once. {text}")
     reading = (
-        "Each cell is the change in loss when only that head of that layer is edited. The changes are not "
-        "additive, so the heads are also edited together. Each further measurement leaves out more of the "
-        "worst heads."
+        "Each cell is the change in loss when only that head of that layer is edited. These changes do not "
+        "add up to the effect of editing many heads, so that is measured too. The heads that raise the "
+        "loss most are then left unedited, a few more each time."
     )
     data = {
         "edit": found.edit.to_dict(),

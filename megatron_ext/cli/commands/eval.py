@@ -71,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "by default with --scope joint --layers 1: --tasks paper-seven",
     )
     add_frozen_edit_flags(parser)
-    about_runs = "Checkpoints that --output already holds are not scored again."
+    about_runs = "A checkpoint is not scored again if its scores are already in --output."
     add = parser.add_argument_group("runs", about_runs).add_argument
     add("--follow", action="store_true", help="wait for more checkpoints, until the runs have ended")
     add("--tensorboard", action="store_true", help="also write the scores beside each run's TensorBoard log")
@@ -184,7 +184,7 @@ def _score_runs(args: argparse.Namespace, settings: Settings) -> None:
     console.note(
         f"Wrote {output} and {output.with_suffix('.png')}. Repeat this command to add later checkpoints."
         if output
-        else "--output FILE.json keeps these scores, and plots them against tokens."
+        else "To save these scores and plot them over training, add --output FILE.json."
     )
 
 
@@ -203,8 +203,8 @@ def _print(evaluation: Evaluation, args: argparse.Namespace, baseline: str) -> N
         return
     console.print_table(COLUMNS, table_rows(evaluation))
     print(
-        "Accuracies are in percent, with the 95% confidence interval in brackets. "
-        f"Differences are from {baseline}, paired."
+        "Accuracies are in percent, with the 95% confidence interval in brackets. Each difference is from "
+        f"{baseline}, on the same examples."
     )
     if args.limit:
         print(f"Only the first {args.limit} examples of each task were scored.")

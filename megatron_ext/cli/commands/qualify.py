@@ -129,8 +129,8 @@ def _job(args: argparse.Namespace, processes: int) -> Job | None:
             raise DirgeoError(f"The launcher has started {task.world_size} ranks already. Drop --ranks.")
         if set(args.stages or ()) - {LAYOUTS.name}:
             raise DirgeoError(
-                f"A job of {task.world_size} ranks can run only the stage {LAYOUTS.name}. Drop --stages, and "
-                "run the other stages in a job of one task."
+                f"A job of {task.world_size} ranks can run only the stage {LAYOUTS.name}. Drop --stages, "
+                "and run the other stages in a job with a single rank."
             )
         meeting_point()  # before any rank waits for the others
         return Job(

@@ -33,9 +33,11 @@ def add_text_flags(group: argparse._ArgumentGroup, defaults: ReadOptions, requir
 def text_sources(args: argparse.Namespace) -> list[Source]:
     """Return the files or the dataset to read. The list is empty if the user passed no text."""
     if args.dataset_config and not args.dataset:
-        raise DirgeoError("--dataset-config needs --dataset. Add it, or drop the configuration.")
+        raise DirgeoError("--dataset-config needs --dataset. Add --dataset, or drop --dataset-config.")
     if args.dataset_split and not (args.dataset or args.input):
-        raise DirgeoError("--dataset-split needs --dataset or --input. Add one, or drop the split.")
+        raise DirgeoError(
+            "--dataset-split needs --dataset or --input. Add one of them, or drop --dataset-split."
+        )
     return [HubDataset(args.dataset, args.dataset_config)] if args.dataset else args.input or []
 
 

@@ -67,9 +67,9 @@ def arguments_from(config: Any, model: Architecture) -> tuple[dict[str, Any], li
     notes = []
     if values.get(_COEFFICIENT) and hasattr(config, _CONFIG_KEYS[_COEFFICIENT]):
         notes.append(
-            "--moe-aux-loss-coeff is the model's router_aux_loss_coef. The two libraries scale that loss "
-            "differently. Megatron sums it over the layers and divides by top-k. transformers computes it "
-            "over all layers at once, and does not divide."
+            "--moe-aux-loss-coeff is copied from the model's router_aux_loss_coef. But the two libraries "
+            "scale the auxiliary loss differently. Megatron sums it over the layers and divides by top-k. "
+            "transformers computes it over all layers at once, and does not divide."
         )
     return {name: x for name, x in values.items() if x != _DEFAULTS[name]}, notes
 

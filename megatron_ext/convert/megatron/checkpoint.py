@@ -125,9 +125,9 @@ def _holds_torch_dist(path: Path, iteration: int | None) -> bool:
 
 def _other_format(folder: Path) -> DirgeoError:
     return DirgeoError(
-        f"{folder} is not in the torch_dist format. Launch the run again with its own flags and "
-        f"--load {shlex.quote(str(folder.parent))}{_step_flag(folder)} --ckpt-convert-format torch_dist "
-        "--ckpt-convert-save FOLDER. It converts the checkpoint and stops. Then export FOLDER."
+        f"{folder} is not in the torch_dist format. Launch the run again with its own flags and --load "
+        f"{shlex.quote(str(folder.parent))}{_step_flag(folder)} --ckpt-convert-format torch_dist "
+        "--ckpt-convert-save FOLDER. That launch converts the checkpoint and stops. Then export FOLDER."
     )
 
 

@@ -108,7 +108,10 @@ class Verifier:
             )
         unseen = model.window_size is not None and not reaches_past_window(model)
         notes = (
-            [f"The attention window of {model.window_size:,} tokens is too long to be verified."]
+            [
+                f"The attention window of {model.window_size:,} tokens is longer than the test input, so "
+                "the window was not verified."
+            ]
             if unseen
             else []
         )

@@ -14,8 +14,8 @@ from .tables import filled_table
 
 _THE_EDIT = (
     "Part of a layer's update is parallel to what a token already holds, and only rescales it. An edit "
-    "scales that part. An arm is one way to train. It is compared with its baseline seed by seed, which "
-    "cancels most of the noise."
+    "scales that part. An arm is one way to train. Each arm is compared with its baseline seed by seed, "
+    "which cancels most of the noise."
 )
 _SITES = {
     NONE: "No edit",
@@ -25,21 +25,26 @@ _SITES = {
     RESIDUAL_MLP: "Edits the MLP's update along the residual stream",
 }
 _COLUMNS = {
-    "seeds": "The runs that are compared. A seed fixes the first weights and the order of the data.",
+    "seeds": "The runs that are compared. A seed determines the initial weights and the order of the data.",
     "loss": "The mean over seeds, in nats per token. Lower is better.",
     "baseline's loss": "The baseline's mean loss over the same seeds.",
-    "loss change": "The arm's loss minus the baseline's, after equal tokens. Below zero is better.",
-    "at equal cost": "The loss change after equal time. By then, the slower arm has seen fewer tokens.",
+    "loss change": (
+        "The arm's loss minus the baseline's loss, after the same number of tokens. Below zero is better."
+    ),
+    "at equal cost": (
+        "The difference in loss after the same training time. In that time, the slower arm sees fewer tokens."
+    ),
     "tokens to match": (
-        "The share of the baseline's tokens that the arm needs to reach the baseline's last loss."
+        "How many tokens the arm needs to reach the baseline's final loss, as a share of the baseline's "
+        "tokens."
     ),
     "step time": "How much longer the arm takes than the baseline for the same tokens.",
     "zero-shot": (
         "The mean score on the tasks, which the model was not trained for. Higher is better for an accuracy."
     ),
     "score change": (
-        "The arm's score minus the baseline's. There is an interval over seeds and one over examples, and ± "
-        "is the wider one."
+        "The arm's score minus the baseline's. We compute two confidence intervals, one over seeds and one "
+        "over examples. ± shows the wider one."
     ),
     "±": f"Half of the {CONFIDENCE:.0%} confidence interval. A change smaller than this may be luck.",
 }

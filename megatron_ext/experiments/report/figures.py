@@ -134,9 +134,9 @@ def geometry_picture(results: Sequence[ArmResult], styles: Styles) -> Picture | 
         counting_axis(axes, "Step")
     arm_legend(figure, grid[0])
     caption = (
-        "The parallel ratio is the length of an update's parallel part divided by that of its perpendicular "
-        "part, before any edit. The self-attention weight is how much a token attends to itself. Means over "
-        "layers and seeds."
+        "The parallel ratio is the norm of an update's parallel part divided by the norm of its "
+        "perpendicular part. It is measured before any edit. The self-attention weight is how much a token "
+        "attends to itself. Means over layers and seeds."
     )
     return Picture(figure, caption)
 

@@ -54,7 +54,7 @@ def findings_of(study: Study, remarks: Sequence[str] = (), target: Target | None
         probes = [block for family in families for block in probe_blocks(family, styles)]
     main: list[Picture] = [scaling] if scaling else losses[:1]
 
-    key = f"Ranges are {CONFIDENCE:.0%} intervals. A loss change below zero is a gain."
+    key = f"Ranges are {CONFIDENCE:.0%} intervals. A negative change in loss is an improvement."
     key += f" This report has {counted(len(warnings), 'warning')}, listed below." if warnings else ""
     blocks: dict[str, Sequence[Block]] = {
         "Decision": [*cards, *remarks, key, *main] if cards else remarks,

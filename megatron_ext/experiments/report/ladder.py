@@ -14,10 +14,10 @@ from .numbers import with_bounds
 from .tables import filled_table
 
 EXPLANATION = (
-    "An arm's compute multiplier is the compute that the baseline needs to reach the arm's loss, divided by "
-    "the arm's own cost. Above 1 is a gain. A forecast extrapolates the multiplier's trend. Its interval "
-    "includes the noise of these runs, and the usual scatter of real runs around such a trend. It cannot "
-    "include an effect that appears only in larger models."
+    "The compute multiplier says how many times more compute the baseline needs to reach the same loss as "
+    "the arm. Above 1, the arm saves compute. A forecast extrapolates the multiplier's trend. The "
+    "forecast's interval includes the noise of these runs, and the usual scatter of real runs around such "
+    "a trend. It cannot include an effect that appears only in larger models."
 )
 
 

@@ -76,8 +76,9 @@ def probe_blocks(results: Sequence[ArmResult], styles: Styles) -> list[Block]:
             row[f"change, {name}"] = with_margin(x, "+.4f") if (x := _change(result, measure)) else ""
         rows.append(row)
     caption = (
-        "The loss on the text of --probe, and each arm's change from its baseline. The layers' weights are "
-        f"rounded to the nearest value, with one scale for every {GROUP} weights and no calibration."
+        "The loss on the text of --probe, and each arm's change from its baseline. For the quantized "
+        f"losses, the layers' weights are rounded to the nearest level, with one scale for every {GROUP} "
+        "weights and no calibration."
     )
     return [filled_table(rows, caption), _picture(results, styles)]
 
@@ -100,6 +101,7 @@ def _picture(results: Sequence[ArmResult], styles: Styles) -> Picture:
         axes.minorticks_off()
     arm_legend(figure, grid[0])
     caption = (
-        "Each point is the mean over the positions since the previous point. Bands are intervals over seeds."
+        "Each point averages the token positions between it and the previous point. The bands are "
+        "confidence intervals over seeds."
     )
     return Picture(figure, caption)

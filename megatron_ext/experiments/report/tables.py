@@ -101,8 +101,9 @@ def rates_table(results: Sequence[ArmResult]) -> Table:
             }
         )
     caption = (
-        f"The mean {results[0].contrast.loss_name} at each peak learning rate. Everywhere else, each seed's "
-        "rate is selected by leave-one-out validation, so that the choice does not bias the interval."
+        f"The mean {results[0].contrast.loss_name} at each peak learning rate. In the rest of this report, "
+        "each seed uses the rate that was best on the other seeds. Choosing a rate therefore does not bias "
+        "the result."
     )
     return filled_table(rows, caption)
 

@@ -27,7 +27,10 @@ def _about_the_baselines(study: Study, sizes: Sequence[Size]) -> Iterator[str]:
     baselines = study.baselines
     if len(baselines) > 1 and not sizes:
         labels = "; ".join(result.arm.label for result in baselines)
-        yield f"The runs are of several models or data sets, and each has its own baseline: {labels}."
+        yield (
+            "The runs use several models or data sets. Each group is compared with its own baseline: "
+            f"{labels}."
+        )
     if names := other_data(study):
         yield f"The runs do not form a ladder, because their data differs in {listing(names)}."
     examples = [size.baseline.arm.example for size in sizes]
@@ -38,7 +41,7 @@ def _about_the_baselines(study: Study, sizes: Sequence[Size]) -> Iterator[str]:
         )
     for result in baselines:
         if not study.compared_with(result):
-            yield f"No other arm has the model and data of {result.arm.label}, so it is not compared."
+            yield f"{result.arm.label} is not compared, because no other arm has the same model and data."
 
 
 def _about_the_runs(account: Account) -> Iterator[str]:
@@ -76,7 +79,7 @@ def _about_the_measure(account: Account) -> Iterator[str]:
     if len(contrast.validation_tags) > 1:
         yield f"The runs have several validation sets. Only {contrast.tag!r} is compared."
     if not contrast.validation_tags and contrast.points:
-        yield "Not every arm has a validation loss, so one step's training loss is compared."
+        yield "Some arms have no validation loss, so this report compares the training loss of a single step."
     scores = (run.zero_shot for runs in contrast.compared.values() for run in runs.values())
     if {name for each in scores if each for name in each.names} - {*contrast.zero_shot_names}:
         yield "A zero-shot task is left out unless all runs were scored on the same examples of it."
@@ -104,6 +107,6 @@ def _about_what_is_missing(study: Study) -> Iterator[str]:
         yield f"One paired seed cannot tell a gain from noise ({single}). Train with more seeds."
     compared = [run for result in study.results for run in result.runs.values()]
     if 0 < len(unscored := [str(run.folder) for run in compared if not run.zero_shot]) < len(compared):
-        yield f"These runs have no zero-shot scores, so their arms show none: {'; '.join(unscored)}."
+        yield f"Some arms show no zero-shot score, because these runs were not scored: {'; '.join(unscored)}."
     if any(STEP_TIME not in run.curves for run in compared):
         yield "Step time is logged only with --log-timers-to-tensorboard."

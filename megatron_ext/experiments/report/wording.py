@@ -78,7 +78,7 @@ def _reason(reason: Reason, result: Judged) -> tuple[str, str]:
             )
         case Why.OTHER_TEXT:
             return (
-                f"Its loss and the baseline's loss are not of the same text: the runs differ in {names}.",
+                f"It was validated on different text than the baseline, because the runs differ in {names}.",
                 again,
             )
         case Why.UNDECLARED:
@@ -111,11 +111,15 @@ def _reason(reason: Reason, result: Judged) -> tuple[str, str]:
             )
         case Why.COST_BEFORE_VALIDATION:
             return (
-                "The slower arm has no validation early enough to show its loss after equal time.",
+                "To compare at equal time, we need the slower arm's loss at an earlier step. It had not "
+                "been validated by then.",
                 "Train both with a smaller --eval-interval.",
             )
         case Why.UNSTABLE_BEST_RATE:
-            return "It does not beat the baseline's best rate, at which one seed diverged.", "Add seeds."
+            return (
+                "The baseline diverged in one seed at its best learning rate. This arm does not clearly "
+                "beat the baseline at that rate."
+            ), "Add seeds."
         case Why.BETWEEN_VALIDATIONS:
             return (
                 "The baseline has no validation near that number of tokens.",
@@ -130,12 +134,11 @@ def _reason(reason: Reason, result: Judged) -> tuple[str, str]:
             return "It was slower in every seed, by enough to cancel its gain.", ""
         case Why.COST_WITHIN_NOISE:
             return (
-                "Its extra step time would cancel its gain, but that time is within the noise of the "
-                "measurement."
+                "It seems slower by enough to cancel its gain, but the slowdown may be only timing noise."
             ), ""
         case Why.ONLY_FASTER:
             return (
-                "It gains only by being faster, and that may come from the machine and not from the arm.",
+                "Its only advantage is a shorter step time. That may be only timing noise.",
                 "",
             )
         case Why.NOISE:
@@ -164,8 +167,8 @@ def _remarks(result: Judged) -> Iterator[str]:
     if jump := contrast.jump():
         recovered = "all" if jump[1] >= 1 else f"{jump[1]:.0%}"
         yield (
-            f"When the edit was added, the loss rose {jump[0]:.3f} above the baseline's; "
-            f"it has recovered {recovered} of that."
+            f"When the edit was added, the loss rose {jump[0]:.3f} above the baseline's. Since then, the "
+            f"run has closed {recovered} of that gap."
         )
     if cost.known.by_site and cost.source is Source.MEASURED:
         yield "The overhead that `dirgeo qualify` measured does not apply to this arm."
@@ -202,7 +205,7 @@ def _about_the_runs(account: Account) -> Iterator[str]:
     ]
     if parts := [*parts, *map(gap_phrase, account.gaps())]:
         seeds = counted(len(account.contrast.pairs), "paired seed")
-        yield f"This rests on {seeds}, and some runs are incomplete: {'; '.join(parts)}."
+        yield f"This verdict is based on {seeds}. Some runs are incomplete: {'; '.join(parts)}."
     if account.ignored:
         yield f"As requested, the verdict ignores that the runs differ in {listing(account.ignored)}."
 
@@ -238,10 +241,10 @@ def _trend_findings(trend: Trend) -> Iterator[str]:
     if trend.scaling is None:
         yield f"The ladder gives {trend.name} no compute multiplier and no forecast: {_no_forecast(trend)}."
         return
-    meaning = "a gain" if trend.is_gain else "a loss" if trend.is_loss else "no clear gain"
+    meaning = "better" if trend.is_gain else "worse" if trend.is_loss else "not clearly better"
     yield (
-        f"To match {trend.name}, the baseline needs {with_bounds(trend.scaling.multiplier())} times its "
-        f"compute, on average over the sizes. That is {meaning}."
+        f"To reach the same loss, the baseline needs {with_bounds(trend.scaling.multiplier())} times as "
+        f"much compute as {trend.name}, averaged over the sizes. So {trend.name} is {meaning}."
     )
     yield _direction("multiplier", trend.with_size, "with size")
     if not trend.is_loss:
@@ -254,8 +257,8 @@ def _trend_findings(trend: Trend) -> Iterator[str]:
         f", and the loss changes by {with_bounds(change, '+.3f')} at equal cost" if change.is_bounded else ""
     )
     yield (
-        f"If the trend continues to {trend.target:.1e} FLOPs, "
-        f"the multiplier there is {with_bounds(multiplier)}{loss}."
+        f"If the trend continues to {trend.target:.1e} FLOPs, the compute multiplier there is "
+        f"{with_bounds(multiplier)}{loss}."
     )
 
 
@@ -360,14 +363,18 @@ def _ground_of_a_ladder(decision: Decision) -> str:
     assert trend
     target = f"{trend.target:.1e} FLOPs"
     if decision.action is Action.ADOPT:
-        return f"The ladder forecasts that it saves compute at {target}, with its cost included."
+        return (
+            f"The ladder forecasts that it saves compute at {target}, even with its extra step time counted."
+        )
     if decision.action is Action.REJECT:
         if trend.forecast and trend.forecast[0].high < 1:
             return f"The ladder forecasts that it wastes compute at {target}."
         return "It is not worth its cost at the trained sizes, and shows no sign of improving with size."
     so_far = "It saves compute at the trained sizes. " if trend.is_gain else ""
     if trend.forecast:
-        return f"{so_far}The forecast for {target} allows both a gain and a loss."
+        return (
+            f"{so_far}The forecast for {target} is too uncertain to say whether it saves or wastes compute."
+        )
     return f"{so_far}The ladder gives no forecast for {target}: {_no_forecast(trend)}."
 
 
@@ -439,8 +446,8 @@ def _next(decision: Decision) -> str:
             return f"Train {who} at the learning rate {following.rate:g}."
         case Step.COST:
             return (
-                "Measure its step time with `dirgeo qualify`, which takes minutes on one GPU. "
-                "Then compare again with --overhead and the qualify.json that it wrote."
+                "Measure its step time with `dirgeo qualify`, which takes minutes on one GPU. That writes "
+                "qualify.json. Then compare again, and pass that file to --overhead."
             )
         case Step.SIZES:
             factors = listing(f"{rounded(factor)}×" for factor in following.sizes)

@@ -62,6 +62,6 @@ class EditPoints:
             return cls(**{**fields, **branches, "recurrent": tuple(fields["recurrent"])})
         except (KeyError, TypeError):
             raise DirgeoError(
-                "This model's record of where to apply the edit is damaged. Run `dirgeo edit` on the stock "
-                "model again."
+                "This model's config lists where to apply the edit, and that list is damaged. Run `dirgeo "
+                "edit` on the stock model again."
             ) from None

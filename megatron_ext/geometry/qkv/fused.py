@@ -153,6 +153,6 @@ class _LinkedPasses:
     def add_own_grads(self, totals: object, *own: Any) -> None:
         if self.left:
             raise RuntimeError(
-                "Two edits used the same split of q, k and v, which can hold the gradients of only one."
+                "The same q, k and v tensors were edited twice. Their backward pass supports only one edit."
             )
         self.left.append(OwnGrads(*own))

@@ -75,8 +75,9 @@ def _attention(
     if "write_index" not in kwargs:  # which continuous batching passes
         if (cache := kwargs.get("dirgeo_unordered_cache")) and key.size(2) > query.size(2):
             raise DirgeoError(
-                "An edit at a value site needs each token's own value vector, and cannot find it in a "
-                f"{cache} when the mask is precomputed. Pass a 2-D attention mask, or use a DynamicCache."
+                f"An edit at a value site cannot use a {cache} together with a precomputed mask, because it "
+                "then cannot find each token's own value vector. Pass a 2-D attention mask, or use a "
+                "DynamicCache."
             )
         mask = as_mask(attention_mask, query.size(2), key.size(2))
     elif isinstance(attention_mask, Tensor) and "cache" not in kwargs:

@@ -18,8 +18,8 @@ from ...geometry.torch_attention import causal_mask
 
 BLOCK_QUERIES = 512
 _NO_BIAS = (
-    "An edit at a value site supports no attention bias and no per-head mask. "
-    "Pass a boolean mask of shape [batch, 1, queries, keys], or a 2-D one."
+    "An edit at a value site does not support an attention bias or a per-head mask. Pass a boolean mask of "
+    "shape [batch, 1, queries, keys], or a 2-D one."
 )
 
 

@@ -68,9 +68,8 @@ def _stock_classes(model_type: str) -> dict[str, Any]:
     heads = {auto: head for auto, head in found.items() if head and head.config_class not in parts}
     if not (causal := heads.get(CAUSAL) or heads.get(_WITH_IMAGES)):
         raise DirgeoError(
-            f"This {model_type!r} model cannot be saved with an edit. transformers has no causal language "
-            "model class for the whole model, though it may have one for the text part. Use apply_edit on "
-            "the loaded model."
+            f"This {model_type!r} model cannot be saved with an edit. Saving needs a causal language model "
+            "class for the whole model, and transformers has none. Use apply_edit on the loaded model."
         )
     base = heads.get("AutoModel")
     if base and _CLASSIFIER not in heads:

@@ -94,7 +94,10 @@ def _triton_kernels() -> Finding:
     if not torch.cuda.is_available():
         return Finding(name, "not in use: there is no GPU")
     if reason := dispatch.why_not_triton(torch.empty(1, 128, dtype=torch.bfloat16, device="cuda")):
-        remedy = "The edit runs in plain torch, which is correct but slower. Remove that cause if you can."
+        remedy = (
+            "The edit runs in plain torch, which is correct but slower. Fix the problem above to use the "
+            "Triton kernels."
+        )
         return Finding(name, f"not in use: {reason}", remedy)
     return Finding(name, "in use")
 
@@ -157,15 +160,18 @@ def _cuda_connections() -> Finding:
     needs_one = (
         torch.cuda.is_available() and torch.cuda.get_device_capability()[0] < cuda_connections.BLACKWELL
     )
-    remedy = "Unset it. On this GPU, tensor and context parallelism need the value 1."
+    remedy = (
+        "On this GPU, tensor and context parallelism need it to be 1. Unset it, and dirgeo will set it "
+        "when needed."
+    )
     return Finding(name, chosen, remedy if needs_one and chosen != "1" else None)
 
 
 def _shared_memory() -> Finding:
     size = shutil.disk_usage(SHARED_MEMORY).total if SHARED_MEMORY.exists() else 0
     remedy = (
-        "NCCL and the data loader need more. With docker run, pass `--ipc=host`. In Kubernetes, mount an "
-        "in-memory volume there."
+        "NCCL and the data loader need more shared memory. With docker run, pass `--ipc=host`. In "
+        "Kubernetes, mount an in-memory volume at /dev/shm."
     )
     return Finding(str(SHARED_MEMORY), f"{size // 2**20:,} MiB", remedy if size < 2**30 else None)
 

@@ -72,8 +72,8 @@ class Preflight(Callback):
         if (loaded := self.load.loaded()) and loaded is not run.start:
             if loaded.history.launch and loaded.history.run != self.run_id:
                 raise DirgeoError(
-                    f"{loaded.folder} holds the checkpoints of a run with another --save. Give each run its "
-                    "own --non-persistent-local-ckpt-dir."
+                    f"{loaded.folder} holds the checkpoints of a different run. Give each run its own "
+                    "--non-persistent-local-ckpt-dir."
                 )
             run.start, run.changes = loaded, Changes.between(loaded, run.args, run.changes.flags)
             self.settle_definition()

@@ -30,8 +30,8 @@ def check_saving(args: Namespace) -> None:
     if args.save and "://" in args.save and checkpoint_exists(args.save):
         raise DirgeoError(
             f"--save {args.save} already holds a run. dirgeo cannot resume from object storage, so this "
-            "launch would overwrite it. Copy the run to a folder and pass that as --save, or choose another "
-            "--save."
+            "launch would overwrite it. Copy the run to a local folder and pass that as --save, or choose "
+            "another --save."
         )
 
 

@@ -85,7 +85,7 @@ def _read(
     _check_counts(prefix, index)
     tokens = int(index.sequence_pointers[-1]) // width + int(lengths[-1])
     if (size := path.stat().st_size) < tokens * width:
-        raise DirgeoError(f"{path} has {size:,} of its {tokens * width:,} bytes. Copy it again.")
+        raise DirgeoError(f"{path} has only {size:,} of its {tokens * width:,} bytes. Copy it again.")
     if record := ShardRecord.read(prefix):
         _check_record(prefix, record, digest_for)
 
@@ -161,8 +161,8 @@ def _check_splits(run: PretrainConfigContainer, prefix: str, lengths: Any) -> No
             lengths[round(share[0] * len(lengths)) : round(share[1] * len(lengths))]
         ):
             raise DirgeoError(
-                f"--split {data.split} gives the {name} split none of the {len(lengths):,} documents of "
-                f"{prefix}. Raise that split's share, or set it to 0."
+                f"--split {data.split} leaves the {name} split empty, because {prefix} has only "
+                f"{len(lengths):,} documents. Raise that split's share, or set it to 0."
             )
 
 

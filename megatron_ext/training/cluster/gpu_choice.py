@@ -27,6 +27,6 @@ def choose_gpu(args: Namespace) -> None:
         args.local_rank = 0
     elif args.local_rank >= gpus:
         raise DirgeoError(
-            f"This is rank {args.local_rank} of its node, and it sees only {gpus} GPUs. Start one rank for "
-            "each GPU: under Slurm, set --ntasks-per-node and --gpus-per-node to the same number."
+            f"This process has the local rank {args.local_rank}, but it sees only {gpus} GPUs. Start one "
+            "rank for each GPU: under Slurm, set --ntasks-per-node and --gpus-per-node to the same number."
         )

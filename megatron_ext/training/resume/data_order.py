@@ -203,12 +203,12 @@ def _cost(saved: Cursor, asked: Cursor, samples_left: int) -> str | None:
         if asked.position == 0:
             return None  # a new phase with data of its own
         return (
-            f"All its files are new to this run, and their first {asked.position:,} samples would be "
+            f"The run has not read any of these files, yet their first {asked.position:,} samples would be "
             "skipped. To read them from their start, add the checkpoint's step to "
             "--phase-transition-iterations."
         )
     repeated = min(float(f"{repeated_tokens(saved, asked, samples_left):.2g}"), ahead)
-    cost = f"About {repeated:,.0f} of the {ahead:,} tokens ahead would be repeats"
+    cost = f"About {repeated:,.0f} of the {ahead:,} remaining tokens would be repeats"
     if fresh:
         cost += ", or more if the new files share text with the old files"
     elif not all(shard.tokens for shard in new.shards):
@@ -217,7 +217,10 @@ def _cost(saved: Cursor, asked: Cursor, samples_left: int) -> str | None:
     if new.split and any(
         shard.tokens and shard.tokens < trained.get(shard.identity, 0) for shard in new.shards
     ):
-        return f"{cost}, other text would be skipped, and validation would read text that was trained on."
+        return (
+            f"{cost}, other text would be skipped, and the validation set would include text that the model "
+            "has trained on."
+        )
     return f"{cost}, and other text would be skipped."
 
 

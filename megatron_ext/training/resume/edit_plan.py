@@ -35,9 +35,9 @@ def check_branch_flags(args: Namespace) -> None:
         return
     if args.finetune:
         raise DirgeoError(
-            f"{CHANGE} keeps the optimizer and the place in the data, but --finetune resets them. To branch "
-            f"the run, drop --finetune. To fine-tune, drop {CHANGE}; a fine-tune can change the edit "
-            "without it."
+            f"{CHANGE} keeps the optimizer state and the position in the data, but --finetune resets them. "
+            f"To branch the run, drop --finetune. To fine-tune, drop {CHANGE}, which a fine-tune does not "
+            "need."
         )
     if not args.save:
         raise DirgeoError(f"{CHANGE} needs --save, so that the run with the new edit is saved.")
@@ -116,8 +116,8 @@ def _edit_and_ramp_in(args: Namespace, start: Start | None) -> EditPlan:
         if args.dirgeo_change_edit or steps:
             flag = CHANGE if args.dirgeo_change_edit else RAMP
             raise DirgeoError(
-                f"{flag} starts from a checkpoint's edit, and this run has no checkpoint. Drop the flag, or "
-                "pass the run to branch from with --load."
+                f"{flag} changes the edit of a checkpoint, but this run loads no checkpoint. Drop the flag, "
+                "or pass the run to branch from with --load."
             )
         return EditPlan(_new_edit(given))
     saved = start.edit or Edit(NONE)
@@ -208,7 +208,8 @@ def _as_saved(start: Start, target: Edit, step: int, steps: int) -> EditPlan:
         )
     if steps not in (0, ramp.steps):
         raise DirgeoError(
-            f"{start.folder} is on a ramp of {ramp.steps} steps. Drop {RAMP} {steps} to resume it."
+            f"{start.folder} was saved during a ramp of {ramp.steps} steps (a gradual change of the edit). "
+            f"To resume that ramp, drop {RAMP} {steps}."
         )
     # If a run's step count was reset, the step at which its ramp began has no number.
     rest = Ramp(ramp.edit_at(step + 1), ramp.end, step, ramp.after + ramp.steps - step)

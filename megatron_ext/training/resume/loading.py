@@ -168,7 +168,10 @@ class CheckedLoad:
         for entry in foreign:
             entry.update(cuda_rng_state=own, rng_tracker_states=get_cuda_rng_tracker().get_states())
         if foreign:
-            self.say("The checkpoint is from another kind of device, so dropout starts again from --seed.")
+            self.say(
+                "The checkpoint was saved on another kind of device, so its random state cannot be "
+                "restored. Dropout is seeded again from --seed."
+            )
 
     def _judge(self, found: Comparison, folder: Path) -> None:
         changes = self.changes

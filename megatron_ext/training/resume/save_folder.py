@@ -71,7 +71,7 @@ def folder_rules(args: Namespace) -> list[Refusal]:
     return [
         Refusal(
             shared and _tracked_if_sound(shared) and not _holds_run_of(shared, Path(args.save)),
-            f"--non-persistent-global-ckpt-dir {shared} holds the checkpoints of a run with another --save",
+            f"--non-persistent-global-ckpt-dir {shared} holds the checkpoints of a different run",
             "Give each run a folder of its own, or drop the flag to keep them inside --save",
         ),
         Refusal(

@@ -155,8 +155,8 @@ def _continued(latest: Path, args: Namespace) -> Start:
     history = history_of(latest, saved)
     if fault := _other_origin(history, saved, args, names_other):
         raise DirgeoError(
-            f"--save {args.save} holds a run that did not begin from {fault}. Two runs cannot share a "
-            f"folder. Give each run its own --save. To continue the run that is there, drop {fault}."
+            f"--save {args.save} already holds a different run, which was not started with `{fault}`. Give "
+            f"each run its own --save. To continue the run that is there, drop `{fault}`."
         )
     done = {name for name in typed if names_other or history.start_flags.get(name) == typed[name]}
     if args.pretrained_checkpoint and history.ancestors and args.ckpt_step == history.ancestors[-1].step:

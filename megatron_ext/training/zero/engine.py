@@ -81,7 +81,7 @@ def _adam(settings: dict[str, Any], config: OptimizerConfig, groups: list[dict[s
     if not (is_offloaded(settings, "optimizer") and settings.get("zero_force_ds_cpu_optimizer", True)):
         adam = torch.optim.AdamW if config.decoupled_weight_decay else torch.optim.Adam
         return adam(groups, fused=True, **options)
-    remedy = 'Put "zero_force_ds_cpu_optimizer": false in the JSON to use torch\'s Adam.'
+    remedy = 'Put "zero_force_ds_cpu_optimizer": false in the DeepSpeed config to use torch\'s Adam.'
     with explaining("DeepSpeed could not build its CPU Adam", remedy):
         return DeepSpeedCPUAdam(groups, adamw_mode=config.decoupled_weight_decay, **options)
 

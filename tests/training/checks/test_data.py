@@ -34,8 +34,11 @@ def copy(tokens, prefix):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("--split 998,1,1", "--split 998,1,1 gives the validation split none of the 200 documents"),
-        ("--split 900,99,1 --eval-iters 1", "gives the test split none"),
+        (
+            "--split 998,1,1",
+            "--split 998,1,1 leaves the validation split empty",
+        ),
+        ("--split 900,99,1 --eval-iters 1", "has only 200 documents"),
         ("--split 100,0,0 --eval-iters 1", "no validation data"),
         ("--split 0,100,0", "no training data"),
         ("--data-path {0} {0} --eval-iters 50 --dirgeo-validation-tokens 0", "The validation data has 4"),
@@ -61,7 +64,9 @@ def test_every_shard_is_looked_at_whichever_rank_has_it(train, tokens, tmp_path)
     message = train.refusal(EDIT, TP, "--data-path", tokens, write(tmp_path / "other", ids), tokens, ranks=2)
     assert "other has the token id 500" in message
     os.truncate(f"{copy(tokens, tmp_path / 'cut')}.bin", 100)
-    assert "cut.bin has 100 of its" in train.refusal(EDIT, "--data-path", tokens, tmp_path / "cut", tokens)
+    assert "cut.bin has only 100 of its" in train.refusal(
+        EDIT, "--data-path", tokens, tmp_path / "cut", tokens
+    )
     Path(f"{copy(tokens, tmp_path / 'bad')}.idx").write_text("text")
     assert "bad is not a complete .idx and .bin pair" in train.refusal(EDIT, "--data-path", tmp_path / "bad")
 

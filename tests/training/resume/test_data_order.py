@@ -134,11 +134,15 @@ def test_each_further_epoch_has_every_sample_once_in_another_order():
         (
             {"seed": 2},
             400,
-            "About 16,000 of the 40,000 tokens ahead would be repeats.* pass --seed 1 in place of 2",
+            "About 16,000 of the 40,000 remaining tokens would be repeats.* pass --seed 1 in place of 2",
         ),
         ({"sequence_length": 50, "split": "9,1"}, 400, "--seq-length 100 in .* and pass --split 1,0,0"),
         ({"shards": (Shard("data/a", "longer", 200_000),)}, 400, "About 8,000 .* as it was saved \\(data/a,"),
-        ({"shards": (Shard("data/b", "b", 100_000),)}, 400, "All its files are new.* first 400 samples"),
+        (
+            {"shards": (Shard("data/b", "b", 100_000),)},
+            400,
+            "not read any of these files.* first 400 samples",
+        ),
         ({"shards": (*ORDER.shards, Shard("b", "b", 100_000))}, 400, "About 20,000 .* more if the new files"),
         ({"cyclic": (2, 1, True)}, 400, "pass --dataloader-type single"),
         ({}, 300, "About 10,000 .* drop --override-ckpt-iteration"),
@@ -211,7 +215,7 @@ def test_phases_work_with_train_iters_and_a_checkpoint_without_a_record_is_compa
     assert len(whole.losses) == 3
     inside = train(*run, "--ckpt-step 2 --load", tmp_path / "run", "--save", tmp_path / "other")
     assert inside.losses == whole.losses[2:] and "dirgeo: WARNING" not in inside.log
-    assert "About 380 of the 384 tokens ahead" in train.refusal(*run)
+    assert "About 380 of the 384 remaining tokens" in train.refusal(*run)
 
 
 def stock_indexes():

@@ -74,7 +74,7 @@ def test_one_launch_names_every_change_and_its_last_line_makes_them(train, trunk
         "trained with --rotary-base 50, and this launch has --rotary-base 70",
         "trained with --adam-beta2 0.9, and this launch has --adam-beta2 0.5",
         "--seed 3 in place of 4",
-        "validation would read text that was trained on",
+        "validation set would include text that the model has trained on",
     ):
         assert words in message
     assert remedy_in(message) == "--dirgeo-change adam-beta2 lr rotary-base seed split"

@@ -161,7 +161,7 @@ def test_which_checkpoint_and_which_edit_a_launch_starts_from(tmp_path):
         ({"load": model, "ckpt_step": 3}, "because the tracker points at"),
         ({**again, "ckpt_step": 3}, second),
         ({"load": kept}, f"--load {run} --ckpt-step 4"),
-        ({"load": run, "save": twig, **branch}, f"did not begin from --load {run}"),
+        ({"load": run, "save": twig, **branch}, f"was not started with `--load {run}"),
         ({"pretrained_checkpoint": run, "dirgeo_parallel_scale": 0.5}, "needs a site"),
         ({"load": run, "save": tmp_path / "new", **rescaled}, "Pass --dirgeo-site too"),
         ({"load": run, **branch}, "needs --save"),
@@ -170,7 +170,7 @@ def test_which_checkpoint_and_which_edit_a_launch_starts_from(tmp_path):
         ({"load": tmp_path / "typo", "save": tmp_path, "pretrained_checkpoint": model, **branch},
             "has no checkpoint"),
         ({"load": run, "non_persistent_global_ckpt_dir": shared}, recent),
-        ({"save": run, "non_persistent_global_ckpt_dir": shared}, "a run with another --save"),
+        ({"save": run, "non_persistent_global_ckpt_dir": shared}, "checkpoints of a different run"),
         ({"load": run, "ckpt_convert_format": "b", "ckpt_convert_save": tmp_path}, recent),
         ({"load": run, "ckpt_convert_format": "e", "ckpt_convert_save": tmp_path}, "would replace"),
     ])  # fmt: skip
@@ -191,7 +191,7 @@ def test_a_save_folder_is_continued_or_refused_and_never_written_over(tmp_path):
     away, aways = run("away", home=tmp_path / "scratch")
     Owner("away", str(tmp_path / "scratch")).write(away)
     old_branch = write(tmp_path / "old", "iter_0000006", 6, load=str(trunk), save="old")
-    another, going_back = "did not begin from", "would overwrite later steps"
+    another, going_back = "was not started with", "would overwrite later steps"
     assert_plans([
         ({"save": trunk}, trunks),
         ({"save": trunk, "load": trunk}, trunks),
@@ -219,7 +219,7 @@ def test_a_save_folder_is_continued_or_refused_and_never_written_over(tmp_path):
         ({"save": twig, "load": tuned, "pretrained_checkpoint": trunk}, twigs),
         ({"save": away}, aways),
         ({"save": away, "non_persistent_global_ckpt_dir": aways.parent}, aways),
-        ({"save": trunk, "non_persistent_global_ckpt_dir": aways.parent}, "a run with another --save"),
+        ({"save": trunk, "non_persistent_global_ckpt_dir": aways.parent}, "checkpoints of a different run"),
         ({"save": old_branch.parent, "load": trunk}, old_branch),
         ({"save": old_branch.parent, "load": other}, another),
     ])  # fmt: skip
