@@ -52,7 +52,7 @@ def _resets_positions(arguments: Arguments) -> object:
 
 
 UNUSED = (
-    Unused("rampup_batch_size", "Megatron keeps the batch at its full size; use --step-batch-size-schedule"),
+    Unused("rampup_batch_size", "only --step-batch-size-schedule makes Megatron change the batch size"),
     Unused("openai_gelu", "Megatron never reads it; the fused GELU, which is the default, is OpenAI's"),
     Unused("use_flash_attn", "--attention-backend alone decides"),
     Unused("""ckpt_fully_parallel_save_deprecated dist_ckpt_format_deprecated use_dist_ckpt_deprecated
@@ -125,7 +125,7 @@ UNUSED = (
     ),
     Unused(
         "reset_position_ids",
-        "only learned position embeddings use the position ids. To keep documents apart, use "
+        "this model does not read position ids, and keeping documents apart is the job of "
         "--dataloader-inter-document-masking",
         _resets_positions,
     ),

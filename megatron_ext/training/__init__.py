@@ -35,3 +35,6 @@ def main(callbacks: Sequence[Any] = ()) -> None:
     except DirgeoError as error:
         # Every rank prints the error, because the launcher kills the other ranks as soon as one exits.
         sys.exit(f"{debug_traceback(error)}dirgeo: {redacted(str(error))}")
+    except KeyboardInterrupt as interrupt:
+        print(f"{debug_traceback(interrupt)}dirgeo: interrupted", file=sys.stderr)
+        sys.exit(130)

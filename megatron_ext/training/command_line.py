@@ -26,8 +26,8 @@ class CommandLine:
     warnings: list[str] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
     """Refused flags are left out of `args`, so that the other checks can run and add to the same message."""
-    changed: dict[str, str] = field(default_factory=dict)
-    """Each argument that is not at its default -> the flag as it was typed."""
+    asked: dict[str, str] = field(default_factory=dict)
+    """Each argument that the user asked something of -> the flag as it was typed."""
     flags: GivenFlags = field(default_factory=GivenFlags)
     entries: list[Entry] = field(default_factory=list)
     """The flags as the files and the command line give them."""
@@ -35,7 +35,7 @@ class CommandLine:
     def unused_flags(self) -> list[str]:
         """Return warnings about the flags that have no effect. Call it once `args` is complete."""
         by_reason: dict[str, list[str]] = {}
-        for name, flag in self.changed.items():
+        for name, flag in self.asked.items():
             if reason := why_unused(name, vars(self.args)):
                 by_reason.setdefault(reason, []).append(flag)
         return [f"ignored: {' '.join(flags)} ({reason})" for reason, flags in by_reason.items()]
@@ -66,8 +66,10 @@ def read_command_line() -> CommandLine:
     finally:
         sys.argv[:] = typed
     for flag, action in used.items():
-        if getattr(line.args, action.dest, action.default) != action.default:
-            line.changed[action.dest] = flag
+        value = getattr(line.args, action.dest, action.default)
+        # A value asks for something even if it is the default, as --num-query-groups 1 does. Zero does not.
+        if value != action.default or (value and action.nargs != 0):
+            line.asked[action.dest] = flag
     if line.args.tokenizer_type is None and line.args.vocab_file and line.args.merge_file:
         line.args.tokenizer_type = "GPT2BPETokenizer"
         line.notes.append("picked: --tokenizer-type GPT2BPETokenizer, as Megatron's pretrain_gpt.py does")

@@ -216,7 +216,7 @@ def _complete_arguments(
     notes += pick_backend(args, edit)
     with local_attention_allowed(args):
         validate_args(args)
-    refusals.add(ignored_rules(args, line.changed))
+    refusals.add(ignored_rules(args, line.asked))
     line.warnings += line.unused_flags()
     with refusals.going_on():
         check_saving(args)

@@ -1,6 +1,7 @@
 """Flags from elsewhere are translated or refused together, and flags that do nothing are named."""
 
 import shlex
+import signal
 
 import pytest
 
@@ -72,6 +73,22 @@ def test_a_flag_that_asks_for_another_model_or_optimization_in_vain_is_refused(t
     idle += " --apply-residual-connection-post-layernorm --reset-position-ids --mscale 2 --hysteresis 5"
     named = [line.split()[0] for line in train.refusal(EDIT, idle).removeprefix("dirgeo: ").splitlines()]
     assert named == [word for word in idle.split() if word.startswith("--")]
+
+
+def test_such_a_flag_is_refused_at_its_default_value_too(train):
+    idle = "--num-query-groups 1 --rotary-base 10000 --moe-router-topk 2"
+    others = "--no-group-query-attention --position-embedding-type learned_absolute --moe-aux-loss-coeff 0"
+    named = [x.split()[0] for x in train.refusal(EDIT, idle, others).removeprefix("dirgeo: ").splitlines()]
+    assert sorted(named) == sorted(idle.split()[::2])
+
+
+def test_ctrl_c_ends_a_launch_with_one_line(train):
+    def interrupt_the_first_step():
+        from megatron.training import training
+
+        training.train_step = lambda *_, **__: signal.default_int_handler(signal.SIGINT, None)
+
+    assert train.refusal(EDIT, before=interrupt_the_first_step).strip() == "dirgeo: interrupted"
 
 
 def test_megatrons_own_objection_while_it_builds_the_model_is_one_line(train):

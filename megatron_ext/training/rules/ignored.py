@@ -22,9 +22,9 @@ def ignored_rules(args: Namespace, typed: Mapping[str, str]) -> Iterator[Refusal
     for name, flag in typed.items():
         if is_about_speed_or_logs(name) or not (reason := why_unused(name, vars(args))):
             continue
-        remedy = (
-            "Drop it, or add the flag that it needs" if reason.startswith("only read with") else "Drop it"
-        )
+        remedy = "Drop it"
+        if reason.startswith("only read with"):
+            reason, remedy = f"it is {reason}", "Drop it, or add the flag that it needs"
         yield Refusal(not _holds_anyway(name, args), f"{flag} would do nothing: {reason}", remedy)
 
 
