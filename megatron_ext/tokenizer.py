@@ -21,7 +21,7 @@ def resolve_tokenizer(name: str) -> str:
     path = Path(name).expanduser()
     if path.is_dir():
         return str(path.absolute())
-    if path.exists() or name.startswith(("/", ".", "~")):
+    if path.exists() or name.startswith(("/", ".", "~")) or name.endswith("/"):
         raise DirgeoError(f"The tokenizer {name} is not a folder. {_NAME_ONE}")
     return name
 

@@ -21,10 +21,11 @@ import yaml
 from python_text import write_corpus
 
 from megatron_ext import DirgeoError
+from megatron_ext.checkpoints.locate import CHECKPOINTS
 from megatron_ext.cli.main import main as dirgeo
 from megatron_ext.digests import sampled_digest
 from megatron_ext.experiments.comparison.paired import Paired
-from megatron_ext.experiments.folder import CHECKPOINTS, TENSORBOARD, Plan
+from megatron_ext.experiments.folder import TENSORBOARD, Plan
 from megatron_ext.experiments.ladder.scaling import Interval
 from megatron_ext.experiments.report.numbers import with_bounds, with_margin
 from megatron_ext.files import FolderKind, check_output_folder, staged

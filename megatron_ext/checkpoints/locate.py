@@ -15,8 +15,15 @@ STATE_TRACKER = "latest_train_state.pt"
 TRAIN_STATE = "train_state.pt"
 RELEASE = "release"
 NON_PERSISTENT = "non_persistent"
+CHECKPOINTS = "checkpoints"
+"""The --save folder within a run's folder, as `dirgeo ab` and the examples lay it out."""
 SAVED_AGAIN = ".saved-again"
 """The folder for a second save of the same step. The new checkpoint then replaces the first one."""
+
+
+def save_folder(path: Path) -> Path:
+    """Return the --save folder within a run's folder, or `path` if it has none or is one itself."""
+    return path / CHECKPOINTS if (path / CHECKPOINTS).is_dir() and not saved_iterations(path) else path
 
 
 def iteration_folder(root: Path, iteration: int) -> Path:

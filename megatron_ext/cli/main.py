@@ -5,6 +5,7 @@ the other heavy libraries inside `run`, so that `dirgeo --help` answers at once.
 """
 
 import argparse
+import difflib
 import importlib
 import keyword
 import signal
@@ -39,7 +40,7 @@ def build_parser() -> argparse.ArgumentParser:
         )
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print the result as JSON, not as a table")
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, options=command._option_string_actions)
         if name == "ab":
             about = "YAML files whose keys are these options, `arms`, `sizes` and Megatron's flags"
             command.add_argument("--config", nargs="+", metavar="FILE", help=about)
@@ -48,7 +49,6 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a `dirgeo` command, and return its exit status."""
-    parser = build_parser()
     words = list(sys.argv[1:] if argv is None else argv)
     entries: list[Entry] = []
     if words[:1] == ["ab"]:
@@ -60,11 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except DirgeoError as error:
             print(f"dirgeo ab: {redacted(str(error))}", file=sys.stderr)
             return 1
-    args, unknown = parser.parse_known_args(words)
-    if unknown:
-        hint = "Megatron's flags go last, after a -- separator" if args.command == "ab" else "See --help"
-        flags = [word for word in unknown if word.startswith("-")] or unknown
-        parser.exit(2, f"dirgeo {args.command}: unrecognized arguments: {' '.join(flags)}. {hint}.\n")
+    args = _parse(words)
     # Unwinding removes half-written output and stops child processes. Under nohup, SIGHUP stays ignored.
     previous = {
         number: signal.signal(number, lambda received, _: sys.exit(128 + received))
@@ -84,6 +80,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         for number, handler in previous.items():
             signal.signal(number, handler)
     return 0
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    """Parse the words, or exit with a message that names the unknown ones."""
+    # Megatron's flags are set aside, because after one unknown option argparse would report them all.
+    end = words.index("--") if words[:1] == ["ab"] and "--" in words else len(words)
+    parser = build_parser()
+    args, unknown = parser.parse_known_args(words[:end])
+    options, hints = vars(args).pop("options"), ["See --help."]
+    if args.command == "ab":
+        unknown, args.flags = unknown + args.flags, words[end + 1 :]
+        hints = ["Megatron's flags go last, after a -- separator."]
+    if flags := [word for word in unknown if word.startswith("-")] or unknown:
+        similar = difflib.get_close_matches(flags[0].partition("=")[0], options, n=1, cutoff=0.8)
+        hint = " ".join([*(f"Use {flag} if you meant that." for flag in similar), *hints])
+        parser.exit(2, f"dirgeo {args.command}: unrecognized arguments: {' '.join(flags)}. {hint}\n")
+    return args
 
 
 def _in_words(error: Exception) -> str:

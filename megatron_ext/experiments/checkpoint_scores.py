@@ -19,6 +19,7 @@ from ..checkpoints.history import history_of
 from ..checkpoints.locate import (
     iteration_folder,
     iteration_of,
+    save_folder,
     saved_iterations,
     step_of,
     tokens_of,
@@ -30,14 +31,14 @@ from ..errors import DirgeoError
 from ..matching.tokenizer import ASSETS, find_tokenizer
 from ..quiet import quiet_transformers
 from ..redaction import redacted
-from .folder import CHECKPOINTS, EXPORT
+from .folder import EXPORT
 
 SECONDS_BETWEEN_LOOKS = 10
 
 
 def checkpoints_of(name: str | Path) -> list[Path]:
     """List the finished checkpoints of a run's folder or its --save folder. Anything else has none."""
-    root = Path(name, CHECKPOINTS) if Path(name, CHECKPOINTS).is_dir() else Path(name)
+    root = save_folder(Path(name))
     if Path(name, "config.json").exists() or (latest := tracked_folder(root)) is None:
         return []
     return [iteration_folder(root, step) for step in saved_iterations(root) if step <= iteration_of(latest)]

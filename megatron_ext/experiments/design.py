@@ -10,12 +10,11 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from ..checkpoints.locate import RELEASE, iteration_of, tracked_folder
+from ..checkpoints.locate import RELEASE, iteration_of, save_folder, tracked_folder
 from ..edit_flags import FLAGS as EDIT_FLAGS
 from ..errors import DirgeoError, explaining
 from ..geometry.edit import NONE, TRAINING_SITES, Edit
 from .flags import OWN_FLAGS, SITE, Flags
-from .folder import CHECKPOINTS
 
 RAMP, PRETRAINED = "--dirgeo-ramp-steps", "--pretrained-checkpoint"
 OF_THE_EDIT = [f"--dirgeo-{flag}" for flag in EDIT_FLAGS.values()]
@@ -142,8 +141,7 @@ class Design:
     def trunk(self) -> Trunk | None:
         if self.branch_from is None:
             return None
-        given = self.branch_from.resolve()
-        root = given / CHECKPOINTS if (given / CHECKPOINTS).is_dir() else given
+        root = save_folder(self.branch_from.resolve())
         if root.name.startswith("iter_") and root.is_dir():
             return Trunk(root.parent, iteration_of(root), True)
         if root.name == RELEASE and tracked_folder(root.parent) == root:

@@ -13,7 +13,7 @@ from .ladder.reach import Target
 from .overheads import Overheads
 
 PLAN = "ab.json"
-TENSORBOARD, CHECKPOINTS, EXPORT, ZERO_SHOT = "tensorboard", "checkpoints", "hf", "zero-shot.json"
+TENSORBOARD, EXPORT, ZERO_SHOT = "tensorboard", "hf", "zero-shot.json"
 LOG = "train.log"
 STOPPED_BY_NAN = "stopped-by-nan"
 """A file that dirgeo 0.1.0 left in a run's folder if Megatron stopped the run because of a NaN."""

@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from ..checkpoints.locate import tracked_folder
+from ..checkpoints.locate import CHECKPOINTS, tracked_folder
 from ..convert.to_megatron import FLAGS_FILE
 from ..errors import DirgeoError, explaining
 from ..geometry.edit import NONE
@@ -17,7 +17,7 @@ from ..run_record import FLAG, RECORD, Ending
 from ..settings.foreign import NEEDLESS, TRANSLATED
 from .design import OF_THE_EDIT, PRETRAINED, RAMP, Design
 from .flags import SITE, Flags, own_paths
-from .folder import CHECKPOINTS, PLAN, TENSORBOARD, Plan, Reporting, RunEntry
+from .folder import PLAN, TENSORBOARD, Plan, Reporting, RunEntry
 from .reading import launches_of
 from .rehearsal import Rehearsal
 

@@ -12,10 +12,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
-from ..checkpoints.locate import iteration_of, tracked_folder
+from ..checkpoints.locate import CHECKPOINTS, iteration_of, tracked_folder
 from ..errors import DirgeoError, explaining
 from ..run_record import RECORD, Ending, LaunchRecord, latest_step
-from .folder import CHECKPOINTS, LOG, TENSORBOARD
+from .folder import LOG, TENSORBOARD
 from .planning import PlannedRun, no_step_left
 from .reading import launches_of, read_run
 

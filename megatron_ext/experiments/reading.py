@@ -9,6 +9,7 @@ from typing import Any
 
 from ..analysis.curves import EVENT_FILES, logged_launches
 from ..checkpoints.history import HISTORY_KEY, Change, History
+from ..checkpoints.locate import CHECKPOINTS
 from ..errors import DirgeoError
 from ..geometry.edit import NONE, Edit
 from ..run_record import (
@@ -21,7 +22,7 @@ from ..run_record import (
     read_launches,
     surviving,
 )
-from .folder import CHECKPOINTS, PLAN, STOPPED_BY_NAN, TENSORBOARD, Plan
+from .folder import PLAN, STOPPED_BY_NAN, TENSORBOARD, Plan
 from .runs import Beginning, Phase, Run, definition_of
 from .stored_scores import with_scores
 

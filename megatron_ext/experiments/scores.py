@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..analysis.evaluation import Settings
+from ..checkpoints.locate import CHECKPOINTS
 from ..errors import DirgeoError
-from .folder import CHECKPOINTS, EXPORT, ZERO_SHOT
+from .folder import EXPORT, ZERO_SHOT
 from .probes import MOST_TOKENS, digest_of, probe_model
 from .rehearsal import Rehearsal
 from .runs import Run

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ..analysis.evaluation import Evaluation
 from ..analysis.evaluation.digests import checkpoint_digest
-from ..checkpoints.locate import tracked_folder
-from .folder import CHECKPOINTS, ZERO_SHOT
+from ..checkpoints.locate import CHECKPOINTS, tracked_folder
+from .folder import ZERO_SHOT
 from .probes import ProbeResult
 from .runs import Run
 

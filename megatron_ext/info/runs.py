@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoints.history import HISTORY_KEY
-from ..checkpoints.locate import NON_PERSISTENT, iteration_of, tracked_folder
+from ..checkpoints.locate import CHECKPOINTS, NON_PERSISTENT, iteration_of, tracked_folder
 from ..checkpoints.owner import Owner
 from ..checkpoints.run_config import RUN_CONFIG, read_run_config
 from ..checkpoints.summary import FAMILY_KEY, Summary, parent_in, summary_of
@@ -55,7 +55,7 @@ def describe_run(folder: Path) -> dict[str, Any] | None:
 
     `folder` may be a --save folder, a record, or a folder that holds them.
     """
-    saved = next(filter(None, map(_latest, (folder, folder / "checkpoints"))), None)
+    saved = next(filter(None, map(_latest, (folder, folder / CHECKPOINTS))), None)
     record = next((path for path in _records(folder, saved) if any(path.glob("launch-*"))), None)
     launches = _of_this_run(folder, read_launches(record, only_ends=True)) if record else []
     live = next((launch for launch in reversed(launches) if launch.is_running and launch.settings), None)
@@ -84,7 +84,7 @@ def describe_run(folder: Path) -> dict[str, Any] | None:
 
 def _of_this_run(folder: Path, launches: list[LaunchRecord]) -> list[LaunchRecord]:
     """Keep only this run's launches. Runs that share a --tensorboard-dir share a record too."""
-    for root in (folder, folder / "checkpoints"):
+    for root in (folder, folder / CHECKPOINTS):
         if owner := Owner.of(root):
             own = owner.run
             return [x for x in launches if (x.settings.get(HISTORY_KEY) or {}).get("run", own) == own]
@@ -104,8 +104,8 @@ def _latest(root: Path) -> Path | None:
 
 def _records(folder: Path, saved: Path | None) -> Iterator[Path]:
     """Yield the places where the run's record may be, the nearest first."""
-    yield from (folder, *(folder / home / RECORD for home in (".", "tensorboard", "checkpoints")))
-    for home in (folder, folder / "checkpoints"):
+    yield from (folder, *(folder / home / RECORD for home in (".", "tensorboard", CHECKPOINTS)))
+    for home in (folder, folder / CHECKPOINTS):
         with suppress(DirgeoError):
             flags = {entry.flag: entry.values for entry in read_config(home / CONFIG_FILE)}
             yield from map(Path, flags.get("--dirgeo-record") or ())

@@ -10,6 +10,7 @@ import torch
 from megatron_ext.checkpoints.metadata import read_index
 from megatron_ext.cli.main import main
 from megatron_ext.convert import Verifier
+from megatron_ext.convert.megatron.checkpoint import find_iteration
 from megatron_ext.errors import DirgeoError
 from megatron_ext.hf import load_model
 from tests.convert.conversions import LAST, assert_same_weights, change_arguments, export, weights_in
@@ -65,6 +66,14 @@ def test_nothing_is_replaced_unasked(checkpoint, tmp_path, capsys):
     export(checkpoint, ours, overwrite=True, verify=False)
     (ours / "LICENSE").touch()
     assert "LICENSE was not written by dirgeo" in refusal(capsys, checkpoint, ours, "--overwrite")
+
+
+def test_a_run_is_found_by_the_folder_that_holds_its_checkpoints(checkpoint, tmp_path):
+    (run := tmp_path / "run").mkdir()
+    (run / "checkpoints").symlink_to(checkpoint)
+    assert find_iteration(run, None) == run / "checkpoints" / LAST
+    (checkpoint / "checkpoints").mkdir()
+    assert find_iteration(checkpoint, None) == checkpoint / LAST
 
 
 def test_a_path_that_is_no_checkpoint(checkpoint, tmp_path, capsys):

@@ -106,6 +106,7 @@ def test_a_model_folder_without_its_tokenizer(jsonl, tmp_path, out):
         ("--encoding klingon", "Unknown encoding"),
         ("--json-keys text body", "line 1: there is no key 'body'"),
         ("--tokenizer ./absent", "not a folder"),
+        ("--tokenizer absent/", "not a folder"),
         ("--input absent.jsonl", "does not exist"),
         ("--dataset-config en", "needs --dataset"),
         ("--input /dev/null --format jsonl --json-keys text title", "only once"),

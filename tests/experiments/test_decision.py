@@ -87,6 +87,15 @@ def test_a_card_shows_the_cost_that_the_verdict_counted():
     assert tuple(decision_card(decision).facts[1])[1:] == ("+2.0%", "mean +4.0%, -6.8% to +14.8%")
 
 
+def test_a_card_speaks_of_the_same_time_only_if_it_knows_the_cost():
+    known, unknown = (
+        decision_card(*decisions(CASES[case][0])).as_text()
+        for case in ("gain", "noisy times that cannot undo it")
+    )
+    assert "in the same time" in known and "in the same time" not in unknown
+    assert "even at the worst measured slowdown" in unknown
+
+
 def test_the_best_arm_comes_first():
     others = [
         run(site, seed, last + seed / 1e4)

@@ -202,6 +202,12 @@ def test_a_long_run_saves_on_its_way(tmp_path, capsys, flags, interval):
     assert Flags(words).value("--save-interval") == interval
 
 
+def test_a_mistyped_option_is_the_only_one_named(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        main(["ab", "--output", str(tmp_path), "--seed", "3", "--", "--num-layers", "2"])
+    assert "unrecognized arguments: --seed. Use --seeds if you meant that." in capsys.readouterr().err
+
+
 def test_megatrons_flags_without_the_separator_get_the_remedy(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["ab", "--output", str(tmp_path), "--num-layers", "2", "--hidden-size", "64"])

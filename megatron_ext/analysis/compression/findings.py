@@ -21,8 +21,8 @@ _ERROR = (
 )
 _CONTROL = (
     "In many dimensions, almost any error is mostly perpendicular. So we also show the values for an error "
-    "of the same size in a random direction, and label them isotropic. These values have a correlation of "
-    "1 with the total error. A method is unusual only where its values differ from them."
+    "of the same size in a random direction, and label them isotropic. They are a fixed share of the total "
+    "error in every layer. A method is unusual only where its values differ from them."
 )
 
 
@@ -66,7 +66,7 @@ def _ranking(baseline: Perplexity, scores: list[ModelScore]) -> Table:
     caption = (
         "The relative error in what a block adds to the residual stream, averaged over layers. The models "
         "are sorted by their perpendicular error. r is the correlation between the perpendicular and the "
-        "total error, across layers."
+        "total error, across layers. It needs three layers whose errors differ, and is otherwise n/a."
     )
     return Table(columns, rows, caption)
 

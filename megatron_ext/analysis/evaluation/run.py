@@ -189,7 +189,7 @@ def _check_models(names: Sequence[str | Path], edits: Sequence[Edit], settings: 
     if not names or not edits:
         raise DirgeoError(
             "There is nothing to score. Pass at least one model and one site. The site `none` scores a "
-            "model without an edit."
+            "model as it was saved."
         )
     models = [_check_model(name, edits) for name in names]
     if settings.backend == VLLM:

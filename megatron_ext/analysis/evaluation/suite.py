@@ -131,7 +131,8 @@ def _add(suite: Suite, task: Task, group_metrics: list[str], shots: int | None, 
         )
     if isinstance(task, JsonLinesTask) and task.config.num_fewshot >= (count := len(task.eval_docs)):
         raise DirgeoError(
-            f"{name} has only {count} examples that can go into a few-shot prompt. Lower --num-fewshot."
+            f"{name} has only {count} examples, and each takes its shots from the others. Lower "
+            f"--num-fewshot to {count - 1} or less."
         )
     offered = list(task.aggregation())
     usual = ["acc"] if name in PLAIN_ACCURACY else ["acc_norm", "acc"]

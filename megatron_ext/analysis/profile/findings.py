@@ -21,8 +21,8 @@ _VALUE_SITES = VALUE_FULL, VALUE_EXCLUDE_SELF
 _BY_HEAD = {site: site_style(site)["label"] for site in _VALUE_SITES} | {SELF_WEIGHT: "Self-attention weight"}
 _RATIO = (
     "An update has a part that is parallel to its reference vector, and a perpendicular part. The parallel "
-    "ratio is the length of the first divided by that of the second, averaged over tokens. Above 1, the "
-    "update mostly rescales the reference. Below 1, the update mostly rotates the reference."
+    "ratio is the length of the first divided by that of the second. It is computed for each token, and then "
+    "averaged. Above 1, the update mostly rescales the reference. Below 1, it mostly rotates the reference."
 )
 _DIAGONAL = (
     "With s⊥ = 1, a value edit is equivalent to changing each token's attention weight on itself. All other "

@@ -72,7 +72,7 @@ def without_worst_heads(model: PreTrainedModel, passes: TextPasses, found: HeadM
     results = {}
     for count in counts:
         with install_by_layer(model, _by_layer(found.edit, ranked[count:])):
-            results[count] = passes.perplexity(model, f"All but the worst {count} heads")
+            results[count] = passes.perplexity(model, f"All heads but the worst {count}")
     return results
 
 

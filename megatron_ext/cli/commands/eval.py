@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> None:
     settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
     if not _are_runs(args):
         _score_models(args, edits, settings)
-    elif all(edit.is_none for edit in edits):
+    elif not (args.site or args.paper_table):
         _score_runs(args, settings)
     else:
         raise DirgeoError(
@@ -129,7 +129,14 @@ def _score_models(args: argparse.Namespace, edits: list[Edit], settings: Setting
         check_output_file(args.output, args.overwrite)
 
     from ...analysis.evaluation.run import evaluate_models
+    from ...hf import read_config
 
+    for model in args.models if args.site and edits[-1].is_none else ():
+        if not (own := read_config(model)[1]).is_none:
+            raise DirgeoError(
+                f"{model} was saved with the edit {own}, and --site none does not remove it. Drop --site "
+                "to score the model with that edit."
+            )
     with ProgressDisplay() as display:
         progress = partial(display.stage, "Scoring")
         evaluation = evaluate_models(args.models, _tasks(args), edits, settings, display.note, progress)
@@ -229,7 +236,13 @@ def _edits(args: argparse.Namespace) -> list[Edit]:
         if given or args.with_baseline:
             raise DirgeoError("The edit flags need --site or --paper-table. Add one, or drop the edit flags.")
         return [Edit(NONE)]
-    return [Edit(NONE), Edit(**given)] if args.with_baseline else [Edit(**given)]
+    edit = Edit(**given)
+    if args.with_baseline and edit.is_none:
+        raise DirgeoError(
+            "--site none with --with-baseline would score each model twice in the same way. Choose another "
+            "site, or drop both flags."
+        )
+    return [Edit(NONE), edit] if args.with_baseline else [edit]
 
 
 def _tasks(args: argparse.Namespace) -> list[str]:

@@ -12,7 +12,9 @@ from ..shared import conversion
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", metavar="CHECKPOINT", type=Path, help="the run's --save folder, or one iter_* in it")
+    add(
+        "checkpoint", metavar="CHECKPOINT", type=Path, help="a run's folder, its --save, or one iter_* folder"
+    )
     conversion.add_arguments(parser)
     add("--iteration", type=int, metavar="N", help="default: the last one that was saved")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: as saved")

@@ -9,7 +9,7 @@ from typing import Any
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex
 
 from ...checkpoints import metadata
-from ...checkpoints.locate import iteration_folder, saved_iterations, tracked_folder
+from ...checkpoints.locate import iteration_folder, save_folder, saved_iterations, tracked_folder
 from ...checkpoints.origin import Origin, recorded_origin
 from ...checkpoints.record import recorded_edit, recorded_ramp
 from ...checkpoints.run_config import read_run_config
@@ -93,9 +93,10 @@ def _without_fsdp_prefix(index: Metadata) -> tuple[Metadata, str]:
 
 
 def find_iteration(path: Path, iteration: int | None) -> Path:
-    """Find the iteration's folder. `path` is that folder, or what --save or --ckpt-convert-save was given."""
+    """Find the iteration's folder. `path` is that folder, a run's folder, --save or --ckpt-convert-save."""
     if not path.is_dir():
         raise DirgeoError(f"{path} is not a folder. Pass the run's --save folder.")
+    path = save_folder(path)
     if (path / CONVERTED).is_dir() and not _holds_torch_dist(path, iteration):
         path /= CONVERTED
     found = ", ".join(map(str, saved_iterations(path)[-10:]))

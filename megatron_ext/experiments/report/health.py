@@ -73,9 +73,10 @@ def health_table(results: Sequence[ArmResult]) -> Table:
             for title, (key, style, unit) in columns.items()
         }
         rows.append({"arm": result.arm.label, **cells})
+    spike = f" A spike is a training loss {SPIKE} deviations above the median of the last {WINDOW} steps."
+    has_spikes = any(row["loss spikes a run"] for row in rows)
     caption = (
-        f"Gradient norms leave out the first tenth of a run. A spike is a training loss {SPIKE} deviations "
-        f"above the median of the last {WINDOW} steps. Peak memory is that of one rank. Device-hours count "
-        "the training steps of all the arm's runs, on all ranks."
+        f"Gradient norms leave out the first tenth of a run.{spike if has_spikes else ''} Peak memory is "
+        "that of one rank. Device-hours count the training steps of all the arm's runs, on all ranks."
     )
     return filled_table(rows, caption)

@@ -351,6 +351,8 @@ def _ground(decision: Decision) -> str:
             return f"{at_size}It {lead}, but {side} best learning rate is at the edge of the sweep."
     if verdict.reason:
         return at_size + _reason(verdict.reason, result)[0]
+    if verdict.word == HELPS and not result.cost.ratio:
+        return f"It reaches a lower loss than {baseline} at this size, even at the worst measured slowdown."
     if verdict.word == HELPS:
         return f"It reaches a lower loss than {baseline} in the same time, at this size."
     if verdict.by_tokens and verdict.by_tokens.side == 1:
