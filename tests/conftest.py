@@ -19,6 +19,21 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    """The workers of xdist share their fork servers, since each server takes ten seconds to start."""
+    from tests.support.ranks import shared_servers
+
+    node.workerinput["fork_servers"] = shared_servers()
+
+
+def pytest_configure(config):
+    if addresses := getattr(config, "workerinput", {}).get("fork_servers"):
+        from tests.support.ranks import use_shared_servers
+
+        use_shared_servers(addresses)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Keep the garbage collector from walking through the imported libraries, now and in every test."""

@@ -29,6 +29,8 @@ MODULES = (
     "tensorboard.backend.event_processing.event_file_loader",
     "torch._dynamo",
     "deepspeed",
+    "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.runtime.superoffload.superoffload_stage3",
     "pytest",
     "megatron_ext.training.launch",
     "megatron_ext.training.zero.engine",
@@ -67,11 +69,16 @@ def remember_flag_help():
     add_megatron_arguments(argparse.ArgumentParser())
 
 
-def ask_about_the_processor():
-    """DeepSpeed starts another Python for that, once in each process: half a second."""
+def ask_about_the_machine():
+    """DeepSpeed starts programs for that: Python and gcc in each process, and numactl for each gradient."""
+    from deepspeed import ops
     from deepspeed.ops.op_builder import builder
+    from deepspeed.utils import numa
 
     builder._cpu_info()
+    numa.get_numa_cores = cache(numa.get_numa_cores)
+    numa.get_numa_cores()
+    assert ops.__compatible_ops__
 
 
 def use_libyaml():
@@ -116,7 +123,7 @@ hide_gpu_libraries()
 with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
     import_everything()
 remember_flag_help()
-ask_about_the_processor()
+ask_about_the_machine()
 use_libyaml()
 keep_the_event_file_open()
 leave_the_arguments_out_of_tensorboard()

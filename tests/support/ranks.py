@@ -14,6 +14,7 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
@@ -97,6 +98,29 @@ class Job:
 def on_ranks(function, ranks=1, te=None):
     """What `function()` returns on each rank."""
     return Job(function, ranks, te).wait().checked().values
+
+
+@cache
+def shared_servers():
+    """Start the servers that nearly every worker of xdist needs, and return their addresses."""
+    wanted = [None, *([releases.CI_RELEASE] if releases.folder_of(releases.CI_RELEASE).exists() else [])]
+    _SERVERS.update({te: _start_server(te) for te in wanted})
+    return {te: server._forkserver_address for te, server in _SERVERS.items()}
+
+
+def use_shared_servers(addresses):
+    _SERVERS.update({te: _SharedServer(address) for te, address in addresses.items()})
+
+
+class _SharedServer(forkserver.ForkServer):
+    """A server that another process has started, and keeps alive."""
+
+    def __init__(self, address):
+        super().__init__()
+        self._forkserver_address, self._forkserver_alive_fd = address, os.open(os.devnull, os.O_WRONLY)
+
+    def ensure_running(self):
+        pass
 
 
 def end_rare_servers():

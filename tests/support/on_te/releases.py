@@ -25,12 +25,15 @@ def chosen_release():
     return os.environ.get(VARIABLE) or CI_RELEASE
 
 
+def folder_of(release):
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dirgeo-tests")
+    return root / f"transformer_engine-{release}"
+
+
 def unpacked(release):
     """The folder with the wheel's files. It is not on the import path: there it would break Megatron."""
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dirgeo-tests")
-    folder = root / f"transformer_engine-{release}"
-    if not folder.exists():
-        root.mkdir(parents=True, exist_ok=True)
+    if not (folder := folder_of(release)).exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
             if not folder.exists():  # another rank may have been quicker
                 _download(release, folder)
