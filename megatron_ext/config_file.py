@@ -119,7 +119,9 @@ def read_config(path: Path) -> list[Entry]:
     ):
         root = yaml.compose(content, Loader=yaml.CBaseLoader)
         if root is None or root.value == "":
-            raise DirgeoError(f"{FLAG} {path} holds no flags. Check that it was saved, or do not pass it.")
+            raise DirgeoError(
+                f"{FLAG} {path} holds no flags. Check that you saved the file, or leave it out."
+            )
         entries = _entries(root, path)
     if header := _HEADER.match(content):
         CONFIG.upgrade({"version": int(header[1])}, path)
@@ -137,7 +139,7 @@ def read_config(path: Path) -> list[Entry]:
 
 def _entries(node: yaml.Node, path: Path) -> list[Entry]:
     if not isinstance(node, yaml.MappingNode):
-        raise DirgeoError(f"{_place(node, path)}: these are not flags with their values. {_SHAPE}")
+        raise DirgeoError(f"{_place(node, path)}: expected a YAML mapping of flags to values. {_SHAPE}")
     entries: dict[str, Entry] = {}
     for key, value in node.value:
         flag, place = dashed(f"--{str(key.value).strip().lstrip('-')}"), _place(key, path)
@@ -156,7 +158,7 @@ def _entry(flag: str, node: yaml.Node, place: str, path: Path) -> Entry:
             for name, part in node.value
         }
         if len(parts) < len(node.value):
-            raise DirgeoError(f"{place}: two of its entries have the same name. Rename one.")
+            raise DirgeoError(f"{place}: two entries under this key have the same name. Rename one.")
         return Entry(flag, [], place, parts)
     if isinstance(node, yaml.SequenceNode):
         values = list(_scalars(node, path))

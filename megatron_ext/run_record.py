@@ -134,7 +134,9 @@ class RecordWriter:
         try:
             self._file.write(_line(entry))
         except OSError as error:
-            log.warn(f"the record {self.path} cannot be written any further: {error}", every_rank=True)
+            log.warn(
+                f"cannot write to the run's record {self.path}, so recording stops: {error}", every_rank=True
+            )
             with suppress(OSError):
                 self._file.close()
 

@@ -66,7 +66,7 @@ def test_a_later_file_wins_and_a_typed_flag_wins_over_all(tmp_path):
     [
         ("lr: 1\nseed: 2\nlr: 3\n", "line 3: lr is set in .*line 1 too"),
         ("num-layers: 1\nnum_layers: 3\n", "line 2: num_layers is set in"),
-        ("--lr 1 --seed 2\n", "line 1: these are not flags with their values"),
+        ("--lr 1 --seed 2\n", "line 1: expected a YAML mapping of flags to values"),
         ("lr: 1\ndirgeo-layers: 1:\n", "(?s)line 2.*in quotes"),
         ("name: données\n".encode("cp1252"), "read as YAML in UTF-8"),
         ("", "holds no flags"),

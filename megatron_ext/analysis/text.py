@@ -53,7 +53,9 @@ def _default_documents(source: HubDataset, options: ReadOptions, flag: str) -> I
         yield from Documents(source, options)
     except DirgeoError as error:
         cause = str(error).splitlines()[0]
-        raise DirgeoError(f"{cause}\nThat is the default text. Pass your own files with {flag}.") from error
+        raise DirgeoError(
+            f"{cause}\ndirgeo was reading its default dataset. Pass your own files with {flag}."
+        ) from error
 
 
 @dataclass(frozen=True)

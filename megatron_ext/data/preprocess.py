@@ -108,7 +108,10 @@ def preprocess(
     except OtherIdsError:
         fault = "fastokens gave other ids than the tokenizer itself for a sample of this text"
         if pipe := _pipe_among(readers[0]):
-            raise DirgeoError(f"{fault}, and {pipe} cannot be read again. Pass --no-fastokens.") from None
+            raise DirgeoError(
+                f"{fault}. Starting again would need to reread {pipe}, which is a pipe or a device. Pass "
+                "--no-fastokens."
+            ) from None
         log.warn(f"{fault}. Starting again without fastokens. This is slower.")
         return tokenize(False)
 

@@ -49,7 +49,7 @@ def _refuse_one_json_value(first_line: str, name: str) -> None:
     else:
         return
     raise DirgeoError(
-        f"{name} holds {fault}, and JSON Lines has one object on each line. Convert it with: {remedy}"
+        f"{name} holds {fault}, but JSON Lines needs one object on each line. Convert the file with: {remedy}"
     )
 
 

@@ -149,7 +149,7 @@ class CheckpointScores:
                 raise DirgeoError(f"{fault}. So {remedy}")
             if row.tasks_digest != scorer.digest:
                 fault = f"The tasks or the settings have changed since {self._stored} was written"
-                raise DirgeoError(f"{fault}. Use the same ones as before, {remedy}")
+                raise DirgeoError(f"{fault}. Use the earlier tasks and settings, {remedy}")
             runs = [run for run in self.runs if run.id == row.run_id]
             if not runs:
                 fault = f"{self._stored} has scores of another run, which was in {row.model}"

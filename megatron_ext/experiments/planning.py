@@ -75,8 +75,9 @@ class Experiment(Design):
                 old = old if (self.output / name).is_dir() else None
             elif name in trained:
                 raise DirgeoError(
-                    f"{self.output / name} was trained with {shlex.join(had)}, but this command gives it "
-                    f"{shlex.join(_own_flags(entry))}. Use another name for the new arm or size."
+                    f"{self.output / name} was trained with {shlex.join(had)}, but this command would train "
+                    f"that run with {shlex.join(_own_flags(entry))}. Use another name for the new arm or "
+                    "size."
                 )
             else:
                 if old and old.is_queued:

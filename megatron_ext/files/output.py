@@ -79,7 +79,7 @@ def check_output_folder(
     recorded = [folder / name for name in ownership.recorded_in(folder)] if kind.is_replaced else []
     if folder.is_file() or (entries and not kind.matches(entries + recorded)):
         raise DirgeoError(
-            f"{folder} already exists and holds more than {kind.name}, so dirgeo will not replace it. "
+            f"{folder} already exists and does not look like {kind.name}, so dirgeo will not replace it. "
             "Choose another output."
         )
     if kind.is_replaced:  # check this first, since the next error suggests --overwrite, which would not help
@@ -154,7 +154,10 @@ def staged(path: Path, overwrite: bool = False) -> Iterator[Path]:
         else:
             refuse_existing(path, overwrite)
             if path.is_dir():
-                raise DirgeoError(f"{path} is a folder, so it is never replaced. Choose another output.")
+                raise DirgeoError(
+                    f"{path} is a folder, and dirgeo never replaces a folder with a file. Choose another "
+                    "output."
+                )
             draft.replace(path.resolve())
 
 

@@ -77,6 +77,6 @@ class AppliedEdit:
 
 def _refuse_to_save(*args: object, **kwargs: object) -> NoReturn:
     raise DirgeoError(
-        "save_pretrained would save this model without its edit. Save it after the apply_edit block, "
-        "then call megatron_ext.hf.attach_edit(folder, edit)."
+        "save_pretrained would save this model without its edit. Save the model after the apply_edit block "
+        "ends, then call megatron_ext.hf.attach_edit(folder, edit)."
     )

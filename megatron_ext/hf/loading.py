@@ -67,14 +67,15 @@ def read_config(path_or_name: str | Path) -> tuple[PreTrainedConfig, Edit]:
         if model_type not in CONFIG_MAPPING:
             raise DirgeoError(
                 f"{path_or_name} has the model type {model_type!r}, which transformers does not know. "
-                "dirgeo never runs a model's own code; a newer transformers may have it built in."
+                "dirgeo never runs a model's own code; a newer transformers may support this model type."
             )
         with _reading("config", path_or_name):
             return AutoConfig.from_pretrained(str(path_or_name), trust_remote_code=False), Edit(NONE)
     edit = Edit.from_dict(stored.pop(EDIT_KEY, {}))
     if (model_type := model_type.removeprefix(EDITED_PREFIX)) not in CONFIG_MAPPING:
         raise DirgeoError(
-            f"{path_or_name} is an edited {model_type!r} model. Upgrade dirgeo and transformers to read it."
+            f"{path_or_name} is an edited {model_type!r} model, and the installed transformers does not "
+            "know that type. Upgrade dirgeo and transformers."
         )
     settings = {key: value for key, value in stored.items() if key not in (*identity(model_type), POINTS_KEY)}
     settings["architectures"] = [stock_architecture(model_type)]

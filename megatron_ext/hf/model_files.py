@@ -76,7 +76,9 @@ def _weight_set(path_or_name: str | Path, name: str) -> list[Path]:
         return [_checked(found, path_or_name, name)]
     shards = sorted(set(read_json(found).get("weight_map", {}).values()))
     if not shards or any(Path(shard).name != shard for shard in shards):
-        raise DirgeoError(f"{found} must list weight files that are in the same folder. Download it again.")
+        raise DirgeoError(
+            f"{found} lists no weight files, or lists one outside its own folder. Download it again."
+        )
     return [found, *(_checked(find_file(path_or_name, shard), path_or_name, shard) for shard in shards)]
 
 

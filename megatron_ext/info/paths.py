@@ -36,7 +36,7 @@ def describe(path: Path) -> dict[str, Any]:
         return {"kind": "export", **_export(path).facts()}
     if indexes := sorted(path.glob("*.idx")):
         return _token_files([index.with_suffix("") for index in indexes])
-    raise DirgeoError(f"{path} holds nothing that dirgeo knows. {_NAME_ONE}")
+    raise DirgeoError(f"{path} holds nothing that dirgeo recognises. {_NAME_ONE}")
 
 
 _NAME_ONE = "Pass a checkpoint, a run's folder, the --output of an A/B, an export, or token files."

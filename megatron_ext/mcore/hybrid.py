@@ -54,8 +54,8 @@ class EditedStack:
         # In a pipeline, a stage may have no edited layer.
         if config.pipeline_model_parallel_size == 1 and (missing := set(edit.sites) - applied):
             raise DirgeoError(
-                f"{' or '.join(sorted(missing))} would change nothing in this hybrid model, because the "
-                f"edit {edit} selects no suitable layer. Layer numbers count each symbol of the layer "
-                "pattern as one layer. Choose layers that have attention. For residual-mlp, choose layers "
-                "that have an MLP."
+                f"{' or '.join(sorted(missing))} would change nothing in this hybrid model, because none of "
+                f"the layers that {edit} selects has the part to be edited. Choose layers that have "
+                "attention (for residual-mlp, an MLP). Each symbol of the layer pattern counts as one "
+                "layer."
             )

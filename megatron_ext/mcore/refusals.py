@@ -46,7 +46,7 @@ def config_refusals(config: TransformerConfig, edit: Edit) -> Iterator[Refusal]:
     )
     yield Refusal(
         edit.value_site == VALUE_EXCLUDE_SELF and getattr(config, "hybrid_context_parallel", False),
-        "value-exclude-self cannot run with --hybrid-context-parallel of Megatron 0.20 and older",
+        "value-exclude-self cannot run with --hybrid-context-parallel (a flag of Megatron 0.20 and older)",
         "Turn it off, or choose another site",
     )
     yield Refusal(

@@ -126,7 +126,7 @@ def test_unlike_models_are_refused(workshop):
     [
         ("gpt2", {}, "awq-4bit", "this model is gpt2"),
         ("qwen3_moe", {}, "wanda-2of4", "compresses only linear layers"),
-        ("llama", {"intermediate_size": 12}, "wanda-4of8", "widths that are multiples of 8"),
+        ("llama", {"intermediate_size": 12}, "wanda-4of8", "widths are multiples of 8"),
     ],
 )
 def test_a_method_that_does_not_fit_is_refused(workshop, family, changes, method, message):
@@ -139,7 +139,7 @@ def test_a_method_that_does_not_fit_is_refused(workshop, family, changes, method
     [
         ("compression model", "nothing to compare"),
         ("compression model model --keep-models kept", "need --make"),
-        (f"{MAKE} wanda-2of4 --keep-models out/kept", "is for the report"),
+        (f"{MAKE} wanda-2of4 --keep-models out/kept", "the report's folder"),
     ],
 )
 def test_mistakes_are_refused(workshop, command, message):

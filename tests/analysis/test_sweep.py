@@ -140,13 +140,13 @@ def test_an_interrupted_sweep_goes_on_where_it_stopped(workshop, interrupted):
 def test_points_of_another_setup_are_never_mixed_in(workshop, interrupted, monkeypatch):
     journal = (workshop.folder / "out.progress.json").read_bytes()
     for change in ["--max-tokens", "50"], ["--context", "12"], ["--dtype", "bfloat16"]:
-        assert "another model, text" in workshop.refusal(ONE_SITE, *change)
+        assert "a different model, text" in workshop.refusal(ONE_SITE, *change)
     monkeypatch.setattr(
         "megatron_ext.analysis.sweep.measure._fingerprint", lambda *_: json.loads(journal)["fingerprint"]
     )
     workshop.model.lm_head.weight.data[1, 1] += 1e-3  # which the fingerprint's samples miss
     workshop.model.save_pretrained(workshop.folder / "model")
-    assert "another model, text" in workshop.refusal(ONE_SITE)
+    assert "a different model, text" in workshop.refusal(ONE_SITE)
     assert (workshop.folder / "out.progress.json").read_bytes() == journal
     workshop.run(ONE_SITE, "--overwrite")
     assert len(interrupted) == 3 + 4
@@ -186,7 +186,7 @@ def test_a_text_file_reads_the_same_however_it_was_saved(workshop, undrawn):
         ("--dataset-config en", "needs --dataset"),
         ("--output . --overwrite", "the current folder"),
         ("--output model", "already exists"),
-        ("--output model --overwrite", "holds more than a report"),
+        ("--output model --overwrite", "does not look like a report"),
         ("--output text.jsonl/out", "not a writable folder"),
     ],
 )

@@ -94,7 +94,10 @@ def test_an_export_token_files_and_a_mistake(trunk, tokens, tmp_path, capsys):
     shard = describe(tokens)
     assert (shard["documents"], shard["tokens"]) == (200, tokens.with_suffix(".bin").stat().st_size // 2)
     assert shard == describe(tokens.with_suffix(".idx")) == describe(tokens.parent)
-    assert main(["info", str(tmp_path)]) == 1 and "holds nothing that dirgeo knows" in capsys.readouterr().err
+    assert (
+        main(["info", str(tmp_path)]) == 1
+        and "holds nothing that dirgeo recognises" in capsys.readouterr().err
+    )
     for suffix, end in (".idx", None), (".bin", -2):
         (tmp_path / f"cut{suffix}").write_bytes(tokens.with_suffix(suffix).read_bytes()[:end])
     assert main(["info", str(tmp_path / "cut")]) == 1 and "is truncated" in capsys.readouterr().err

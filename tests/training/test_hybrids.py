@@ -136,7 +136,7 @@ REFUSED = {
     f"{MODELS['delta net']} --dirgeo-layers 0,2": ["value-full cannot be applied", "softmax attention"],
     f"{DELTA_NET_SIZES} {PATTERN} G*|G* {PP} --dirgeo-site residual-mlp": ["Choose layers that have an MLP"],
     f"{PATTERN} MK*E/* --use-rope-scaling --rotary-interleaved --reset-attention-mask": [
-        *("Recurrent layers ignore", "your pattern has / K M", "mamba-ssm", "K in", "--num-experts need"),
+        *("Recurrent layers ignore", "contains / K M", "mamba-ssm", "K in", "--num-experts needs an E layer"),
         *("--use-rope-scaling is ignored", "--rotary-interleaved is ignored"),
     ],
     f"{PATTERN} G* --dataloader-inter-document-masking": ["cannot keep them apart", "Pass --swiglu"],

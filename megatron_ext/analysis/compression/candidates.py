@@ -69,8 +69,8 @@ class Maker:
         widths = input_widths(self.baseline)
         if block and any(width % block for width in widths):
             raise DirgeoError(
-                f"{method} needs widths that are multiples of {block}, and this model has {sorted(widths)}. "
-                "Remove it from --make."
+                f"{method} needs matrices whose input widths are multiples of {block}, and this model has "
+                f"{sorted(widths)}. Remove {method} from --make."
             )
         return f"Wanda, 50%, {f'{block // 2}:{block}' if block else 'unstructured'}"
 

@@ -48,7 +48,8 @@ def _read(path: Path, answer_cue: str | None) -> list[Example]:
                 examples.append(_example(record, answer_cue))
                 if examples[-1].keys() != examples[0].keys():
                     raise DirgeoError(
-                        "its layout is not that of the first line. Keep one kind of task per file"
+                        "this example is a different kind of task from the first one. Keep one kind of "
+                        "task per file"
                     )
             except DirgeoError as error:
                 raise DirgeoError(f"{path}, line {number}: {error}.") from None

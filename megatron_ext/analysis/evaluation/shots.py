@@ -44,8 +44,8 @@ def keep_answers_out_of_shots(task: Task) -> None:
             shots = [shot if is_safe(shot) else next(spare, None) for shot in drawn]
             if None in shots:
                 raise DirgeoError(
-                    "some shots would reveal the answer to the question being scored, and fewer than "
-                    f"{len(drawn)} shots are left without them"
+                    f"fewer than {len(drawn)} shots remain after dropping those that reveal the answer to "
+                    "the question being scored"
                 )
             return shots  # type: ignore[return-value]
 

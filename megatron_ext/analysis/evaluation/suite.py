@@ -131,7 +131,7 @@ def _add(suite: Suite, task: Task, group_metrics: list[str], shots: int | None, 
         )
     if isinstance(task, JsonLinesTask) and task.config.num_fewshot >= (count := len(task.eval_docs)):
         raise DirgeoError(
-            f"{name} has only {count} examples, and each takes its shots from the others. Lower "
+            f"{name} has only {count} examples, and the shots for each one must come from the rest. Lower "
             f"--num-fewshot to {count - 1} or less."
         )
     offered = list(task.aggregation())

@@ -31,9 +31,9 @@ class Journal:
         self.losses = self._read() if path.exists() else {}
         if path.exists() and not self.losses and not restart:
             raise DirgeoError(
-                f"{path} is damaged, or holds an unfinished sweep with another model, text, context or "
-                "dtype. Repeat that sweep's command, choose another output, or pass --overwrite to start "
-                "again."
+                f"{path} is damaged, or holds an unfinished sweep that used a different model, text, "
+                "context or dtype. Repeat that sweep's command to finish it, choose another output, or "
+                "pass --overwrite to start again."
             )
 
     def record(self, edit: Edit, loss: float | None) -> None:

@@ -87,7 +87,7 @@ def _check_kept_models(args: argparse.Namespace, output: Path, methods: list[str
         return
     if args.keep_models.resolve().is_relative_to(output.resolve()):
         raise DirgeoError(
-            f"--keep-models is inside {output}, which is for the report. Choose another folder."
+            f"--keep-models is inside the report's folder, {output}. Keep the models in a folder outside it."
         )
     for folder in (args.keep_models / method for method in methods):
         check_output_folder(folder, args.overwrite, MODEL, [args.model, *args.checkpoints])

@@ -119,7 +119,8 @@ def _are_runs(args: argparse.Namespace) -> bool:
     for flag in _RUN_FLAGS if models else ():
         if getattr(args, flag):
             raise DirgeoError(
-                f"{flag_of(flag)} is for the folder of a run, and {models[0]} is not one. Drop the flag."
+                f"{flag_of(flag)} applies only to the folder of a run, and {models[0]} is not one. Drop the "
+                "flag."
             )
     return not models
 
@@ -150,7 +151,7 @@ def _score_runs(args: argparse.Namespace, settings: Settings) -> None:
     stored = output if output and output.exists() and not args.overwrite else None
     if output and output.suffix == ".png":
         raise DirgeoError(
-            "The plot is saved next to --output, with the ending .png. Pass a .json file as --output."
+            "--output cannot end in .png, because the plot is saved under that name. Pass a .json file."
         )
     if output:
         check_output_file(output.with_suffix(".png"), args.overwrite or stored is not None)

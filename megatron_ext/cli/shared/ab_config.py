@@ -30,7 +30,8 @@ def expand_ab_command(
             options += [] if flag in typed else [f"{flag}={text}" for text in _named_flags(entry)]
         elif entry.sections is not None:
             raise DirgeoError(
-                f"{entry.place}: only arms and sizes have nested keys. Write each flag at the top level."
+                f"{entry.place}: only `arms` and `sizes` may have nested keys. Write every other flag at "
+                "the top level."
             )
         elif _is_option(entry, parser):
             options += [] if entry.flag in typed else words_of([entry])

@@ -128,7 +128,8 @@ def _in_the_familys_names(
             (x for x in stored if ".experts." not in x and rule.rename_source_key(x)[1]), None
         ):
             raise DirgeoError(
-                f"{source} has several tensors fused in {fused}. Load the model with AutoModelForCausalLM, "
-                "and call save_pretrained(FOLDER, save_original_format=False). Then import FOLDER."
+                f"{source} fuses several tensors into {fused}, which dirgeo cannot split. Load the model "
+                "with AutoModelForCausalLM, and call save_pretrained(FOLDER, save_original_format=False). "
+                "Then import FOLDER."
             )
     return stored

@@ -132,8 +132,8 @@ def meet(context: Context, job: Job) -> Meeting:
     arrived = arrivals.read()
     if strangers := [rank for rank, (_, can_write) in arrived.items() if not can_write]:
         raise DirgeoError(
-            f"The checkpoints go into {folder.parent}, which {name_ranks(strangers)} cannot write. "
-            "Pass --output with a folder that all nodes share."
+            f"The checkpoints go into {folder.parent}, but {name_ranks(strangers)} cannot write there. Pass "
+            "--output with a folder that all nodes share."
         )
     seats = [RankSeat(*seat) for seat, _ in arrived.values()]
     if 0 < len(without_gpu := [seat.rank for seat in seats if seat.gpu_id is None]) < len(seats):

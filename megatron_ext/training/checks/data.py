@@ -34,7 +34,7 @@ def _validation_rules(run: PretrainConfigContainer) -> Iterator[Refusal]:
     yield Refusal(
         validation.multiple_validation_sets and not (validation.full_validation or validation.skip_train),
         "Megatron supports --multiple-validation-sets only with --full-validation",
-        "Add --full-validation, or drop the flag to blend the sets",
+        "Add --full-validation, or drop --multiple-validation-sets to blend the sets",
     )
     training, valid, _ = data.blend_per_split or data.split_matrix or [True] * len(SPLITS)
     flags = "--train-data-path", "--valid-data-path"

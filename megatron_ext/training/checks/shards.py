@@ -108,8 +108,8 @@ def _check_record(prefix: str, record: ShardRecord, digest_for: Callable[[int], 
     if digest_for and (difference := record.tokenizer.difference_to(digest_for(record.tokenizer.size))):
         raise DirgeoError(
             f"This launch's tokenizer is not the one that made {prefix}: {difference}. Preprocess the text "
-            f"again, or delete {prefix}{SUFFIX} if you know that the two agree.\n"
-            f"The tokenizer's flags for these files are: {shlex.join(record.tokenizer_flags)}"
+            f"again, or delete {prefix}{SUFFIX} if you know that the two tokenizers agree.\nThe tokenizer's "
+            f"flags for these files are: {shlex.join(record.tokenizer_flags)}"
         )
 
 

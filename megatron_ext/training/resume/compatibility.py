@@ -74,15 +74,15 @@ def _refusals(start: Start, saved: dict[str, Any], args: Namespace) -> Iterator[
     # The backends name their norms differently, and Megatron would leave them at their initial values.
     yield Refusal(
         moves and form != "torch_dist",
-        f"{both}. In --ckpt-format {form}, its weights cannot move to another backend",
-        f"Convert it in a run with the --transformer-impl that saved it: {CONVERT}",
+        f"{both}. Weights saved in --ckpt-format {form} cannot move to another backend",
+        f"Convert the checkpoint in a run with the --transformer-impl that saved it: {CONVERT}",
     )
     before, now = _layout(model, model["num_moe_experts"]), _layout(vars(args), args.num_experts)
     yield Refusal(
         form == "torch" and before != now,
         f"{folder} was saved with {before}, but this run uses {now}. A checkpoint in --ckpt-format torch "
         "cannot be loaded with another layout",
-        f"Convert it with the layout that it was saved with: {CONVERT}",
+        f"To convert the checkpoint, launch with its saved layout and add: {CONVERT}",
     )
     yield Refusal(
         form == "torch_dist" and args.ckpt_format == "torch" and not args.auto_detect_ckpt_format,
@@ -92,7 +92,7 @@ def _refusals(start: Start, saved: dict[str, Any], args: Namespace) -> Iterator[
     batch = saved["train"]["global_batch_size"]
     yield Refusal(
         args.phase_transition_iterations and not start.finetune and batch != args.global_batch_size,
-        "With --phase-transition-iterations, Megatron needs the same batch size in every phase",
+        "With --phase-transition-iterations, the batch size must stay the same as the checkpoint's",
         f"Pass --global-batch-size {batch}, or drop the transitions",
     )
     is_skipped = start.finetune or args.no_load_optim or args.skip_train or start.is_release

@@ -125,8 +125,8 @@ def _edit_and_ramp_in(args: Namespace, start: Start | None) -> EditPlan:
     if start.finetune:
         if args.dirgeo_change_edit:
             raise DirgeoError(
-                f"--load has no checkpoint, so this launch would start a new run from {start.folder}. To "
-                f"branch a run, correct --load. To start a new run, remove {CHANGE}."
+                f"--load has no checkpoint, so this launch would start a new run from {start.folder}, not a "
+                f"branch. To branch a run, correct --load. To start a new run, remove {CHANGE}."
             )
         asked = _new_edit(given) if start.edit is None or "sites" in given else _rescaled(saved, given)
         return _change(saved, asked, step, steps)
@@ -209,7 +209,7 @@ def _as_saved(start: Start, target: Edit, step: int, steps: int) -> EditPlan:
     if steps not in (0, ramp.steps):
         raise DirgeoError(
             f"{start.folder} was saved during a ramp of {ramp.steps} steps (a gradual change of the edit). "
-            f"To resume that ramp, drop {RAMP} {steps}."
+            f"{RAMP} {steps} asks for a different length. Drop that flag to resume the ramp."
         )
     # If a run's step count was reset, the step at which its ramp began has no number.
     rest = Ramp(ramp.edit_at(step + 1), ramp.end, step, ramp.after + ramp.steps - step)

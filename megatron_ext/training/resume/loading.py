@@ -147,7 +147,7 @@ class CheckedLoad:
             planned = self.start.folder if self.start else "random weights"
             raise DirgeoError(
                 f"This launch expected to start from {planned}, but Megatron has found {folder}. Another "
-                "job is saving there. Stop it, or launch again."
+                "job is saving there. Stop that job, or launch this one again."
             )
         elif is_whole and any(folder.glob("mp_rank_*")):
             self._judge(compare_state(state, self.model), folder)

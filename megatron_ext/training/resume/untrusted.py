@@ -90,6 +90,6 @@ def data_only(folder: Path) -> Iterator[None]:
         if not (refused := [cause for cause in causes if isinstance(cause, _Refused)]):
             raise
         raise DirgeoError(
-            f"{folder} holds {refused[0]}, which could run code, and was not loaded. If you made this "
-            f"checkpoint and nobody else could change it, pass {TRUST}."
+            f"{folder} was not loaded, because it holds {refused[0]}, which could run code. If you made "
+            f"this checkpoint and nobody else could change it, pass {TRUST}."
         ) from None

@@ -104,7 +104,7 @@ def _latent_rules(args: Namespace) -> Iterator[Refusal]:
         and args.attention_latent_norm_epsilon not in (None, args.layernorm_epsilon)
         and not has_other_attention(args),
         "Megatron ignores --attention-latent-norm-epsilon in plain latent attention",
-        "Drop the flag: --norm-epsilon sets the epsilon of every norm",
+        "Drop that flag. Use --norm-epsilon, which sets the epsilon of every norm",
     )
 
 
@@ -134,8 +134,8 @@ def _mlp_rules(args: Namespace, backend: Backend) -> Iterator[Refusal]:
     fused_gelu = args.bias_gelu_fusion and not (args.swiglu or args.squared_relu or args.quick_geglu)
     yield Refusal(
         biased and backend.te_layers and args.moe_grouped_gemm and fused_gelu,
-        "--moe-grouped-gemm has no fused GELU",
-        "Pass --no-bias-gelu-fusion for the exact GELU",
+        "--moe-grouped-gemm does not support the fused bias and GELU",
+        "Pass --no-bias-gelu-fusion, which uses the exact GELU",
     )
     yield Refusal(
         backend.te_layers and args.moe_mlp_glu_interleave_size and not args.moe_grouped_gemm,
@@ -166,8 +166,8 @@ def _mask_rules(args: Namespace, backend: Backend) -> Iterator[Refusal]:
         "The micro-batches of this run have different numbers of loss tokens, so dirgeo sums the token "
         "losses instead of averaging them. A constant --loss-scale that suits the average would make the "
         "gradients overflow",
-        "Drop --loss-scale. Or choose a smaller scale that suits the sum, and confirm it with "
-        "--calculate-per-token-loss",
+        "Drop --loss-scale. Or choose a smaller scale that suits the sum, and pass "
+        "--calculate-per-token-loss to confirm your choice",
     )
     if args.window_size:
         left, right = args.window_size
@@ -192,7 +192,7 @@ def _torch_attention_rules(args: Namespace) -> Iterator[Refusal]:
         )
         yield Refusal(
             args.window_size and args.window_size[0] < 0,
-            f"{flag} does not support -1 (no limit) in --window-size, and would mask every token",
+            f"With {flag}, a -1 (no limit) in --window-size would mask every token",
             "Drop --window-size",
         )
 

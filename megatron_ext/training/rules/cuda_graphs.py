@@ -55,7 +55,8 @@ def _shape_rules(args: Namespace) -> Iterator[Refusal]:
         args.num_experts and holds_layers and counts_on_host,
         f"--cuda-graph-impl {kind} cannot capture --moe-token-dispatcher-type {dispatcher}, which counts "
         "each expert's tokens on the host",
-        "Leave the experts out with --cuda-graph-impl transformer_engine --cuda-graph-modules attn",
+        "To keep the experts out of the graphs, pass --cuda-graph-impl transformer_engine "
+        "--cuda-graph-modules attn",
     )
 
 

@@ -35,5 +35,6 @@ def _reach_rules(args: Namespace, edit: Edit) -> Iterator[Refusal]:
         yield Refusal(
             not layers,
             f"{site} cannot be applied to any layer that the edit {edit} selects in this hybrid model",
-            f"--dirgeo-layers numbers the layers of every kind, from 0. Choose layers that have {part}",
+            "Indices in --dirgeo-layers start at 0, and count layers of every kind. Choose layers that "
+            f"have {part}",
         )

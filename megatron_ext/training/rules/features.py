@@ -49,7 +49,7 @@ def _flag_rules(args: Namespace) -> Iterator[Refusal]:
 def _size_rules(args: Namespace) -> Iterator[Refusal]:
     yield Refusal(
         args.ffn_hidden_size == 0,
-        "The MLP's width is 0: with --swiglu, Megatron rounds its default down to a multiple of 64",
+        "The MLP's width is 0: with --swiglu, Megatron rounds the default width down to a multiple of 64",
         f"Pass --ffn-hidden-size {4 * (args.hidden_size or 0)}",
     )
 
@@ -58,11 +58,11 @@ def _fsdp_rules(args: Namespace) -> Iterator[Refusal]:
     yield Refusal(
         args.ckpt_format == "torch_dcp" and (args.save or args.load),
         "Megatron can save a checkpoint in --ckpt-format torch_dcp, but cannot resume from it",
-        "Drop the flag: --use-torch-fsdp2 works with torch_dist",
+        "Drop --ckpt-format. The default, torch_dist, also works with --use-torch-fsdp2",
     )
     yield Refusal(
         args.use_megatron_fsdp and args.megatron_fsdp_version == 2 and args.swiglu and args.save,
-        "Megatron cannot save --swiglu under --megatron-fsdp-version 2",
+        "Megatron cannot save a model with --swiglu under --megatron-fsdp-version 2",
         "Choose version 1",
     )
     yield Refusal(

@@ -54,7 +54,8 @@ def _delta_net_rules(args: Namespace, packing: str | None) -> Iterator[Refusal]:
     )
     yield Refusal(
         not (args.swiglu or args.deterministic_mode),
-        "The delta net takes its activation from the MLP, but its convolution supports only SiLU",
+        "The delta net uses the same activation function as the MLP, but the delta net's convolution "
+        "supports only SiLU",
         "Pass --swiglu",
     )
 
@@ -63,8 +64,8 @@ def _symbol_rules(args: Namespace, pattern: str, te_layers: bool, packing: str |
     others = sorted(set(pattern) - set(_LOCAL_SYMBOLS))
     yield Refusal(
         others and not (te_layers or args.spec),
-        f"In {PATTERN}, your pattern has {' '.join(others)}. Without Transformer Engine's layers, only "
-        f"these symbols work: {' '.join(_LOCAL_SYMBOLS)}",
+        f"{PATTERN} contains {' '.join(others)}. Without Transformer Engine's layers, only these symbols "
+        f"work: {' '.join(_LOCAL_SYMBOLS)}",
         "Change the pattern, or run in NVIDIA's container",
     )
     yield Refusal(
@@ -84,7 +85,7 @@ def _symbol_rules(args: Namespace, pattern: str, te_layers: bool, packing: str |
     )
     yield Refusal(
         (EXPERTS in pattern) != bool(args.num_experts),
-        f"{EXPERTS} in {PATTERN} and --num-experts need each other",
+        f"--num-experts needs an {EXPERTS} layer in {PATTERN}, and an {EXPERTS} layer needs --num-experts",
         "Use both or neither",
     )
     yield Refusal(
@@ -112,7 +113,7 @@ def _pattern_rules(args: Namespace) -> Iterator[Refusal]:
         "--linear-cp-layout contiguous": args.linear_cp_layout != "zigzag",
         "--attention-cp-layout contiguous": args.attention_cp_layout != "zigzag",
     }
-    for flags, fault in ((ignored, "is ignored by the model of"), (untested, "is not supported with")):
+    for flags, fault in ((ignored, "is ignored by a model built with"), (untested, "is not supported with")):
         yield from (
             Refusal(used, f"{flag} {fault} {PATTERN}", "Drop the flag") for flag, used in flags.items()
         )

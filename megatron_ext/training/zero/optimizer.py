@@ -80,7 +80,7 @@ class ZeroOptimizer:
         if not (is_loading or masters_match(self.state.masters_and_weights())):
             raise DirgeoError(
                 "ZeRO's master weights do not match the model's weights, so this checkpoint was not saved. "
-                "The previous checkpoint is intact. Resume from it with one of the JSON files in "
+                "The previous checkpoint is intact. Resume from it with a --deepspeed_config from "
                 "examples/deepspeed."
             )
         return self.state.sharded_state_dict(metadata)

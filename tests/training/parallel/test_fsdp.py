@@ -89,7 +89,7 @@ def test_the_launch_promises_no_export_that_would_fail(train, tmp_path):
         (MEGATRON, "--use-megatron-fsdp needs a GPU"),
         (FSDP2, "--use-torch-fsdp2 needs a GPU"),
         (f"{FSDP2} --ckpt-format torch_dcp", "torch_dcp, but cannot resume"),
-        (f"{VERSION_2} {LLAMA}", "cannot save --swiglu"),
+        (f"{VERSION_2} {LLAMA}", "cannot save a model with --swiglu"),
     ],
 )
 def test_what_cannot_be_done_is_refused_by_name(train, tmp_path, flags, message):
