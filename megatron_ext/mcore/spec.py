@@ -67,8 +67,8 @@ def _edited_layer(spec: Any, edit: Edit, **options: bool) -> Any:
     module: Any = get_module(spec) if isinstance(spec, ModuleSpec) else None
     if not is_subclass(module, TransformerLayer):
         raise DirgeoError(
-            f"Cannot add an edit to {module or spec!r}. Pass the ModuleSpec of a TransformerLayer, a "
-            "TransformerBlock or a HybridStack, or a TransformerBlockSubmodules."
+            f"Cannot add an edit to {module or spec!r}. Pass either a TransformerBlockSubmodules, or the "
+            "ModuleSpec of a TransformerLayer, TransformerBlock or HybridStack."
         )
     if is_subclass(module, EditedLayer):
         raise DirgeoError(

@@ -184,9 +184,9 @@ def _latent(settings: Settings) -> dict[str, Any]:
         if is_scaled and "original_max_position_embeddings" not in settings:
             raise DirgeoError(
                 "This model uses latent attention with YaRN, but an older Megatron saved it without "
-                "original_max_position_embeddings. Megatron releases before 0.14 also scaled latent "
-                "attention differently. Resume the run for one step with the YaRN flags from "
-                "docs/reference/families.md, and export the new checkpoint."
+                "original_max_position_embeddings. Resume the run for one step with "
+                "--original-max-position-embeddings, and export the new checkpoint. The value to pass "
+                "depends on which Megatron release trained the model: see docs/reference/families.md."
             )
         stated["original_max_position_embeddings"] = settings.get("original_max_position_embeddings")
         return {**fields, "yarn": _yarn(settings, stated)}

@@ -50,6 +50,6 @@ def _second_warmup(args: Namespace, start: Start | None, changes: Changes) -> It
         warmup <= done < share * length.new and not (is_asked or is_chosen or args.skip_train),
         f"The run is now longer, so --lr-warmup-fraction {share} would put it back in its warm-up, with a "
         "lower learning rate",
-        f"To keep the original warm-up, add: --lr-warmup-fraction {share * length.old / length.new:.12g} "
-        f"{CHANGE} lr-warmup-fraction",
+        "To keep the original warm-up, lower that fraction and declare the change. To do both, add: "
+        f"--lr-warmup-fraction {share * length.old / length.new:.12g} {CHANGE} lr-warmup-fraction",
     )
