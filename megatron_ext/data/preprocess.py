@@ -106,11 +106,11 @@ def preprocess(
     try:
         return tokenize(fastokens)
     except OtherIdsError:
-        fault = "fastokens gave other ids than the tokenizer itself for a sample of this text"
+        fault = "dirgeo's fast tokenizer, fastokens, disagrees with your tokenizer on a sample of this text"
         if pipe := _pipe_among(readers[0]):
             raise DirgeoError(
-                f"{fault}. Starting again would need to reread {pipe}, which is a pipe or a device. Pass "
-                "--no-fastokens."
+                f"{fault}. dirgeo cannot retry without fastokens, because {pipe} is a pipe or a device and "
+                "cannot be read twice. Run the command again with --no-fastokens."
             ) from None
         log.warn(f"{fault}. Starting again without fastokens. This is slower.")
         return tokenize(False)

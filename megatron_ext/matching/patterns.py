@@ -21,10 +21,12 @@ def as_gpt(settings: Mapping[str, Any]) -> dict[str, Any]:
         return dict(settings)
     if not _PAIRS.fullmatch(symbols):
         obstacle = (
-            f"--hybrid-layer-pattern exports only if it alternates between a mixer "
+            f"the layers of --hybrid-layer-pattern must alternate between a mixer "
             f"({ATTENTION} or {DELTA_NET}) and an MLP ({MLP} or {EXPERTS})"
         )
-        raise NotExportableError(f"dirgeo cannot export the pattern {symbols}: {obstacle}.", obstacle)
+        raise NotExportableError(
+            f"dirgeo cannot export a model with the pattern {symbols}: {obstacle}.", obstacle
+        )
     mixers, mlps = symbols[::2], symbols[1::2]
     gpt = {
         **settings,

@@ -33,5 +33,5 @@ def test_the_edits_layers(sites, layers, expected):
 
 @pytest.mark.parametrize("pattern", ["M-*-", "GG*-", "-*-*", "*-*", "+-"])
 def test_a_pattern_that_is_no_gpt_is_refused(pattern):
-    with pytest.raises(NotExportableError, match="exports only if it alternates"):
+    with pytest.raises(NotExportableError, match="must alternate between a mixer"):
         as_gpt({"hybrid_layer_pattern": pattern})

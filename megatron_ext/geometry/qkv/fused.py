@@ -58,9 +58,15 @@ def split_qkv(
 def _check(mixed: Tensor, groups: int, rotary: Rotary, norm: Norm | None) -> None:
     """Refuse shapes that do not match, since the kernels would read past the end of a tensor."""
     (positions, rotated), (rows, dim) = rotary.angles.shape, mixed.shape[-2:]
-    if rows % groups or rows < 3 * groups or dim % 2 or rotated % 2 or rotated > dim:
+    if rows % groups or rows < 3 * groups:
         raise ValueError(
-            f"Cannot split {tuple(mixed.shape)} into {groups} groups and rotate {rotated} channels."
+            f"Cannot split the {rows} heads of the fused QKV tensor into {groups} groups. Each group needs a "
+            "key, a value and the same number of queries."
+        )
+    if dim % 2 or rotated % 2 or rotated > dim:
+        raise ValueError(
+            f"RoPE cannot rotate {rotated} channels of a head of size {dim}. Both numbers must be even, and "
+            "the channels must fit in the head."
         )
     if mixed.dim() != (4 if rotary.starts is None else 3) or (
         rotary.starts is None and positions < len(mixed)

@@ -165,12 +165,13 @@ def _check_flash_attention(wide: Any) -> None:
     """
     version, most = getattr(wide.impl, "vllm_flash_attn_version", None), _MOST_SINKS_IN_FLASH_ATTENTION_3
     faults = {
-        f"Head size {wide.head_size} runs on FlashAttention 2 here, which has no sinks": version == 2,
-        f"FlashAttention 3 has sinks for up to {most} heads per rank, and this model has {wide.num_heads}": (
+        f"For head size {wide.head_size}, vLLM chose FlashAttention 2, which does not": version == 2,
+        f"FlashAttention 3 supports up to {most} sinks per rank, but this model needs {wide.num_heads}": (
             version == 3 and wide.num_heads > most
         ),
     }
     for fault in (fault for fault, applies in faults.items() if applies):
         raise DirgeoError(
-            f"value-exclude-self needs attention sinks. {fault}. Pass --attention-backend TRITON_ATTN."
+            f"value-exclude-self needs an attention backend that supports sinks. {fault}. Pass "
+            "--attention-backend TRITON_ATTN."
         )

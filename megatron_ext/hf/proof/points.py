@@ -50,7 +50,7 @@ def prove_points(model: PreTrainedModel) -> EditPoints:
         except UnprovedError as error:
             raise cannot_edit(model.config, str(error)) from None
         try:
-            with _running("under dirgeo's attention"):
+            with _running("with dirgeo's attention function"):
                 probe.prove_attention(points)
         except UnprovedError as error:
             points = replace(points, value_obstacle=str(error))
@@ -65,13 +65,14 @@ def prove_points(model: PreTrainedModel) -> EditPoints:
 
 
 @contextmanager
-def _running(what: str) -> Iterator[None]:
+def _running(how: str) -> Iterator[None]:
     try:
         yield
     except (UnprovedError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # the model's code can fail in any way
-        raise UnprovedError(f"it does not run {what} ({type(error).__name__}: {summarize(error)})") from error
+        cause = f"{type(error).__name__}: {summarize(error)}"
+        raise UnprovedError(f"the model failed when dirgeo ran it {how} ({cause})") from error
 
 
 def _report_call(
@@ -178,7 +179,8 @@ class _Probe:
             raise UnprovedError("a layer attends more than once")
         if query.shape[:3] != (2, heads, _LENGTH + 1):
             raise UnprovedError(
-                f"a layer's attention does not have one query per token in each of the config's {heads} heads"
+                f"a layer's queries have an unexpected shape (dirgeo expects {heads} heads, as the config "
+                "says, and one query per token)"
             )
         for name, value in kwargs.items():
             if isinstance(value, Tensor) and name not in _KNOWN_TENSORS:

@@ -19,6 +19,7 @@ from ...checkpoints.record import ARGUMENT, RAMP_KEY
 from ...compat.fixes.checkpoint_hooks import watching_reads
 from ...errors import DirgeoError
 from ...geometry.edit import NONE, Edit
+from ...geometry.ramp import Ramp
 from ...settings.definition import Part
 from ..megatron_errors import as_users_mistake
 from .changes import LENGTH, TENSORS, Changes, GivenFlags
@@ -198,14 +199,20 @@ def check_node_local(saved: Namespace | None, args: Namespace, start: Start | No
             "--pretrained-checkpoint and --finetune. To start a new run, delete the contents of the "
             "node-local checkpoint's folder."
         )
-    ramp = getattr(saved, RAMP_KEY, None)
-    edit, planned = (getattr(each, ARGUMENT, None) or Edit(NONE).to_dict() for each in (saved, args))
-    if ramp != getattr(args, RAMP_KEY) or (not ramp and edit != planned):
+    (edit, ramp), (planned_edit, planned_ramp) = (
+        (getattr(each, ARGUMENT, None) or Edit(NONE).to_dict(), getattr(each, RAMP_KEY, None))
+        for each in (saved, args)
+    )
+    if ramp != planned_ramp or (not ramp and edit != planned_edit):
         raise DirgeoError(
-            f"The node-local checkpoint has {Edit.from_dict(edit)}{' on a ramp' if ramp else ''}, but this "
-            f"launch has {Edit.from_dict(planned)}. Pass the --dirgeo-* flags that the checkpoint was saved "
-            "with, or delete the contents of --non-persistent-local-ckpt-dir."
+            f"The node-local checkpoint was saved with {_describe(edit, ramp)}, but this launch asks for "
+            f"{_describe(planned_edit, planned_ramp)}. Pass the --dirgeo-* flags that the checkpoint was "
+            "saved with, or delete the contents of --non-persistent-local-ckpt-dir."
         )
+
+
+def _describe(edit: dict[str, Any], ramp: dict[str, Any] | None) -> str:
+    return f"a ramp {Ramp.from_dict(ramp)}" if ramp else f"the edit {Edit.from_dict(edit)}"
 
 
 def _reading(args: Namespace, start: Start | None) -> AbstractContextManager[None]:

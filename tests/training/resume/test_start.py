@@ -282,9 +282,9 @@ def test_a_node_local_checkpoint_must_have_the_planned_edit():
 
         args = Namespace(dirgeo_edit=FULL.to_dict(), dirgeo_ramp=None)
         check_node_local(args, args, None)
-        with pytest.raises(DirgeoError, match="has none, but this launch has value-full"):
+        with pytest.raises(DirgeoError, match="edit none, but this launch asks for the edit value-full"):
             check_node_local(Namespace(), args, None)
-        with pytest.raises(DirgeoError, match="on a ramp"):
+        with pytest.raises(DirgeoError, match=r"with a ramp from none at step .* asks for the edit"):
             check_node_local(Namespace(**as_release_0_1(RAMP_IN, FULL, None)), args, None)
 
     on_ranks(refusals)
