@@ -92,7 +92,11 @@ def summarize(sizes: Sizes) -> list[str]:
         below = max(x["flops"] for x in results["sizes"] if x is not largest)
         target = f"--target={largest['flops'] / below}x"
         _run("compare", *smaller, target, "--output", str(FORECAST), "--overwrite")
-        lines += _forecast_lines(_results(FORECAST)["trends"], largest, arms[largest["name"]])
+        name = largest["name"]
+        compared = {
+            x["arm"]: arms[name][x["arm"]] for x in results["trends"] if name not in x["sizes_left_out"]
+        }
+        lines += _forecast_lines(_results(FORECAST)["trends"], largest, compared)
     return lines
 
 
@@ -119,9 +123,10 @@ def _control_lines(arms_by_size: dict[str, dict[str, Any]]) -> list[str]:
 
 
 def _forecast_lines(trends: list[dict[str, Any]], largest: dict[str, Any], arms: dict[str, Any]) -> list[str]:
+    """Set each forecast beside the result. `arms` has those whose comparison is finished and fair."""
     lines = []
-    for trend in (trend for trend in trends if trend["arm"] in arms):
-        forecast, change = trend["forecast"] or {}, arms[trend["arm"]]["equal_cost_difference"]
+    for trend in (trend for trend in trends if trend["arm"] != CONTROL):
+        forecast, change = trend["forecast"] or {}, arms.get(trend["arm"], {}).get("equal_cost_difference")
         measured = largest["multipliers"].get(trend["arm"])
         lines.append(
             f"Compute multiplier of {trend['arm']} at {largest['name']}. Forecast from the smaller sizes: "

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import shutil
 import sys
 import tarfile
@@ -55,7 +56,8 @@ def test_a_ladder_that_is_cut_short_reports_and_continues_from_its_records_alone
         run(first)
     summary = (first / "summary.txt").read_text(encoding="utf-8")
     print(summary)
-    assert "To match value-full" in summary and "It leaves out d" in summary
+    assert "as much compute as value-full" in summary and "It leaves out d" in summary
+    assert summary.count("Measured: none.") == 4, "half a run is no test of the forecast for a whole one"
     assert "with zero-output" in summary and (first / "report/report.html").exists()
     with tarfile.open(records) as archive:
         assert not [name for name in archive.getnames() if name.endswith((".distcp", ".bin"))]
@@ -73,6 +75,7 @@ def test_a_ladder_that_is_cut_short_reports_and_continues_from_its_records_alone
     assert [size["name"] for size in forecast["sizes"]] == ["a", "b", "c"]
     assert forecast["trends"][0]["target_flops"] == pytest.approx(whole["sizes"][-1]["flops"])
     assert "Compute multiplier of value-full at d" in summary and "It leaves out d" not in summary
+    assert len(re.findall(r"Measured: [-+]\S+ ± ", summary)) == 2
 
 
 def test_the_full_size_passes_the_checks_of_a_launch(

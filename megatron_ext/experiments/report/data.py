@@ -102,6 +102,7 @@ def trend_data(trend: Trend) -> dict[str, Any]:
     return {
         "arm": trend.name,
         "sentence": trend_sentence(trend),
+        "sizes_left_out": trend.left_out,
         "multiplier": trend.scaling and asdict(trend.scaling.multiplier()),
         "is_gain": trend.is_gain,
         "with_size": trend.with_size,
