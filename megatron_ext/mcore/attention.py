@@ -49,7 +49,8 @@ def _editable_core(core: Any, edit: Edit) -> type:
         return mixed(OutputEdit, core)
     raise DirgeoError(
         f"{edit.value_site} cannot edit the core attention {core!r}. "
-        "Use DotProductAttention or TEDotProductAttention, or a residual site."
+        "Use DotProductAttention or TEDotProductAttention as the core attention. To keep your own, choose "
+        "the site residual-attn or residual-mlp."
     )
 
 

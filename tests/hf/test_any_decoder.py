@@ -161,7 +161,7 @@ def with_a_norm_after_the_sum(layer):
             "value-full",
             "computes something that dirgeo's attention does not",
         ),
-        (lambda: sabotaged(with_a_norm_after_the_sum), "residual-attn", "layer 2 does not just add"),
+        (lambda: sabotaged(with_a_norm_after_the_sum), "residual-attn", "layer 2 does something else"),
     ],
 )
 def test_what_cannot_be_proved_is_refused_with_the_reason(model, site, reason):

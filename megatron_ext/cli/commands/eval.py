@@ -151,7 +151,8 @@ def _score_runs(args: argparse.Namespace, settings: Settings) -> None:
     stored = output if output and output.exists() and not args.overwrite else None
     if output and output.suffix == ".png":
         raise DirgeoError(
-            "--output cannot end in .png, because the plot is saved under that name. Pass a .json file."
+            "--output names the file of scores, so it cannot end in .png. Pass a .json file. A plot is saved "
+            "beside it, with the ending .png."
         )
     if output:
         check_output_file(output.with_suffix(".png"), args.overwrite or stored is not None)

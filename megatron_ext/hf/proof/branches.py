@@ -90,7 +90,8 @@ class _Experiment:
             if start and second:
                 return Branch(start, ends[0]), Branch(second, ends[1])
         raise UnprovedError(
-            f"its layer {self.index} does not just add two modules' outputs to the residual stream"
+            "dirgeo expects a layer to add two outputs to the residual stream (attention's and the MLP's), "
+            f"but layer {self.index} does something else"
         )
 
     def _possible_ends(self, trace: _Trace) -> Iterator[tuple[str, str]]:

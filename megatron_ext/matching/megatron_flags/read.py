@@ -103,7 +103,9 @@ def _mlp(settings: Settings) -> dict[str, Any]:
             "under --use-transformer-engine-op-fuser, experts with --quick-geglu use Transformer Engine's "
             "own clamp and offset. Pass --activation-func-clamp-value and --glu-linear-offset 1"
         )
-        raise NotExportableError(f"The model's activation is not known: {obstacle}.", obstacle)
+        raise NotExportableError(
+            f"dirgeo cannot tell which clamp and offset the model uses: {obstacle}.", obstacle
+        )
     fields["glu_linear_offset"] = offset
     if soft_bound is None:
         return {**fields, "activation_func_clamp_value": bound}

@@ -133,7 +133,7 @@ def _edit_and_ramp_in(args: Namespace, start: Start | None) -> EditPlan:
     target = start.ramp.end if start.ramp else saved
     if args.dirgeo_change_edit:
         if not given:
-            raise DirgeoError(f"{CHANGE} needs the new edit. Pass --{PREFIX}site.")
+            raise DirgeoError(f"{CHANGE} needs to know which edit to change to. Pass --{PREFIX}site.")
         asked = Edit(**given) if "sites" in given else _rescaled(target, given)
         if not _are_alike(asked, target, args.num_layers):
             if start.is_own and args.load and not is_same_path(args.load, args.save):

@@ -27,9 +27,9 @@ def check_ids(ids: Any, source: str) -> None:
     lowest, highest = int(ids.min()), int(ids.max())
     if lowest < 0 or highest >= id_limit():
         raise DirgeoError(
-            f"{source} has the token id {lowest if lowest < 0 else highest:,}, and the vocabulary has "
-            f"{id_limit():,} tokens. Use the tokenizer that made the data, or preprocess the data again. "
-            "For ids that you added yourself, pass --padded-vocab-size."
+            f"{source} has the token id {lowest if lowest < 0 else highest:,}, which is outside the "
+            f"vocabulary of {id_limit():,} tokens. Use the tokenizer that made the data, or preprocess the "
+            "data again. For ids that you added yourself, pass --padded-vocab-size."
         )
 
 

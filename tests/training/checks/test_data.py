@@ -44,8 +44,14 @@ def copy(tokens, prefix):
         ("--data-path {0} {0} --eval-iters 50 --dirgeo-validation-tokens 0", "The validation data has 4"),
         ("--data-path {0} {0} --split 50,49,1 --eval-iters 2", "The test data has"),
         ("--multiple-validation-sets --eval-iters 1", "Add --full-validation"),
-        ("--vocab-size 90 --padded-vocab-size 32", "has the token id 95, and the vocabulary has 32"),
-        ("--vocab-size 90", "has the token id 95, and the vocabulary has 90"),  # inside the padding
+        (
+            "--vocab-size 90 --padded-vocab-size 32",
+            "has the token id 95, which is outside the vocabulary of 32",
+        ),
+        (
+            "--vocab-size 90",
+            "has the token id 95, which is outside the vocabulary of 90",
+        ),  # inside the padding
     ],
 )
 def test_what_would_hang_crash_late_or_train_on_nothing(train, tokens, flags, expected):
