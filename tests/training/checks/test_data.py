@@ -48,10 +48,8 @@ def copy(tokens, prefix):
             "--vocab-size 90 --padded-vocab-size 32",
             "has the token id 95, which is outside the vocabulary of 32",
         ),
-        (
-            "--vocab-size 90",
-            "has the token id 95, which is outside the vocabulary of 90",
-        ),  # inside the padding
+        # This id lies inside the vocabulary's padding.
+        ("--vocab-size 90", "has the token id 95, which is outside the vocabulary of 90"),
     ],
 )
 def test_what_would_hang_crash_late_or_train_on_nothing(train, tokens, flags, expected):
