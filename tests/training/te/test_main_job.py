@@ -125,7 +125,8 @@ def test_real_text_trains_resumes_and_exports(train, held_out, tmp_path, site, r
                 tmp_path / "exported", config=stock, dtype=torch.float32
             )
             other = relative_error(unedited(torch.tensor(held_out)).logits, logits)
-            assert other > 2e-2
+            # The edit must stand out from the export's error. Its size depends on the text.
+            assert other > 5 * error
 
 
 def torchrun(ranks):
