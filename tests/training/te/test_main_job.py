@@ -31,7 +31,7 @@ LENGTH, STEPS, RESUMED = 64, 16, 12
 VOCABULARY = 512  # on a CPU, the output layer takes most of a step in bf16
 LLAMA = f"""
 --num-layers 2 --hidden-size 64 --ffn-hidden-size 96 --swiglu --normalization RMSNorm --disable-bias-linear
---seq-length {LENGTH} --max-position-embeddings {LENGTH} --init-method-std 0.06 --bf16 --lr 6e-3
+--seq-length {LENGTH} --max-position-embeddings {LENGTH} --init-method-std 0.1 --bf16 --lr 4e-3
 --micro-batch-size 8 --train-iters {STEPS} --save-interval {RESUMED}
 """
 
@@ -125,8 +125,8 @@ def test_real_text_trains_resumes_and_exports(train, held_out, tmp_path, site, r
                 tmp_path / "exported", config=stock, dtype=torch.float32
             )
             other = relative_error(unedited(torch.tensor(held_out)).logits, logits)
-            # The edit must stand out from the export's error. Its size depends on the text.
-            assert other > 5 * error
+            # With the init and rate in LLAMA, each site moves the logits by about 3% or more on either text.
+            assert other > max(2e-2, 5 * error)
 
 
 def torchrun(ranks):
